@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.20)
+project(specdec LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(SOURCES specdec/kernels/cpu/csrc)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE ${SOURCES}/module.cpp ${SOURCES}/runtime.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+install(TARGETS _native LIBRARY DESTINATION specdec/kernels/cpu)
+
+# One source, compiled once per instruction set. Contraction stays off, so that a sum rounds
+# the same way in every tile shape.
+function(add_instruction_set name)
+  add_library(${name} OBJECT ${SOURCES}/instruction_set.cpp)
+  target_compile_definitions(${name} PRIVATE SPECDEC_ISA=${name})
+  target_compile_options(${name} PRIVATE -O3 -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
+  target_sources(_native PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+# Oldest first: of an inline function that several objects hold, the linker keeps the first copy.
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(AVX2 -mavx2 -mfma)
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  add_instruction_set(avx2 ${AVX2})
+  add_instruction_set(avx512 ${AVX512})
+  add_instruction_set(avx512_bf16 ${AVX512} -mavx512bf16)
+endif()

@@ -1,0 +1,33 @@
+"""The errors that users see. Each protocol maps them to its own status codes."""
+
+
+class SpecdecError(Exception):
+    """The base of every error whose message is meant for a user."""
+
+
+class ConfigError(SpecdecError):
+    """A config or checkpoint that cannot be served."""
+
+
+class InvalidRequestError(SpecdecError):
+    """A bad field, or a prompt past the context."""
+
+
+class AuthenticationError(SpecdecError):
+    """A missing or wrong API key."""
+
+
+class UnknownModelError(SpecdecError):
+    """A model name that is not served."""
+
+
+class RequestTooLargeError(SpecdecError):
+    """A body past the size limit."""
+
+
+class QueueFullError(SpecdecError):
+    """Too many requests are waiting."""
+
+
+class UnavailableError(SpecdecError):
+    """No server or no verifier can be reached."""

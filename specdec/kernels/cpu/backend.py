@@ -1,0 +1,117 @@
+"""Binds tensors to the native kernels."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specdec.errors import ConfigError
+from specdec.kernels.cpu.packing import PANEL_SIZE, HugePageArena, packed_shape, write_panels
+from specdec.kernels.interface import AttentionBatch, Draw, Kernels, Matrix, Norm
+from specdec.kernels.quantization import GROUP_SIZE
+from specdec.precision import Precision
+
+_native: Any = import_module("specdec.kernels.cpu._native")
+
+
+def instruction_sets() -> list[str]:
+    """The kernel variants that this processor can run, best first."""
+    return _native.instruction_sets()
+
+
+class CpuKernels(Kernels):
+    device = torch.device("cpu")
+
+    def __init__(self, num_threads: int, instruction_set: str | None = None) -> None:
+        available = instruction_sets()
+        self.name = instruction_set or available[0]
+        if self.name not in available:
+            raise ConfigError(f"this processor cannot run the {self.name} kernels, only {', '.join(available)}")
+        self.build = hashlib.sha256(Path(_native.__file__).read_bytes()).hexdigest()
+        self._processor = _native.Processor(self.name, num_threads)
+        self._arena = HugePageArena()
+        self._recording: Any = None
+
+    def pack(self, blocks: Iterable[Tensor], outputs: int, inputs: int, precision: Precision) -> Matrix:
+        shape = packed_shape(outputs, inputs, precision)
+        panels = self._arena.allocate(math.prod(shape)).view(shape)
+        start = 0
+        for block in blocks:
+            stop = start + -(-len(block) // PANEL_SIZE)
+            write_panels(block, precision, panels[start:stop])
+            start = stop
+        return Matrix(precision, outputs, inputs, (panels,))
+
+    def embed(self, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
+        with self._program() as program:
+            program.embed(token_ids, _describe(table), out)
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Matrix,
+        out: Tensor,
+        *,
+        norm: Norm | None = None,
+        bias: Tensor | None = None,
+        gated: bool = False,
+        accumulate: bool = False,
+    ) -> None:
+        with self._program() as program:
+            program.linear(x, _describe(weight), out, norm, bias, gated, accumulate)
+
+    def attention(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        batch: AttentionBatch,
+        rotation: Tensor,
+        out: Tensor,
+        *,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> None:
+        with self._program() as program:
+            program.attention(qkv, cache, batch, rotation, out, query_norm, key_norm)
+
+    def rank(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
+        tokens, scores = torch.empty(len(logits), count, dtype=torch.int32), torch.empty(len(logits), count)
+        self._processor.rank(logits, draws, tokens, scores)
+        return tokens, scores
+
+    def log_sum_exp(self, logits: Tensor) -> Tensor:
+        totals = torch.empty(len(logits))
+        self._processor.log_sum_exp(logits, totals)
+        return totals
+
+    def cache_width(self, head_dim: int) -> int:
+        return head_dim + -head_dim % GROUP_SIZE
+
+    def capture(self, run: Callable[[], None]) -> Callable[[], None]:
+        """Records the calls, so that a whole pass is one native call with the threads kept awake."""
+        self._recording = program = _native.Program()
+        try:
+            run()
+        finally:
+            self._recording = None
+        return partial(self._processor.run, program)
+
+    @contextmanager
+    def _program(self) -> Iterator[Any]:
+        """The program being recorded, or else one that runs at once."""
+        if self._recording is not None:
+            yield self._recording
+        else:
+            yield (program := _native.Program())
+            self._processor.run(program)
+
+
+def _describe(matrix: Matrix) -> tuple[Tensor, Any, int, int]:
+    return matrix.tensors[0], _native.Precision[matrix.precision], matrix.outputs, matrix.inputs

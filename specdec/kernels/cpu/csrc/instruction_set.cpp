@@ -1,0 +1,13 @@
+// Compiled once per instruction set, with SPECDEC_ISA as its name.
+#include "attention.h"
+#include "linear.h"
+#include "sampling.h"
+
+#define SPECDEC_QUOTE(name) #name
+#define SPECDEC_NAME(name) SPECDEC_QUOTE(name)
+
+namespace specdec::SPECDEC_ISA {
+
+extern const InstructionSet kernels{SPECDEC_NAME(SPECDEC_ISA), linear, embed, attention, rank, log_sum_exp};
+
+}  // namespace specdec::SPECDEC_ISA

@@ -1,0 +1,102 @@
+// Matrix products, fused with the normalisation before them and the bias, gate or residual after.
+#pragma once
+
+#include "norm.h"
+#include "tile.h"
+
+namespace specdec::SPECDEC_ISA {
+
+constexpr int kBlockBytes = 4096;  // of weights, kept in the L1 cache while every row tile uses them
+constexpr int kRowsPerTask = 144;  // their sums share that cache
+constexpr int kRowsPerEncoding = 4;
+
+inline void write_outputs(const Linear& op, int row, int panel, float* sums) {
+  int first = panel * kPanel, count = std::min(kPanel, op.matrix.outputs - first), width = op.matrix.outputs;
+  if (op.bias)
+    for (int i = 0; i < count; ++i) sums[i] += op.bias[first + i];
+  if (op.gated) {
+    float gates[kPanel / 2], ups[kPanel / 2];
+    for (int i = 0; i < kPanel / 2; ++i) gates[i] = sums[2 * i], ups[i] = sums[2 * i + 1];
+    for (int i = 0; i < kPanel / 2; i += kLanes) {
+      const F32 gate = load<F32>(gates + i);
+      store(sums + i, gate / (1.0f + exp(-gate)) * load<F32>(ups + i));
+    }
+    first /= 2, count /= 2, width /= 2;
+  }
+  float* out = op.out + int64_t(row) * width + first;
+  for (int i = 0; i < count; ++i) out[i] = op.accumulate ? out[i] + sums[i] : sums[i];
+}
+
+template <class Format>
+void linear_as(const Linear& op, Runtime& runtime) {
+  using Input = typename Format::Input;
+  const int groups = ceil_div(op.matrix.inputs, kGroup), panels = ceil_div(op.matrix.outputs, kPanel);
+  Input* inputs = runtime.shared.reserve<Input>(size_t(groups) * op.rows);
+
+  runtime.parallel_for(ceil_div(op.rows, kRowsPerEncoding), [&](int task, Scratch& scratch) {
+    float* x = scratch.reserve<float>(groups * kGroup);
+    for (int row = task * kRowsPerEncoding; row < std::min(op.rows, (task + 1) * kRowsPerEncoding); ++row) {
+      normalize(op.x + int64_t(row) * op.matrix.inputs, op.matrix.inputs, op.norm, x);
+      for (int group = 0; group < groups; ++group) Format::encode(x + group * kGroup, inputs[group * op.rows + row]);
+    }
+  });
+
+  const int bands = ceil_div(op.rows, kRowsPerTask), band_rows = ceil_div(op.rows, bands);
+  runtime.parallel_for(bands * panels, [&](int task, Scratch&) {
+    constexpr int kBlockGroups = ceil_div(kBlockBytes, kGroupBytes<Format>);
+    const int panel = task % panels, first_row = task / panels * band_rows;
+    const int rows = std::min(band_rows, op.rows - first_row);
+    const Tiling<Format> tiling(rows);
+    alignas(64) float sums[kRowsPerTask * kPanel];
+    std::fill_n(sums, rows * kPanel, 0.0f);
+    for (int group = 0; group < groups; group += kBlockGroups) {
+      const uint8_t* weights = op.matrix.data + (int64_t(panel) * groups + group) * kGroupBytes<Format>;
+      tiling.multiply({weights, std::min(kBlockGroups, groups - group), inputs + group * op.rows + first_row, op.rows, sums},
+                      weights + kBlockGroups * kGroupBytes<Format>);
+    }
+    for (int row = 0; row < rows; ++row) write_outputs(op, first_row + row, panel, sums + row * kPanel);
+  });
+}
+
+template <class Visit>
+void with_format(Precision precision, Visit visit) {
+  switch (precision) {
+    case Precision::fp32: return visit(Fp32{});
+    case Precision::bf16: return visit(Bf16{});
+    case Precision::w8a8: return visit(W8A8{});
+    case Precision::w4a16: return visit(W4A16{});
+    case Precision::w4a8: return visit(W4A8{});
+  }
+}
+
+inline void linear(const Linear& op, Runtime& runtime) {
+  with_format(op.matrix.precision, [&]<class Format>(Format) { linear_as<Format>(op, runtime); });
+}
+
+// One weight of a packed group.
+template <class Format>
+float weight_at(const uint8_t* group, int output, int channel) {
+  constexpr int kChannelsPerWord = kGroup / Format::kWords;
+  const auto widen = [](const uint8_t* bf16) { return __builtin_bit_cast(float, uint32_t(load<uint16_t>(bf16)) << 16); };
+  const uint8_t* word = group + channel / kChannelsPerWord * kLineBytes + 4 * output;
+  const int index = channel % kChannelsPerWord;
+  if constexpr (kChannelsPerWord == 1) return load<float>(word);
+  if constexpr (kChannelsPerWord == 2) return widen(word + 2 * index);
+  const int code = kChannelsPerWord == 4 ? int8_t(word[index]) : (word[index % 4] >> index / 4 * 4 & 15) - 8;
+  return code * widen(group + Format::kWords * kLineBytes + 2 * output);
+}
+
+inline void embed(const Embed& op, Runtime&) {
+  with_format(op.matrix.precision, [&]<class Format>(Format) {
+    const int width = op.matrix.inputs;
+    for (int row = 0; row < op.rows; ++row) {
+      const int64_t token = op.token_ids[row];
+      const uint8_t* panel = op.matrix.data + token / kPanel * ceil_div(width, kGroup) * kGroupBytes<Format>;
+      for (int i = 0; i < width; ++i)
+        op.out[int64_t(row) * width + i] =
+            weight_at<Format>(panel + i / kGroup * kGroupBytes<Format>, token % kPanel, i % kGroup);
+    }
+  });
+}
+
+}  // namespace specdec::SPECDEC_ISA

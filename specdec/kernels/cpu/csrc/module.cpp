@@ -1,0 +1,205 @@
+// The Python module: picks an instruction set, and records kernel calls to run as one program.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+#include <stdexcept>
+
+#include "ops.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace specdec {
+
+// clang-format off
+namespace portable { extern const InstructionSet kernels; }
+namespace avx2 { extern const InstructionSet kernels; }
+namespace avx512 { extern const InstructionSet kernels; }
+namespace avx512_bf16 { extern const InstructionSet kernels; }
+// clang-format on
+
+namespace {
+
+template <class... Constraints>
+using Array = nb::ndarray<nb::c_contig, nb::device::cpu, Constraints...>;
+using Rows = Array<float, nb::ndim<2>>;
+using Floats = Array<float, nb::ndim<1>>;
+using Ints = Array<int32_t, nb::ndim<1>>;
+using MatrixArg = std::tuple<Array<uint8_t>, Precision, int, int>;
+using NormArg = std::optional<std::tuple<Floats, float>>;
+using BatchArg = std::tuple<Ints, Ints, Ints, Ints, Ints, Ints, Ints>;
+using DrawArg = std::tuple<float, int, float, float, uint64_t>;
+
+// Best first.
+std::vector<const InstructionSet*> supported_sets() {
+  std::vector<const InstructionSet*> sets{&portable::kernels};
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  sets.insert(sets.begin(), &avx2::kernels);
+  if (!__builtin_cpu_supports("avx512vnni") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+    return sets;
+  sets.insert(sets.begin(), &avx512::kernels);
+  if (__builtin_cpu_supports("avx512bf16")) sets.insert(sets.begin(), &avx512_bf16::kernels);
+#endif
+  return sets;
+}
+
+const InstructionSet& find_set(const std::string& name) {
+  for (const InstructionSet* set : supported_sets())
+    if (set->name == name) return *set;
+  throw std::invalid_argument("this processor cannot run the " + name + " kernels");
+}
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// Kernel calls bound to their buffers, which it keeps alive.
+class Program {
+ public:
+  void linear(const Rows& x, const MatrixArg& weight, const Rows& out, const NormArg& norm,
+              const std::optional<Floats>& bias, bool gated, bool accumulate) {
+    const Matrix matrix = bind(weight);
+    require(int(x.shape(1)) == matrix.inputs && x.shape(0) == out.shape(0) &&
+                int(out.shape(1)) * (gated ? 2 : 1) == matrix.outputs,
+            "linear: the shapes do not match");
+    add(&InstructionSet::linear,
+        Linear{matrix, keep(x), keep(out), int(x.shape(0)), bind(norm), bias ? keep(*bias) : nullptr, gated, accumulate});
+  }
+
+  void embed(const Ints& token_ids, const MatrixArg& table, const Rows& out) {
+    const Matrix matrix = bind(table);
+    require(token_ids.size() == out.shape(0) && int(out.shape(1)) == matrix.inputs, "embed: the shapes do not match");
+    add(&InstructionSet::embed, Embed{matrix, keep(token_ids), keep(out), int(out.shape(0))});
+  }
+
+  void attention(const Rows& qkv, const Array<nb::ndim<4>>& cache, const BatchArg& batch, const Rows& rotation,
+                 const Rows& out, const NormArg& query_norm, const NormArg& key_norm) {
+    const auto& [positions, write_slots, trunk_lengths, branch_offsets, row_offsets, slot_offsets, slots] = batch;
+    const int rows = qkv.shape(0), head_dim = rotation.shape(1), kv_heads = cache.shape(1);
+    const int heads = out.shape(1) / head_dim;
+    require(int(qkv.shape(1)) == (heads + 2 * kv_heads) * head_dim && int(out.shape(0)) == rows &&
+                int(positions.size()) == rows,
+            "attention: the shapes do not match");
+    add(&InstructionSet::attention,
+        Attention{keep(qkv), keep(out), rows, heads, kv_heads, head_dim, static_cast<uint8_t*>(keep(cache)),
+                  cache.itemsize() == 2, int64_t(cache.shape(2)), keep(rotation), bind(query_norm), bind(key_norm),
+                  keep(positions), keep(write_slots), keep(trunk_lengths), keep(branch_offsets), keep(row_offsets),
+                  keep(slot_offsets), keep(slots)});
+  }
+
+  void run(const InstructionSet& set, Runtime& runtime) const {
+    for (const auto& step : steps_) step(set, runtime);
+  }
+
+ private:
+  template <class Kernel, class Op>
+  void add(Kernel kernel, const Op& op) {
+    if (op.rows > 0) steps_.push_back([=](const InstructionSet& set, Runtime& runtime) { (set.*kernel)(op, runtime); });
+  }
+
+  template <class Buffer>
+  auto keep(const Buffer& buffer) -> decltype(buffer.data()) {
+    buffers_.emplace_back(buffer);
+    return buffer.data();
+  }
+
+  Matrix bind(const MatrixArg& matrix) {
+    const auto& [data, precision, outputs, inputs] = matrix;
+    return {keep(data), precision, outputs, inputs};
+  }
+
+  Norm bind(const NormArg& norm) { return norm ? Norm{keep(std::get<0>(*norm)), std::get<1>(*norm)} : Norm{}; }
+
+  std::vector<std::function<void(const InstructionSet&, Runtime&)>> steps_;
+  std::vector<nb::ndarray<>> buffers_;
+};
+
+// An instruction set and the threads that run it.
+class Processor {
+ public:
+  Processor(const std::string& name, int num_threads) : set_(find_set(name)), runtime_(new Runtime(num_threads)) {}
+
+  void run(const Program& program) {
+    exclusively([&] { program.run(set_, *runtime_); });
+  }
+
+  void rank(const Rows& logits, const std::vector<DrawArg>& draws, const Array<int32_t, nb::ndim<2>>& tokens,
+            const Rows& scores) {
+    require(draws.size() == logits.shape(0) && draws.size() == tokens.shape(0) && tokens.size() == scores.size() &&
+                tokens.shape(1) <= logits.shape(1),
+            "rank: the shapes do not match");
+    for_each_row(logits, [&](int row, const float* values, int size, Scratch& scratch) {
+      const auto [temperature, top_k, top_p, min_p, noise_key] = draws[row];
+      const Ranking ranking{&tokens(row, 0), &scores(row, 0), int(tokens.shape(1))};
+      set_.rank(values, size, {temperature, top_p, min_p, top_k, noise_key}, ranking, scratch);
+    });
+  }
+
+  void log_sum_exp(const Rows& logits, const Floats& out) {
+    require(logits.shape(0) == out.size(), "log_sum_exp: the shapes do not match");
+    for_each_row(logits, [&](int row, const float* values, int size, Scratch&) { out(row) = set_.log_sum_exp(values, size); });
+  }
+
+ private:
+  template <class Work>
+  void exclusively(Work work) {
+    nb::gil_scoped_release released;
+    std::lock_guard lock(busy_);
+    work();
+  }
+
+  template <class Visit>
+  void for_each_row(const Rows& rows, Visit visit) {
+    exclusively([&] {
+      runtime_->parallel_for(rows.shape(0), [&](int row, Scratch& scratch) {
+        visit(row, rows.data() + row * rows.shape(1), rows.shape(1), scratch);
+      });
+    });
+  }
+
+  const InstructionSet& set_;
+  std::unique_ptr<Runtime> runtime_;
+  std::mutex busy_;
+};
+
+}  // namespace
+}  // namespace specdec
+
+NB_MODULE(_native, module) {
+  using namespace specdec;
+
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const InstructionSet* set : supported_sets()) names.push_back(set->name);
+    return names;
+  });
+
+  nb::enum_<Precision>(module, "Precision")
+      .value("fp32", Precision::fp32)
+      .value("bf16", Precision::bf16)
+      .value("w8a8", Precision::w8a8)
+      .value("w4a16", Precision::w4a16)
+      .value("w4a8", Precision::w4a8);
+
+  // No conversion: a program bound to a silent copy of a buffer would never see it change.
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<>())
+      .def("linear", &Program::linear, "x"_a.noconvert(), "weight"_a, "out"_a.noconvert(), "norm"_a.none(),
+           "bias"_a.none(), "gated"_a, "accumulate"_a)
+      .def("embed", &Program::embed, "token_ids"_a.noconvert(), "table"_a, "out"_a.noconvert())
+      .def("attention", &Program::attention, "qkv"_a.noconvert(), "cache"_a.noconvert(), "batch"_a.noconvert(),
+           "rotation"_a, "out"_a.noconvert(), "query_norm"_a.none(), "key_norm"_a.none());
+
+  nb::class_<Processor>(module, "Processor")
+      .def(nb::init<const std::string&, int>())
+      .def("run", &Processor::run)
+      .def("rank", &Processor::rank, "logits"_a, "draws"_a, "tokens"_a.noconvert(), "scores"_a.noconvert())
+      .def("log_sum_exp", &Processor::log_sum_exp, "logits"_a, "out"_a.noconvert());
+}

@@ -1,0 +1,78 @@
+// The kernels' arguments. kernels/interface.py says what each kernel computes.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime.h"
+
+namespace specdec {
+
+constexpr int kPanel = 32;  // outputs stored side by side
+constexpr int kGroup = 32;  // input channels that share a scale
+
+enum class Precision { fp32, bf16, w8a8, w4a16, w4a8 };
+
+// Panels of outputs, each a run of groups; kernels/cpu/packing.py has the layout.
+struct Matrix {
+  const uint8_t* data;
+  Precision precision;
+  int outputs, inputs;
+};
+
+struct Norm {
+  const float* gain;  // null for no normalisation
+  float eps;
+};
+
+struct Linear {
+  Matrix matrix;
+  const float* x;
+  float* out;
+  int rows;
+  Norm norm;
+  const float* bias;
+  bool gated, accumulate;
+};
+
+struct Embed {
+  Matrix matrix;
+  const int32_t* token_ids;
+  float* out;
+  int rows;
+};
+
+struct Attention {
+  const float* qkv;
+  float* out;
+  int rows, heads, kv_heads, head_dim;
+  uint8_t* cache;  // [keys, values][kv_heads][num_slots][head_dim, padded to whole groups]
+  bool bf16_cache;
+  int64_t num_slots;
+  const float* rotation;  // [position][cos, sin][head_dim / 2]
+  Norm query_norm, key_norm;
+  const int32_t *positions, *write_slots, *trunk_lengths, *branch_offsets, *row_offsets, *slot_offsets, *slots;
+};
+
+struct Draw {
+  float temperature, top_p, min_p;
+  int top_k;
+  uint64_t noise_key;
+};
+
+// Where to put a row's best tokens.
+struct Ranking {
+  int32_t* tokens;
+  float* scores;
+  int count;
+};
+
+struct InstructionSet {
+  const char* name;
+  void (*linear)(const Linear&, Runtime&);
+  void (*embed)(const Embed&, Runtime&);
+  void (*attention)(const Attention&, Runtime&);
+  void (*rank)(const float* logits, int vocab_size, const Draw&, Ranking, Scratch&);
+  float (*log_sum_exp)(const float* logits, int vocab_size);
+};
+
+}  // namespace specdec

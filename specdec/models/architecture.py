@@ -1,0 +1,97 @@
+"""A checkpoint's config, reduced to what the decoder needs. What it cannot run faithfully is refused."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoConfig, PretrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from specdec.errors import ConfigError
+from specdec.models.files import model_folder
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+# "dynamic" and "longrope" change with a sequence's length, so a token would depend on how it was batched.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    num_layers: int
+    hidden_size: int
+    mlp_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    context_length: int
+    norm_eps: float
+    has_qk_norm: bool
+    ties_embeddings: bool
+    rope_frequencies: tuple[float, ...]
+    rope_scale: float
+
+    def rotation_table(self, length: int) -> Tensor:
+        """Each position's cosines, then its sines."""
+        frequencies = np.array(self.rope_frequencies, np.float32)
+        # The angles are fp32 products, as in training.
+        angles = np.outer(np.arange(length, dtype=np.float32), frequencies).astype(np.float64)
+        return torch.from_numpy(np.hstack([np.cos(angles), np.sin(angles)]) * self.rope_scale).float()
+
+
+def read_architecture(model: str) -> Architecture:
+    folder = model_folder(model)
+    if not (folder / "config.json").is_file():
+        raise ConfigError(f"{model}: config.json is missing")
+    try:
+        family = PretrainedConfig.get_config_dict(folder)[0].get("model_type")
+        _require_one_of("model_type", family, _FAMILIES)
+        return describe(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    except (ConfigError, OSError, ValueError) as error:
+        raise ConfigError(f"{model}: {error}") from error
+
+
+def describe(config: Any) -> Architecture:
+    """The architecture of a transformers config."""
+    rope = config.rope_parameters
+    _require_one_of("rope_type", rope["rope_type"], _ROPE_TYPES)
+    _require_one_of("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
+    _require_one_of("hidden_act", config.hidden_act, ("silu",))
+    if quantization := getattr(config, "quantization_config", None):
+        raise ConfigError(f"checkpoints quantised with {quantization.get('quant_method')} are not supported")
+
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if rope["rope_type"] == "default":
+        frequencies, scale = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
+    else:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    return Architecture(
+        num_layers=config.num_hidden_layers,
+        hidden_size=config.hidden_size,
+        mlp_size=config.intermediate_size,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        vocab_size=config.vocab_size,
+        context_length=_context_length(config),
+        norm_eps=config.rms_norm_eps,
+        has_qk_norm=config.model_type == "qwen3",
+        ties_embeddings=config.tie_word_embeddings,
+        rope_frequencies=tuple(frequencies.tolist()),
+        rope_scale=scale,
+    )
+
+
+def _context_length(config: Any) -> int:
+    length, rope = config.max_position_embeddings, config.rope_parameters
+    if rope["rope_type"] == "yarn" and rope.get("factor"):
+        length = max(length, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    # Within its window, sliding attention is full attention.
+    return min(length, getattr(config, "sliding_window", None) or length)
+
+
+def _require_one_of(key: str, value: object, supported: tuple[object, ...]) -> None:
+    if value not in supported:
+        raise ConfigError(f"{key} {value!r} is not supported, only {', '.join(map(str, supported))}")

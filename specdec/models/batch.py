@@ -1,0 +1,75 @@
+"""Turns the sequences of one pass into the flat integers that attention reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from specdec.kernels.interface import AttentionBatch
+
+MAX_TREE_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One sequence's rows in a pass, one for each of `positions`.
+
+    `slots` lists every key that the rows may see, and ends with their own. Its last `len(parents)`
+    entries form a tree: `parents[i]` is an earlier node, or -1 for the slot just before the tree.
+    """
+
+    slots: np.ndarray
+    positions: Sequence[int]
+    parents: Sequence[int] = ()
+
+
+def flatten(segments: Sequence[Segment], rows: int, spare_slot: int) -> np.ndarray:
+    """The batch, padded to `rows`, as one array that `view_batch` takes apart."""
+    positions: list[int] = []
+    write_slots: list[int] = []
+    trunk_lengths: list[int] = []
+    branch_slots: list[int] = []
+    branch_offsets, row_offsets, slot_offsets = [0], [0], [0]
+    for segment in segments:
+        count = len(segment.positions)
+        positions += segment.positions
+        write_slots += segment.slots[-count:].tolist()
+        for trunk_length, branch in _visible_keys(segment):
+            trunk_lengths.append(trunk_length)
+            branch_slots += branch
+            branch_offsets.append(len(branch_slots))
+        row_offsets.append(len(positions))
+        slot_offsets.append(slot_offsets[-1] + len(segment.slots))
+
+    padding = rows - len(positions)
+    header = positions + [0] * padding + write_slots + [spare_slot] * padding + trunk_lengths + [0] * padding
+    for offsets in (branch_offsets, row_offsets, [len(branch_slots) + offset for offset in slot_offsets]):
+        header += offsets + offsets[-1:] * (rows + 1 - len(offsets))
+    return np.concatenate([header + branch_slots, *(segment.slots for segment in segments)], dtype=np.int32)
+
+
+def view_batch(buffer: Tensor, rows: int) -> AttentionBatch:
+    sizes = [rows] * 3 + [rows + 1] * 3
+    return AttentionBatch(*buffer.split([*sizes, len(buffer) - sum(sizes)]))
+
+
+def flat_size(max_rows: int, max_slots: int) -> int:
+    """The longest array that `flatten` can return."""
+    return (6 + MAX_TREE_SIZE) * (max_rows + 1) + max_slots
+
+
+def _visible_keys(segment: Segment) -> list[tuple[int, list[int]]]:
+    """Each row's trunk length and branch."""
+    count, stem = len(segment.positions), len(segment.slots) - len(segment.parents)
+    before_tree: list[tuple[int, list[int]]] = [
+        (length, []) for length in range(len(segment.slots) - count + 1, stem + 1)
+    ]
+    nodes: list[tuple[int, list[int]]] = []
+    for index, parent in enumerate(segment.parents):
+        trunk_length, branch = nodes[parent] if parent >= 0 else (stem, [])
+        if trunk_length == stem + index:
+            nodes.append((trunk_length + 1, []))
+        else:
+            nodes.append((trunk_length, [*branch, int(segment.slots[stem + index])]))
+    return (before_tree + nodes)[-count:]

@@ -1,0 +1,133 @@
+"""Fuses, quantises and packs a checkpoint's tensors, a block of rows at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from specdec.errors import ConfigError
+from specdec.kernels.interface import Kernels, Matrix, Norm
+from specdec.models.architecture import Architecture
+from specdec.models.checkpoint import TensorSource
+from specdec.precision import Precision
+from specdec.progress import LoggedProgress
+
+_BLOCK_ELEMENTS = 1 << 20  # small enough to quantise inside the processor's cache
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Matrix
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    qkv: Linear
+    query_norm: Norm | None
+    key_norm: Norm | None
+    attention_out: Linear
+    mlp_norm: Norm
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Weights:
+    embedding: Matrix
+    layers: list[Layer]
+    final_norm: Norm
+    head: Matrix
+
+
+def pack_matrix(kernels: Kernels, parts: Sequence[Tensor], precision: Precision, *, gated: bool = False) -> Matrix:
+    """One matrix from `parts`: stacked, or with `gated` row by row in turn.
+
+    For a shard, pass slices of the parts, with columns cut at multiples of 32.
+    """
+    outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
+    height = max(1, _BLOCK_ELEMENTS // inputs // 32) * 32
+
+    def blocks() -> Iterator[Tensor]:
+        for start in range(0, outputs, height):
+            yield _fused_rows(parts, start, start + height, gated)
+
+    return kernels.pack(blocks(), outputs, inputs, precision)
+
+
+def _fused_rows(parts: Sequence[Tensor], start: int, stop: int, gated: bool) -> Tensor:
+    if gated:
+        return torch.stack([part[start // 2 : stop // 2] for part in parts], 1).flatten(0, 1)
+    pieces = []
+    for part in parts:
+        pieces.append(part[max(start, 0) : max(stop, 0)])
+        start, stop = start - len(part), stop - len(part)
+    return torch.cat(pieces)
+
+
+def load_weights(source: TensorSource, architecture: Architecture, kernels: Kernels, precision: Precision) -> Weights:
+    return _Loader(source, architecture, kernels, precision).load()
+
+
+class _Loader:
+    def __init__(self, source: TensorSource, architecture: Architecture, kernels: Kernels, precision: Precision):
+        self._source = source
+        self._architecture = architecture
+        self._kernels = kernels
+        self._precision = precision
+        self._unread = {name for name in source.names() if not name.endswith("rotary_emb.inv_freq")}
+
+    def load(self) -> Weights:
+        indices = range(self._architecture.num_layers)
+        progress = LoggedProgress(indices, desc=f"loading {self._source.name}", unit="layers")
+        layers = [self._layer(f"model.layers.{index}") for index in progress]
+        final_norm = self._norm("model.norm", self._architecture.hidden_size)
+        embedding, head = self._vocabulary()
+        if self._unread:
+            raise ConfigError(f"{self._source.name}: the decoder has no use for the tensor {min(self._unread)}")
+        return Weights(embedding, layers, final_norm, head)
+
+    def _layer(self, prefix: str) -> Layer:
+        shape, attention, mlp = self._architecture, f"{prefix}.self_attn", f"{prefix}.mlp"
+        hidden, queries, keys = shape.hidden_size, shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
+        return Layer(
+            attention_norm=self._norm(f"{prefix}.input_layernorm", hidden),
+            qkv=self._linear(attention, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, hidden),
+            query_norm=self._norm(f"{attention}.q_norm", shape.head_dim) if shape.has_qk_norm else None,
+            key_norm=self._norm(f"{attention}.k_norm", shape.head_dim) if shape.has_qk_norm else None,
+            attention_out=self._linear(attention, {"o_proj": hidden}, queries),
+            mlp_norm=self._norm(f"{prefix}.post_attention_layernorm", hidden),
+            gate_up=self._linear(mlp, {"gate_proj": shape.mlp_size, "up_proj": shape.mlp_size}, hidden, gated=True),
+            down=self._linear(mlp, {"down_proj": hidden}, shape.mlp_size),
+        )
+
+    def _linear(self, prefix: str, outputs: dict[str, int], inputs: int, *, gated: bool = False) -> Linear:
+        parts = [self._read(f"{prefix}.{name}.weight", size, inputs) for name, size in outputs.items()]
+        weight = pack_matrix(self._kernels, parts, self._precision, gated=gated)
+        if not any(f"{prefix}.{name}.bias" in self._unread for name in outputs):
+            return Linear(weight, None)
+        biases = [self._read(f"{prefix}.{name}.bias", size) for name, size in outputs.items()]
+        return Linear(weight, self._vector(_fused_rows(biases, 0, weight.outputs, gated)))
+
+    def _vocabulary(self) -> tuple[Matrix, Matrix]:
+        shape = self._architecture.vocab_size, self._architecture.hidden_size
+        table = self._read("model.embed_tokens.weight", *shape)
+        embedding = pack_matrix(self._kernels, [table], self._precision.for_vocabulary)
+        if self._architecture.ties_embeddings and "lm_head.weight" not in self._unread:
+            return embedding, embedding
+        head = self._read("lm_head.weight", *shape)
+        if torch.equal(head, table):
+            return embedding, embedding
+        return embedding, pack_matrix(self._kernels, [head], self._precision.for_vocabulary)
+
+    def _norm(self, prefix: str, size: int) -> Norm:
+        return Norm(self._vector(self._read(f"{prefix}.weight", size)), self._architecture.norm_eps)
+
+    def _vector(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._kernels.device, torch.float32, copy=True)
+
+    def _read(self, name: str, *shape: int) -> Tensor:
+        self._unread.discard(name)
+        return self._source.read(name, *shape)

@@ -1,0 +1,132 @@
+import pytest
+import torch
+
+from specdec.errors import ConfigError
+from specdec.kernels.cpu.backend import CpuKernels
+from specdec.kernels.interface import Draw
+from specdec.kernels.reference import ReferenceKernels
+from specdec.models.batch import Segment
+from specdec.models.weights import pack_matrix
+from specdec.precision import Precision
+from tests.kernels.problems import AttentionProblem, mixed_draws, path_to, randn, run_linear, tree_segment
+
+REFERENCE = ReferenceKernels()
+HEAD_SHAPES = [(4, 4, 64), (9, 3, 64), (4, 2, 16), (6, 1, 80), (56, 1, 8)]
+TREE = [-1, 0, -1, 1, 0, 2, 5, 3, 6, 6]
+
+
+@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 32, 32), (3, 70, 45), (13, 96, 576), (150, 34, 300)])
+def test_linear_matches_the_reference(cpu_kernels, precision, rows, outputs, inputs):
+    x = randn(0, rows, inputs)
+    x[0, :32] = 0
+    actual, expected = (run_linear(kernels, precision, x, outputs) for kernels in (cpu_kernels, REFERENCE))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize("gated", [False, True])
+def test_fused_linear_matches_the_reference(cpu_kernels, precision, gated):
+    x = randn(0, 5, 100)
+    actual, expected = (run_linear(k, precision, x, 70, fused=True, gated=gated) for k in (cpu_kernels, REFERENCE))
+    torch.testing.assert_close(actual, expected, atol=1e-3 if precision is Precision.W4A16 else 1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("precision", Precision)
+def test_the_largest_products_do_not_overflow(cpu_kernels, precision):
+    signs = torch.tensor([[1.0], [-1.0]])
+    weight = signs.repeat(16, 64)
+    weight[:, ::32] *= -1  # the peak takes the lowest code, so the rest take the highest
+    outs = [torch.empty(2, 32), torch.empty(2, 32)]
+    for kernels, out in zip((cpu_kernels, REFERENCE), outs, strict=True):
+        kernels.linear(signs.repeat(1, 64), pack_matrix(kernels, [weight], precision), out)
+    torch.testing.assert_close(*outs)
+
+
+@pytest.mark.parametrize("precision", Precision)
+def test_linear_is_row_invariant(cpu_kernels, precision):
+    x = randn(0, 300, 330)
+    together = run_linear(cpu_kernels, precision, x, 100, fused=True, gated=True)
+    other_threads = CpuKernels(5, cpu_kernels.name)
+    for rows in range(1, 27):
+        part = run_linear(other_threads, precision, x[rows : 2 * rows], 100, fused=True, gated=True)
+        assert torch.equal(part, together[rows : 2 * rows])
+
+
+@pytest.mark.parametrize("precision", Precision)
+def test_shards_hold_the_same_numbers_as_the_whole(cpu_kernels, precision):
+    weight, x = randn(0, 64, 160), randn(1, 3, 160)
+    whole, summed, upper = torch.empty(3, 64), torch.zeros(3, 64), torch.empty(3, 24)
+    cpu_kernels.linear(x, pack_matrix(cpu_kernels, [weight], precision), whole)
+    for columns in (slice(0, 96), slice(96, 160)):
+        shard = pack_matrix(cpu_kernels, [weight[:, columns]], precision)
+        cpu_kernels.linear(x[:, columns].contiguous(), shard, summed, accumulate=True)
+    cpu_kernels.linear(x, pack_matrix(cpu_kernels, [weight[40:]], precision), upper)
+    torch.testing.assert_close(summed, whole)
+    assert torch.equal(upper, whole[:, 40:])
+
+
+@pytest.mark.parametrize("precision", Precision)
+def test_embed_matches_the_reference(cpu_kernels, precision):
+    token_ids = torch.tensor([0, 31, 32, 69, 5], dtype=torch.int32)
+    outs = [torch.empty(5, 72), torch.empty(5, 72)]
+    for kernels, out in zip((cpu_kernels, REFERENCE), outs, strict=True):
+        kernels.embed(token_ids, pack_matrix(kernels, [randn(0, 70, 72)], precision), out)
+    assert torch.equal(*outs)
+
+
+@pytest.mark.parametrize("shape", HEAD_SHAPES)
+@pytest.mark.parametrize(("dtype", "qk_norm"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_attention_matches_the_reference(cpu_kernels, shape, dtype, qk_norm):
+    def run(kernels):
+        problem = AttentionProblem(kernels, *shape, dtype, qk_norm)
+        first, second, third = problem.slots(0)[:600].reshape(3, -1)
+        prefill = problem.run(range(100), [Segment(first[:70], range(70)), Segment(second[:30], range(30))])
+        segments = [Segment(first[:71], [70]), tree_segment(second, 30, TREE), Segment(third[:1], [0])]
+        return torch.cat([prefill, problem.run(range(100, 112), segments, padding=3)])
+
+    torch.testing.assert_close(run(cpu_kernels), run(REFERENCE), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("shape", HEAD_SHAPES)
+@pytest.mark.parametrize("stem", [1, 29, 32, 63, 100])
+def test_attention_gives_a_tree_the_bits_of_plain_decoding(cpu_kernels, shape, stem):
+    problem = AttentionProblem(cpu_kernels, *shape, torch.bfloat16)
+    slots = problem.slots(0)
+    prefill = problem.run_chain(range(stem), slots)
+    tree = problem.run(range(200, 200 + len(TREE)), [tree_segment(slots, stem, TREE)])
+
+    plain = AttentionProblem(CpuKernels(1, cpu_kernels.name), *shape, torch.bfloat16)
+    slots = plain.slots(1)
+    assert torch.equal(prefill, torch.cat([plain.run_chain([token], slots, token) for token in range(stem)]))
+    for node in range(len(TREE)):
+        steps = [plain.run_chain([200 + step], slots, stem + depth) for depth, step in enumerate(path_to(node, TREE))]
+        assert torch.equal(steps[-1][0], tree[node])
+
+
+@pytest.mark.parametrize(("vocab_size", "count"), [(3, 3), (1001, 1), (1001, 20)])
+def test_sampling_matches_the_reference(cpu_kernels, vocab_size, count):
+    logits, draws = 2 * randn(0, 350, vocab_size), mixed_draws(350)
+    logits[::3] = logits[::3].round()  # ties
+    logits[::5, 1] = -torch.inf
+    torch.testing.assert_close(cpu_kernels.rank(logits, draws, count), REFERENCE.rank(logits, draws, count))
+    torch.testing.assert_close(cpu_kernels.log_sum_exp(logits), REFERENCE.log_sum_exp(logits))
+
+
+def test_a_tie_goes_to_the_lowest_id(cpu_kernels):
+    logits = torch.zeros(1, 100)
+    logits[0, [83, 37, 99]] = 1
+    assert cpu_kernels.rank(logits, [Draw()], 4)[0].tolist() == [[37, 83, 99, 0]]
+
+
+def test_a_captured_pass_sees_its_buffers_change(cpu_kernels):
+    weight, x, out = pack_matrix(cpu_kernels, [torch.eye(32)], Precision.FP32), torch.zeros(2, 32), torch.empty(2, 32)
+    replay = cpu_kernels.capture(lambda: cpu_kernels.linear(x, weight, out))
+    x += 3
+    replay()
+    assert torch.equal(out, x)
+
+
+def test_an_unknown_instruction_set_is_refused():
+    with pytest.raises(ConfigError, match="cannot run the sse9 kernels"):
+        CpuKernels(1, "sse9")
