@@ -1,7 +1,6 @@
 """Binds tensors to the native kernels."""
 
 import hashlib
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from specdec.errors import ConfigError
-from specdec.kernels.cpu.packing import PANEL_SIZE, HugePageArena, packed_shape, write_panels
+from specdec.kernels.cpu.packing import HugePageArena, pack
 from specdec.kernels.interface import AttentionBatch, Draw, Kernels, Matrix, Norm
 from specdec.kernels.quantization import GROUP_SIZE
 from specdec.precision import Precision
@@ -40,14 +39,7 @@ class CpuKernels(Kernels):
         self._recording: Any = None
 
     def pack(self, blocks: Iterable[Tensor], outputs: int, inputs: int, precision: Precision) -> Matrix:
-        shape = packed_shape(outputs, inputs, precision)
-        panels = self._arena.allocate(math.prod(shape)).view(shape)
-        start = 0
-        for block in blocks:
-            stop = start + -(-len(block) // PANEL_SIZE)
-            write_panels(block, precision, panels[start:stop])
-            start = stop
-        return Matrix(precision, outputs, inputs, (panels,))
+        return pack(blocks, outputs, inputs, precision, self._arena)
 
     def embed(self, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
         with self._program() as program:
@@ -113,5 +105,5 @@ class CpuKernels(Kernels):
             self._processor.run(program)
 
 
-def _describe(matrix: Matrix) -> tuple[Tensor, Any, int, int]:
-    return matrix.tensors[0], _native.Precision[matrix.precision], matrix.outputs, matrix.inputs
+def _describe(matrix: Matrix) -> tuple[Any, ...]:
+    return _native.Precision[matrix.precision], matrix.outputs, matrix.inputs, *matrix.tensors

@@ -130,12 +130,13 @@ class AttentionKernel {
         std::copy_n(queries_ + head_of(query) * dim_ + group * kGroup, kGroup, inputs + (group * queries + query) * kGroup);
 
     const uint8_t *keys = cache_of(0, kv_head), *values = cache_of(1, kv_head);
-    uint8_t* panel_bytes = reinterpret_cast<uint8_t*>(panel);
+    const Groups<Keys> key_panel{reinterpret_cast<uint8_t*>(panel), groups_ * Groups<Keys>::kBytesPerPlane};
+    const Groups<Fp32> value_panels{key_panel.lines, groups_ * Groups<Fp32>::kBytesPerPlane};
     for (const Block* block = blocks; block < end; ++block) {
       block + 1 < end ? prefetch(block[1], keys) : prefetch(*blocks, values);
-      gather_keys(*block, keys, panel_bytes);
+      gather_keys(*block, keys, key_panel);
       const auto* first = reinterpret_cast<const typename Keys::Input*>(inputs) + block->first_query;
-      Tiling<Keys>(block->queries).multiply({panel_bytes, groups_, first, queries, block->scores}, panel_bytes);
+      Tiling<Keys>(block->queries).multiply({key_panel, groups_, first, queries, block->scores});
       mask(*block, band, peaks);
     }
     for (int query = 0; query < queries; ++query) peaks[query] = splat(max_lane(peaks[query]));
@@ -143,12 +144,11 @@ class AttentionKernel {
     for (const Block* block = blocks; block < end; ++block) {
       if (block + 1 < end) prefetch(block[1], values);
       exponentiate(*block, peaks, totals);
-      gather_values(*block, values, panel);
+      gather_values(*block, values, value_panels);
       const Tiling<Fp32> tiling(block->queries);
+      const auto* weights = reinterpret_cast<const Fp32::Input*>(block->scores);
       for (int group = 0; group < groups_; ++group)
-        tiling.multiply({panel_bytes + group * kGroupBytes<Fp32>, 1, reinterpret_cast<const Fp32::Input*>(block->scores),
-                         0, outputs + (group * queries + block->first_query) * kPanel},
-                        panel_bytes);
+        tiling.multiply({value_panels.from(group), 1, weights, 0, outputs + (group * queries + block->first_query) * kPanel});
     }
     for (int query = 0; query < queries; ++query) {
       const float inverse = 1 / sum_lanes(totals[query]);
@@ -171,7 +171,7 @@ class AttentionKernel {
   }
 
   // Lays a block's keys out as a panel of weights: one output per key.
-  void gather_keys(const Block& block, const uint8_t* cache, uint8_t* panel) const {
+  void gather_keys(const Block& block, const uint8_t* cache, const Groups<Keys> panel) const {
     for (int lane = 0; lane < kPanel; lane += kLanes) {
       const uint8_t* entries[kLanes];
       for (int i = 0; i < kLanes; ++i) entries[i] = entry_of(block, cache, lane + i);
@@ -181,19 +181,19 @@ class AttentionKernel {
         for (int i = 0; i < kLanes; ++i) square[i] = load<U32>(entries[i] + 4 * word);
         transpose(square);
         SPECDEC_UNROLL
-        for (int i = 0; i < kLanes; ++i) store(panel + (word + i) * kLineBytes + 4 * lane, square[i]);
+        for (int i = 0; i < kLanes; ++i) store(panel.line(i) + word / kPlanes * kLineBytes + 4 * lane, square[i]);
       }
     }
   }
 
   // Lays a block's values out as fp32 panels of weights: one input channel per key.
-  void gather_values(const Block& block, const uint8_t* cache, float* panels) const {
+  void gather_values(const Block& block, const uint8_t* cache, const Groups<Fp32> panels) const {
     const int groups = groups_;
     for (int lane = 0; lane < kPanel; ++lane) {
       const uint8_t* entry = entry_of(block, cache, lane);
       for (int group = 0; group < groups; ++group, entry += kPanel * kElementBytes)
         for (int i = 0; i < kPanel; i += kLanes)
-          store(panels + (group * kGroup + lane) * kPanel + i,
+          store(panels.from(group).line(lane) + 4 * i,
                 kElementBytes == 2 ? load_bf16(entry + 2 * i) : load<F32>(entry + 4 * i));
     }
   }

@@ -1,6 +1,6 @@
 // How each precision multiplies a vector of packed weight words by one row's activations.
 //
-// A group of a panel is kWords lines of kPanel 32-bit words, then a bfloat16 scale per output if it
+// A group of a panel is kWords lines of kPanel 32-bit words, with a bfloat16 scale per output if it
 // is quantised. A word holds kParts runs of channels. A format supplies:
 //   Input, encode   one row's activations for one group, and how to make them from floats
 //   unpack          a part of a word, ready to multiply; done once for all rows
@@ -170,8 +170,5 @@ struct W4A8 : NibbleProducts {
   static constexpr int kWords = 4, kParts = 2;
   static SPECDEC_INLINE U32 unpack(U32 word, int part) { return word >> 4 * part & 0x0f0f0f0f; }
 };
-
-template <class Format>
-constexpr int kGroupBytes = Format::kWords * kLineBytes + (Format::kQuantized ? 2 * kPanel : 0);
 
 }  // namespace specdec::SPECDEC_ISA

@@ -28,6 +28,12 @@ inline void write_outputs(const Linear& op, int row, int panel, float* sums) {
 }
 
 template <class Format>
+Groups<Format> panel_of(const Matrix& matrix, int panel) {
+  const Groups<Format> all{matrix.planes, matrix.plane_stride, matrix.scales};
+  return all.from(int64_t(panel) * ceil_div(matrix.inputs, kGroup));
+}
+
+template <class Format>
 void linear_as(const Linear& op, Runtime& runtime) {
   using Input = typename Format::Input;
   const int groups = ceil_div(op.matrix.inputs, kGroup), panels = ceil_div(op.matrix.outputs, kPanel);
@@ -43,16 +49,16 @@ void linear_as(const Linear& op, Runtime& runtime) {
 
   const int bands = ceil_div(op.rows, kRowsPerTask), band_rows = ceil_div(op.rows, bands);
   runtime.parallel_for(bands * panels, [&](int task, Scratch&) {
-    constexpr int kBlockGroups = ceil_div(kBlockBytes, kGroupBytes<Format>);
+    constexpr int kBlockGroups = kBlockBytes / (Format::kWords * kLineBytes);
     const int panel = task % panels, first_row = task / panels * band_rows;
     const int rows = std::min(band_rows, op.rows - first_row);
     const Tiling<Format> tiling(rows);
     alignas(64) float sums[kRowsPerTask * kPanel];
     std::fill_n(sums, rows * kPanel, 0.0f);
+    const Groups<Format> weights = panel_of<Format>(op.matrix, panel);
     for (int group = 0; group < groups; group += kBlockGroups) {
-      const uint8_t* weights = op.matrix.data + (int64_t(panel) * groups + group) * kGroupBytes<Format>;
-      tiling.multiply({weights, std::min(kBlockGroups, groups - group), inputs + group * op.rows + first_row, op.rows, sums},
-                      weights + kBlockGroups * kGroupBytes<Format>);
+      const Input* block = inputs + group * op.rows + first_row;
+      tiling.multiply({weights.from(group), std::min(kBlockGroups, groups - group), block, op.rows, sums}, kBlockGroups);
     }
     for (int row = 0; row < rows; ++row) write_outputs(op, first_row + row, panel, sums + row * kPanel);
   });
@@ -75,26 +81,25 @@ inline void linear(const Linear& op, Runtime& runtime) {
 
 // One weight of a packed group.
 template <class Format>
-float weight_at(const uint8_t* group, int output, int channel) {
+float weight_at(const Groups<Format>& group, int output, int channel) {
   constexpr int kChannelsPerWord = kGroup / Format::kWords;
-  const auto widen = [](const uint8_t* bf16) { return __builtin_bit_cast(float, uint32_t(load<uint16_t>(bf16)) << 16); };
-  const uint8_t* word = group + channel / kChannelsPerWord * kLineBytes + 4 * output;
+  const auto widen = [](const void* bf16) { return __builtin_bit_cast(float, uint32_t(load<uint16_t>(bf16)) << 16); };
+  const uint8_t* word = group.line(channel / kChannelsPerWord) + 4 * output;
   const int index = channel % kChannelsPerWord;
   if constexpr (kChannelsPerWord == 1) return load<float>(word);
   if constexpr (kChannelsPerWord == 2) return widen(word + 2 * index);
   const int code = kChannelsPerWord == 4 ? int8_t(word[index]) : (word[index % 4] >> index / 4 * 4 & 15) - 8;
-  return code * widen(group + Format::kWords * kLineBytes + 2 * output);
+  return code * widen(group.scales + output);
 }
 
 inline void embed(const Embed& op, Runtime&) {
   with_format(op.matrix.precision, [&]<class Format>(Format) {
     const int width = op.matrix.inputs;
     for (int row = 0; row < op.rows; ++row) {
-      const int64_t token = op.token_ids[row];
-      const uint8_t* panel = op.matrix.data + token / kPanel * ceil_div(width, kGroup) * kGroupBytes<Format>;
+      const int token = op.token_ids[row];
+      const Groups<Format> panel = panel_of<Format>(op.matrix, token / kPanel);
       for (int i = 0; i < width; ++i)
-        op.out[int64_t(row) * width + i] =
-            weight_at<Format>(panel + i / kGroup * kGroupBytes<Format>, token % kPanel, i % kGroup);
+        op.out[int64_t(row) * width + i] = weight_at(panel.from(i / kGroup), token % kPanel, i % kGroup);
     }
   });
 }

@@ -30,7 +30,7 @@ using Array = nb::ndarray<nb::c_contig, nb::device::cpu, Constraints...>;
 using Rows = Array<float, nb::ndim<2>>;
 using Floats = Array<float, nb::ndim<1>>;
 using Ints = Array<int32_t, nb::ndim<1>>;
-using MatrixArg = std::tuple<Array<uint8_t>, Precision, int, int>;
+using MatrixArg = std::tuple<Precision, int, int, Array<uint8_t, nb::ndim<2>>, Array<>>;
 using NormArg = std::optional<std::tuple<Floats, float>>;
 using BatchArg = std::tuple<Ints, Ints, Ints, Ints, Ints, Ints, Ints>;
 using DrawArg = std::tuple<float, int, float, float, uint64_t>;
@@ -111,8 +111,8 @@ class Program {
   }
 
   Matrix bind(const MatrixArg& matrix) {
-    const auto& [data, precision, outputs, inputs] = matrix;
-    return {keep(data), precision, outputs, inputs};
+    const auto& [precision, outputs, inputs, planes, scales] = matrix;
+    return {keep(planes), int64_t(planes.shape(1)), static_cast<uint16_t*>(keep(scales)), precision, outputs, inputs};
   }
 
   Norm bind(const NormArg& norm) { return norm ? Norm{keep(std::get<0>(*norm)), std::get<1>(*norm)} : Norm{}; }

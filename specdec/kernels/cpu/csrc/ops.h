@@ -9,12 +9,15 @@ namespace specdec {
 
 constexpr int kPanel = 32;  // outputs stored side by side
 constexpr int kGroup = 32;  // input channels that share a scale
+constexpr int kPlanes = 4;  // streams that a product reads side by side
 
 enum class Precision { fp32, bf16, w8a8, w4a16, w4a8 };
 
-// Panels of outputs, each a run of groups; kernels/cpu/packing.py has the layout.
+// kernels/cpu/packing.py has the layout.
 struct Matrix {
-  const uint8_t* data;
+  uint8_t* planes;
+  int64_t plane_stride;
+  const uint16_t* scales;
   Precision precision;
   int outputs, inputs;
 };

@@ -50,6 +50,14 @@ SPECDEC_INLINE F32 to_float(I32 v) { return __builtin_convertvector(v, F32); }
 SPECDEC_INLINE F32 abs(F32 v) { return F32(U32(v) & 0x7fffffff); }
 SPECDEC_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
 
+// Makes the compiler finish `v` here. Left alone, it regroups integer sums until they spill.
+template <class Vector>
+SPECDEC_INLINE void pin([[maybe_unused]] Vector& v) {
+#if defined(__x86_64__) && !defined(SIMDE_VERSION)
+  asm("" : "+v"(v));
+#endif
+}
+
 // Loads up to a vector of floats; lanes past `count` hold `filler`.
 SPECDEC_INLINE F32 load_some(const float* source, int count, float filler = 0) {
   if (count >= kLanes) return load<F32>(source);

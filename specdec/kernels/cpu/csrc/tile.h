@@ -8,9 +8,27 @@
 
 namespace specdec::SPECDEC_ISA {
 
+// Groups of packed weights. Their lines are dealt out to kPlanes regions in turn, because a core
+// reads several streams from memory faster than one.
+template <class Format>
+struct Groups {
+  static constexpr int kBytesPerPlane = Format::kWords / kPlanes * kLineBytes;  // of one group
+
+  uint8_t* lines;
+  int64_t plane_stride;
+  const uint16_t* scales = nullptr;  // [group][kPanel] in bfloat16
+
+  SPECDEC_INLINE uint8_t* line(int index) const {
+    return lines + index % kPlanes * plane_stride + index / kPlanes * kLineBytes;
+  }
+  SPECDEC_INLINE Groups from(int64_t group) const {
+    return {lines + group * kBytesPerPlane, plane_stride, Format::kQuantized ? scales + group * kPanel : nullptr};
+  }
+};
+
 template <class Format>
 struct Product {
-  const uint8_t* weights;
+  Groups<Format> weights;
   int groups;
   const typename Format::Input* inputs;  // [group][row]
   int inputs_per_group;
@@ -19,53 +37,55 @@ struct Product {
 
 // Spreads the reads for a later block evenly over the arithmetic of this one.
 struct Prefetcher {
-  const uint8_t* next = nullptr;
-  int stride = 0;
-
-  SPECDEC_INLINE void step() {
-    __builtin_prefetch(next);
-    next += stride;
-  }
+  const uint8_t* next;
+  int stride;
 };
+
+constexpr int kScaleLookahead = 16;  // groups
 
 // Short tiles are wide, so that enough independent sums hide the instructions' latency.
 constexpr int tile_vectors(int rows) { return std::min(kPanel / kLanes, rows == 1 ? 8 : rows == 2 ? 4 : 2); }
 
-template <class Format>
-constexpr int prefetches_per_line(int vectors) {
-  return ceil_div(kGroupBytes<Format> * vectors * kLanes, Format::kWords * kPanel * 64);
-}
-
 template <class Format, int Rows, int Vectors>
-SPECDEC_INLINE void multiply_group(const uint8_t* weights, const typename Format::Input* inputs,
+SPECDEC_INLINE void multiply_group(const Groups<Format>& weights, int column, const typename Format::Input* inputs,
                                    typename Format::Sum (&sums)[Rows][Vectors], Prefetcher& prefetcher) {
+  const uint8_t *lines = weights.lines + 4 * column, *x = reinterpret_cast<const uint8_t*>(inputs);
 #pragma GCC unroll 1
-  for (int line = 0; line < Format::kWords; ++line) {
-    for (int i = 0; i < prefetches_per_line<Format>(Vectors); ++i) prefetcher.step();
+  for (int line = 0; line < Format::kWords; line += kPlanes, lines += kLineBytes) {
     SPECDEC_UNROLL
-    for (int part = 0; part < Format::kParts; ++part) {
-      U32 unpacked[Vectors];
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      for (size_t byte = 0; byte < Vectors * sizeof(U32); byte += 64)
+        __builtin_prefetch(prefetcher.next + plane * weights.plane_stride + byte);
       SPECDEC_UNROLL
-      for (int v = 0; v < Vectors; ++v)
-        unpacked[v] = Format::unpack(load<U32>(weights + line * kLineBytes + v * sizeof(U32)), part);
-      SPECDEC_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        const U32 x = splat_word(reinterpret_cast<const uint8_t*>(inputs + row) + 4 * (line * Format::kParts + part));
+      for (int part = 0; part < Format::kParts; ++part, x += 4) {
+        U32 unpacked[Vectors];
         SPECDEC_UNROLL
-        for (int v = 0; v < Vectors; ++v) sums[row][v] = Format::multiply(sums[row][v], unpacked[v], x);
+        for (int v = 0; v < Vectors; ++v)
+          unpacked[v] = Format::unpack(load<U32>(lines + plane * weights.plane_stride + v * sizeof(U32)), part);
+        SPECDEC_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+          const U32 activations = splat_word(x + row * sizeof(*inputs));
+          SPECDEC_UNROLL
+          for (int v = 0; v < Vectors; ++v) {
+            sums[row][v] = Format::multiply(sums[row][v], unpacked[v], activations);
+            if constexpr (Format::kQuantized) pin(sums[row][v]);
+          }
+        }
+        // Reloading the words from the cache is cheaper than the registers that would keep them.
+        asm volatile("" ::: "memory");
       }
-      // Reloading the words from the cache is cheaper than the registers that would keep them.
-      asm volatile("" ::: "memory");
     }
+    prefetcher.next += prefetcher.stride;
   }
 }
 
 template <class Format, int Rows>
-__attribute__((noinline)) void multiply_tile(const Product<Format> product, Prefetcher& shared_prefetcher) {
+__attribute__((noinline)) void multiply_tile(const Product<Format>& shared_product, Prefetcher& shared_prefetcher) {
   constexpr int kVectors = tile_vectors(Rows);
+  const Product<Format> product = shared_product;
   Prefetcher prefetcher = shared_prefetcher;
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
-    const uint8_t* weights = product.weights;
+    Groups<Format> weights = product.weights;
     const typename Format::Input* inputs = product.inputs;
     const auto each = [&](auto visit) __attribute__((always_inline)) {
       SPECDEC_UNROLL
@@ -78,17 +98,17 @@ __attribute__((noinline)) void multiply_tile(const Product<Format> product, Pref
     if constexpr (!Format::kQuantized) each([&](int row, int v, float* out) { sums[row][v] = load<F32>(out); });
     for (int group = 0; group < product.groups; ++group) {
       if constexpr (Format::kQuantized) each([&](int row, int v, float*) { sums[row][v] = typename Format::Sum{}; });
-      multiply_group<Format>(weights + 4 * column, inputs, sums, prefetcher);
+      multiply_group<Format>(weights, column, inputs, sums, prefetcher);
       if constexpr (Format::kQuantized) {
         F32 scales[kVectors];
-        for (int v = 0; v < kVectors; ++v)
-          scales[v] = load_bf16(weights + Format::kWords * kLineBytes + 2 * (column + v * kLanes));
+        for (int v = 0; v < kVectors; ++v) scales[v] = load_bf16(weights.scales + column + v * kLanes);
+        __builtin_prefetch(weights.from(kScaleLookahead).scales);
         each([&](int row, int v, float* out) {
           const F32 exact = to_float(Format::total(sums[row][v]) + inputs[row].correction);
           store(out, fma(exact, scales[v] * inputs[row].scale, load<F32>(out)));
         });
       }
-      weights += kGroupBytes<Format>;
+      weights = weights.from(1);
       inputs += product.inputs_per_group;
     }
     if constexpr (!Format::kQuantized) each([&](int row, int v, float* out) { store(out, sums[row][v]); });
@@ -107,16 +127,13 @@ template <class Format>
 class Tiling {
  public:
   explicit Tiling(int rows) : tiles_(ceil_div(rows, Format::kMaxRows)), height_(rows / tiles_), taller_(rows % tiles_) {
-    const auto steps = [](int height) {
-      const int vectors = tile_vectors(height);
-      return Format::kWords * prefetches_per_line<Format>(vectors) * kPanel / (vectors * kLanes);
-    };
-    prefetch_stride_ = ceil_div(kGroupBytes<Format>, taller_ * steps(height_ + 1) + (tiles_ - taller_) * steps(height_));
+    const auto sweeps = [](int height) { return kPanel / (tile_vectors(height) * kLanes); };
+    prefetch_stride_ = ceil_div(kLineBytes, taller_ * sweeps(height_ + 1) + (tiles_ - taller_) * sweeps(height_));
   }
 
-  // While it multiplies, fetches as many bytes from `upcoming` as it reads from the weights.
-  SPECDEC_INLINE void multiply(Product<Format> product, const uint8_t* upcoming) const {
-    Prefetcher prefetcher{upcoming, prefetch_stride_};
+  // While it multiplies, fetches as many groups, starting `lookahead` groups further on.
+  SPECDEC_INLINE void multiply(Product<Format> product, int lookahead = 0) const {
+    Prefetcher prefetcher{product.weights.from(lookahead).lines, prefetch_stride_};
     for (int tile = 0; tile < tiles_; ++tile) {
       const int rows = height_ + (tile < taller_);
       multiply_tile_of<Format>(rows, product, prefetcher);
