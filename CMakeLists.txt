@@ -11,9 +11,10 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE ${SOURCES}/module.cpp ${SOURCES}/runtime.cpp)
-target_link_libraries(_native PRIVATE Threads::Threads)
-install(TARGETS _native LIBRARY DESTINATION specdec/kernels/cpu)
+nanobind_add_module(_specdec_cpu NOMINSIZE ${SOURCES}/module.cpp ${SOURCES}/runtime.cpp)
+target_link_libraries(_specdec_cpu PRIVATE Threads::Threads)
+# Beside the package, not in it: it must still be found when a checkout shadows the installed package.
+install(TARGETS _specdec_cpu LIBRARY DESTINATION .)
 
 # One source, compiled once per instruction set. Contraction stays off, so that a sum rounds
 # the same way in every tile shape.
@@ -21,7 +22,7 @@ function(add_instruction_set name)
   add_library(${name} OBJECT ${SOURCES}/instruction_set.cpp)
   target_compile_definitions(${name} PRIVATE SPECDEC_ISA=${name})
   target_compile_options(${name} PRIVATE -O3 -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
-  target_sources(_native PRIVATE $<TARGET_OBJECTS:${name}>)
+  target_sources(_specdec_cpu PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
 # Oldest first: of an inline function that several objects hold, the linker keeps the first copy.

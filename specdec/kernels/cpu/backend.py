@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import _specdec_cpu as _native
 import torch
 from torch import Tensor
 
@@ -16,8 +16,6 @@ from specdec.kernels.cpu.packing import HugePageArena, pack
 from specdec.kernels.interface import AttentionBatch, Draw, Kernels, Matrix, Norm
 from specdec.kernels.quantization import GROUP_SIZE
 from specdec.precision import Precision
-
-_native: Any = import_module("specdec.kernels.cpu._native")
 
 
 def instruction_sets() -> list[str]:

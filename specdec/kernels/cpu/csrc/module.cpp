@@ -172,7 +172,7 @@ class Processor {
 }  // namespace
 }  // namespace specdec
 
-NB_MODULE(_native, module) {
+NB_MODULE(_specdec_cpu, module) {
   using namespace specdec;
 
   module.def("instruction_sets", [] {

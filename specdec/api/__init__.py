@@ -1,0 +1,1 @@
+"""Requests, replies, their gRPC and OpenAI forms, and the clients."""

@@ -1,0 +1,1 @@
+"""Scheduling, workers and sampling: everything between a request and the decoder."""

@@ -1,0 +1,126 @@
+"""Decides each round whether to draft and at what price, from measured costs and running acceptance."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from specdec.engine.costs import CostModel
+from specdec.engine.messages import DraftRequest, StepResult
+from specdec.engine.scheduler import Sequence
+from specdec.proposers.tree import Prices
+
+_MAX_NODES = 16
+_FORECAST_DEPTHS = (1, 2, 4)
+_HOPEFUL_ACCEPTANCE = 0.8
+_EXPECTED_TOKENS = 256  # still to come, unless `max_tokens` says fewer
+_PROBE_SHARE = 0.01  # of the time may go to retrying a drafter that does not pay
+_RATE = 0.1
+
+
+@dataclass
+class _Average:
+    value: float
+
+    def add(self, sample: float) -> None:
+        self.value += _RATE * (sample - self.value)
+
+
+class Controller:
+    """Prices are in tokens: a draft is worth its time if it yields more than that time yields on average."""
+
+    def __init__(self, verifier: CostModel, drafter: CostModel, max_rows: int) -> None:
+        self._verifier = verifier
+        self._drafter = drafter
+        self._max_rows = max_rows
+        self._acceptance = _Average(_HOPEFUL_ACCEPTANCE)  # of a draft's first token
+        self._hop_seconds = _Average(0)
+        self._yield = _Average(1)  # a drafting round's tokens, and its time, over a plain round's
+        self._slowdown = _Average(1)
+        self._probe_seconds = 0.0
+        self._plain_seconds: float | None = None  # of the round in progress, if it only decodes
+
+    def plan(self, decoding: list[Sequence], rows: int) -> tuple[list[DraftRequest], Prices | None]:
+        """The drafts to ask for, in a round whose `rows` include one for each decoding sequence."""
+        willing = [s for s in decoding if s.speculation != "off" and s.max_length - len(s.token_ids) > 1]
+        if not willing:
+            return [], None
+        keys = sum(len(sequence.token_ids) for sequence in decoding)
+        plain_seconds = float(self._verifier.seconds(len(decoding), keys, keys))
+        self._plain_seconds = plain_seconds if rows == len(decoding) else None
+        plain_rate = len(decoding) / plain_seconds
+
+        wishes = [_wish(sequence, min_nodes=1) for sequence in willing if sequence.speculation == "drafter"]
+        if automatic := [sequence for sequence in willing if sequence.speculation == "auto"]:
+            wishes += self._choose(automatic, self._prices(plain_rate, rows, keys, len(decoding)), plain_rate)
+        if not wishes:
+            return [], None
+        rate = plain_rate * max(1, self._yield.value / self._slowdown.value)
+        return wishes, self._prices(rate, rows, keys, len(decoding))
+
+    def observe(self, requests: list[DraftRequest], result: StepResult, seconds: float) -> None:
+        """Learns from a round that took `seconds` in all."""
+        for timing in result.timings:
+            self._verifier.observe(timing)
+        for timing in result.drafter_timings:
+            self._drafter.observe(timing)
+        self._probe_seconds += _PROBE_SHARE * seconds
+        for request in requests:
+            self._acceptance.add(len(result.outcomes[request.sequence_id].token_ids) > 1)
+        # A round in which the drafter reads a prompt says nothing about the usual one.
+        is_usual = all(timing.rows <= _MAX_NODES * len(requests) for timing in result.drafter_timings)
+        if requests and self._plain_seconds and is_usual:
+            self._yield.add(np.mean([len(outcome.token_ids) for outcome in result.outcomes.values()]))
+            self._slowdown.add(seconds / self._plain_seconds)
+
+    def observe_hop(self, seconds: float) -> None:
+        """Learns what a call to the drafter's replica costs beyond its passes."""
+        self._hop_seconds.add(seconds)
+
+    def _prices(self, tokens_per_second: float, rows: int, keys: int, num_sequences: int) -> Prices:
+        totals = np.arange(rows, min(self._max_rows, rows + _MAX_NODES * num_sequences) + 1)
+        seconds = self._verifier.seconds(totals, keys, totals * keys / num_sequences)
+        return Prices(
+            verifier_rows=(tokens_per_second * (seconds - seconds[0])).tolist(),
+            drafter_pass=tokens_per_second * float(self._drafter.seconds(1, keys, keys)),
+            drafter_row=tokens_per_second * self._drafter.row_seconds,
+        )
+
+    def _choose(self, sequences: list[Sequence], prices: Prices, plain_rate: float) -> list[DraftRequest]:
+        hop = self._hop_seconds.value * plain_rate
+        gain = _forecast(prices, len(sequences), self._acceptance.value) - hop
+        if chosen := [s for s in sequences if _lag(s) * prices.drafter_row < gain / len(sequences) * _rounds_left(s)]:
+            self._probe_seconds = 0
+            return [_wish(sequence, min_nodes=0) for sequence in chosen]
+
+        # The text may have become easier, and only a try can tell.
+        nearest = min(sequences, key=_lag)
+        cost = hop + prices.drafter_pass + _lag(nearest) * prices.drafter_row + sum(prices.verifier_rows[:2])
+        if self._probe_seconds < cost / plain_rate or _forecast(prices, len(sequences), _HOPEFUL_ACCEPTANCE) <= hop:
+            return []
+        self._probe_seconds = 0
+        return [DraftRequest(nearest.id, max_nodes=1, max_depth=1, min_nodes=1)]
+
+
+def _forecast(prices: Prices, num_sequences: int, acceptance: float) -> float:
+    """The tokens that a round gains with chains of the best depth."""
+    pass_price = prices.drafter_pass + (num_sequences - 1) * prices.drafter_row
+    return max(
+        prices.best_deal([acceptance**level for level in range(1, depth + 1)] * num_sequences)[1] - depth * pass_price
+        for depth in _FORECAST_DEPTHS
+    )
+
+
+def _lag(sequence: Sequence) -> int:
+    return len(sequence.token_ids) - sequence.num_drafter_tokens
+
+
+def _rounds_left(sequence: Sequence) -> int:
+    return min(sequence.max_length - len(sequence.token_ids), _EXPECTED_TOKENS)
+
+
+def _wish(sequence: Sequence, min_nodes: int) -> DraftRequest:
+    max_depth = sequence.max_length - len(sequence.token_ids) - 1  # the verifier adds a token of its own
+    if sequence.draft_tokens:
+        length = min(sequence.draft_tokens, max_depth)
+        return DraftRequest(sequence.id, length, length, min_nodes=length, is_chain=True)
+    return DraftRequest(sequence.id, _MAX_NODES, max_depth, min_nodes)

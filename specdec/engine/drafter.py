@@ -1,0 +1,39 @@
+"""The worker that runs a draft model apart from its verifier."""
+
+from functools import cached_property
+
+from specdec.engine.costs import CostModel
+from specdec.engine.messages import DraftResult, DraftStep, SequenceState
+from specdec.engine.profiling import measure_costs
+from specdec.engine.runner import ModelRunner
+from specdec.proposers.draft_model import DraftModelProposer
+
+
+class Drafter:
+    def __init__(self, runner: ModelRunner) -> None:
+        self.runner = runner
+        self._proposer = DraftModelProposer(runner)
+        self._sequences: dict[int, SequenceState] = {}
+
+    def reset(self) -> CostModel:
+        """Forgets every sequence, for a new router."""
+        self._release(list(self._sequences))
+        return self._costs
+
+    def step(self, step: DraftStep) -> DraftResult:
+        self._release(step.released)
+        self._sequences |= {sequence.id: sequence for sequence in step.admitted}
+        for sequence_id, token_ids in step.new_token_ids.items():
+            self._sequences[sequence_id].token_ids += token_ids
+        drafts = self._proposer.propose(step.requests, self._sequences, step.prices) if step.prices else {}
+        self.runner.transfers.fetch()
+        return DraftResult(drafts, self.runner.take_timings())
+
+    @cached_property
+    def _costs(self) -> CostModel:
+        return measure_costs(self.runner)
+
+    def _release(self, sequence_ids: list[int]) -> None:
+        for sequence_id in sequence_ids:
+            del self._sequences[sequence_id]
+            self._proposer.release(sequence_id)

@@ -1,0 +1,49 @@
+"""The base of everything that users write: unknown keys are refused, and errors name the field."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from specdec.errors import InvalidRequestError, SpecdecError
+
+_MAX_REPORTED = 5
+_MAX_QUOTED = 80
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    error_type: ClassVar[type[SpecdecError]] = InvalidRequestError
+
+    @classmethod
+    def parse(cls, fields: Any) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise cls.error_type("; ".join(map(_describe, error.errors()[:_MAX_REPORTED]))) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_unset(cls, fields: Any) -> Any:
+        return (
+            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
+
+
+def quote(value: object) -> str:
+    """A user's value, short and escaped, for a message or a log."""
+    text = repr(value)
+    return text if len(text) <= _MAX_QUOTED else f"{text[:_MAX_QUOTED]}..."
+
+
+def _describe(error: Mapping[str, Any]) -> str:
+    field = ".".join(quote(str(part)).strip("'") for part in error["loc"])
+    if error["type"] == "extra_forbidden":
+        problem = "unknown or unsupported field"
+    elif error["type"] == "model_type":
+        problem = f"expected a mapping of fields, not {quote(error['input'])}"
+    else:
+        problem = error["msg"].removeprefix("Value error, ")
+        if isinstance(error["input"], int | float | str):
+            problem += f" (got {quote(error['input'])})"
+    return f"{field}: {problem}" if field else problem

@@ -1,0 +1,49 @@
+"""Small random checkpoints, written by transformers."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+CONTROL_TOKENS = ["<|start|>", "<|end|>"]
+END_TOKEN_ID = 1
+VOCAB_SIZE = 258
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
+    "<|start|>assistant\n"
+)
+
+
+def byte_tokenizer(reverse=False):
+    """A token for each byte, so that every character beyond ASCII is split."""
+    tokens = CONTROL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(CONTROL_TOKENS)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=CHAT_TEMPLATE)
+
+
+def save_checkpoint(folder, family="llama", *, seed=0, jitter=0.0, tokenizer=None, **config):
+    """Returns the folder's path. With `jitter`, a blurred copy of the seed's model: a fallible drafter."""
+    defaults = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 256,
+        "tie_word_embeddings": False,
+        "bos_token_id": 0,
+        "eos_token_id": END_TOKEN_ID,
+    }
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **defaults | config))
+    with torch.no_grad():
+        for index, (name, parameter) in enumerate(model.named_parameters()):
+            generator = torch.Generator().manual_seed(1000 * seed + index)
+            # Drawn at one height, so that models with differently padded vocabularies share their rows.
+            values, blur = torch.randn(2, 512, *parameter.shape[1:], generator=generator)[:, : len(parameter)]
+            parameter.copy_(0.2 * (values + jitter * blur) + ("norm" in name))
+    model.save_pretrained(folder)
+    (tokenizer or byte_tokenizer()).save_pretrained(folder)
+    return str(folder)
