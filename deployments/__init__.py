@@ -1,0 +1,1 @@
+"""Runs specdec on Ray Serve."""

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
+from typing import Any
 
 from specdec.api.reply import Reply, join
 from specdec.api.request import Request
@@ -14,7 +15,7 @@ from specdec.engine.generation import Generation
 from specdec.engine.loop import DecodingLoop
 from specdec.engine.messages import Sampling
 from specdec.engine.scheduler import Sequence
-from specdec.errors import InvalidRequestError, QueueFullError, UnknownModelError
+from specdec.errors import InvalidRequestError, QueueFullError, RequestTooLargeError, UnknownModelError
 from specdec.models.tokenizer import ModelTokenizer
 from specdec.validation import quote
 
@@ -48,6 +49,13 @@ class Service:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def list_models(self) -> list[dict[str, Any]]:
+        return [{"id": name, "context_length": model.loop.info.context_length} for name, model in self.models.items()]
+
+    def check_size(self, num_bytes: int) -> None:
+        if num_bytes > (limit := self._limits.max_request_bytes):
+            raise RequestTooLargeError(f"the request has at least {num_bytes} bytes, past the limit of {limit}")
 
     async def generate(self, request: Request) -> Reply:
         async with aclosing(self.stream(request)) as chunks:

@@ -1,0 +1,18 @@
+# `make serve` runs this file. docs/configuration.md lists the settings under `args`.
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+grpc_options:
+  port: 9000
+  grpc_servicer_functions:
+    - specdec.api.inference_pb2_grpc.add_InferenceServicer_to_server
+
+applications:
+  - name: specdec
+    import_path: deployments.app:build
+    args:
+      models:
+        - name: smollm2-1.7b
+          verifier: {model: HuggingFaceTB/SmolLM2-1.7B-Instruct, precision: bf16}
+          drafter: {model: HuggingFaceTB/SmolLM2-135M-Instruct, precision: w8a8, placement: replica}

@@ -1,0 +1,46 @@
+"""Prompts in Spec-Bench's format: JSON Lines with `category` and `turns`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from specdec.errors import InvalidRequestError
+from specdec.jsonl import read_objects
+
+BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+# Spec-Bench reports these as one of its six tasks.
+_CONVERSATION = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    category: str
+    text: str
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    """The first turn of each question."""
+    prompts = []
+    with path.open("rb") as file:
+        for number, question in read_objects(file):
+            match question:
+                case {"category": str(category), "turns": [str(text), *_]}:
+                    prompts.append(Prompt("conversation" if category in _CONVERSATION else category, text))
+                case InvalidRequestError():
+                    raise InvalidRequestError(f"{path}, line {number}: {question}")
+                case _:
+                    raise InvalidRequestError(f"{path}, line {number}: expected a `category` and a list of `turns`")
+    if not prompts:
+        raise InvalidRequestError(f"{path} has no prompts")
+    return prompts
+
+
+def by_category(prompts: list[Prompt], count: int | None) -> dict[str, list[Prompt]]:
+    """Up to `count` prompts of each category, evenly spread over it."""
+    groups: dict[str, list[Prompt]] = {}
+    for prompt in prompts:
+        groups.setdefault(prompt.category, []).append(prompt)
+    return {category: _spread(group, min(count or len(group), len(group))) for category, group in groups.items()}
+
+
+def _spread(group: list[Prompt], count: int) -> list[Prompt]:
+    return [group[(2 * index + 1) * len(group) // (2 * count)] for index in range(count)]

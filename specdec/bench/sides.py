@@ -1,0 +1,122 @@
+"""The things that a benchmark compares: a server or an in-process engine, plus request fields."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
+
+import httpx
+
+import specdec
+from specdec.errors import SpecdecError, UnavailableError
+
+
+class Piece(NamedTuple):
+    """A chunk of a streamed reply. The counts come with the last."""
+
+    text: str
+    num_tokens: int | None = None
+    verifier_passes: int | None = None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    text: str
+    num_tokens: int
+    verifier_passes: int | None
+    first_token_seconds: float
+    decode_seconds: float
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    stream: Callable[[dict[str, Any]], Iterator[Piece]]
+    fields: dict[str, Any]
+
+    def measure(self, prompt: str, fields: dict[str, Any]) -> Measurement:
+        request = {"messages": [{"role": "user", "content": prompt}], **fields, **self.fields}
+        started = time.perf_counter()
+        timed = [(time.perf_counter() - started, piece) for piece in self.stream(request)]
+        totals = next((piece for _, piece in reversed(timed) if piece.num_tokens is not None), None)
+        if totals is None or totals.num_tokens is None:
+            raise SpecdecError(f"{self.name} did not report its usage, so its tokens cannot be counted")
+        # Some servers send an empty chunk before they have a token.
+        first = next((seconds for seconds, piece in timed if piece.text), timed[-1][0])
+        text = "".join(piece.text for _, piece in timed)
+        return Measurement(text, totals.num_tokens, totals.verifier_passes, first, timed[-1][0] - first)
+
+
+def open_sides(urls: list[str], configs: list[str], api_key: str | None, resources: ExitStack) -> list[Side]:
+    """A target may end in `?field=value&...`: request fields for that side, and `name` for its label."""
+    sides = []
+    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+    http = resources.enter_context(httpx.Client(headers=headers, timeout=3600, limits=httpx.Limits()))
+    for target in urls:
+        url, name, fields = _parse(target)
+        base = url.rstrip("/").removesuffix("/v1") + "/v1"
+        if "model" not in fields:
+            fields["model"] = _first_model(http, base)
+        sides.append(Side(name, partial(_stream_http, http, base), fields))
+    engines: dict[tuple[str, str | None], specdec.Engine] = {}
+    for target in configs:
+        path, name, fields = _parse(target)
+        if (key := (path, fields.get("model"))) not in engines:
+            engines[key] = resources.enter_context(specdec.Engine.from_config(*key))
+        sides.append(Side(name, partial(_stream_engine, engines[key]), fields))
+    return sides
+
+
+def _parse(target: str) -> tuple[str, str, dict[str, Any]]:
+    location, _, query = target.partition("?")
+    fields = {key: value if key in ("name", "model") else _literal(value) for key, value in parse_qsl(query)}
+    return location, fields.pop("name", target), fields
+
+
+def _literal(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _stream_engine(engine: "specdec.Engine", request: dict[str, Any]) -> Iterator[Piece]:
+    for chunk in engine.stream(**request):
+        if chunk.usage and chunk.specdec:
+            yield Piece(chunk.text, chunk.usage.completion_tokens, chunk.specdec.verifier_passes)
+        else:
+            yield Piece(chunk.text)
+
+
+def _first_model(http: httpx.Client, base: str) -> str:
+    try:
+        return http.get(f"{base}/models").raise_for_status().json()["data"][0]["id"]
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError) as error:
+        raise UnavailableError(f"{base} does not list its models: {error}") from None
+
+
+def _stream_http(http: httpx.Client, base: str, request: dict[str, Any]) -> Iterator[Piece]:
+    body = request | {"stream": True, "stream_options": {"include_usage": True}}
+    try:
+        with http.stream("POST", f"{base}/chat/completions", json=body) as response:
+            if response.is_error:
+                raise SpecdecError(
+                    f"{base} answered {response.status_code}: {response.read().decode(errors='replace')}"
+                )
+            for line in response.iter_lines():
+                if line.startswith("data:") and (data := line.removeprefix("data:").strip()) != "[DONE]":
+                    yield _piece(json.loads(data), base)
+    except httpx.HTTPError as error:
+        raise UnavailableError(f"{base}: {error}") from None
+
+
+def _piece(chunk: dict[str, Any], base: str) -> Piece:
+    if "error" in chunk:
+        raise SpecdecError(f"{base} failed in mid-stream: {chunk['error']}")
+    text = "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
+    usage, statistics = chunk.get("usage") or {}, chunk.get("specdec") or {}
+    return Piece(text, usage.get("completion_tokens"), statistics.get("verifier_passes"))

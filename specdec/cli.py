@@ -1,0 +1,179 @@
+"""The `specdec` command. Each subcommand imports only what it needs, since torch takes seconds."""
+
+import json
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import specdec
+from specdec.api.reply import Reply, join
+from specdec.api.request import make_request
+from specdec.errors import InvalidRequestError, SpecdecError
+from specdec.jsonl import read_objects
+from specdec.progress import show_log
+
+app = typer.Typer(help=specdec.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+DEFAULT_CONFIG = Path("serve_config.yaml")
+Model = Annotated[str | None, Option(help="A model's name in the config; by default the first.")]
+System = Annotated[str | None, Option(help="A system message.")]
+MaxTokens = Annotated[int | None, Option(help="The longest reply.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy; the default is 1.")]
+Seed = Annotated[int | None, Option(help="Makes a sampled reply repeatable.")]
+Speculation = Annotated[str | None, Option(help="auto, off or drafter.")]
+
+
+@app.command()
+def chat(
+    prompt: Annotated[str | None, Argument(help="Leave it out for a conversation.")] = None,
+    address: Annotated[str, Option(help="The server's gRPC address.")] = "127.0.0.1:9000",
+    model: Model = None,
+    system: System = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    seed: Seed = None,
+    speculation: Speculation = None,
+) -> None:
+    """Stream replies from a running server. The API key is read from SPECDEC_API_KEY."""
+    fields = _given(model=model, max_tokens=max_tokens, temperature=temperature, seed=seed, speculation=speculation)
+    messages = _opening(system)
+    with specdec.Client(address) as client:
+        for text in _user_turns() if prompt is None else [prompt]:
+            messages.append({"role": "user", "content": text})
+            messages.append({"role": "assistant", "content": _print_stream(client.stream(messages, **fields)).text})
+
+
+@app.command()
+def generate(
+    prompt: Annotated[str | None, Argument(help="Leave it out to answer JSON Lines.")] = None,
+    config: Annotated[Path, Option(help="The Serve config that names the model.")] = DEFAULT_CONFIG,
+    model: Model = None,
+    requests: Annotated[typer.FileBinaryRead | None, Option("--input", help="JSON Lines; by default stdin.")] = None,
+    output: Annotated[Path | None, Option(help="Where JSON Lines go; by default stdout.")] = None,
+    system: System = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    seed: Seed = None,
+    speculation: Speculation = None,
+) -> None:
+    """Answer a prompt, or a file of requests, without a server."""
+    fields = _given(max_tokens=max_tokens, temperature=temperature, seed=seed, speculation=speculation)
+    make_request("", fields)  # a bad option should not wait for the weights
+    if prompt is not None:
+        if requests or output:
+            raise InvalidRequestError("--input and --output are for JSON Lines; leave out the prompt")
+        with specdec.Engine.from_config(config, model) as engine:
+            _print_stream(engine.stream([*_opening(system), {"role": "user", "content": prompt}], **fields))
+        return
+    if system:
+        raise InvalidRequestError("--system needs a prompt; in JSON Lines, put it in `messages`")
+
+    lines = dict(read_objects(requests or sys.stdin.buffer))
+    failures = 0
+    with specdec.Engine.from_config(config, model) as engine, typer.open_file(str(output or "-"), "w", "utf-8") as file:
+        replies = engine.generate_many(fields | line for line in lines.values() if isinstance(line, dict))
+        for number, line in lines.items():
+            result = next(replies) if isinstance(line, dict) else line
+            record = asdict(result) if isinstance(result, Reply) else {"error": str(result)}
+            failures += "error" in record
+            print(json.dumps({"line": number, **record}, ensure_ascii=False), file=file, flush=True)
+    if failures:
+        raise InvalidRequestError(f"{failures} of {len(lines)} requests failed; see `error` in their lines of output")
+
+
+@app.command()
+def plan(config: Annotated[Path, Argument(help="A Serve config.")] = DEFAULT_CONFIG) -> None:
+    """Check a config and its models without loading any weights."""
+    from specdec.plan import check_model, read_config
+
+    for model in read_config(config).models:
+        check_model(model)
+        print(f"{model.name}\n  verifier  {model.verifier.model} in {model.verifier.precision}")
+        if drafter := model.drafter:
+            print(f"  drafter   {drafter.model} in {drafter.precision}, placement: {drafter.placement}")
+    print(f"{config} is valid")
+
+
+@app.command()
+def bench(
+    url: Annotated[list[str] | None, Option(help="An OpenAI-compatible server, as URL or 'URL?field=value'.")] = None,
+    config: Annotated[
+        list[str] | None, Option(help="A config to run in process, as FILE or 'FILE?field=value'.")
+    ] = None,
+    prompts: Annotated[Path | None, Option(help="A Spec-Bench file; by default a small built-in set.")] = None,
+    per_category: Annotated[int | None, Option(min=1, help="How many prompts of each category.")] = None,
+    concurrency: Annotated[list[int] | None, Option(min=1, help="Requests at once; by default 1.")] = None,
+    max_tokens: Annotated[int, Option(min=2, help="The longest reply.")] = 128,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0,
+    api_key: Annotated[str | None, Option(help="Sent to every --url.")] = None,
+    output: Annotated[Path | None, Option(help="Also write the results here, as JSON Lines.")] = None,
+) -> None:
+    """Compare speeds. Repeat --url and --config for each side; with neither, speculation off against auto."""
+    from specdec.bench import compare, report, sides
+    from specdec.bench.prompts import BUILT_IN, by_category, read_prompts
+
+    groups = by_category(read_prompts(prompts or BUILT_IN), per_category)
+    if not url and not config:
+        config = [f"{DEFAULT_CONFIG}?speculation={mode}&name={mode}" for mode in ("off", "auto")]
+    fields = {"max_tokens": max_tokens, "temperature": temperature, "seed": 0}
+    with ExitStack() as resources:
+        file = resources.enter_context(output.open("w", encoding="utf-8")) if output else None
+        opened = sides.open_sides(url or [], config or [], api_key, resources)
+        for streams in concurrency or [1]:
+            report.print_table(summaries := list(compare.compare(opened, groups, streams, fields)))
+            if file:
+                file.writelines(f"{json.dumps(asdict(summary))}\n" for summary in summaries)
+
+
+def main() -> None:
+    show_log()
+    try:
+        app()
+    except (SpecdecError, OSError) as error:
+        sys.exit(f"specdec: {error}")
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _opening(system: str | None) -> list[dict[str, Any]]:
+    return [{"role": "system", "content": system}] if system else []
+
+
+def _user_turns() -> Iterable[str]:
+    """Lines from a terminal until Ctrl-D, or all of a pipe as one turn."""
+    if not sys.stdin.isatty():
+        yield sys.stdin.read()
+        return
+    try:
+        while True:
+            if text := input("> ").strip():
+                yield text
+    except EOFError:
+        print()
+
+
+def _print_stream(stream: Iterable[Reply]) -> Reply:
+    chunks, times = [], []
+    for chunk in stream:
+        print(chunk.text, end="", flush=True)
+        chunks.append(chunk)
+        times.append(time.perf_counter())
+    print(flush=True)
+    reply = join(chunks)
+    if reply.specdec and len(chunks) > 1:
+        count = len(reply.token_ids)
+        speed, per_pass = (
+            (count - len(chunks[0].token_ids)) / (times[-1] - times[0]),
+            count / reply.specdec.verifier_passes,
+        )
+        typer.secho(f"{count} tokens, {speed:.1f} a second, {per_pass:.2f} a verifier pass", dim=True, err=True)
+    return reply
