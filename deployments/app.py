@@ -24,15 +24,9 @@ def build(args: dict[str, Any]) -> serve.Application:
     for model in config.models:
         check_model(model)
     gpus = _gpus_per_worker(config)
-    workers = {}
-    for index, model in enumerate(config.models):
-        shares = dict(zip(("verifier", "drafter"), model.memory_shares(), strict=True))
-        workers[model.name] = {
-            role: _worker(
-                f"{role}-{index}", role, model, shares[role] / len(config.models), gpus * (settings.device != "cpu")
-            )
-            for role, settings in _replicas(model).items()
-        }
+    workers = {
+        model.name: {role: _worker(config, model, role, gpus) for role in _replicas(model)} for model in config.models
+    }
     router = serve.deployment(
         Router,
         name="router",
@@ -43,16 +37,17 @@ def build(args: dict[str, Any]) -> serve.Application:
     return router.bind(config, workers)
 
 
-def _worker(prefix: str, role: str, model: ModelConfig, memory_share: float, gpus: float) -> serve.Application:
+def _worker(config: ServerConfig, model: ModelConfig, role: str, gpus: float) -> serve.Application:
+    gpus = 0 if _replicas(model)[role].device == "cpu" else gpus
     deployment = serve.deployment(
         WorkerReplica,
-        name=re.sub(r"[^\w.-]", "-", f"{prefix}-{model.name}"),
+        name=re.sub(r"[^\w.-]", "-", f"{role}-{config.models.index(model)}-{model.name}"),
         ray_actor_options={"num_cpus": _CPUS_PER_REPLICA},
         placement_group_bundles=[{"CPU": _CPUS_PER_REPLICA} | ({"GPU": gpus} if gpus else {})],
         max_constructor_retry_count=2,
     )
-    # A GPU of its own is not shared with anyone.
-    return deployment.bind(role, model, 1 if gpus == 1 else memory_share, gpus)
+    memory_share = 1 if gpus == 1 else model.memory_share(role) / len(config.models)
+    return deployment.bind(role, model, memory_share, gpus)
 
 
 def _replicas(model: ModelConfig) -> dict[str, WorkerConfig]:

@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -77,7 +77,8 @@ def generate(
 
     lines = dict(read_objects(requests or sys.stdin.buffer))
     failures = 0
-    with specdec.Engine.from_config(config, model) as engine, typer.open_file(str(output or "-"), "w", "utf-8") as file:
+    destination = output.open("w", encoding="utf-8") if output else nullcontext(sys.stdout)
+    with destination as file, specdec.Engine.from_config(config, model) as engine:
         replies = engine.generate_many(fields | line for line in lines.values() if isinstance(line, dict))
         for number, line in lines.items():
             result = next(replies) if isinstance(line, dict) else line
@@ -104,9 +105,7 @@ def plan(config: Annotated[Path, Argument(help="A Serve config.")] = DEFAULT_CON
 @app.command()
 def bench(
     url: Annotated[list[str] | None, Option(help="An OpenAI-compatible server, as URL or 'URL?field=value'.")] = None,
-    config: Annotated[
-        list[str] | None, Option(help="A config to run in process, as FILE or 'FILE?field=value'.")
-    ] = None,
+    config: Annotated[list[str] | None, Option(help="Run in process, as FILE or 'FILE?field=value'.")] = None,
     prompts: Annotated[Path | None, Option(help="A Spec-Bench file; by default a small built-in set.")] = None,
     per_category: Annotated[int | None, Option(min=1, help="How many prompts of each category.")] = None,
     concurrency: Annotated[list[int] | None, Option(min=1, help="Requests at once; by default 1.")] = None,

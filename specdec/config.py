@@ -74,9 +74,10 @@ class ModelConfig(Schema):
     def drafter_at(self, placement: str) -> DrafterConfig | None:
         return self.drafter if self.drafter and self.drafter.placement == placement else None
 
-    def memory_shares(self) -> tuple[float, float]:
-        """How the verifier and a drafter on its own replica split the memory for KV caches."""
-        return (0.8, 0.2) if self.drafter_at("replica") else (1, 0)
+    def memory_share(self, role: str) -> float:
+        """The verifier's or the drafter's part of the memory for KV caches, on a device that both use."""
+        drafter_share = 0.2 if self.drafter_at("replica") else 0
+        return drafter_share if role == "drafter" else 1 - drafter_share
 
 
 class Limits(Schema):

@@ -9,7 +9,7 @@ END_TOKEN_ID = 1
 VOCAB_SIZE = 258
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
-    "<|start|>assistant\n"
+    "<|start|>assistant{{ '\\n' }}"
 )
 
 

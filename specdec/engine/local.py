@@ -35,10 +35,10 @@ class Engine:
 
         self._executor = ThreadPoolExecutor(1, "specdec-worker")
         is_apart = self.config.drafter_at("replica") is not None
-        verifier_share, drafter_share = self.config.memory_shares()
+        share = self.config.memory_share
         loop = DecodingLoop(
-            LocalLink(load_verifier(self.config, verifier_share), self._executor),
-            LocalLink(load_drafter(self.config, drafter_share), self._executor) if is_apart else None,
+            LocalLink(load_verifier(self.config, share("verifier")), self._executor),
+            LocalLink(load_drafter(self.config, share("drafter")), self._executor) if is_apart else None,
         )
         self._service = Service([ServedModel(self.config, tokenizer, loop)], server.limits)
         self._event_loop = asyncio.new_event_loop()

@@ -14,12 +14,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: ModelTokenizer, preceding_ids: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
-        self._restart()
-        # Some tokenizers drop a leading space from the first token that they see.
-        for token_id in preceding_ids:
-            self.add(token_id)
-        if self._pending:
-            self._restart()
+        self._restart(preceding_ids)
 
     def add(self, token_id: int) -> str:
         if token_id in self._tokenizer.control_token_ids:
@@ -40,13 +35,16 @@ class Detokenizer:
         decode = self._tokenizer.backend.decode
         shown, whole = decode(self._shown), decode(self._shown + self._pending)
         text = whole[len(shown) :] if whole.startswith(shown) else decode(self._pending)
-        self._restart()
+        self._restart(self._pending[-1:])
         return text
 
-    def _restart(self) -> None:
-        self._stream = DecodeStream()
-        self._shown: list[int] = []
+    def _restart(self, preceding_ids: Sequence[int]) -> None:
+        """Starts after some whole text, since a tokenizer may drop the space before the first word it sees."""
+        backend, self._stream = self._tokenizer.backend, DecodeStream(skip_special_tokens=True)
+        self._shown = [] if "\ufffd" in backend.decode(preceding_ids) else list(preceding_ids)
         self._pending: list[int] = []
+        if self._shown:
+            self._stream.step(backend, self._shown)
 
 
 class StopStrings:

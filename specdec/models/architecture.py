@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers import AutoConfig, PretrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -49,7 +50,7 @@ def read_architecture(model: str) -> Architecture:
         family = PretrainedConfig.get_config_dict(folder)[0].get("model_type")
         _require_one_of("model_type", family, _FAMILIES)
         return describe(AutoConfig.from_pretrained(folder, trust_remote_code=False))
-    except (ConfigError, OSError, ValueError) as error:
+    except (ConfigError, OSError, ValueError, KeyError, StrictDataclassError) as error:
         raise ConfigError(f"{model}: {error}") from error
 
 

@@ -53,7 +53,7 @@ SPECDEC_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
 // Makes the compiler finish `v` here. Left alone, it regroups integer sums until they spill.
 template <class Vector>
 SPECDEC_INLINE void pin([[maybe_unused]] Vector& v) {
-#if defined(__x86_64__) && !defined(SIMDE_VERSION)
+#if defined(__x86_64__)
   asm("" : "+v"(v));
 #endif
 }

@@ -1,0 +1,70 @@
+"""`auto` on a simulated machine, so that no result depends on a clock."""
+
+import random
+
+import pytest
+
+from specdec.engine.controller import Controller
+from specdec.engine.costs import CostModel, Timing
+from specdec.engine.messages import Outcome, Sampling, StepResult
+from specdec.engine.scheduler import Sequence
+from specdec.proposers.tree import Prices
+
+DRAFT_SECONDS = 0.005
+
+
+def simulate(controller, sequences, acceptance, rounds):
+    """Which of the rounds used the drafter."""
+    generator, used = random.Random(0), []
+    for _ in range(rounds):
+        requests, _ = controller.plan(sequences, len(sequences))
+        drafted = {request.sequence_id for request in requests}
+        outcomes = {}
+        for sequence in sequences:
+            if sequence.id in drafted:
+                sequence.num_drafter_tokens = len(sequence.token_ids)
+            is_right = sequence.id in drafted and generator.random() < acceptance
+            outcomes[sequence.id] = Outcome([0] * (1 + is_right))
+            sequence.token_ids += outcomes[sequence.id].token_ids
+        controller.observe(requests, StepResult(outcomes, 0), 0.1 + DRAFT_SECONDS * bool(requests))
+        used.append(bool(requests))
+    return used
+
+
+def machine(streams, free_rows):
+    """A verifier whose first rows are free, and a drafter that costs a twentieth of it."""
+    verifier = CostModel([1, free_rows], [0.1, 0.1], 0, 0)
+    drafter = CostModel([1, free_rows], [DRAFT_SECONDS] * 2, 0, 0)
+    sequences = [Sequence(index, [0] * 20, 10, Sampling(), 10**6, "auto") for index in range(streams)]
+    return Controller(verifier, drafter, max_rows=256), sequences
+
+
+@pytest.mark.parametrize("streams", [1, 4, 8, 32])
+def test_a_useless_drafter_is_dropped_retried_and_taken_back(streams):
+    controller, sequences = machine(streams, free_rows=128)
+    assert 2 <= sum(simulate(controller, sequences, acceptance=0, rounds=400)[100:]) <= 60
+    assert all(simulate(controller, sequences, acceptance=0.8, rounds=200)[100:])
+
+
+def test_nothing_is_drafted_when_no_row_is_cheap():
+    assert not any(simulate(*machine(streams=32, free_rows=8), acceptance=0.8, rounds=100))
+
+
+def test_the_drafter_does_not_read_a_long_prompt_for_a_short_reply():
+    controller, _ = machine(streams=1, free_rows=8)
+    short, long = (Sequence(0, [0] * 4000, 3999, Sampling(), 4000 + room, "auto") for room in (4, 400))
+    assert not controller.plan([short], 1)[0]
+    assert controller.plan([long], 1)[0]
+
+
+def test_the_best_deal_stops_where_a_row_costs_more_than_it_yields():
+    prices = Prices([0, 0, 0, 0.3, 0.6, 0.9], drafter_pass=0, drafter_row=0)
+    assert prices.best_deal([0.1, 0.9, 0.35, 0.5, 0.2]) == (3, pytest.approx(1.45))
+
+
+def test_costs_follow_what_is_observed():
+    costs = CostModel([1, 4, 8], [0.1, 0.1, 0.1], 0, 0)
+    for _ in range(100):
+        costs.observe(Timing(rows=1, keys=0, pairs=0, seconds=0.2))
+        costs.observe(Timing(rows=8, keys=0, pairs=0, seconds=0.4))
+    assert [costs.seconds(rows) for rows in (1, 8, 16)] == pytest.approx([0.2, 0.4, 0.8], rel=0.02)

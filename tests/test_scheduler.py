@@ -1,0 +1,85 @@
+"""The scheduler against a stand-in verifier that keeps real page tables."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from specdec.engine.messages import PAGE_SIZE, DraftRequest, Outcome, Sampling
+from specdec.engine.pages import PageAllocator
+from specdec.engine.scheduler import Scheduler, Sequence
+
+
+class CountingVerifier:
+    """The token at each position is that position."""
+
+    def __init__(self, num_pages, random):
+        self.pages = PageAllocator(num_pages)
+        self.lengths = {}
+        self.random = random
+
+    def step(self, step, drafts):
+        for sequence_id in step.released:
+            del self.lengths[sequence_id]
+            self.pages.release(sequence_id)
+        for sequence in step.admitted:
+            assert sequence.id not in self.lengths
+            self.lengths[sequence.id] = len(sequence.token_ids)
+        tables = {sequence_id: self.pages.table(sequence_id) for sequence_id in step.rows}
+        for sequence_id, table in tables.items():
+            table.length += step.rows[sequence_id]
+            assert table.length <= self.lengths[sequence_id]
+            assert table.reserve(table.length + drafts.get(sequence_id, 0))
+        slots = [slot for sequence_id in self.lengths for slot in self.pages.table(sequence_id).slots]
+        assert len(set(slots)) == len(slots) == (self.pages.num_pages - self.pages.num_free_pages) * PAGE_SIZE
+
+        outcomes = {}
+        for sequence_id, table in tables.items():
+            if (start := table.length) == self.lengths[sequence_id]:
+                table.length += self.random.randint(0, drafts.get(sequence_id, 0))
+                self.lengths[sequence_id] = table.length + 1
+                outcomes[sequence_id] = Outcome(list(range(start, table.length + 1)))
+            table.reserve(table.length)
+        return outcomes
+
+
+def new_sequence(sequence_id, prompt_length, max_length):
+    return Sequence(sequence_id, list(range(prompt_length)), prompt_length, Sampling(), max_length)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.integers(1, 12), st.integers(1, 40), st.integers(1, 8), st.randoms(use_true_random=True))
+def test_no_page_leaks_and_nobody_starves(num_pages, max_rows, max_sequences, random):
+    scheduler, verifier = Scheduler(num_pages, max_rows, max_sequences), CountingVerifier(num_pages, random)
+    live, arrivals = [], 0
+    while arrivals < 20 or scheduler.has_work:
+        while arrivals < 20 and random.random() < 0.3:
+            max_length = random.randint(2, num_pages * PAGE_SIZE)
+            live.append(new_sequence(arrivals := arrivals + 1, random.randint(1, max_length - 1), max_length))
+            scheduler.add(live[-1])
+
+        step = scheduler.schedule()
+        decoding = [sequence for sequence in scheduler.running.values() if sequence.is_decoding]
+        depths = {sequence.id: sequence.max_length - len(sequence.token_ids) - 1 for sequence in decoding}
+        wishes = [DraftRequest(key, min(depth, random.randint(1, 20)), depth) for key, depth in depths.items() if depth]
+        drafts = {request.sequence_id: request.max_nodes for request in scheduler.grant(step, wishes)}
+        assert sum(step.rows.values()) + sum(drafts.values()) <= max_rows
+        assert len(scheduler.running) <= max_sequences
+        assert all(sequence.id in step.rows for sequence in [*live[:1], *decoding]), "the oldest always moves"
+
+        outcomes = verifier.step(step, drafts)
+        if live and random.random() < 0.02:
+            scheduler.remove(live.pop(random.randrange(len(live))))  # a cancellation in mid-round
+        scheduler.commit(step, outcomes)
+        for sequence in [sequence for sequence in live if len(sequence.token_ids) >= sequence.max_length]:
+            assert sequence.token_ids == list(range(sequence.max_length))
+            live.remove(sequence)
+            scheduler.remove(sequence)
+    assert not live
+    assert verifier.pages.num_free_pages == num_pages
+
+
+def test_a_long_prompt_is_cut_up_and_does_not_stop_decoding():
+    scheduler = Scheduler(num_pages=100, max_rows=32, max_sequences=4)
+    scheduler.add(new_sequence(0, 4, 50))
+    scheduler.commit(scheduler.schedule(), {0: Outcome([4])})
+    scheduler.add(new_sequence(1, 500, 600))
+    assert scheduler.schedule().rows == {0: 1, 1: 31}
