@@ -11,16 +11,29 @@ class Precision(StrEnum):
     W8A8 = "w8a8"
     W4A16 = "w4a16"
     W4A8 = "w4a8"
+    W4A4 = "w4a4"
+    NF4 = "nf4"  # bitsandbytes' codebook. Kernels see it as w4a16 with `Matrix.codebook`.
 
     @property
     def weight_bits(self) -> int:
-        return {"fp32": 32, "bf16": 16, "w8a8": 8, "w4a16": 4, "w4a8": 4}[self]
+        return {"fp32": 32, "bf16": 16, "w8a8": 8}.get(self, 4)
+
+    @property
+    def activation_bits(self) -> int:
+        return {"fp32": 32, "w8a8": 8, "w4a8": 8, "w4a4": 4}.get(self, 16)
 
     @property
     def is_quantized(self) -> bool:
         return self.weight_bits <= 8
 
     @property
+    def is_rotated(self) -> bool:
+        """QSpec's pair. A rotation suits 4-bit activations, but costs the weights a little accuracy."""
+        return self in (Precision.W4A16, Precision.W4A4)
+
+    @property
     def for_vocabulary(self) -> "Precision":
         """The precision of the embedding and the output layer, which 4 bits would hurt the most."""
+        if self is Precision.NF4:
+            return Precision.BF16  # as bitsandbytes leaves them
         return Precision.W8A8 if self.is_quantized else self

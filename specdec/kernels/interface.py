@@ -10,17 +10,23 @@ import psutil
 import torch
 from torch import Tensor
 
+from specdec.kernels.quantization import Coded
 from specdec.precision import Precision
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """Weights of shape [outputs, inputs], laid out as the back end that packed them likes."""
+    """Weights of shape [outputs, inputs], laid out as the back end that packed them likes.
+
+    The 4-bit precisions share one layout, so changing `precision` among them changes only the activations.
+    """
 
     precision: Precision
     outputs: int
     inputs: int
     tensors: tuple[Tensor, ...]
+    is_rotated: bool = False  # by `quantization.rotate`, which `linear` then applies to the normalised input
+    codebook: tuple[float, ...] | None = None  # what the 4-bit codes from -8 to 7 stand for, if not themselves
 
 
 class Norm(NamedTuple):
@@ -75,12 +81,15 @@ class Kernels(ABC):
     default_max_rows = 128  # more would not raise the throughput, only the wait between tokens
 
     @abstractmethod
-    def pack(self, blocks: Iterable[Tensor], outputs: int, inputs: int, precision: Precision) -> Matrix:
-        """Quantises a matrix that arrives in blocks of rows, each but the last a multiple of 32 high."""
+    def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, precision: Precision) -> Matrix:
+        """Lays out a matrix that arrives in blocks of rows, each but the last a multiple of 32 high.
+
+        It quantises the blocks that are not `Coded` already.
+        """
 
     @abstractmethod
     def embed(self, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
-        """Looks up rows of `table`."""
+        """Looks up rows of `table`, which has 8 bits or more."""
 
     @abstractmethod
     def linear(

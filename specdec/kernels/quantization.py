@@ -1,10 +1,22 @@
 """The integer formats, which all back ends share: groups of 32 channels, each with one scale."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 GROUP_SIZE = 32
+CODEBOOK_UNIT = 2047  # a codebook holds multiples of its inverse: the most that int32 sums have room for
+
+_HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(GROUP_SIZE)] for i in range(GROUP_SIZE)])
+
+
+class Coded(NamedTuple):
+    """Quantised rows."""
+
+    codes: Tensor  # int8 [rows, groups, GROUP_SIZE]; of 4 bits, from -8 to 7
+    scales: Tensor  # [rows, groups]; bf16 for weights, fp32 for activations
 
 
 def split_groups(rows: Tensor) -> Tensor:
@@ -14,11 +26,19 @@ def split_groups(rows: Tensor) -> Tensor:
     return rows.reshape(len(rows), -1, GROUP_SIZE)
 
 
-def quantize_weights(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """int8 codes [outputs, groups, GROUP_SIZE] and bf16 scales [outputs, groups].
+def rotate(rows: Tensor) -> Tensor:
+    """Multiplies each group by the orthonormal Hadamard matrix, which spreads an outlier over it.
 
-    No group depends on another, so a shard cut at group borders holds the same numbers as the whole.
+    The sums are exact in fp64, so their order does not matter.
     """
+    sums = rows.double().reshape(-1, GROUP_SIZE) @ _HADAMARD.to(rows.device, torch.float64)
+    return sums.float().mul_(GROUP_SIZE**-0.5).view(rows.shape)
+
+
+def quantize_weights(weight: Tensor | Coded, bits: int) -> Coded:
+    """No group depends on another, so a shard cut at group borders holds the same numbers as the whole."""
+    if isinstance(weight, Coded):
+        return weight
     groups = split_groups(weight).to(torch.float32, copy=True)
     lowest, highest = groups.amin(-1), groups.amax(-1)
     peaks = torch.where(highest > -lowest, highest, lowest)
@@ -26,15 +46,15 @@ def quantize_weights(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     smallest, largest = (-8, 7) if bits == 4 else (-127, 127)
     scales = (peaks / smallest).bfloat16()
     groups /= torch.where(scales == 0, 1, scales).float()[..., None]
-    return groups.round_().clamp_(smallest, largest).to(torch.int8), scales
+    return Coded(groups.round_().clamp_(smallest, largest).to(torch.int8), scales)
 
 
-def quantize_activations(x: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 codes [rows, groups, GROUP_SIZE] and fp32 scales [rows, groups]."""
+def quantize_activations(x: Tensor, bits: int = 8) -> Coded:
     groups = split_groups(x)
-    scales = groups.abs().amax(-1) / 127
-    return (groups / torch.where(scales == 0, 1, scales)[..., None]).round().to(torch.int8), scales
+    scales = groups.abs().amax(-1) / (2 ** (bits - 1) - 1)
+    return Coded((groups / torch.where(scales == 0, 1, scales)[..., None]).round().to(torch.int8), scales)
 
 
-def dequantize(codes: Tensor, scales: Tensor, channels: int) -> Tensor:
-    return (codes.float() * scales.float()[..., None]).flatten(1)[:, :channels]
+def dequantize(codes: Tensor, scales: Tensor, channels: int, codebook: tuple[float, ...] | None = None) -> Tensor:
+    values = torch.tensor(codebook, device=codes.device)[codes.int() + 8] if codebook else codes.float()
+    return (values * scales.float()[..., None]).flatten(1)[:, :channels]

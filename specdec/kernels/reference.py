@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch.nn.functional import silu
 
 from specdec.kernels.interface import AttentionBatch, Draw, Kernels, Matrix, Norm
 from specdec.kernels.noise import gumbel_noise
-from specdec.kernels.quantization import dequantize, quantize_activations, quantize_weights
+from specdec.kernels.quantization import Coded, dequantize, quantize_activations, quantize_weights, rotate
 from specdec.precision import Precision
 
 
@@ -18,16 +19,15 @@ class ReferenceKernels(Kernels):
     name = "reference"
     build = torch.__version__
 
-    def pack(self, blocks: Iterable[Tensor], outputs: int, inputs: int, precision: Precision) -> Matrix:
-        weight = torch.cat(list(blocks))
+    def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, precision: Precision) -> Matrix:
         if precision.is_quantized:
-            weight = dequantize(*quantize_weights(weight, precision.weight_bits), inputs)
-        elif precision is Precision.BF16:
-            weight = weight.bfloat16()
-        return Matrix(precision, outputs, inputs, (weight.float(),))
+            coded = [quantize_weights(block, precision.weight_bits) for block in blocks]
+            return Matrix(precision, outputs, inputs, tuple(map(torch.cat, zip(*coded, strict=True))))
+        weight = torch.cat(cast(list[Tensor], list(blocks)))
+        return Matrix(precision, outputs, inputs, (weight.bfloat16() if precision is Precision.BF16 else weight,))
 
     def embed(self, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
-        out.copy_(table.tensors[0][token_ids])
+        out.copy_(_dense(table)[token_ids])
 
     def linear(
         self,
@@ -40,8 +40,9 @@ class ReferenceKernels(Kernels):
         gated: bool = False,
         accumulate: bool = False,
     ) -> None:
+        dense = _dense(weight)
         for row, target in zip(x, out, strict=True):
-            y = (weight.tensors[0] * _round_activations(_normalize(row, norm), weight.precision)).sum(1)
+            y = (dense * _encode(_normalize(row, norm), weight)).sum(1)
             if bias is not None:
                 y += bias
             if gated:
@@ -64,8 +65,8 @@ class ReferenceKernels(Kernels):
             heads = qkv[row].view(-1, head_dim)
             query, key, value = heads.split([len(heads) - 2 * kv_heads, kv_heads, kv_heads])
             angles = rotation[batch.positions[row]]
-            query = _rotate(_normalize(query, query_norm), angles).view(kv_heads, -1, 1, head_dim)
-            key = _rotate(_normalize(key, key_norm), angles)
+            query = _turn(_normalize(query, query_norm), angles).view(kv_heads, -1, 1, head_dim)
+            key = _turn(_normalize(key, key_norm), angles)
             cache[:, :, int(batch.write_slots[row])] = torch.stack([key, value]).to(cache.dtype)
 
             keys, values = cache[:, :, None, _visible_slots(batch, row)].float()
@@ -87,13 +88,22 @@ def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
     return x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.gain
 
 
-def _round_activations(row: Tensor, precision: Precision) -> Tensor:
-    if precision in (Precision.W8A8, Precision.W4A8):
-        return dequantize(*quantize_activations(row[None]), len(row))[0]
-    return row if precision is Precision.FP32 else row.bfloat16().float()
+def _dense(matrix: Matrix) -> Tensor:
+    if not matrix.precision.is_quantized:
+        return matrix.tensors[0].float()
+    codes, scales = matrix.tensors
+    return dequantize(codes, scales, matrix.inputs, matrix.codebook)
 
 
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+def _encode(row: Tensor, weight: Matrix) -> Tensor:
+    """The activations as the product sees them."""
+    row, bits = rotate(row) if weight.is_rotated else row, weight.precision.activation_bits
+    if bits <= 8:
+        return dequantize(*quantize_activations(row[None], bits), len(row))[0]
+    return row.bfloat16().float() if bits == 16 else row
+
+
+def _turn(x: Tensor, angles: Tensor) -> Tensor:
     (first, second), (cos, sin) = x.chunk(2, -1), angles.chunk(2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 

@@ -33,6 +33,7 @@ class Architecture:
     ties_embeddings: bool
     rope_frequencies: tuple[float, ...]
     rope_scale: float
+    quantization: str | None = None  # of a bitsandbytes checkpoint: nf4 or fp4
 
     def rotation_table(self, length: int) -> Tensor:
         """Each position's cosines, then its sines."""
@@ -60,8 +61,6 @@ def describe(config: Any) -> Architecture:
     _require_one_of("rope_type", rope["rope_type"], _ROPE_TYPES)
     _require_one_of("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
     _require_one_of("hidden_act", config.hidden_act, ("silu",))
-    if quantization := getattr(config, "quantization_config", None):
-        raise ConfigError(f"checkpoints quantised with {quantization.get('quant_method')} are not supported")
 
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     if rope["rope_type"] == "default":
@@ -82,7 +81,18 @@ def describe(config: Any) -> Architecture:
         ties_embeddings=config.tie_word_embeddings,
         rope_frequencies=tuple(frequencies.tolist()),
         rope_scale=scale,
+        quantization=_quantization(config),
     )
+
+
+def _quantization(config: Any) -> str | None:
+    if not (settings := getattr(config, "quantization_config", None)):
+        return None
+    method = settings.get("quant_method", "bitsandbytes")  # the oldest of its checkpoints do not say
+    if method == "bitsandbytes" and settings.get("load_in_4bit"):
+        return settings.get("bnb_4bit_quant_type", "fp4")
+    name = "8-bit bitsandbytes" if method == "bitsandbytes" else method
+    raise ConfigError(f"checkpoints quantised with {name} are not supported, only bitsandbytes NF4 and FP4")
 
 
 def _context_length(config: Any) -> int:

@@ -8,7 +8,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from specdec.errors import ConfigError
+from specdec.models.bitsandbytes import CodebookMatrix, decode
 from specdec.models.files import model_folder
+
+Part = Tensor | CodebookMatrix
 
 _SAMPLE_BYTES = 1024
 _SAMPLES_PER_FILE = 4096
@@ -23,8 +26,8 @@ class TensorSource(ABC):
     def names(self) -> set[str]: ...
 
     @abstractmethod
-    def read(self, name: str, *shape: int) -> Tensor:
-        """The tensor, which must have this shape."""
+    def read(self, name: str, *shape: int) -> Part:
+        """The tensor, which must have this shape. Only a quantised checkpoint's matrices are not tensors."""
 
     @abstractmethod
     def digest(self) -> str:
@@ -40,20 +43,29 @@ class Checkpoint(TensorSource):
         if not self._paths:
             raise ConfigError(f"{model} has no model.safetensors; pickled weights are never loaded")
         self._files = {name: path for path in self._paths for name in _tensor_names(path)}
+        self._states: dict[str, list[str]] = {}  # what bitsandbytes saves beside each weight
+        for name in self._files:
+            weight, dot, last_name = name.partition(".weight.")
+            if dot:
+                self._states.setdefault(f"{weight}.weight", []).append(last_name)
 
     def names(self) -> set[str]:
-        return set(self._files)
+        return {name for name in self._files if ".weight." not in name}
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int) -> Part:
         if name not in self._files:
             raise ConfigError(f"{self.name}: the tensor {name} is missing")
-        with safe_open(self._files[name], "pt") as file:
-            tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise ConfigError(f"{self.name}: {name} has shape {tuple(tensor.shape)}, but its config says {shape}")
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
+        part: Part = (tensor := self._map(name))
+        if name in self._states:
+            try:
+                part = decode(tensor, {last: self._map(f"{name}.{last}") for last in self._states[name]})
+            except (KeyError, StopIteration, RuntimeError, ValueError) as error:
+                raise ConfigError(f"{self.name}: the quantisation state of {name} is damaged: {error!r}") from error
+        elif not tensor.is_floating_point() or tensor.itemsize < 2:
             raise ConfigError(f"{self.name}: {name} holds {tensor.dtype}, which is not supported")
-        return tensor
+        if part.shape != shape:
+            raise ConfigError(f"{self.name}: {name} has shape {tuple(part.shape)}, but its config says {shape}")
+        return part
 
     def digest(self) -> str:
         """Hashes evenly spread samples of each file: all of a 72B model would take minutes."""
@@ -65,6 +77,10 @@ class Checkpoint(TensorSource):
                     file.seek(offset)
                     digest.update(file.read(_SAMPLE_BYTES))
         return digest.hexdigest()
+
+    def _map(self, name: str) -> Tensor:
+        with safe_open(self._files[name], "pt") as file:
+            return file.get_tensor(name)
 
 
 def _tensor_names(path: Path) -> list[str]:

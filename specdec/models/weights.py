@@ -1,15 +1,17 @@
 """Fuses, quantises and packs a checkpoint's tensors, a block of rows at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from specdec.errors import ConfigError
 from specdec.kernels.interface import Kernels, Matrix, Norm
+from specdec.kernels.quantization import GROUP_SIZE, rotate
 from specdec.models.architecture import Architecture
-from specdec.models.checkpoint import TensorSource
+from specdec.models.bitsandbytes import CodebookMatrix, as_coded, quantize_nf4
+from specdec.models.checkpoint import Part, TensorSource
 from specdec.precision import Precision
 from specdec.progress import LoggedProgress
 
@@ -41,20 +43,46 @@ class Weights:
     final_norm: Norm
     head: Matrix
 
+    def with_activations(self, precision: Precision) -> "Weights":
+        """The very same tensors, whose 4-bit matrices take their activations in another width."""
 
-def pack_matrix(kernels: Kernels, parts: Sequence[Tensor], precision: Precision, *, gated: bool = False) -> Matrix:
+        def relabel(linear: Linear) -> Linear:
+            has_4_bits = linear.weight.precision.weight_bits == 4
+            return replace(linear, weight=replace(linear.weight, precision=precision)) if has_4_bits else linear
+
+        layers = [
+            replace(layer, **{name: relabel(part) for name, part in vars(layer).items() if isinstance(part, Linear)})
+            for layer in self.layers
+        ]
+        return replace(self, layers=layers)
+
+
+def pack_matrix(kernels: Kernels, parts: Sequence[Part], precision: Precision, *, gated: bool = False) -> Matrix:
     """One matrix from `parts`: stacked, or with `gated` row by row in turn.
 
-    For a shard, pass slices of the parts, with columns cut at multiples of 32.
+    For a shard, pass slices of the parts, with columns cut at multiples of 64.
     """
     outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
     height = max(1, _BLOCK_ELEMENTS // inputs // 32) * 32
 
-    def blocks() -> Iterator[Tensor]:
-        for start in range(0, outputs, height):
-            yield _fused_rows(parts, start, start + height, gated)
+    def blocks(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+        return (_fused_rows(tensors, start, start + height, gated) for start in range(0, outputs, height))
 
-    return kernels.pack(blocks(), outputs, inputs, precision)
+    if precision is Precision.NF4:
+        parts = [quantize_nf4(part) if isinstance(part, Tensor) else part for part in parts]
+        coded = [part for part in parts if isinstance(part, CodebookMatrix)]
+        if len(coded) == len(parts):
+            codes = map(as_coded, blocks([part.nibbles for part in coded]), blocks([part.scales for part in coded]))
+            return replace(kernels.pack(codes, outputs, inputs, Precision.W4A16), codebook=coded[0].codebook)
+        precision = Precision.BF16
+    rows = blocks([dense(part) for part in parts])
+    is_rotated = precision.is_rotated and inputs % GROUP_SIZE == 0
+    matrix = kernels.pack(map(rotate, rows) if is_rotated else rows, outputs, inputs, precision)
+    return replace(matrix, is_rotated=is_rotated)
+
+
+def dense(part: Part) -> Tensor:
+    return part if isinstance(part, Tensor) else part.dense()
 
 
 def _fused_rows(parts: Sequence[Tensor], start: int, stop: int, gated: bool) -> Tensor:
@@ -104,8 +132,11 @@ class _Loader:
         )
 
     def _linear(self, prefix: str, outputs: dict[str, int], inputs: int, *, gated: bool = False) -> Linear:
-        parts = [self._read(f"{prefix}.{name}.weight", size, inputs) for name, size in outputs.items()]
-        weight = pack_matrix(self._kernels, parts, self._precision, gated=gated)
+        parts = [self._read_part(f"{prefix}.{name}.weight", size, inputs) for name, size in outputs.items()]
+        # A quantised checkpoint keeps the layers dense that its maker chose to.
+        is_kept_dense = self._architecture.quantization and any(isinstance(part, Tensor) for part in parts)
+        precision = Precision.BF16 if is_kept_dense else self._precision
+        weight = pack_matrix(self._kernels, parts, precision, gated=gated)
         if not any(f"{prefix}.{name}.bias" in self._unread for name in outputs):
             return Linear(weight, None)
         biases = [self._read(f"{prefix}.{name}.bias", size) for name, size in outputs.items()]
@@ -129,5 +160,8 @@ class _Loader:
         return tensor.to(self._kernels.device, torch.float32, copy=True)
 
     def _read(self, name: str, *shape: int) -> Tensor:
+        return dense(self._read_part(name, *shape))
+
+    def _read_part(self, name: str, *shape: int) -> Part:
         self._unread.discard(name)
         return self._source.read(name, *shape)

@@ -1,5 +1,7 @@
 """Seeded kernel inputs, and how to run them on any back end."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -12,9 +14,10 @@ def randn(seed, *shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def run_linear(kernels, precision, x, outputs, *, fused=False, gated=False):
+def run_linear(kernels, precision, x, outputs, *, fused=False, gated=False, activations=None):
     device, inputs = kernels.device, x.shape[1]
     weight = pack_matrix(kernels, [randn(1, outputs, inputs) / inputs**0.5], precision)
+    weight = replace(weight, precision=activations or weight.precision)
     out = torch.ones(len(x), outputs // 2 if gated else outputs, device=device)
     extras = {"norm": Norm(randn(2, inputs).to(device), 1e-5), "bias": randn(3, outputs).to(device), "accumulate": True}
     kernels.linear(x.to(device), weight, out, gated=gated, **(extras if fused else {}))

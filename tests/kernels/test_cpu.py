@@ -21,15 +21,15 @@ def test_linear_matches_the_reference(cpu_kernels, precision, rows, outputs, inp
     x = randn(0, rows, inputs)
     x[0, :32] = 0
     actual, expected = (run_linear(kernels, precision, x, outputs) for kernels in (cpu_kernels, REFERENCE))
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(actual, expected, atol=1e-3 if precision.is_rotated else 1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("precision", Precision)
 @pytest.mark.parametrize("gated", [False, True])
 def test_fused_linear_matches_the_reference(cpu_kernels, precision, gated):
-    x = randn(0, 5, 100)
+    x = randn(0, 5, 96 if gated else 100)
     actual, expected = (run_linear(k, precision, x, 70, fused=True, gated=gated) for k in (cpu_kernels, REFERENCE))
-    torch.testing.assert_close(actual, expected, atol=1e-3 if precision is Precision.W4A16 else 1e-4, rtol=0)
+    torch.testing.assert_close(actual, expected, atol=1e-3 if precision.activation_bits == 16 else 1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("precision", Precision)
@@ -45,7 +45,7 @@ def test_the_largest_products_do_not_overflow(cpu_kernels, precision):
 
 @pytest.mark.parametrize("precision", Precision)
 def test_linear_is_row_invariant(cpu_kernels, precision):
-    x = randn(0, 300, 330)
+    x = randn(0, 300, 320)
     together = run_linear(cpu_kernels, precision, x, 100, fused=True, gated=True)
     other_threads = CpuKernels(5, cpu_kernels.name)
     for rows in range(1, 27):
@@ -55,10 +55,10 @@ def test_linear_is_row_invariant(cpu_kernels, precision):
 
 @pytest.mark.parametrize("precision", Precision)
 def test_shards_hold_the_same_numbers_as_the_whole(cpu_kernels, precision):
-    weight, x = randn(0, 64, 160), randn(1, 3, 160)
+    weight, x = randn(0, 64, 192), randn(1, 3, 192)
     whole, summed, upper = torch.empty(3, 64), torch.zeros(3, 64), torch.empty(3, 24)
     cpu_kernels.linear(x, pack_matrix(cpu_kernels, [weight], precision), whole)
-    for columns in (slice(0, 96), slice(96, 160)):
+    for columns in (slice(0, 128), slice(128, 192)):
         shard = pack_matrix(cpu_kernels, [weight[:, columns]], precision)
         cpu_kernels.linear(x[:, columns].contiguous(), shard, summed, accumulate=True)
     cpu_kernels.linear(x, pack_matrix(cpu_kernels, [weight[40:]], precision), upper)
@@ -66,7 +66,17 @@ def test_shards_hold_the_same_numbers_as_the_whole(cpu_kernels, precision):
     assert torch.equal(upper, whole[:, 40:])
 
 
-@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize("stored", [Precision.W4A16, Precision.W4A8, Precision.NF4])
+@pytest.mark.parametrize("activations", [Precision.W4A16, Precision.W4A8, Precision.W4A4])
+def test_4_bit_weights_take_any_activations(cpu_kernels, stored, activations):
+    x = randn(0, 3, 128)
+    actual, expected = (run_linear(k, stored, x, 40, activations=activations) for k in (cpu_kernels, REFERENCE))
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+    exact = run_linear(REFERENCE, Precision.FP32, x, 40)
+    assert 0.05 < (actual - exact).norm() / exact.norm() < (0.16 if activations is Precision.W4A4 else 0.11)
+
+
+@pytest.mark.parametrize("precision", sorted({precision.for_vocabulary for precision in Precision}))
 def test_embed_matches_the_reference(cpu_kernels, precision):
     token_ids = torch.tensor([0, 31, 32, 69, 5], dtype=torch.int32)
     outs = [torch.empty(5, 72), torch.empty(5, 72)]

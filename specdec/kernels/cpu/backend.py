@@ -14,7 +14,7 @@ from torch import Tensor
 from specdec.errors import ConfigError
 from specdec.kernels.cpu.packing import HugePageArena, pack
 from specdec.kernels.interface import AttentionBatch, Draw, Kernels, Matrix, Norm
-from specdec.kernels.quantization import GROUP_SIZE
+from specdec.kernels.quantization import GROUP_SIZE, Coded
 from specdec.precision import Precision
 
 
@@ -36,7 +36,7 @@ class CpuKernels(Kernels):
         self._arena = HugePageArena()
         self._recording: Any = None
 
-    def pack(self, blocks: Iterable[Tensor], outputs: int, inputs: int, precision: Precision) -> Matrix:
+    def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, precision: Precision) -> Matrix:
         return pack(blocks, outputs, inputs, precision, self._arena)
 
     def embed(self, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
@@ -104,4 +104,5 @@ class CpuKernels(Kernels):
 
 
 def _describe(matrix: Matrix) -> tuple[Any, ...]:
-    return _native.Precision[matrix.precision], matrix.outputs, matrix.inputs, *matrix.tensors
+    bits = matrix.precision.weight_bits, matrix.precision.activation_bits
+    return *bits, matrix.outputs, matrix.inputs, *matrix.tensors, matrix.is_rotated, matrix.codebook

@@ -12,10 +12,9 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from specdec.kernels.interface import Matrix
-from specdec.kernels.quantization import GROUP_SIZE, quantize_weights, split_groups
+from specdec.kernels.quantization import GROUP_SIZE, Coded, quantize_weights, split_groups
 from specdec.precision import Precision
 
 _PANEL_SIZE = 32
@@ -41,7 +40,9 @@ class HugePageArena:
         return taken
 
 
-def pack(blocks: Iterable[Tensor], outputs: int, inputs: int, precision: Precision, arena: HugePageArena) -> Matrix:
+def pack(
+    blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, precision: Precision, arena: HugePageArena
+) -> Matrix:
     num_panels, num_groups = -(-outputs // _PANEL_SIZE), -(-inputs // GROUP_SIZE)
     num_scales = num_panels * num_groups * _PANEL_SIZE
     plane_bytes = num_scales * GROUP_SIZE * precision.weight_bits // 8 // _NUM_PLANES
@@ -51,18 +52,21 @@ def pack(blocks: Iterable[Tensor], outputs: int, inputs: int, precision: Precisi
 
     start = 0
     for block in blocks:
-        if missing := -len(block) % _PANEL_SIZE:
-            block = pad(block, (0, 0, 0, missing))
-        stop = start + len(block) // _PANEL_SIZE
-        if precision.is_quantized:
-            values, block_scales = quantize_weights(block, precision.weight_bits)
-            scales.view(num_panels, -1, _PANEL_SIZE)[start:stop] = block_scales.view(-1, _PANEL_SIZE, num_groups).mT
+        if isinstance(block, Coded) or precision.is_quantized:
+            values, block_scales = map(_panels, quantize_weights(block, precision.weight_bits))
+            scales.view(num_panels, -1, _PANEL_SIZE)[start : start + len(values)] = block_scales.mT
         else:
-            values = split_groups(block.to(torch.float32 if precision is Precision.FP32 else torch.bfloat16))
-        words = _words(values, precision).view(stop - start, _PANEL_SIZE, -1, _NUM_PLANES)
-        lines[:, start:stop] = words.permute(3, 0, 2, 1)
-        start = stop
+            values = _panels(split_groups(block.to(torch.float32 if precision is Precision.FP32 else torch.bfloat16)))
+        words = _words(values, precision).view(len(values), _PANEL_SIZE, -1, _NUM_PLANES)
+        lines[:, start : start + len(values)] = words.permute(3, 0, 2, 1)
+        start += len(values)
     return Matrix(precision, outputs, inputs, (planes, scales))
+
+
+def _panels(rows: Tensor) -> Tensor:
+    if missing := -len(rows) % _PANEL_SIZE:
+        rows = torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])])
+    return rows.unflatten(0, (-1, _PANEL_SIZE))
 
 
 def _words(values: Tensor, precision: Precision) -> Tensor:

@@ -2,7 +2,7 @@
 //
 // A group of a panel is kWords lines of kPanel 32-bit words, with a bfloat16 scale per output if it
 // is quantised. A word holds kParts runs of channels. A format supplies:
-//   Input, encode   one row's activations for one group, and how to make them from floats
+//   Input, encode   one row's activations for one group, and how to make them from floats, in `bits` bits
 //   unpack          a part of a word, ready to multiply; done once for all rows
 //   multiply        adds that part's products to a running sum
 //   kMaxRows        the tallest tile whose sums stay in registers
@@ -26,13 +26,13 @@ struct Floats {
     float values[kGroup];
   };
 
-  static SPECDEC_INLINE void encode(const float* x, Input& input) {
+  static SPECDEC_INLINE void encode(const float* x, int, Input& input) {
     for (int i = 0; i < kGroup; i += kLanes) {
       const F32 v = load<F32>(x + i);
       store(input.values + i, Parts == 1 ? v : round_to_bf16(v));
     }
   }
-  static SPECDEC_INLINE U32 unpack(U32 word, int part) {
+  static SPECDEC_INLINE U32 unpack(U32 word, int part, const Codebook*) {
     return Parts == 1 ? word : part == 0 ? word << 16 : word & 0xffff0000;
   }
   static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) { return fma(F32(weights), F32(x), sum); }
@@ -50,10 +50,10 @@ struct Bf16 {
     uint16_t values[kGroup];
   };
 
-  static SPECDEC_INLINE void encode(const float* x, Input& input) {
+  static SPECDEC_INLINE void encode(const float* x, int, Input& input) {
     for (int i = 0; i < kGroup; i += kLanes) store_bf16(input.values + i, load<F32>(x + i));
   }
-  static SPECDEC_INLINE U32 unpack(U32 word, int) { return word; }
+  static SPECDEC_INLINE U32 unpack(U32 word, int, const Codebook*) { return word; }
   static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) {
     return F32(_mm512_dpbf16_ps(__m512(sum), __m512bh(weights), __m512bh(x)));
   }
@@ -74,11 +74,10 @@ struct Integers {
     int32_t correction;
   };
 
-  static SPECDEC_INLINE void encode(const float* x, Input& input) {
-    constexpr float kLargest = (1 << (8 * sizeof(Code) - 1)) - 1;
+  static SPECDEC_INLINE void encode(const float* x, int bits, Input& input) {
     F32 peaks{};
     for (int i = 0; i < kGroup; i += kLanes) peaks = max(peaks, abs(load<F32>(x + i)));
-    input.scale = max_lane(peaks) / kLargest;
+    input.scale = max_lane(peaks) / float((1 << (bits - 1)) - 1);
     const float divisor = input.scale > 0 ? input.scale : 1;
     int32_t codes[kGroup];
     I32 total{};
@@ -98,16 +97,30 @@ struct W4A16 : Integers<int16_t, 8> {
   static constexpr int kWords = 4, kParts = 4;
   using Sum = I32;
 
-  static SPECDEC_INLINE void encode(const float* x, Input& input) {
+  static SPECDEC_INLINE void encode(const float* x, int bits, Input& input) {
     constexpr int kChannelOrder[8] = {0, 2, 4, 6, 1, 3, 5, 7};  // as `unpack` meets them
     float ordered[kGroup];
     for (int i = 0; i < kGroup; ++i) ordered[i] = x[i / 8 * 8 + kChannelOrder[i % 8]];
-    for (int i = 0; i < kGroup; i += kLanes) store(ordered + i, round_to_bf16(load<F32>(ordered + i)));
-    Integers::encode(ordered, input);
+    if (bits == 16)
+      for (int i = 0; i < kGroup; i += kLanes) store(ordered + i, round_to_bf16(load<F32>(ordered + i)));
+    Integers::encode(ordered, bits, input);
   }
-  static SPECDEC_INLINE U32 unpack(U32 word, int part) { return word >> 4 * part & 0x000f000f; }
+  static SPECDEC_INLINE U32 unpack(U32 word, int part, const Codebook*) { return word >> 4 * part & 0x000f000f; }
   static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) { return dot_pairs(sum, weights, x); }
   static SPECDEC_INLINE I32 total(Sum sum) { return sum; }
+};
+
+// The same, with nibbles that index a codebook.
+struct Indexed : W4A16 {
+  static SPECDEC_INLINE void encode(const float* x, int bits, Input& input) {
+    W4A16::encode(x, bits, input);
+    input.scale /= kCodebookUnit;
+    input.correction = 0;
+  }
+  static SPECDEC_INLINE U32 unpack(U32 word, int part, const Codebook* codebook) {
+    const U32 indices = W4A16::unpack(word, part, codebook);
+    return U32(U16(look_up(codebook->low, indices)) + (U16(look_up(codebook->high, indices)) << 8));
+  }
 };
 
 // Per 16-bit lane, the sum of two byte products; `a` holds values up to 127, `b` from -127.
@@ -134,7 +147,7 @@ struct Vnni : Integers<int8_t, Bias> {
 
 struct W8A8 : Vnni<128> {
   static constexpr int kWords = 8, kParts = 1;
-  static SPECDEC_INLINE U32 unpack(U32 word, int) { return word ^ 0x80808080; }
+  static SPECDEC_INLINE U32 unpack(U32 word, int, const Codebook*) { return word ^ 0x80808080; }
 };
 
 using NibbleProducts = Vnni<8>;
@@ -145,7 +158,7 @@ struct W8A8 : Integers<int8_t, 0> {
   static constexpr int kWords = 8, kParts = 1;
   using Sum = I32;
 
-  static SPECDEC_INLINE U32 unpack(U32 word, int) { return word; }
+  static SPECDEC_INLINE U32 unpack(U32 word, int, const Codebook*) { return word; }
   static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) {
 #if defined(__AVX2__)
     // Biased weights would saturate 16 bits, so their signs move to the activations instead.
@@ -166,9 +179,10 @@ struct NibbleProducts : Integers<int8_t, 8> {
 
 #endif
 
+// Also w4a4: no processor here multiplies narrower activations any faster.
 struct W4A8 : NibbleProducts {
   static constexpr int kWords = 4, kParts = 2;
-  static SPECDEC_INLINE U32 unpack(U32 word, int part) { return word >> 4 * part & 0x0f0f0f0f; }
+  static SPECDEC_INLINE U32 unpack(U32 word, int part, const Codebook*) { return word >> 4 * part & 0x0f0f0f0f; }
 };
 
 }  // namespace specdec::SPECDEC_ISA

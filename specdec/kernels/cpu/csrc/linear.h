@@ -10,6 +10,19 @@ constexpr int kBlockBytes = 4096;  // of weights, kept in the L1 cache while eve
 constexpr int kRowsPerTask = 144;  // their sums share that cache
 constexpr int kRowsPerEncoding = 4;
 
+// The orthonormal Hadamard transform. Five rounds of sums and differences of neighbours make it up.
+inline void rotate_group(float* x) {
+  float halves[kGroup];
+  for (int width = 1; width < kGroup; width *= 2) {
+    for (int i = 0; i < kGroup / 2; ++i) {
+      halves[i] = x[2 * i] + x[2 * i + 1];
+      halves[i + kGroup / 2] = x[2 * i] - x[2 * i + 1];
+    }
+    std::copy_n(halves, kGroup, x);
+  }
+  for (int i = 0; i < kGroup; ++i) x[i] *= float(1 / std::sqrt(double(kGroup)));
+}
+
 inline void write_outputs(const Linear& op, int row, int panel, float* sums) {
   int first = panel * kPanel, count = std::min(kPanel, op.matrix.outputs - first), width = op.matrix.outputs;
   if (op.bias)
@@ -29,7 +42,7 @@ inline void write_outputs(const Linear& op, int row, int panel, float* sums) {
 
 template <class Format>
 Groups<Format> panel_of(const Matrix& matrix, int panel) {
-  const Groups<Format> all{matrix.planes, matrix.plane_stride, matrix.scales};
+  const Groups<Format> all{matrix.planes, matrix.plane_stride, matrix.scales, matrix.codebook ? &*matrix.codebook : nullptr};
   return all.from(int64_t(panel) * ceil_div(matrix.inputs, kGroup));
 }
 
@@ -43,7 +56,10 @@ void linear_as(const Linear& op, Runtime& runtime) {
     float* x = scratch.reserve<float>(groups * kGroup);
     for (int row = task * kRowsPerEncoding; row < std::min(op.rows, (task + 1) * kRowsPerEncoding); ++row) {
       normalize(op.x + int64_t(row) * op.matrix.inputs, op.matrix.inputs, op.norm, x);
-      for (int group = 0; group < groups; ++group) Format::encode(x + group * kGroup, inputs[group * op.rows + row]);
+      for (int group = 0; group < groups; ++group) {
+        if (op.matrix.rotated) rotate_group(x + group * kGroup);
+        Format::encode(x + group * kGroup, op.matrix.activation_bits, inputs[group * op.rows + row]);
+      }
     }
   });
 
@@ -65,21 +81,19 @@ void linear_as(const Linear& op, Runtime& runtime) {
 }
 
 template <class Visit>
-void with_format(Precision precision, Visit visit) {
-  switch (precision) {
-    case Precision::fp32: return visit(Fp32{});
-    case Precision::bf16: return visit(Bf16{});
-    case Precision::w8a8: return visit(W8A8{});
-    case Precision::w4a16: return visit(W4A16{});
-    case Precision::w4a8: return visit(W4A8{});
-  }
+void with_format(const Matrix& matrix, Visit visit) {
+  if (matrix.weight_bits == 32) return visit(Fp32{});
+  if (matrix.weight_bits == 16) return visit(Bf16{});
+  if (matrix.weight_bits == 8) return visit(W8A8{});
+  if (matrix.codebook) return visit(Indexed{});
+  return matrix.activation_bits == 16 ? visit(W4A16{}) : visit(W4A8{});
 }
 
 inline void linear(const Linear& op, Runtime& runtime) {
-  with_format(op.matrix.precision, [&]<class Format>(Format) { linear_as<Format>(op, runtime); });
+  with_format(op.matrix, [&]<class Format>(Format) { linear_as<Format>(op, runtime); });
 }
 
-// One weight of a packed group.
+// One weight of a packed group, of 8 bits or more.
 template <class Format>
 float weight_at(const Groups<Format>& group, int output, int channel) {
   constexpr int kChannelsPerWord = kGroup / Format::kWords;
@@ -88,12 +102,11 @@ float weight_at(const Groups<Format>& group, int output, int channel) {
   const int index = channel % kChannelsPerWord;
   if constexpr (kChannelsPerWord == 1) return load<float>(word);
   if constexpr (kChannelsPerWord == 2) return widen(word + 2 * index);
-  const int code = kChannelsPerWord == 4 ? int8_t(word[index]) : (word[index % 4] >> index / 4 * 4 & 15) - 8;
-  return code * widen(group.scales + output);
+  return int8_t(word[index]) * widen(group.scales + output);
 }
 
 inline void embed(const Embed& op, Runtime&) {
-  with_format(op.matrix.precision, [&]<class Format>(Format) {
+  with_format(op.matrix, [&]<class Format>(Format) {
     const int width = op.matrix.inputs;
     for (int row = 0; row < op.rows; ++row) {
       const int token = op.token_ids[row];

@@ -1,11 +1,13 @@
 // The Python module: picks an instruction set, and records kernel calls to run as one program.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <cmath>
 #include <functional>
 #include <stdexcept>
 
@@ -30,7 +32,9 @@ using Array = nb::ndarray<nb::c_contig, nb::device::cpu, Constraints...>;
 using Rows = Array<float, nb::ndim<2>>;
 using Floats = Array<float, nb::ndim<1>>;
 using Ints = Array<int32_t, nb::ndim<1>>;
-using MatrixArg = std::tuple<Precision, int, int, Array<uint8_t, nb::ndim<2>>, Array<>>;
+using CodebookArg = std::array<float, 16>;
+using MatrixArg =
+    std::tuple<int, int, int, int, Array<uint8_t, nb::ndim<2>>, Array<>, bool, std::optional<CodebookArg>>;
 using NormArg = std::optional<std::tuple<Floats, float>>;
 using BatchArg = std::tuple<Ints, Ints, Ints, Ints, Ints, Ints, Ints>;
 using DrawArg = std::tuple<float, int, float, float, uint64_t>;
@@ -60,6 +64,16 @@ void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+Codebook split_bytes(const CodebookArg& values) {
+  Codebook codebook;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const long value = std::lround(values[i] * kCodebookUnit);
+    codebook.low[i] = uint8_t(value);
+    codebook.high[i] = uint8_t((value >> 8) - codebook.low[0]);
+  }
+  return codebook;
+}
+
 // Kernel calls bound to their buffers, which it keeps alive.
 class Program {
  public:
@@ -76,6 +90,7 @@ class Program {
   void embed(const Ints& token_ids, const MatrixArg& table, const Rows& out) {
     const Matrix matrix = bind(table);
     require(token_ids.size() == out.shape(0) && int(out.shape(1)) == matrix.inputs, "embed: the shapes do not match");
+    require(matrix.weight_bits >= 8, "embed: a table needs 8 bits or more");
     add(&InstructionSet::embed, Embed{matrix, keep(token_ids), keep(out), int(out.shape(0))});
   }
 
@@ -111,8 +126,9 @@ class Program {
   }
 
   Matrix bind(const MatrixArg& matrix) {
-    const auto& [precision, outputs, inputs, planes, scales] = matrix;
-    return {keep(planes), int64_t(planes.shape(1)), static_cast<uint16_t*>(keep(scales)), precision, outputs, inputs};
+    const auto& [weight_bits, activation_bits, outputs, inputs, planes, scales, rotated, codebook] = matrix;
+    return {keep(planes), int64_t(planes.shape(1)), static_cast<uint16_t*>(keep(scales)), weight_bits, activation_bits,
+            outputs, inputs, rotated, codebook ? std::optional(split_bytes(*codebook)) : std::nullopt};
   }
 
   Norm bind(const NormArg& norm) { return norm ? Norm{keep(std::get<0>(*norm)), std::get<1>(*norm)} : Norm{}; }
@@ -180,13 +196,6 @@ NB_MODULE(_specdec_cpu, module) {
     for (const InstructionSet* set : supported_sets()) names.push_back(set->name);
     return names;
   });
-
-  nb::enum_<Precision>(module, "Precision")
-      .value("fp32", Precision::fp32)
-      .value("bf16", Precision::bf16)
-      .value("w8a8", Precision::w8a8)
-      .value("w4a16", Precision::w4a16)
-      .value("w4a8", Precision::w4a8);
 
   // No conversion: a program bound to a silent copy of a buffer would never see it change.
   nb::class_<Program>(module, "Program")

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "runtime.h"
 
@@ -11,15 +12,23 @@ constexpr int kPanel = 32;  // outputs stored side by side
 constexpr int kGroup = 32;  // input channels that share a scale
 constexpr int kPlanes = 4;  // streams that a product reads side by side
 
-enum class Precision { fp32, bf16, w8a8, w4a16, w4a8 };
+constexpr int kCodebookUnit = 2047;
+
+// A codebook's values as int16, in units of 1 / kCodebookUnit, split for byte shuffles. A 16-bit lane's
+// upper byte looks up entry 0, so `low[0]` has been taken off every `high`.
+struct Codebook {
+  uint8_t low[16], high[16];
+};
 
 // kernels/cpu/packing.py has the layout.
 struct Matrix {
   uint8_t* planes;
   int64_t plane_stride;
   const uint16_t* scales;
-  Precision precision;
+  int weight_bits, activation_bits;
   int outputs, inputs;
+  bool rotated;
+  std::optional<Codebook> codebook;
 };
 
 struct Norm {

@@ -29,6 +29,7 @@ using F32 = float __attribute__((vector_size(4 * kLanes)));
 using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
 using I16 = int16_t __attribute__((vector_size(4 * kLanes)));
+using U16 = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
@@ -70,6 +71,7 @@ SPECDEC_INLINE F32 load_some(const float* source, int count, float filler = 0) {
 //   fma         a * b + c
 //   load_bf16   a vector of floats from as many bfloat16 numbers
 //   dot_pairs   per 32-bit lane, the sum of two int16 products, added to `sum`
+//   look_up     each byte, which is below 16, replaced by that entry of a table
 //   transpose   of a square of 32-bit words
 #if defined(__AVX512VNNI__)
 
@@ -79,6 +81,9 @@ SPECDEC_INLINE F32 load_bf16(const void* source) {
 }
 SPECDEC_INLINE I32 dot_pairs(I32 sum, U32 a, U32 b) {
   return I32(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+SPECDEC_INLINE U32 look_up(const uint8_t* table, U32 bytes) {
+  return U32(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table)), __m512i(bytes)));
 }
 SPECDEC_INLINE U32 zip(U32 a, U32 b, uint32_t half) {
   const U32 lanes = U32{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23} + 8 * half;
@@ -92,6 +97,9 @@ SPECDEC_INLINE F32 load_bf16(const void* source) {
   return F32(U32(_mm256_cvtepu16_epi32(load<__m128i>(source))) << 16);
 }
 SPECDEC_INLINE I32 dot_pairs(I32 sum, U32 a, U32 b) { return sum + I32(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+SPECDEC_INLINE U32 look_up(const uint8_t* table, U32 bytes) {
+  return U32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(bytes)));
+}
 SPECDEC_INLINE void transpose(U32 (&v)[8]) {
   __m256i pairs[8], quads[8];
   for (int i = 0; i < 8; i += 2) {
@@ -124,6 +132,17 @@ SPECDEC_INLINE F32 load_bf16(const void* source) {
 }
 SPECDEC_INLINE I32 dot_pairs(I32 sum, U32 a, U32 b) {
   return sum + (I32(a << 16) >> 16) * (I32(b << 16) >> 16) + (I32(a) >> 16) * (I32(b) >> 16);
+}
+SPECDEC_INLINE U32 look_up(const uint8_t* table, U32 bytes) {
+#if defined(__aarch64__)
+  return U32(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes)));
+#else
+  for (int i = 0; i < kLanes; ++i) {
+    const uint32_t word = bytes[i];
+    bytes[i] = table[word & 15] | table[word >> 8 & 15] << 8 | table[word >> 16 & 15] << 16 | table[word >> 24] << 24;
+  }
+  return bytes;
+#endif
 }
 SPECDEC_INLINE U32 zip(U32 a, U32 b, uint32_t half) {
   return half ? U32{a[2], b[2], a[3], b[3]} : U32{a[0], b[0], a[1], b[1]};

@@ -17,12 +17,14 @@ struct Groups {
   uint8_t* lines;
   int64_t plane_stride;
   const uint16_t* scales = nullptr;  // [group][kPanel] in bfloat16
+  const Codebook* codebook = nullptr;
 
   SPECDEC_INLINE uint8_t* line(int index) const {
     return lines + index % kPlanes * plane_stride + index / kPlanes * kLineBytes;
   }
   SPECDEC_INLINE Groups from(int64_t group) const {
-    return {lines + group * kBytesPerPlane, plane_stride, Format::kQuantized ? scales + group * kPanel : nullptr};
+    const uint16_t* later_scales = Format::kQuantized ? scales + group * kPanel : nullptr;
+    return {lines + group * kBytesPerPlane, plane_stride, later_scales, codebook};
   }
 };
 
@@ -60,8 +62,10 @@ SPECDEC_INLINE void multiply_group(const Groups<Format>& weights, int column, co
       for (int part = 0; part < Format::kParts; ++part, x += 4) {
         U32 unpacked[Vectors];
         SPECDEC_UNROLL
-        for (int v = 0; v < Vectors; ++v)
-          unpacked[v] = Format::unpack(load<U32>(lines + plane * weights.plane_stride + v * sizeof(U32)), part);
+        for (int v = 0; v < Vectors; ++v) {
+          const U32 words = load<U32>(lines + plane * weights.plane_stride + v * sizeof(U32));
+          unpacked[v] = Format::unpack(words, part, weights.codebook);
+        }
         SPECDEC_UNROLL
         for (int row = 0; row < Rows; ++row) {
           const U32 activations = splat_word(x + row * sizeof(*inputs));
