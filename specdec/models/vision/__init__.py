@@ -1,0 +1,1 @@
+"""The video model families: their processors, prompts and vision towers."""

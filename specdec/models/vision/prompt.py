@@ -1,0 +1,68 @@
+"""Turns a chat with clips and images into tokens."""
+
+import re
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+from specdec.errors import ConfigError, InvalidRequestError
+from specdec.models.tokenizer import ModelTokenizer
+from specdec.models.vision.adapter import Placed
+from specdec.models.vision.families import load_adapter
+from specdec.video.media import Media, MediaPrompt
+
+
+def piece_shape(model: str) -> Hashable:
+    """Equal for two models exactly when the pieces and the token layout of one suit the other."""
+    return load_adapter(model).piece_shape
+
+
+class PromptBuilder:
+    def __init__(self, model: str, tokenizer: ModelTokenizer) -> None:
+        self._adapter = adapter = load_adapter(model)
+        self._tokenizer = tokenizer
+        tokenizer.reserve(adapter.markers)
+        self._is_video = {adapter.processor.image_token: False, adapter.processor.video_token: True}
+        self._marker = re.compile("|".join(map(re.escape, self._is_video)))
+        placeholders = {adapter.placeholder(is_video) for is_video in (False, True)}
+        if missing := placeholders - tokenizer.token_map.keys():
+            raise ConfigError(f"{model}: the tokenizer lacks the token {min(missing)}")
+        self._placeholder_ids = {tokenizer.token_map[placeholder] for placeholder in placeholders}
+
+    def build(self, messages: list[dict[str, Any]], media: list[Media]) -> MediaPrompt:
+        """`media` fills the messages' image and video parts, in order."""
+        images, videos = [item for item in media if not item.is_video], [item for item in media if item.is_video]
+        if len(images) > 1:
+            images = [replace(image, pieces=image.compact_pieces or image.pieces) for image in images]
+        ordered: list[Media] = []  # a template may put a message's images before its videos
+
+        def expand(text: str) -> str:
+            kinds = [self._is_video[marker] for marker in self._marker.findall(text)]
+            if sorted(kinds) != sorted(item.is_video for item in media):
+                raise InvalidRequestError(
+                    f"messages: they hold {len(images)} images and {len(videos)} videos, "
+                    f"but the model's chat template places {kinds.count(False)} and {kinds.count(True)}"
+                )
+            waiting = iter(images), iter(videos)
+            ordered.extend(next(waiting[is_video]) for is_video in kinds)
+            spellings = map(self._adapter.spell, ordered)
+            return self._marker.sub(lambda _: next(spellings), text)
+
+        template = self._adapter.video_template if videos else None
+        token_ids, placed = self._widen(self._tokenizer.encode_chat(messages, template, expand), ordered)
+        pieces = [piece for _, own_pieces in placed for piece in own_pieces]
+        return MediaPrompt(token_ids, pieces, self._adapter.positions(len(token_ids), placed))
+
+    def _widen(self, short_ids: list[int], media: list[Media]) -> tuple[list[int], list[Placed]]:
+        """Repeats each piece's one placeholder for all its tokens."""
+        placed: list[Placed] = [(item, []) for item in media]
+        waiting = ((piece, own_pieces) for item, own_pieces in placed for piece in item.pieces)
+        token_ids: list[int] = []
+        for token_id in short_ids:
+            if token_id in self._placeholder_ids:
+                piece, own_pieces = next(waiting)
+                own_pieces.append((len(token_ids), piece))
+                token_ids += [token_id] * piece.num_tokens
+            else:
+                token_ids.append(token_id)
+        return token_ids, placed

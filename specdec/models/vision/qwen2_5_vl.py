@@ -1,0 +1,81 @@
+"""Qwen2.5-VL: pairs of frames at their own resolution, with positions in time, height and width (M-RoPE)."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from specdec.models.vision.adapter import Adapter, Placed
+from specdec.video.media import Media, Piece
+
+
+class QwenVl(Adapter):
+    def __init__(self, model: str, config: Any) -> None:
+        super().__init__(model, config)
+        self._vision = config.vision_config
+        self._token_side = self._vision.patch_size * self._vision.spatial_merge_size  # in pixels
+        self.frames_per_piece = self._vision.temporal_patch_size
+
+    @property
+    def piece_shape(self) -> Hashable:
+        placeholders = self.config.image_token_id, self.config.video_token_id
+        return self.config.model_type, self._token_side, self.frames_per_piece, placeholders
+
+    @property
+    def samples_frames(self) -> bool:
+        own = self.processor.video_processor
+        return super().samples_frames and bool(own.fps or own.num_frames)
+
+    def resize_frame(self, frame: Tensor, num_frames: int) -> np.ndarray:
+        own = self.processor.video_processor
+        # The pixel cap shares a budget among a clip's frames, and this call sees only one of them.
+        cap = {"cap_pixels_per_frame": own.cap_pixels_per_frame, "max_video_tokens": own.max_video_tokens / num_frames}
+        resized = own.resize(frame[None, None], own.size, own.resample, self._token_side, self.frames_per_piece, **cap)
+        return resized[0, 0].contiguous().numpy()
+
+    def frame_grid(self, resized: np.ndarray) -> tuple[int, int]:
+        return resized.shape[-2] // self._token_side, resized.shape[-1] // self._token_side
+
+    def cut_image(self, image: Tensor) -> Media:
+        own = self.processor.image_processor
+        pixels = own.resize(image[None], own.size, own.resample, self._token_side).numpy()
+        piece = Piece.of(pixels, self.frame_grid(pixels), is_video=False)
+        return Media(False, [piece], [], image.shape[2], image.shape[1])
+
+    @property
+    def markers(self) -> list[str]:
+        return [*super().markers, "<|vision_start|>", "<|vision_end|>", "<|vision_pad|>"]
+
+    def positions(self, num_tokens: int, placed: Sequence[Placed]) -> np.ndarray:
+        positions = np.tile(np.arange(num_tokens, dtype=np.int32), (3, 1))
+        for media, pieces in placed:
+            start, grid = pieces[0][0], pieces[0][1].grid
+            axes = np.meshgrid(self._times(media), *map(np.arange, grid), indexing="ij")
+            block = np.stack(axes).reshape(3, -1) + positions[0, start]
+            stop = start + block.shape[1]
+            positions[:, start:stop] = block
+            positions[:, stop:] = block.max() + 1 + np.arange(num_tokens - stop)
+        return positions
+
+    def _times(self, media: Media) -> np.ndarray:
+        """The time position of each piece."""
+        if not media.is_video:
+            return np.zeros(1, int)
+        seconds = self.frames_per_piece * media.duration / len(media.timestamps)
+        steps, shown = np.arange(len(media.pieces)), np.array(media.timestamps[:: self.frames_per_piece])
+        # The stock model assumes an even pace, which a variable frame rate can leave far behind.
+        if np.abs(shown - steps * seconds).max() > seconds:
+            return (shown * self._vision.tokens_per_second).astype(int)
+        return (steps.astype(np.float32) * (np.float32(seconds) * self._vision.tokens_per_second)).astype(int)
+
+    def embed(self, model: Any, pixels: Tensor, piece: Piece) -> Tensor:
+        sizes = self._vision.patch_size, self._vision.spatial_merge_size, self.frames_per_piece
+        patches, *grid = self.processor.video_processor.patchify(pixels[None], *sizes)
+        return model.visual(patches[0], grid_thw=torch.tensor([grid], device=pixels.device)).pooler_output
+
+    def patches(self, piece: Piece) -> tuple[int, float]:
+        count, vision = piece.num_tokens * self._vision.spatial_merge_size**2, self._vision
+        in_window = min(count, (vision.window_size // vision.patch_size) ** 2)
+        return count, in_window + (count - in_window) * len(vision.fullatt_block_indexes) / vision.depth

@@ -1,0 +1,47 @@
+"""Splits a video model's tensors between its decoder and its vision tower.
+
+transformers has moved both about, so one tensor has several names, depending on the version that saved it.
+"""
+
+import re
+
+from specdec.errors import ConfigError
+from specdec.models.architecture import Architecture
+from specdec.models.checkpoint import Part, TensorSource
+
+_TOWER = re.compile(r"(model\.)?(vision_model|connector|vision_tower|multi_modal_projector|image_newline|visual)\b")
+_DECODER_PREFIX = re.compile(r"^((model|language_model|text_model)\.)+")
+
+
+def text_tensors(source: TensorSource, architecture: Architecture) -> TensorSource:
+    """The decoder's tensors, under the names that a Llama checkpoint gives them."""
+    if architecture.vision_family is None:
+        return source
+    bare = {_DECODER_PREFIX.sub("", name): name for name in source.names() if not _TOWER.match(name)}
+    return _Renamed(source, {new if new.startswith("lm_head.") else f"model.{new}": old for new, old in bare.items()})
+
+
+def tower_tensors(source: TensorSource) -> TensorSource:
+    """The tower's tensors, under their names in transformers' model without a head."""
+    names = filter(_TOWER.match, source.names())
+    return _Renamed(
+        source, {name.removeprefix("model.").replace("tower.vision_model", "tower"): name for name in names}
+    )
+
+
+class _Renamed(TensorSource):
+    def __init__(self, source: TensorSource, stored_names: dict[str, str]) -> None:
+        self.name = source.name
+        self._source = source
+        self._stored_names = stored_names
+
+    def names(self) -> set[str]:
+        return set(self._stored_names)
+
+    def read(self, name: str, *shape: int) -> Part:
+        if name not in self._stored_names:
+            raise ConfigError(f"{self.name}: the tensor {name} is missing")
+        return self._source.read(self._stored_names[name], *shape)
+
+    def digest(self) -> str:
+        return self._source.digest()

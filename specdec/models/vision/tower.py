@@ -1,0 +1,78 @@
+"""A model's vision tower: transformers' modules, with their matrices on our kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AutoModel
+
+from specdec.kernels.interface import Kernels
+from specdec.models.checkpoint import TensorSource
+from specdec.models.vision.adapter import Adapter
+from specdec.models.vision.families import load_adapter
+from specdec.models.vision.layers import (
+    PackedLinear,
+    PackedPatches,
+    SpreadActivation,
+    one_torch_thread,
+    spread_attention,
+)
+from specdec.models.vision.tensors import tower_tensors
+from specdec.models.weights import dense, pack_matrix
+from specdec.precision import Precision
+from specdec.video.media import Piece
+
+_ATTENTION = "specdec_spread"
+
+
+class VisionTower:
+    def __init__(self, adapter: Adapter, model: nn.Module, device: torch.device) -> None:
+        self._adapter = adapter
+        self._model = model
+        self._device = device
+        matrices = [module.matrix for module in model.modules() if isinstance(module, PackedLinear)]
+        self._num_weights = sum(matrix.outputs * matrix.inputs for matrix in matrices)
+
+    def encode(self, piece: Piece) -> Tensor:
+        """fp32 [tokens, hidden], whose bits depend on the piece alone."""
+        with one_torch_thread(), torch.inference_mode():
+            return self._adapter.embed(self._model, self._adapter.normalize(piece, self._device), piece).contiguous()
+
+    def products(self, piece: Piece) -> int:
+        """Roughly how many multiplications `encode` takes."""
+        vision, (patches, keys) = self._adapter.config.vision_config, self._adapter.patches(piece)
+        return int(patches * (self._num_weights + 2 * keys * vision.hidden_size * vision.num_hidden_layers))
+
+
+def load_tower(model: str, source: TensorSource, kernels: Kernels, precision: Precision) -> VisionTower:
+    """`source` holds the whole checkpoint."""
+    adapter, tensors = load_adapter(model), tower_tensors(source)
+
+    def read(name: str, like: Tensor) -> Tensor:
+        return dense(tensors.read(name, *like.shape))
+
+    def on_device(name: str, like: Tensor) -> Tensor:
+        return read(name, like).to(kernels.device, torch.float32, copy=True)
+
+    def fill(module: Any, prefix: str) -> nn.Module:
+        if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d):
+            matrix = pack_matrix(kernels, [read(f"{prefix}weight", module.weight).flatten(1)], precision)
+            bias = None if module.bias is None else on_device(f"{prefix}bias", module.bias)
+            linear = PackedLinear(kernels, matrix, bias)
+            return linear if isinstance(module, nn.Linear) else PackedPatches(linear, module.kernel_size)
+        if list(module.buffers(recurse=False)):
+            # Checkpoints do not hold buffers: the constructor computes them.
+            module = type(module)(module.config).to(kernels.device)
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(on_device(prefix + name, parameter), requires_grad=False))
+        for name, child in list(module.named_children()):
+            is_activation = name in ("activation_fn", "act_fn")
+            setattr(module, name, SpreadActivation(child) if is_activation else fill(child, f"{prefix}{name}."))
+        return module
+
+    AttentionInterface.register(_ATTENTION, spread_attention)
+    with torch.device("meta"):
+        skeleton = AutoModel.from_config(adapter.config, dtype=torch.float32, attn_implementation=_ATTENTION)
+    delattr(skeleton, adapter.decoder_module)
+    _ = adapter.processor  # fails now rather than on a request
+    return VisionTower(adapter, fill(skeleton, "").eval(), kernels.device)

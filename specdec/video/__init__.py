@@ -1,0 +1,1 @@
+"""Decoding, frame sampling and token pruning."""

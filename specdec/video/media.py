@@ -1,0 +1,97 @@
+"""Decoded clips and images, as they travel from the decoder to the vision tower."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from specdec.errors import InvalidRequestError
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """What one call of the vision tower encodes, and what fills one run of placeholder tokens."""
+
+    digest: bytes  # of all that decides its embeddings under one model
+    pixels: np.ndarray = field(repr=False)  # uint8 [frames or tiles, 3, height, width], resized but not normalised
+    num_tokens: int
+    is_video: bool
+    grid: tuple[int, int]  # the rows and columns in which its first tokens cover the first picture
+    source_size: tuple[int, int] | None = None  # the height and width before tiling, if the tower joins the tiles
+
+    @classmethod
+    def of(
+        cls,
+        pixels: np.ndarray,
+        grid: tuple[int, int],
+        *,
+        is_video: bool,
+        extra_tokens: int = 0,
+        source_size: tuple[int, int] | None = None,
+    ) -> "Piece":
+        """`extra_tokens` follow the grid's."""
+        pixels, num_tokens = np.ascontiguousarray(pixels, np.uint8), grid[0] * grid[1] + extra_tokens
+        digest = hashlib.sha256(repr((pixels.shape, num_tokens, is_video, grid, source_size)).encode())
+        digest.update(pixels.data)
+        return cls(digest.digest(), pixels, num_tokens, is_video, grid, source_size)
+
+
+@dataclass(frozen=True)
+class Media:
+    """One clip or image. Its size is as a player shows it."""
+
+    is_video: bool
+    pieces: list[Piece]
+    timestamps: list[float]  # when the frames used appear, in seconds from the first; none for an image
+    width: int
+    height: int
+    duration: float = 0.0
+    tile_columns: int = 0  # of an image whose pieces are tiles, row by row, and then the whole
+    compact_pieces: list[Piece] = field(default_factory=list)  # if any, what stands for it beside other images
+
+    @property
+    def min_tokens(self) -> int:
+        """The fewest placeholder tokens that it takes in a prompt."""
+        return sum(piece.num_tokens for piece in self.compact_pieces or self.pieces)
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(piece.pixels.nbytes for piece in self.pieces + self.compact_pieces)
+
+
+@dataclass(frozen=True)
+class MediaPrompt:
+    token_ids: list[int]  # with the placeholders expanded
+    pieces: list[tuple[int, Piece]]  # each with the index of its first token, in order
+    positions: np.ndarray | None  # int32 [3, tokens] for M-RoPE; generated tokens continue from the last
+
+
+@dataclass(frozen=True)
+class MediaLimits:
+    max_pixels: int = 7680 * 4320  # of a frame or an image
+    max_seconds: float = 7200
+    max_frames: int = 768  # taken from one clip
+    decode_seconds: float = 300  # after which the decoding process is ended
+
+
+@dataclass(frozen=True)
+class MediaRequest:
+    """How to read one file. Requests that differ only in `max_tokens` give the same `Media`, so they are equal."""
+
+    is_video: bool
+    fps: float | None
+    max_frames: int | None
+    max_tokens: int = field(compare=False)
+
+    @property
+    def kind(self) -> str:
+        return "video" if self.is_video else "image"
+
+    def check_tokens(self, num_tokens: int, num_frames: int = 0) -> None:
+        if num_tokens > self.max_tokens:
+            excess = f"{num_tokens} tokens, but the context has room for {self.max_tokens}"
+            raise InvalidRequestError(
+                f"video: {num_frames} frames take {excess}; lower video.fps or video.max_frames"
+                if self.is_video
+                else f"image: it takes {excess}"
+            )

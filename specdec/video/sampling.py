@@ -1,0 +1,33 @@
+"""Chooses a clip's frames by the times at which a player shows them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+TIME_TOLERANCE = 0.001  # Matroska rounds times to milliseconds
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    times: np.ndarray  # when each frame appears: rising, in seconds from the first
+    duration: float
+
+    def shown_at(self, moments: np.ndarray) -> np.ndarray:
+        """The frames on the screen at these moments, each once."""
+        return np.unique(np.searchsorted(self.times, moments, "right") - 1)
+
+    def at_rate(self, fps: float) -> np.ndarray:
+        """The frames on the screen at a multiple of 1 / `fps`."""
+        borders = np.append(self.times, self.duration) - TIME_TOLERANCE
+        ticks_before = np.ceil(borders * np.clip(fps, 1e-9, 1e9))
+        ticks_before[0] = -1  # the first frame always counts
+        return np.flatnonzero(np.diff(ticks_before) > 0)
+
+    def thin(self, frames: np.ndarray, count: int) -> np.ndarray:
+        """At most `count` of `frames`, spread evenly in time from the first to the last."""
+        if len(frames) <= count:
+            return frames
+        times, steps = self.times[frames], np.arange(count)
+        picks = np.searchsorted(times, np.linspace(times[0], times[-1], count) + TIME_TOLERANCE, "right") - 1
+        # Where one frame stays up for several picks, its neighbours stand in.
+        return frames[np.minimum(np.maximum.accumulate(picks - steps), len(frames) - count) + steps]
