@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
@@ -22,12 +23,13 @@ from specdec.progress import show_log
 app = typer.Typer(help=specdec.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 DEFAULT_CONFIG = Path("serve_config.yaml")
+_COLORS = {"drafter": "green", "retrieval": "cyan", "alignment": "magenta"}
 Model = Annotated[str | None, Option(help="A model's name in the config; by default the first.")]
 System = Annotated[str | None, Option(help="A system message.")]
 MaxTokens = Annotated[int | None, Option(help="The longest reply.")]
 Temperature = Annotated[float | None, Option(help="0 is greedy; the default is 1.")]
 Seed = Annotated[int | None, Option(help="Makes a sampled reply repeatable.")]
-Speculation = Annotated[str | None, Option(help="auto, off or drafter.")]
+Speculation = Annotated[str | None, Option(help="auto, off, drafter or retrieval.")]
 
 
 @app.command()
@@ -40,9 +42,12 @@ def chat(
     temperature: Temperature = None,
     seed: Seed = None,
     speculation: Speculation = None,
+    verification: Annotated[str | None, Option(help="exact, or conditional, which may change the reply.")] = None,
+    color: Annotated[bool, Option("--color", "--colour", help="Show where each token came from.")] = False,
 ) -> None:
     """Stream replies from a running server. The API key is read from SPECDEC_API_KEY."""
     fields = _given(model=model, max_tokens=max_tokens, temperature=temperature, seed=seed, speculation=speculation)
+    fields |= _given(verification=verification, token_origins=color or None)
     messages = _opening(system)
     with specdec.Client(address) as client:
         for text in _user_turns() if prompt is None else [prompt]:
@@ -163,11 +168,14 @@ def _user_turns() -> Iterable[str]:
 def _print_stream(stream: Iterable[Reply]) -> Reply:
     chunks, times = [], []
     for chunk in stream:
-        print(chunk.text, end="", flush=True)
+        colored = "".join(typer.style(origin.text, _COLORS.get(origin.source)) for origin in chunk.token_origins)
+        print(colored or chunk.text, end="", flush=True)
         chunks.append(chunk)
         times.append(time.perf_counter())
     print(flush=True)
     reply = join(chunks)
+    if counts := Counter(origin.source for origin in reply.token_origins):
+        typer.echo(", ".join(typer.style(f"{n} {s}", _COLORS.get(s)) for s, n in counts.most_common()), err=True)
     if reply.specdec and len(chunks) > 1:
         count = len(reply.token_ids)
         speed, per_pass = (

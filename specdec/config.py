@@ -8,7 +8,7 @@ from specdec.errors import ConfigError
 from specdec.precision import Precision
 from specdec.validation import Schema
 
-Speculation = Literal["auto", "off", "drafter"]
+Speculation = Literal["auto", "off", "drafter", "retrieval"]
 DraftTokens = Annotated[int, Field(ge=1, le=32)]
 Count = Annotated[int, Field(ge=1, strict=True)]
 
@@ -35,19 +35,35 @@ class DrafterConfig(WorkerConfig):
     precision: Precision = Precision.W8A8
     placement: Literal["replica", "colocated"] = "replica"
 
-    @field_validator("model")
+    @property
+    def is_self(self) -> bool:
+        return self.model == "self"
+
+    @model_validator(mode="before")
     @classmethod
-    def _another_model(cls, model: str) -> str:
-        if model == "self":
-            raise ValueError("self-drafting is not supported; name a hub id or a folder")
-        return model
+    def _defaults_of_a_self_drafter(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or fields.get("model") != "self":
+            return fields
+        return fields | {
+            "precision": fields.get("precision") or "w4a8",
+            "placement": fields.get("placement") or "colocated",
+        }
 
     @model_validator(mode="after")
     def _shares_the_verifiers_hardware(self) -> Self:
         own_hardware = self.device != "auto" or self.threads or self.instruction_set
         if self.placement == "colocated" and own_hardware:
             raise ValueError("a colocated drafter uses the verifier's device, threads and instruction_set")
+        if self.is_self and (self.placement != "colocated" or self.cache_tokens):
+            raise ValueError("a self-drafter uses the verifier's KV cache, so it is colocated and has no cache_tokens")
         return self
+
+
+class ConditionalThreshold(Schema):
+    """A token from the prompt is accepted when its probability reaches `alpha * entropy + beta`."""
+
+    alpha: float = Field(0.1, ge=0)
+    beta: float = Field(0.1, gt=0, le=1)
 
 
 class ModelConfig(Schema):
@@ -56,6 +72,9 @@ class ModelConfig(Schema):
     drafter: DrafterConfig | None = None
     speculation: Speculation = "auto"
     draft_tokens: DraftTokens | None = None
+    alignment_sampling: bool | None = None  # by default, whenever retrieval is the only source
+    conditional_threshold: ConditionalThreshold = ConditionalThreshold()
+    prefix_cache: bool = True
     context_length: Annotated[Count, Field(ge=2)] | None = None
     max_sequences: Count = 64
     max_rows: Count | None = None
@@ -69,6 +88,8 @@ class ModelConfig(Schema):
     def _has_its_drafter(self) -> Self:
         if self.speculation == "drafter" and not self.drafter:
             raise ValueError("speculation is 'drafter', but no drafter is set")
+        if self.verifier.precision is Precision.W4A4:
+            raise ValueError("verifier.precision: w4a4 is for drafters only")
         return self
 
     def drafter_at(self, placement: str) -> DrafterConfig | None:

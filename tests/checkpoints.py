@@ -1,8 +1,10 @@
 """Small random checkpoints, written by transformers."""
 
+import shutil
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedTokenizerFast
 
 CONTROL_TOKENS = ["<|start|>", "<|end|>"]
 END_TOKEN_ID = 1
@@ -46,4 +48,12 @@ def save_checkpoint(folder, family="llama", *, seed=0, jitter=0.0, tokenizer=Non
             parameter.copy_(0.2 * (values + jitter * blur) + ("norm" in name))
     model.save_pretrained(folder)
     (tokenizer or byte_tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def save_quantized(original, folder, model_class=AutoModelForCausalLM, **settings):
+    """A copy of a checkpoint in 4 bits, as bitsandbytes writes it."""
+    shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+    quantization = BitsAndBytesConfig(load_in_4bit=True, **settings)
+    model_class.from_pretrained(original, quantization_config=quantization, device_map="cpu").save_pretrained(folder)
     return str(folder)

@@ -1,7 +1,9 @@
 import pytest
 
 from specdec import Engine
+from specdec.engine.controller import Controller
 from specdec.kernels.cpu.backend import CpuKernels, instruction_sets
+from specdec.proposers.tree import Prices
 from tests.checkpoints import save_checkpoint
 
 
@@ -26,3 +28,9 @@ def drafter(tmp_path_factory):
 def engine(verifier, drafter):
     with Engine({"model": verifier, "device": "cpu"}, {"model": drafter, "device": "cpu"}, name="tiny") as engine:
         yield engine
+
+
+@pytest.fixture
+def free_drafts(monkeypatch):
+    """Makes drafting cost nothing, so that trees grow as wide as they may."""
+    monkeypatch.setattr(Controller, "_prices", lambda *_: Prices([0] * 300, 0, 0))

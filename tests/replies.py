@@ -7,7 +7,7 @@ from specdec import SpecdecError
 
 def content(reply):
     """All of a reply that the promise covers."""
-    return replace(reply, specdec=None)
+    return replace(reply, specdec=None, token_origins=[])
 
 
 def run_all(engine, requests, **fields):

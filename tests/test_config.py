@@ -15,7 +15,7 @@ MODEL = {"name": "a", "verifier": {"model": "x"}}
 @pytest.mark.parametrize("path", [ROOT / "serve_config.yaml", *ROOT.glob("deployments/configs/*.yaml")], ids=str)
 def test_shipped_configs_satisfy_ray_and_us(path):
     ServeDeploySchema.model_validate(yaml.safe_load(path.read_text()))
-    assert read_config(path).models[0].drafter
+    assert read_config(path).models
 
 
 @pytest.mark.parametrize(
@@ -29,6 +29,8 @@ def test_shipped_configs_satisfy_ray_and_us(path):
         (MODEL | {"verifier": {"model": "x", "tensor_parallel": 2}}, "verifier.tensor_parallel: only 1"),
         (MODEL | {"drafter": {"model": "y", "placement": "nearby"}}, "drafter.placement"),
         (MODEL | {"drafter": {"model": "y", "placement": "colocated", "threads": 1}}, "verifier's device, threads"),
+        (MODEL | {"drafter": {"model": "self", "placement": "replica"}}, "it is colocated"),
+        (MODEL | {"verifier": {"model": "x", "precision": "w4a4"}}, "for drafters only"),
         (MODEL | {"speculation": "drafter"}, "no drafter is set"),
     ],
 )

@@ -18,16 +18,16 @@ def simulate(controller, sequences, acceptance, rounds):
     generator, used = random.Random(0), []
     for _ in range(rounds):
         requests, _ = controller.plan(sequences, len(sequences))
-        drafted = {request.sequence_id for request in requests}
+        drafted = {request.sequence_id for request in requests if request.uses_model}
         outcomes = {}
         for sequence in sequences:
             if sequence.id in drafted:
                 sequence.num_drafter_tokens = len(sequence.token_ids)
             is_right = sequence.id in drafted and generator.random() < acceptance
-            outcomes[sequence.id] = Outcome([0] * (1 + is_right))
+            outcomes[sequence.id] = Outcome([0] * (1 + is_right), sources=["drafter"] * is_right)
             sequence.token_ids += outcomes[sequence.id].token_ids
-        controller.observe(requests, StepResult(outcomes, 0), 0.1 + DRAFT_SECONDS * bool(requests))
-        used.append(bool(requests))
+        controller.observe(requests, StepResult(outcomes, 0), 0.1 + DRAFT_SECONDS * bool(drafted))
+        used.append(bool(drafted))
     return used
 
 
@@ -47,14 +47,16 @@ def test_a_useless_drafter_is_dropped_retried_and_taken_back(streams):
 
 
 def test_nothing_is_drafted_when_no_row_is_cheap():
-    assert not any(simulate(*machine(streams=32, free_rows=8), acceptance=0.8, rounds=100))
+    controller, sequences = machine(streams=32, free_rows=8)
+    assert not any(simulate(controller, sequences, acceptance=0.8, rounds=100))
+    assert controller.plan(sequences, 32) == ([], None)
 
 
 def test_the_drafter_does_not_read_a_long_prompt_for_a_short_reply():
     controller, _ = machine(streams=1, free_rows=8)
     short, long = (Sequence(0, [0] * 4000, 3999, Sampling(), 4000 + room, "auto") for room in (4, 400))
-    assert not controller.plan([short], 1)[0]
-    assert controller.plan([long], 1)[0]
+    assert [(wish.uses_model, wish.retrieves) for wish in controller.plan([short], 1)[0]] == [(False, True)]
+    assert [(wish.uses_model, wish.retrieves) for wish in controller.plan([long], 1)[0]] == [(True, True)]
 
 
 def test_the_best_deal_stops_where_a_row_costs_more_than_it_yields():

@@ -15,7 +15,7 @@ from specdec.config import ModelConfig
 from specdec.engine.loading import ModelSource, build_verifier
 from specdec.errors import ConfigError, InvalidRequestError
 from specdec.kernels.cpu.backend import CpuKernels
-from specdec.kernels.quantization import dequantize, quantize_weights
+from specdec.kernels.quantization import dequantize, quantize_weights, rotate
 from specdec.kernels.reference import ReferenceKernels
 from specdec.models.batch import Segment
 from specdec.models.files import model_folder
@@ -66,7 +66,8 @@ def test_lower_precisions_match_transformers_on_the_rounded_weights(verifier, co
     for name, weight in tensors.items():
         if weight.ndim == 2 and precision.is_quantized:
             bits = (precision if "proj" in name else precision.for_vocabulary).weight_bits
-            tensors[name] = dequantize(*quantize_weights(weight, bits), weight.shape[1])
+            turn = rotate if "proj" in name and precision.is_rotated else torch.clone  # its own inverse
+            tensors[name] = turn(dequantize(*quantize_weights(turn(weight), bits), weight.shape[1]))
     save_file(tensors, copy / "model.safetensors")
     expected = their_logits(copy)
     assert 0 < (our_logits(verifier, CpuKernels(2), precision) - expected).norm() / expected.norm() < bound

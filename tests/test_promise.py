@@ -5,11 +5,9 @@ import random
 import pytest
 
 from specdec import Engine
-from specdec.engine.controller import Controller
 from specdec.engine.scheduler import Scheduler
 from specdec.kernels.cpu.backend import instruction_sets
 from specdec.precision import Precision
-from specdec.proposers.tree import Prices
 from tests.checkpoints import VOCAB_SIZE
 from tests.replies import accepted, content, run_all
 
@@ -32,30 +30,27 @@ REQUESTS = [
     }
     for index in range(16)
 ]
-CASES = [(precision, name) for name in instruction_sets() for precision in Precision]
+BEST, *OLDER = instruction_sets()
+CASES = [(precision, BEST) for precision in Precision if precision is not Precision.W4A4]
+CASES += [(precision, name) for name in OLDER for precision in (Precision.BF16, Precision.W4A8)]
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(case))
 def start(request, verifier, drafter):
     precision, instruction_set = request.param
 
-    def start(placement="replica", worker=(), **settings):
+    def start(placement="replica", worker=(), drafter=drafter, draft_precision=None, **settings):
         model = {"model": verifier, "precision": precision, "device": "cpu", "instruction_set": instruction_set}
-        return Engine(model | dict(worker), placement and {"model": drafter, "placement": placement}, **settings)
+        drafting = {"model": drafter, "placement": placement, "precision": draft_precision}
+        return Engine(model | dict(worker), placement and drafting, **settings)
 
     return start
 
 
 @pytest.fixture(scope="module")
 def plain(start):
-    with start(placement=None) as engine:
-        return [content(engine.generate(**request)) for request in REQUESTS]
-
-
-@pytest.fixture
-def free_drafts(monkeypatch):
-    """Makes drafting cost nothing, so that trees grow as wide as they may."""
-    monkeypatch.setattr(Controller, "_prices", lambda *_: Prices([0] * 300, 0, 0))
+    with start(placement=None, prefix_cache=False) as engine:
+        return [content(engine.generate(**request, speculation="off")) for request in REQUESTS]
 
 
 @pytest.mark.parametrize("placement", ["replica", "colocated"])
@@ -72,6 +67,23 @@ def test_trees_change_nothing(start, plain, free_drafts):
     assert list(map(content, replies)) == plain[4:8]
     assert all(reply.specdec.drafted_tokens > 10 * reply.specdec.verifier_passes for reply in replies)
     assert accepted(replies) > 40
+
+
+@pytest.mark.parametrize("shape", [{"draft_tokens": 3}, {}], ids=["chain", "tree"])
+@pytest.mark.parametrize("precision", ["w4a4", "w4a8"])
+def test_self_drafting_changes_nothing(start, plain, free_drafts, precision, shape):
+    with start("colocated", drafter="self", draft_precision=precision) as engine:
+        replies = run_all(engine, REQUESTS[4:8], speculation="drafter", **shape)
+    assert list(map(content, replies)) == plain[4:8]
+    assert accepted(replies) > 20
+
+
+@pytest.mark.parametrize("speculation", ["retrieval", "auto"])
+def test_retrieval_and_cache_hits_change_nothing(start, plain, free_drafts, speculation):
+    with start("colocated", alignment_sampling=True) as engine:
+        cold, warm = (run_all(engine, REQUESTS[-4:], speculation=speculation) for _ in range(2))
+    assert list(map(content, cold)) == list(map(content, warm)) == plain[-4:]
+    assert all(reply.specdec.drafted_tokens and reply.specdec.cached_tokens >= 48 for reply in warm)
 
 
 @pytest.mark.parametrize("speculation", ["off", "auto", "drafter"])

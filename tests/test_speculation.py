@@ -157,7 +157,7 @@ def test_decoding_goes_on_past_the_drafters_room(verifier, tmp_path, prompt_leng
 
 def test_drafts_that_stay_on_the_device_are_as_good(engine, verifier, drafter, monkeypatch):
     request = GREEDY | DRAFTING | {"max_tokens": 40, "ignore_eos": True, "frequency_penalty": 0.5}
-    expected = engine.generate(**request, seed=0)
+    expected = engine.generate(**request, seed=0, prompt_cache_key="cold")
     monkeypatch.setattr(CpuKernels, "is_asynchronous", True)
     for placement in "replica", "colocated":
         with Engine(

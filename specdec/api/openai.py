@@ -28,7 +28,6 @@ _INERT_FIELDS = {
     "metadata",
     "parallel_tool_calls",
     "prediction",
-    "prompt_cache_key",
     "prompt_cache_retention",
     "safety_identifier",
     "service_tier",
@@ -105,7 +104,12 @@ class ChatCompletion:
             _logprob(entry) | {"top_logprobs": list(map(_logprob, entry.top_logprobs))} for entry in reply.logprobs
         ]
         logprobs = {"content": entries} if self._request.logprobs else None
-        return {"index": 0, **content, "logprobs": logprobs, "finish_reason": reply.finish_reason}
+        choice = {"index": 0, **content, "logprobs": logprobs, "finish_reason": reply.finish_reason}
+        return (
+            choice | {"token_origins": list(map(asdict, reply.token_origins))}
+            if self._request.token_origins
+            else choice
+        )
 
 
 def event(body: Json) -> str:

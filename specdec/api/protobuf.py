@@ -7,7 +7,7 @@ from google.protobuf.json_format import MessageToDict
 
 from specdec import errors
 from specdec.api import inference_pb2 as pb
-from specdec.api.reply import Reply, Statistics, TokenLogprob, Usage
+from specdec.api.reply import Reply, Statistics, TokenLogprob, TokenOrigin, Usage
 from specdec.api.request import Request
 
 STATUS_CODES: dict[type[errors.SpecdecError], grpc.StatusCode] = {
@@ -49,6 +49,7 @@ def decode_reply(reply: pb.GenerateReply) -> Reply:
         text=reply.text,
         token_ids=list(reply.token_ids),
         logprobs=[_decode_logprob(entry) for entry in reply.logprobs],
+        token_origins=[TokenOrigin(origin.source, origin.text) for origin in reply.token_origins],
         finish_reason=reply.finish_reason or None,
         usage=Usage(usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) if reply.finish_reason else None,
         specdec=Statistics(**{name: getattr(statistics, name) for name in Statistics.__dataclass_fields__})

@@ -15,6 +15,14 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True)
+class TokenOrigin:
+    """Who thought of a token first, and the text that it let out."""
+
+    source: str  # verifier, drafter, retrieval or alignment
+    text: str
+
+
+@dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
     completion_tokens: int
@@ -42,6 +50,7 @@ class Reply:
     finish_reason: str | None = None
     usage: Usage | None = None
     specdec: Statistics | None = None
+    token_origins: list[TokenOrigin] = field(default_factory=list)
 
 
 def join(chunks: Sequence[Reply]) -> Reply:
@@ -50,4 +59,5 @@ def join(chunks: Sequence[Reply]) -> Reply:
         text="".join(chunk.text for chunk in chunks),
         token_ids=[token_id for chunk in chunks for token_id in chunk.token_ids],
         logprobs=[entry for chunk in chunks for entry in chunk.logprobs],
+        token_origins=[origin for chunk in chunks for origin in chunk.token_origins],
     )

@@ -68,7 +68,10 @@ class Request(Schema):
 
     speculation: Speculation | None = None
     draft_tokens: DraftTokens | None = None
-    verification: Literal["exact"] = "exact"
+    alignment_sampling: bool | None = None
+    verification: Literal["exact", "conditional"] = "exact"
+    token_origins: bool = False
+    prompt_cache_key: Text = ""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -83,6 +86,8 @@ class Request(Schema):
             raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs: true")
+        if self.verification == "conditional" and self.speculation in ("off", "drafter"):
+            raise ValueError(f"conditional verification needs retrieval, but speculation is {self.speculation!r}")
         return self
 
 

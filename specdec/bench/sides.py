@@ -2,6 +2,7 @@
 
 import json
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -39,7 +40,12 @@ class Side:
     fields: dict[str, Any]
 
     def measure(self, prompt: str, fields: dict[str, Any]) -> Measurement:
-        request = {"messages": [{"role": "user", "content": prompt}], **fields, **self.fields}
+        # A key of its own keeps the request from finding its prompt cached by another side's.
+        request: dict[str, Any] = {
+            "messages": [{"role": "user", "content": prompt}],
+            "prompt_cache_key": uuid.uuid4().hex,
+        }
+        request |= fields | self.fields
         started = time.perf_counter()
         timed = [(time.perf_counter() - started, piece) for piece in self.stream(request)]
         totals = next((piece for _, piece in reversed(timed) if piece.num_tokens is not None), None)
@@ -73,7 +79,10 @@ def open_sides(urls: list[str], configs: list[str], api_key: str | None, resourc
 
 def _parse(target: str) -> tuple[str, str, dict[str, Any]]:
     location, _, query = target.partition("?")
-    fields = {key: value if key in ("name", "model") else _literal(value) for key, value in parse_qsl(query)}
+    fields = {
+        key: value if key in ("name", "model", "prompt_cache_key") else _literal(value)
+        for key, value in parse_qsl(query)
+    }
     return location, fields.pop("name", target), fields
 
 

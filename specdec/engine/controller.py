@@ -1,4 +1,4 @@
-"""Decides each round whether to draft and at what price, from measured costs and running acceptance."""
+"""Decides each round which sources draft and at what price, from measured costs and running acceptance."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ from specdec.proposers.tree import Prices
 _MAX_NODES = 16
 _FORECAST_DEPTHS = (1, 2, 4)
 _HOPEFUL_ACCEPTANCE = 0.8
+_BEST_RETRIEVAL = 0.85  # about the chance of the surest retrieved token
 _EXPECTED_TOKENS = 256  # still to come, unless `max_tokens` says fewer
 _PROBE_SHARE = 0.01  # of the time may go to retrying a drafter that does not pay
 _RATE = 0.1
@@ -28,11 +29,14 @@ class _Average:
 class Controller:
     """Prices are in tokens: a draft is worth its time if it yields more than that time yields on average."""
 
-    def __init__(self, verifier: CostModel, drafter: CostModel, max_rows: int) -> None:
+    def __init__(
+        self, verifier: CostModel, drafter: CostModel | None, max_rows: int, *, drafter_shares_cache: bool = False
+    ) -> None:
         self._verifier = verifier
         self._drafter = drafter
         self._max_rows = max_rows
-        self._acceptance = _Average(_HOPEFUL_ACCEPTANCE)  # of a draft's first token
+        self._drafter_shares_cache = drafter_shares_cache
+        self._acceptance = _Average(_HOPEFUL_ACCEPTANCE)  # of the drafter's first token, where retrieval fails
         self._hop_seconds = _Average(0)
         self._yield = _Average(1)  # a drafting round's tokens, and its time, over a plain round's
         self._slowdown = _Average(1)
@@ -49,7 +53,11 @@ class Controller:
         self._plain_seconds = plain_seconds if rows == len(decoding) else None
         plain_rate = len(decoding) / plain_seconds
 
-        wishes = [_wish(sequence, min_nodes=1) for sequence in willing if sequence.speculation == "drafter"]
+        wishes = [
+            _wish(s, uses_model=s.speculation == "drafter", retrieves=s.speculation == "retrieval", min_nodes=1)
+            for s in willing
+            if s.speculation != "auto"
+        ]
         if automatic := [sequence for sequence in willing if sequence.speculation == "auto"]:
             wishes += self._choose(automatic, self._prices(plain_rate, rows, keys, len(decoding)), plain_rate)
         if not wishes:
@@ -61,15 +69,18 @@ class Controller:
         """Learns from a round that took `seconds` in all."""
         for timing in result.timings:
             self._verifier.observe(timing)
-        for timing in result.drafter_timings:
-            self._drafter.observe(timing)
+        if self._drafter:
+            for timing in result.drafter_timings:
+                self._drafter.observe(timing)
         self._probe_seconds += _PROBE_SHARE * seconds
         for request in requests:
-            self._acceptance.add(len(result.outcomes[request.sequence_id].token_ids) > 1)
+            first_source = [*result.outcomes[request.sequence_id].sources, "verifier"][0]
+            if request.uses_model and first_source in ("drafter", "verifier"):
+                self._acceptance.add(first_source == "drafter")
         # A round in which the drafter reads a prompt says nothing about the usual one.
-        is_usual = all(timing.rows <= _MAX_NODES * len(requests) for timing in result.drafter_timings)
+        is_usual = all(timing.rows <= 2 * _MAX_NODES * len(requests) for timing in result.drafter_timings)
         if requests and self._plain_seconds and is_usual:
-            self._yield.add(np.mean([len(outcome.token_ids) for outcome in result.outcomes.values()]))
+            self._yield.add(float(np.mean([len(outcome.token_ids) for outcome in result.outcomes.values()])))
             self._slowdown.add(seconds / self._plain_seconds)
 
     def observe_hop(self, seconds: float) -> None:
@@ -79,22 +90,34 @@ class Controller:
     def _prices(self, tokens_per_second: float, rows: int, keys: int, num_sequences: int) -> Prices:
         totals = np.arange(rows, min(self._max_rows, rows + _MAX_NODES * num_sequences) + 1)
         seconds = self._verifier.seconds(totals, keys, totals * keys / num_sequences)
-        return Prices(
-            verifier_rows=(tokens_per_second * (seconds - seconds[0])).tolist(),
-            drafter_pass=tokens_per_second * float(self._drafter.seconds(1, keys, keys)),
-            drafter_row=tokens_per_second * self._drafter.row_seconds,
-        )
+        verifier_rows = (tokens_per_second * (seconds - seconds[0])).tolist()
+        if not self._drafter:
+            return Prices(verifier_rows)
+        pass_seconds, row_seconds = float(self._drafter.seconds(1, keys, keys)), self._drafter.row_seconds
+        return Prices(verifier_rows, tokens_per_second * pass_seconds, tokens_per_second * row_seconds)
 
     def _choose(self, sequences: list[Sequence], prices: Prices, plain_rate: float) -> list[DraftRequest]:
+        """A lookup costs next to nothing, so retrieval is asked whenever one of its tokens could pay for a row."""
+        wishes = self._ask_drafter(sequences, prices, plain_rate) if self._drafter else []
+        if prices.cheapest_row < _BEST_RETRIEVAL:
+            served = {wish.sequence_id for wish in wishes}
+            wishes += [_wish(s, uses_model=False, retrieves=True) for s in sequences if s.id not in served]
+        return wishes
+
+    def _ask_drafter(self, sequences: list[Sequence], prices: Prices, plain_rate: float) -> list[DraftRequest]:
+        def catch_up(sequence: Sequence) -> float:
+            lag = 1 if self._drafter_shares_cache else len(sequence.token_ids) - sequence.num_drafter_tokens
+            return lag * prices.drafter_row
+
         hop = self._hop_seconds.value * plain_rate
         gain = _forecast(prices, len(sequences), self._acceptance.value) - hop
-        if chosen := [s for s in sequences if _lag(s) * prices.drafter_row < gain / len(sequences) * _rounds_left(s)]:
+        if chosen := [s for s in sequences if catch_up(s) < gain / len(sequences) * _rounds_left(s)]:
             self._probe_seconds = 0
-            return [_wish(sequence, min_nodes=0) for sequence in chosen]
+            return [_wish(sequence, uses_model=True, retrieves=True) for sequence in chosen]
 
         # The text may have become easier, and only a try can tell.
-        nearest = min(sequences, key=_lag)
-        cost = hop + prices.drafter_pass + _lag(nearest) * prices.drafter_row + sum(prices.verifier_rows[:2])
+        nearest = min(sequences, key=catch_up)
+        cost = hop + prices.drafter_pass + catch_up(nearest) + sum(prices.verifier_rows[:2])
         if self._probe_seconds < cost / plain_rate or _forecast(prices, len(sequences), _HOPEFUL_ACCEPTANCE) <= hop:
             return []
         self._probe_seconds = 0
@@ -110,17 +133,13 @@ def _forecast(prices: Prices, num_sequences: int, acceptance: float) -> float:
     )
 
 
-def _lag(sequence: Sequence) -> int:
-    return len(sequence.token_ids) - sequence.num_drafter_tokens
-
-
 def _rounds_left(sequence: Sequence) -> int:
     return min(sequence.max_length - len(sequence.token_ids), _EXPECTED_TOKENS)
 
 
-def _wish(sequence: Sequence, min_nodes: int) -> DraftRequest:
+def _wish(sequence: Sequence, *, uses_model: bool, retrieves: bool, min_nodes: int = 0) -> DraftRequest:
     max_depth = sequence.max_length - len(sequence.token_ids) - 1  # the verifier adds a token of its own
     if sequence.draft_tokens:
         length = min(sequence.draft_tokens, max_depth)
-        return DraftRequest(sequence.id, length, length, min_nodes=length, is_chain=True)
-    return DraftRequest(sequence.id, _MAX_NODES, max_depth, min_nodes)
+        return DraftRequest(sequence.id, length, length, length, True, uses_model, retrieves)
+    return DraftRequest(sequence.id, _MAX_NODES, max_depth, min_nodes, False, uses_model, retrieves)

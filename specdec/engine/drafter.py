@@ -6,13 +6,16 @@ from specdec.engine.costs import CostModel
 from specdec.engine.messages import DraftResult, DraftStep, SequenceState
 from specdec.engine.profiling import measure_costs
 from specdec.engine.runner import ModelRunner
+from specdec.proposers.caches import OwnCache
 from specdec.proposers.draft_model import DraftModelProposer
+from specdec.proposers.interface import Proposer
+from specdec.proposers.retrieval import RetrievalProposer
 
 
 class Drafter:
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
-        self._proposer = DraftModelProposer(runner)
+        self._proposer: Proposer = DraftModelProposer(runner, OwnCache(runner), RetrievalProposer())
         self._sequences: dict[int, SequenceState] = {}
 
     def reset(self) -> CostModel:

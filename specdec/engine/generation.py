@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import replace
 
-from specdec.api.reply import Reply, Statistics, TokenLogprob, Usage, join
+from specdec.api.reply import Reply, Statistics, TokenLogprob, TokenOrigin, Usage, join
 from specdec.engine.messages import Logprobs, Outcome
 from specdec.engine.scheduler import Sequence
 from specdec.engine.text import Detokenizer, StopStrings
@@ -18,6 +18,7 @@ class Generation:
         *,
         stops: list[str],
         continues_prompt: bool,
+        reports_origins: bool,
         model: str,
         fingerprint: str,
     ) -> None:
@@ -25,6 +26,7 @@ class Generation:
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, sequence.token_ids[-4:] if continues_prompt else ())
         self._stops = StopStrings(stops)
+        self._reports_origins = reports_origins
         self._blank = Reply(model, fingerprint, "", [], [])
         self._statistics = Statistics(sequence.sampling.seed)
         self._num_tokens = 0
@@ -33,17 +35,23 @@ class Generation:
         self._changed = asyncio.Event()
 
     def accept(self, outcome: Outcome) -> bool:
-        text, finish_reason, count = "", None, 0
-        while count < len(outcome.token_ids) and not finish_reason:
-            piece, finish_reason = self._add(outcome.token_ids[count])
-            text, count = text + piece, count + 1
+        pieces: list[str] = []
+        for token_id in outcome.token_ids:
+            piece, finish_reason = self._add(token_id)
+            pieces.append(piece)
+            if finish_reason:
+                break
+        count = len(pieces)
+        self._statistics.cached_tokens = self._sequence.num_cached_tokens or 0
         self._statistics.verifier_passes += 1
         self._statistics.drafted_tokens += outcome.num_drafted_tokens
         self._statistics.accepted_tokens += min(count, len(outcome.token_ids) - 1)
 
         token_ids = outcome.token_ids[:count]
         logprobs = list(map(self._describe, token_ids, outcome.logprobs))
-        chunk = replace(self._blank, text=text, token_ids=token_ids, logprobs=logprobs)
+        chunk = replace(self._blank, text="".join(pieces), token_ids=token_ids, logprobs=logprobs)
+        if self._reports_origins:
+            chunk = replace(chunk, token_origins=list(map(TokenOrigin, [*outcome.sources, "verifier"], pieces)))
         if finish_reason:
             prompt_tokens = self._sequence.num_prompt_tokens
             usage = Usage(prompt_tokens, self._num_tokens, prompt_tokens + self._num_tokens)

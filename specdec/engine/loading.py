@@ -2,13 +2,13 @@
 
 import hashlib
 import logging
-import time
 from dataclasses import dataclass
 
 from specdec import __version__
 from specdec.config import ModelConfig, WorkerConfig
 from specdec.engine.drafter import Drafter
 from specdec.engine.messages import PAGE_SIZE, pages_for
+from specdec.engine.pages import PageAllocator
 from specdec.engine.runner import ModelRunner
 from specdec.engine.transfers import Transfers
 from specdec.engine.verifier import Verifier
@@ -19,7 +19,9 @@ from specdec.models.architecture import Architecture, read_architecture
 from specdec.models.checkpoint import Checkpoint, TensorSource
 from specdec.models.decoder import Decoder
 from specdec.models.kv_cache import KVCache, bytes_per_slot
-from specdec.models.weights import load_weights
+from specdec.models.weights import Weights, load_weights
+from specdec.plan import precision_of
+from specdec.precision import Precision
 
 logger = logging.getLogger("specdec")
 
@@ -34,51 +36,71 @@ class ModelSource:
     def open(cls, settings: WorkerConfig) -> "ModelSource":
         return cls(read_architecture(settings.model), Checkpoint(settings.model), settings)
 
+    @property
+    def precision(self) -> Precision:
+        return precision_of(self.settings, self.architecture)
+
 
 def load_verifier(config: ModelConfig, memory_share: float = 1) -> Verifier:
     """`memory_share` is this worker's part of the device's default budget for KV caches."""
-    drafter = config.drafter_at("colocated")
-    sources = [ModelSource.open(settings) for settings in (config.verifier, drafter) if settings]
+    sources = [ModelSource.open(config.verifier)]
+    if (drafter := config.drafter_at("colocated")) and not drafter.is_self:
+        sources.append(ModelSource.open(drafter))
     return build_verifier(config, sources, _kernels(config.verifier), memory_share)
 
 
 def build_verifier(
     config: ModelConfig, sources: list[ModelSource], kernels: Kernels, memory_share: float = 1
 ) -> Verifier:
-    """`sources` holds the verifier's, then a colocated drafter's if there is one."""
-    verifier = sources[0]
-    runner, *drafters = _load_runners(config, sources, verifier.architecture, kernels, memory_share)
-    identity = (verifier.tensors.digest(), verifier.architecture, verifier.settings.precision.value)
+    """`sources` holds the verifier's, then a colocated drafter's if that is another model."""
+    verifier, weights = sources[0], [_load_weights(source, source.precision, kernels) for source in sources]
+    own_drafter = None
+    if config.drafter and config.drafter.is_self:
+        precision, shares_weights = config.drafter.precision, verifier.precision.weight_bits == 4
+        own_drafter = (
+            weights[0].with_activations(precision) if shares_weights else _load_weights(verifier, precision, kernels)
+        )
+    runner, *drafters = _runners(config, sources, weights, verifier.architecture, kernels, memory_share)
+    if own_drafter:
+        decoder = runner.decoder.with_weights(own_drafter)
+        drafters = [ModelRunner(decoder, runner.pages, runner.transfers, verifier.architecture.vocab_size)]
+
+    identity = (verifier.tensors.digest(), verifier.architecture, verifier.precision.value)
     digest = hashlib.sha256(repr((*identity, kernels.name, kernels.build, __version__)).encode()).hexdigest()
     return Verifier(
         runner,
         fingerprint=f"fp_{digest[:16]}",
         max_sequences=config.max_sequences,
-        speculates=config.drafter is not None,
         colocated_drafter=drafters[0] if drafters else None,
     )
 
 
 def load_drafter(config: ModelConfig, memory_share: float = 1) -> Drafter:
     assert config.drafter
-    source, verifier = ModelSource.open(config.drafter), read_architecture(config.verifier.model)
-    return Drafter(_load_runners(config, [source], verifier, _kernels(config.drafter), memory_share)[0])
+    source, kernels = ModelSource.open(config.drafter), _kernels(config.drafter)
+    weights, verifier = _load_weights(source, source.precision, kernels), read_architecture(config.verifier.model)
+    return Drafter(_runners(config, [source], [weights], verifier, kernels, memory_share)[0])
 
 
 def _kernels(settings: WorkerConfig) -> Kernels:
     return create_kernels(settings.device, settings.threads, settings.instruction_set)
 
 
-def _load_runners(
-    config: ModelConfig, sources: list[ModelSource], verifier: Architecture, kernels: Kernels, memory_share: float
+def _load_weights(source: ModelSource, precision: Precision, kernels: Kernels) -> Weights:
+    logger.info("loading %s in %s on %s", source.tensors.name, precision, kernels.name)
+    return load_weights(source.tensors, source.architecture, kernels, precision)
+
+
+def _runners(
+    config: ModelConfig,
+    sources: list[ModelSource],
+    all_weights: list[Weights],
+    verifier: Architecture,
+    kernels: Kernels,
+    memory_share: float,
 ) -> list[ModelRunner]:
-    """Models that share a device. Their caches are sized once all the weights are in."""
-    started = time.monotonic()
-    all_weights = []
-    for source in sources:
-        logger.info("loading %s in %s on %s", source.tensors.name, source.settings.precision, kernels.name)
-        all_weights.append(load_weights(source.tensors, source.architecture, kernels, source.settings.precision))
-    slot_bytes = sum(bytes_per_slot(source.architecture, kernels, source.settings.precision) for source in sources)
+    """Models that share a device. Their caches are sized from what the weights have left."""
+    slot_bytes = sum(bytes_per_slot(source.architecture, kernels, source.precision) for source in sources)
     affordable = int(kernels.cache_budget() * memory_share) // slot_bytes
 
     runners, transfers = [], Transfers(kernels)
@@ -92,14 +114,13 @@ def _load_runners(
             source.architecture,
             weights,
             kernels,
-            KVCache(source.architecture, kernels, source.settings.precision, slots),
+            KVCache(source.architecture, kernels, source.precision, slots),
             max_rows=config.max_rows or kernels.default_max_rows,
             max_sequences=config.max_sequences,
             context_length=min(window, slots),
         )
-        runners.append(ModelRunner(decoder, transfers, verifier.vocab_size))
+        runners.append(ModelRunner(decoder, PageAllocator(slots // PAGE_SIZE), transfers, verifier.vocab_size))
         logger.info(
-            "loaded %s in %.0f s: a context of %d tokens, a cache of %d",
-            *(source.tensors.name, time.monotonic() - started, decoder.context_length, slots),
+            "loaded %s: a context of %d tokens, a cache of %d", source.tensors.name, decoder.context_length, slots
         )
     return runners

@@ -52,7 +52,7 @@ class Engine:
         models = read_config(path).models
         for config in models:
             if model in (None, config.name):
-                return cls(**config.model_dump())
+                return cls(**config.model_dump(exclude_unset=True))
         raise UnknownModelError(f"{path} has no model {model!r}, only {', '.join(m.name for m in models)}")
 
     def generate(self, messages: Messages = None, **fields: Any) -> Reply:

@@ -26,6 +26,7 @@ class Listener(Protocol):
 class DecodingLoop:
     info: VerifierInfo
     scheduler: Scheduler
+    _controller: Controller
 
     def __init__(
         self,
@@ -34,7 +35,6 @@ class DecodingLoop:
     ) -> None:
         self._verifier = verifier
         self._drafter = RemoteDrafter(drafter) if drafter else None
-        self._controller: Controller | None = None
         self._listeners: dict[int, Listener] = {}
         self._has_work = asyncio.Event()
         self.is_ready = False
@@ -44,8 +44,9 @@ class DecodingLoop:
         self.info = info = await self._verifier.connect()
         drafter_costs = await self._drafter.connect() if self._drafter else info.drafter_costs
         self.scheduler = Scheduler(info.num_pages, info.max_rows, info.max_sequences)
-        if info.costs and drafter_costs:
-            self._controller = Controller(info.costs, drafter_costs, info.max_rows)
+        self._controller = Controller(
+            info.costs, drafter_costs, info.max_rows, drafter_shares_cache=info.drafter_shares_cache
+        )
         self.is_ready = True
 
     def submit(self, sequence: Sequence, listener: Listener) -> None:
@@ -86,37 +87,34 @@ class DecodingLoop:
         step = self.scheduler.schedule()
         requests, drafter_timings = await self._draft(step)
         result = await self._verifier.step(step)
-        if self._controller:
-            result = replace(result, drafter_timings=result.drafter_timings + drafter_timings)
-            self._controller.observe(requests, result, time.perf_counter() - started)
-        self.scheduler.commit(step, result.outcomes)
+        result = replace(result, drafter_timings=result.drafter_timings + drafter_timings)
+        self._controller.observe(requests, result, time.perf_counter() - started)
+        self.scheduler.commit(step, result)
         for sequence_id, outcome in result.outcomes.items():
             if (listener := self._listeners.get(sequence_id)) and listener.accept(outcome):
                 self.cancel(self.scheduler.running[sequence_id])
 
     async def _draft(self, step: Step) -> tuple[list[DraftRequest], list[Timing]]:
-        """Adds drafts to the step, or for a colocated drafter the requests for them."""
-        if not self._controller:
-            return [], []
+        """Adds the requests for drafts to the step, and a remote drafter's answers. Returns those that stand."""
         running = self.scheduler.running
         decoding = [running[sequence_id] for sequence_id in step.rows if running[sequence_id].is_decoding]
-        wishes, prices = self._controller.plan(decoding, sum(step.rows.values()))
-        requests = self.scheduler.grant(step, wishes)
+        wishes, step.prices = self._controller.plan(decoding, sum(step.rows.values()))
+        step.draft_requests = self.scheduler.grant(step, wishes)
+        requests = [request for request in step.draft_requests if request.uses_model]
         sequences = [running[request.sequence_id] for request in requests]
         for sequence in sequences:
             sequence.num_drafter_tokens = len(sequence.token_ids)
         if not self._drafter:
-            step.draft_requests, step.prices = requests, prices
-            return requests, []
+            return step.draft_requests, []
 
         started = time.perf_counter()
-        result = await self._drafter.draft(step, sequences, requests, prices)
+        result = await self._drafter.draft(step, sequences, requests, step.prices)
         if not result:
-            return [], []
+            return [request for request in step.draft_requests if not request.uses_model], []
         if result.timings:
             self._controller.observe_hop(time.perf_counter() - started - sum(t.seconds for t in result.timings))
         step.drafts = result.drafts
-        return requests, result.timings
+        return step.draft_requests, result.timings
 
     def _fail_all(self, reason: str) -> None:
         self.is_ready = False

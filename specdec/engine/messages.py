@@ -1,10 +1,10 @@
 """What the router and the workers say to each other: token ids and settings, never tensors."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 from specdec.engine.costs import CostModel, Timing
-from specdec.proposers.tree import DraftTree, Prices
+from specdec.proposers.tree import DraftTree, Prices, Source
 
 PAGE_SIZE = 16
 
@@ -29,6 +29,7 @@ class Sampling:
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()  # barred until there are `min_tokens`
     top_logprobs: int | None = None  # None for no logprobs at all
+    conditional: tuple[float, float] | None = None  # alpha and beta of AASD's conditional verification
 
 
 @dataclass(eq=False)
@@ -39,13 +40,16 @@ class SequenceState:
     token_ids: list[int]
     num_prompt_tokens: int
     sampling: Sampling
+    cache_key: bytes | None = field(default=None, kw_only=True)  # shares prefixes with its equals; None with nobody
+    aligns: bool = field(default=False, kw_only=True)  # whether its prefill keeps the model's predictions
 
     @property
     def num_output_tokens(self) -> int:
         return len(self.token_ids) - self.num_prompt_tokens
 
     def copy(self) -> "SequenceState":
-        return SequenceState(self.id, self.token_ids.copy(), self.num_prompt_tokens, self.sampling)
+        values = {entry.name: getattr(self, entry.name) for entry in fields(SequenceState)}
+        return SequenceState(**values | {"token_ids": self.token_ids.copy()})
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,8 @@ class DraftRequest:
     max_depth: int
     min_nodes: int = 0  # drafted whether or not they pay
     is_chain: bool = False
+    uses_model: bool = True
+    retrieves: bool = False
 
 
 @dataclass
@@ -63,9 +69,9 @@ class Step:
 
     released: list[int] = field(default_factory=list)
     admitted: list[SequenceState] = field(default_factory=list)
-    rows: dict[int, int] = field(default_factory=dict)  # how many uncomputed tokens of each sequence to run
+    rows: dict[int, int] = field(default_factory=dict)  # the most uncomputed tokens of each sequence to run
     drafts: dict[int, DraftTree] = field(default_factory=dict)  # from a drafter on its own replica
-    draft_requests: list[DraftRequest] = field(default_factory=list)  # for a colocated one
+    draft_requests: list[DraftRequest] = field(default_factory=list)
     prices: Prices | None = None
 
 
@@ -81,6 +87,7 @@ class Outcome:
     token_ids: list[int]
     num_drafted_tokens: int = 0
     logprobs: list[Logprobs] = field(default_factory=list)
+    sources: list[Source] = field(default_factory=list)  # of the accepted drafts
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,7 @@ class StepResult:
     num_free_pages: int
     timings: list[Timing] = field(default_factory=list)
     drafter_timings: list[Timing] = field(default_factory=list)
+    num_cached_tokens: dict[int, int] = field(default_factory=dict)  # of each sequence that the step admitted
 
 
 @dataclass(frozen=True)
@@ -116,5 +124,6 @@ class VerifierInfo:
     num_pages: int
     max_rows: int
     max_sequences: int
-    costs: CostModel | None  # measured only if there is a drafter to weigh them against
+    costs: CostModel
     drafter_costs: CostModel | None  # of a colocated drafter
+    drafter_shares_cache: bool

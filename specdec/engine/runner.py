@@ -10,7 +10,7 @@ from torch import Tensor
 
 from specdec.engine import sampler
 from specdec.engine.costs import Timing
-from specdec.engine.messages import PAGE_SIZE, SequenceState
+from specdec.engine.messages import SequenceState
 from specdec.engine.pages import PageAllocator, PageTable
 from specdec.engine.transfers import Transfers
 from specdec.models.batch import Segment
@@ -30,9 +30,12 @@ class Feed:
     num_tokens: int
     tree: DraftTree = field(default_factory=DraftTree)
     first_new_node: int = 0
+    favoured: Sequence[int | None] = ()  # after each path, by conditional verification
+    first_row: int = 0  # in the pass, once it has run
 
     def __post_init__(self) -> None:
         start, stop = self.table.length, self.table.length + self.num_tokens
+        self.start = start
         node_paths = [self.tree.path(node) for node in range(self.first_new_node, len(self.tree))]
         self.reaches_end = self.num_tokens > 0 and stop == len(self.sequence.token_ids)
         # Of the rows that need logits, which are the feed's last.
@@ -41,34 +44,42 @@ class Feed:
         self.positions = [*range(start, stop), *(stop - 1 + len(path) for path in node_paths)]
         self.num_keys = stop + len(self.tree)
 
+    @property
+    def token_rows(self) -> slice:
+        return slice(self.first_row, self.first_row + self.num_tokens)
+
 
 class ModelRunner:
-    def __init__(self, decoder: Decoder, transfers: Transfers, verifier_vocab_size: int) -> None:
+    def __init__(self, decoder: Decoder, pages: PageAllocator, transfers: Transfers, verifier_vocab_size: int) -> None:
         self.decoder = decoder
         self.kernels = decoder.kernels
         self.transfers = transfers
         self.max_rows = decoder.max_rows
         self.context_length = decoder.context_length
-        self.pages = PageAllocator(decoder.cache.spare_slot // PAGE_SIZE)
+        self.pages = pages
         self._verifier_vocab_size = verifier_vocab_size
         self._timings: list[Timing] = []
 
-    def logits(self, feeds: Sequence[Feed]) -> Tensor:
-        """Runs one pass, for which the pages must be reserved. The result has a row for each path."""
+    def forward(self, feeds: Sequence[Feed]) -> Tensor:
+        """Runs one pass, for which the pages must be reserved. The hidden states last until the next."""
         token_ids: list[int] = []
-        wanted: list[int] = []
         for feed in feeds:
+            feed.first_row = len(token_ids)
             token_ids += feed.token_ids
-            wanted += range(len(token_ids) - len(feed.paths), len(token_ids))
             feed.table.length += feed.num_tokens
         uploaded, vocab_size = self.transfers.upload(token_ids), self.decoder.architecture.vocab_size
         if vocab_size < self._verifier_vocab_size:
             uploaded = uploaded.clamp(max=vocab_size - 1)
         segments = [Segment(feed.table.slots[: feed.num_keys], feed.positions, feed.tree.parents) for feed in feeds]
-        hidden = self.decoder.forward(uploaded, segments)
+        return self.decoder.forward(uploaded, segments)
+
+    def logits(self, feeds: Sequence[Feed], hidden: Tensor) -> Tensor:
+        """A row for each path of these feeds."""
+        ends = [feed.first_row + len(feed.positions) for feed in feeds]
+        wanted = [row for feed, end in zip(feeds, ends, strict=True) for row in range(end - len(feed.paths), end)]
         if len(wanted) < len(hidden):
             hidden = hidden.index_select(0, self.transfers.upload(wanted))
-        return self.decoder.logits(hidden) if wanted else hidden.new_empty(0, vocab_size)
+        return self.decoder.logits(hidden)
 
     def rank(self, feeds: Sequence[Feed], logits: Tensor, count: int = 1) -> tuple[Tensor, Tensor]:
         """Each row's best tokens and their scores under its sequence's settings. Overwrites `logits`."""
@@ -78,6 +89,7 @@ class ModelRunner:
         for feed, rows in zip(feeds, logits.split([len(feed.paths) for feed in feeds]), strict=True):
             if feed.paths:
                 sampler.adjust(rows, feed.sequence, feed.paths, self.kernels, self.transfers)
+                sampler.favour(rows, feed.sequence, feed.favoured)
                 draws += sampler.draws(feed.sequence, feed.paths)
         return self.kernels.rank(logits, draws, min(count, logits.shape[1]))
 
@@ -87,9 +99,10 @@ class ModelRunner:
         Where reading them would stall the device, there is one stand-in for each path.
         """
         started = time.perf_counter()
-        logits = self.logits(feeds)
-        if not len(logits):
+        hidden = self.forward(feeds)
+        if not any(feed.paths for feed in feeds):
             return []
+        logits = self.logits(feeds, hidden)
         if self.kernels.is_asynchronous:
             return [[(stand_in, 1.0)] for stand_in in self.transfers.hold(self.rank(feeds, logits)[0].flatten())]
         token_ids, scores = self.rank(feeds, logits, count)
@@ -98,14 +111,16 @@ class ModelRunner:
         self.record_timing(feeds, started)
         return guesses
 
-    def keep_paths(self, paths: Sequence[tuple[PageTable, Sequence[int]]]) -> None:
-        """Commits the keys of a path of tree nodes for each table, and frees the pages beyond them."""
+    def commit(self, paths: Sequence[tuple[SequenceState, Sequence[int]]]) -> None:
+        """Keeps the keys of a path of tree nodes for each sequence, frees the rest, and shares its full pages."""
         moves = []
-        for table, nodes in paths:
+        for sequence, nodes in paths:
+            table = self.pages.table(sequence)
             slots = table.slots[table.length :]
             moves += [(slots[node], slots[depth]) for depth, node in enumerate(nodes) if node != depth]
             table.length += len(nodes)
-            table.reserve(table.length)
+            self.pages.reserve(table, table.length)
+            self.pages.publish(sequence)
         self.decoder.cache.move(moves)
 
     def record_timing(self, feeds: Sequence[Feed], started: float) -> None:

@@ -42,6 +42,19 @@ def adjust(logits: Tensor, sequence: SequenceState, paths: Paths, kernels: Kerne
                 row.index_fill_(0, barred, -math.inf)
 
 
+def favour(logits: Tensor, sequence: SequenceState, token_ids: Sequence[int | None]) -> None:
+    """Conditional verification: a row takes its token from the prompt if that is likely enough for the entropy."""
+    if not sequence.sampling.conditional:
+        return
+    alpha, beta = sequence.sampling.conditional
+    for row, token_id in zip(logits, token_ids, strict=True):
+        if token_id is not None:
+            probabilities, logit = row.double().softmax(0), row[token_id].clone()
+            threshold = torch.minimum(alpha * torch.special.entr(probabilities).sum() + beta, probabilities.max())
+            row.masked_fill_(probabilities[token_id] >= threshold, -math.inf)
+            row[token_id] = logit
+
+
 def _penalize(logits: Tensor, sequence: SequenceState, paths: Paths, transfers: Transfers) -> None:
     sampling, vocab_size = sequence.sampling, logits.shape[1]
 

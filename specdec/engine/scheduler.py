@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from specdec.config import Speculation
-from specdec.engine.messages import PAGE_SIZE, DraftRequest, Outcome, SequenceState, Step, pages_for
+from specdec.engine.messages import PAGE_SIZE, DraftRequest, SequenceState, Step, StepResult, pages_for
 
 
 @dataclass(eq=False)
@@ -14,6 +14,7 @@ class Sequence(SequenceState):
     draft_tokens: int | None = None
     num_computed_tokens: int = 0  # by the verifier
     num_drafter_tokens: int = 0  # that the drafter has been shown
+    num_cached_tokens: int | None = None  # of the prompt, when it was first admitted
 
     @property
     def num_pending_tokens(self) -> int:
@@ -25,7 +26,7 @@ class Sequence(SequenceState):
 
 
 class Scheduler:
-    """First come, first served. A running sequence counts as holding the pages for all its tokens.
+    """First come, first served. A running sequence counts as holding the pages for all its tokens, shared or not.
 
     When they outgrow the cache the newest steps back, so the oldest always moves and nobody starves.
     """
@@ -89,11 +90,16 @@ class Scheduler:
                 free_pages -= pages_for(length + nodes) - pages_for(length)
         return granted
 
-    def commit(self, step: Step, outcomes: dict[int, Outcome]) -> None:
+    def commit(self, step: Step, result: StepResult) -> None:
         for sequence_id, rows in step.rows.items():
             if sequence := self.running.get(sequence_id):
+                if (cached := result.num_cached_tokens.get(sequence_id)) is not None:
+                    # The drafter has most likely seen the same prefix.
+                    sequence.num_computed_tokens = sequence.num_drafter_tokens = cached
+                    if sequence.num_cached_tokens is None:
+                        sequence.num_cached_tokens = cached
                 sequence.num_computed_tokens += rows
-                if outcome := outcomes.get(sequence_id):
+                if outcome := result.outcomes.get(sequence_id):
                     sequence.token_ids += outcome.token_ids
                     sequence.num_computed_tokens = len(sequence.token_ids) - 1
 

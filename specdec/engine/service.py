@@ -1,6 +1,7 @@
 """Admits requests and streams their replies: the router without its protocols."""
 
 import asyncio
+import hashlib
 import itertools
 import secrets
 from collections.abc import AsyncGenerator, Iterable
@@ -72,6 +73,7 @@ class Service:
             model.tokenizer,
             stops=request.stop,
             continues_prompt=request.messages is None,
+            reports_origins=request.token_origins,
             model=model.config.name,
             fingerprint=model.loop.info.fingerprint,
         )
@@ -91,7 +93,8 @@ class Service:
 
 
 def _make_sequence(sequence_id: int, request: Request, model: ServedModel) -> Sequence:
-    info, speculation = model.loop.info, request.speculation or model.config.speculation
+    info, config, is_conditional = model.loop.info, model.config, request.verification == "conditional"
+    speculation = "retrieval" if is_conditional else request.speculation or config.speculation
     if speculation == "drafter" and not model.config.drafter:
         raise InvalidRequestError(f"speculation: {model.config.name} has no drafter")
     token_ids = _prompt_token_ids(request, model.tokenizer, info.context_length)
@@ -115,10 +118,22 @@ def _make_sequence(sequence_id: int, request: Request, model: ServedModel) -> Se
         min_tokens=request.min_tokens,
         stop_token_ids=end_token_ids.union(request.stop_token_ids),
         top_logprobs=min(request.top_logprobs, info.vocab_size) if request.logprobs else None,
+        conditional=(config.conditional_threshold.alpha, config.conditional_threshold.beta) if is_conditional else None,
     )
     max_length = min(len(token_ids) + (request.max_tokens or info.context_length), info.context_length)
-    draft_tokens = request.draft_tokens or model.config.draft_tokens
-    return Sequence(sequence_id, token_ids, len(token_ids), sampling, max_length, speculation, draft_tokens)
+    is_retrieval_alone = speculation == "retrieval" or (speculation == "auto" and not config.drafter)
+    choices = request.alignment_sampling, config.alignment_sampling, is_retrieval_alone
+    return Sequence(
+        sequence_id,
+        token_ids,
+        len(token_ids),
+        sampling,
+        max_length,
+        speculation,
+        request.draft_tokens or config.draft_tokens,
+        cache_key=hashlib.sha256(request.prompt_cache_key.encode()).digest() if config.prefix_cache else None,
+        aligns=speculation in ("auto", "retrieval") and next(choice for choice in choices if choice is not None),
+    )
 
 
 def _prompt_token_ids(request: Request, tokenizer: ModelTokenizer, context_length: int) -> list[int]:

@@ -35,6 +35,7 @@ class Decoder:
         self.kernels = kernels
         self.cache = cache
         self.max_rows = max_rows
+        self.max_sequences = max_sequences
         self.context_length = context_length
         self._rotation = architecture.rotation_table(context_length).to(kernels.device)
         self._passes: dict[int, Callable[[], None]] = {}
@@ -48,6 +49,11 @@ class Decoder:
         self._qkv = floats(first.qkv.weight.outputs)
         self._attended = floats(first.attention_out.weight.inputs)
         self._activated = floats(first.down.weight.inputs)
+
+    def with_weights(self, weights: Weights) -> "Decoder":
+        """Another decoder on the same KV cache."""
+        sizes = {"max_rows": self.max_rows, "max_sequences": self.max_sequences, "context_length": self.context_length}
+        return Decoder(self.architecture, weights, self.kernels, self.cache, **sizes)
 
     def forward(self, token_ids: Tensor, segments: Sequence[Segment]) -> Tensor:
         """Caches the rows' keys and values, and returns hidden states that last until the next call."""

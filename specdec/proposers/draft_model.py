@@ -1,159 +1,165 @@
-"""Drafts with a smaller model, growing each tree where its confidence says a row will pay."""
+"""Drafts with a cheaper model, growing each tree where its confidence says a row will pay.
+
+Retrieved tokens go into the same tree. The model runs them as further rows of its passes, so one pass
+can vouch for a whole copied phrase.
+"""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from specdec.engine.messages import DraftRequest, SequenceState
 from specdec.engine.pages import PageTable
 from specdec.engine.runner import Feed, ModelRunner
-from specdec.proposers.calibration import Calibration
+from specdec.proposers.caches import DraftCache
+from specdec.proposers.growth import Growth, Guess
+from specdec.proposers.retrieval import RetrievalProposer
 from specdec.proposers.tree import ROOT, DraftTree, Prices
 
 _CHILDREN = 4
 _CATCH_UP_PASSES = 8  # in one round, so that a long prompt does not stall the other streams
 _FIRST_CHOICE = "first choice"
 _FIRST_CHOICE_PRIOR = 0.7
+_SNUBBED = 0.25  # what is left of a retrieved token's chance when the model does not rank it
 
 
-@dataclass
-class _Growth:
-    """One sequence's tree. Kept until the next round, which shows what became of it."""
-
-    request: DraftRequest
-    sequence: SequenceState
+@dataclass(eq=False)
+class _Draft:
+    growth: Growth
     table: PageTable
-    stem: int  # the sequence's length when the tree was planted
-    max_depth: int
-    tree: DraftTree = field(default_factory=DraftTree)
-    kinds: list[list[Hashable]] = field(default_factory=list)  # of each node, for the calibration
-    expanded: list[int] = field(default_factory=list)  # nodes that were run, in the order of their slots
+
+    @property
+    def lag(self) -> int:
+        return self.growth.stem - self.table.length
 
     def leaves(self) -> list[int]:
-        """The nodes that may still get children."""
-        likeliest = self.tree.likeliest_first()[: self.request.max_nodes]
-        leaves = [
-            node for node in likeliest if node not in self.expanded and len(self.tree.path(node)) < self.max_depth
-        ]
-        return leaves[: self.request.max_nodes - 1 - len(self.expanded)]
+        """The nodes that the model may still run, parents first."""
+        growth = self.growth
+        leaves = [node for node in growth.likeliest() if node not in growth.expanded and growth.may_grow(node)]
+        return leaves[: growth.request.max_nodes - 1 - len(growth.expanded)]
 
 
 class DraftModelProposer:
-    def __init__(self, runner: ModelRunner) -> None:
-        self._runner = runner
-        self._calibration = Calibration()
-        self._last: dict[int, _Growth] = {}
+    def __init__(self, runner: ModelRunner, cache: DraftCache, retrieval: RetrievalProposer) -> None:
+        self.runner = runner
+        self._cache = cache
+        self._retrieval = retrieval
+        self._calibration = retrieval.calibration
+        self._last: dict[int, Growth] = {}
 
     def propose(
         self, requests: Sequence[DraftRequest], sequences: Mapping[int, SequenceState], prices: Prices
     ) -> dict[int, DraftTree]:
         planted = [self._plant(request, sequences[request.sequence_id]) for request in requests]
-        growths = self._grow_roots([growth for growth in planted if growth])
-        while leaves := self._leaves_worth_a_pass(growths, prices):
-            self._grow(leaves)
+        drafts = self._catch_up([draft for draft in planted if draft])
+        while passengers := self._plan_pass(drafts, prices):
+            self._run_pass(passengers)
 
         trees = {}
-        for growth, nodes in zip(growths, self._worth_verifying(growths, prices), strict=True):
-            self._last[growth.request.sequence_id] = growth
-            trees[growth.request.sequence_id] = tree = growth.tree.subtree(nodes)
-            self._runner.transfers.watch(growth.tree.token_ids, tree.token_ids)
+        for growth in (draft.growth for draft in drafts):
+            self._last[growth.sequence.id], trees[growth.sequence.id] = growth, growth.tree.subtree(growth.likeliest())
+            self.runner.transfers.watch(growth.tree.token_ids, trees[growth.sequence.id].token_ids)
         return trees
 
     def release(self, sequence_id: int) -> None:
         self._last.pop(sequence_id, None)
-        self._runner.pages.release(sequence_id)
+        self._cache.release(sequence_id)
+        self._retrieval.release(sequence_id)
 
-    def _plant(self, request: DraftRequest, sequence: SequenceState) -> _Growth | None:
+    def _plant(self, request: DraftRequest, sequence: SequenceState) -> _Draft | None:
         """None if the sequence is past the drafter's window, or its cache is full."""
-        if last := self._last.pop(request.sequence_id, None):
-            self._harvest(last)
-        stem, table = len(sequence.token_ids), self._runner.pages.table(request.sequence_id)
-        max_depth = min(request.max_depth, self._runner.context_length + 1 - stem)
-        if max_depth < 1 or not table.reserve(stem + request.max_nodes - 1):
-            self.release(request.sequence_id)
+        if last := self._last.pop(sequence.id, None):
+            # The newest token is always run again, for its logits.
+            right = last.teach(self._calibration)[: len(sequence.token_ids) - last.stem - 1]
+            self._cache.keep(sequence, [last.expanded.index(node) for node in right if node in last.expanded])
+        stem = len(sequence.token_ids)
+        max_depth = min(request.max_depth, self.runner.context_length + 1 - stem)
+        if max_depth < 1 or not (table := self._cache.table(sequence, stem + request.max_nodes - 1)):
+            self._cache.release(sequence.id)
             return None
-        return _Growth(request, sequence, table, stem, max_depth)
+        return _Draft(Growth(request, sequence, max_depth), table)
 
-    def _harvest(self, growth: _Growth) -> None:
-        """Learns from the tokens that followed a tree, and keeps the keys of the nodes that were right."""
-        tree, following = growth.tree, growth.sequence.token_ids[growth.stem :]
-        parent, path = ROOT, []
-        for token_id in following:
-            for node in range(len(tree)):
-                for kind in growth.kinds[node] if tree.parents[node] == parent else ():
-                    self._calibration.record(kind, tree.token_ids[node] == token_id)
-            child = tree.child(parent, token_id)
-            if child is None or child not in growth.expanded:
-                break
-            parent = child
-            path.append(growth.expanded.index(child))
-        # The newest token is always run again, for its logits.
-        self._runner.keep_paths([(growth.table, path[: len(following) - 1])])
-
-    def _grow_roots(self, growths: list[_Growth]) -> list[_Growth]:
-        """Runs the tokens that the drafter has not seen. Returns the growths that reached their end."""
-        waiting, rooted = sorted(growths, key=lambda growth: growth.stem - growth.table.length), []
+    def _catch_up(self, drafts: list[_Draft]) -> list[_Draft]:
+        """Runs unseen tokens until the rest fit one pass. Returns the drafts that got so far."""
+        drafts, max_rows = sorted(drafts, key=lambda draft: draft.lag), self.runner.max_rows
         for _ in range(_CATCH_UP_PASSES):
-            rows, feeds = self._runner.max_rows, []
-            for growth in waiting:
-                if count := min(rows, growth.stem - growth.table.length):
-                    feeds.append(Feed(growth.sequence, growth.table, count))
+            rows, feeds = max_rows, []
+            for draft in drafts:
+                if count := min(rows, draft.lag - 1):
+                    feeds.append(Feed(draft.growth.sequence, draft.table, count))
                     rows -= count
-            if not feeds:
-                break
-            done = [(growth, ROOT) for growth, feed in zip(waiting, feeds, strict=False) if feed.reaches_end]
-            self._run(feeds, done)
-            rooted += waiting[: len(done)]
-            waiting = waiting[len(done) :]
-        return rooted
+            if sum(draft.lag for draft in drafts) <= max_rows:
+                return drafts
+            if feeds:
+                self.runner.guess(feeds, 1)
+        return [draft for draft in drafts if draft.lag == 1]
 
-    def _leaves_worth_a_pass(self, growths: list[_Growth], prices: Prices) -> list[tuple[_Growth, int]]:
+    def _plan_pass(self, drafts: list[_Draft], prices: Prices) -> list[tuple[_Draft, list[int]]]:
+        """For each draft, the nodes to run next. Nothing once another pass would not pay."""
+        for growth in (draft.growth for draft in drafts):
+            if growth.request.retrieves and not growth.request.is_chain:
+                self._retrieval.extend(growth, prices.cheapest_row)
         acceptance = self._calibration.chance(_FIRST_CHOICE, _FIRST_CHOICE_PRIOR)
-        leaves = [(growth, node) for growth in growths for node in growth.leaves()]
-        owed = [(growth, node) for growth, node in leaves if len(growth.tree) < growth.request.min_nodes]
-        optional = [(growth, node) for growth, node in leaves if len(growth.tree) >= growth.request.min_nodes]
-
-        have = [probability for growth in growths for probability in growth.tree.probabilities]
-        hopes = [acceptance * growth.tree.probabilities[node] for growth, node in optional]
+        owed = [draft for draft in drafts if len(draft.growth.tree) < draft.growth.request.min_nodes]
+        leaves = [(draft, node) for draft in drafts for node in draft.leaves()]
+        have = [probability for draft in drafts for probability in draft.growth.tree.probabilities]
+        hopes = [acceptance * _uncovered(draft.growth.tree, node) for draft, node in leaves]
         count, gain = prices.best_deal(have + hopes)
-        bar = sorted(have + hopes, reverse=True)[count - 1] if count else math.inf
-        chosen = [leaf for leaf, hope in zip(optional, hopes, strict=True) if hope >= bar]
-        cost = (0 if owed else prices.drafter_pass) + len(chosen) * prices.drafter_row
-        pays = gain - prices.best_deal(have)[1] > cost
-        return (owed + chosen if pays else owed)[: self._runner.max_rows]
 
-    def _grow(self, leaves: list[tuple[_Growth, int]]) -> None:
-        by_sequence: dict[int, list[tuple[_Growth, int]]] = {}
-        for growth, node in leaves:
-            growth.expanded.append(node)
-            by_sequence.setdefault(growth.request.sequence_id, []).append((growth, node))
-        feeds = []
-        for group in by_sequence.values():
-            growth = group[0][0]
-            tree = growth.tree.subtree(growth.expanded)
-            feeds.append(Feed(growth.sequence, growth.table, 0, tree, first_new_node=len(tree) - len(group)))
-        self._run(feeds, [leaf for group in by_sequence.values() for leaf in group])
+        # A retrieved node is worth a row for the verdict on its children, even if it can hope for no more.
+        bar = max(sorted(have + hopes, reverse=True)[count - 1] if count else math.inf, prices.drafter_row)
+        chosen = [(d, node) for d, node in leaves if d in owed or acceptance * d.growth.tree.probabilities[node] >= bar]
+        lag = sum(draft.lag for draft in drafts)
+        cost = (0 if lag or owed else prices.drafter_pass) + len(chosen) * prices.drafter_row
+        if not lag and gain - prices.best_deal(have)[1] <= cost:
+            chosen = [(draft, node) for draft, node in chosen if draft in owed]
+        chosen = chosen[: self.runner.max_rows - lag]
+        passengers = [(draft, [node for owner, node in chosen if owner is draft]) for draft in drafts]
+        return [(draft, nodes) for draft, nodes in passengers if nodes or draft.lag]
 
-    def _run(self, feeds: list[Feed], parents: list[tuple[_Growth, int]]) -> None:
-        """One pass, whose sampled rows give these parents their children."""
-        candidates = self._runner.guess(feeds, _CHILDREN)
-        acceptance = self._calibration.chance(_FIRST_CHOICE, _FIRST_CHOICE_PRIOR)
-        for (growth, parent), guesses in zip(parents, candidates, strict=True):
-            is_greedy = growth.sequence.sampling.temperature == 0
-            for rank, (token_id, confidence) in enumerate(guesses[:1] if growth.request.is_chain else guesses):
-                kind = (is_greedy, rank == 0, int(10 * confidence))
-                growth.tree.add(token_id, parent, self._calibration.chance(kind, acceptance * confidence))
-                growth.kinds.append([kind, _FIRST_CHOICE] if rank == 0 else [kind])
+    def _run_pass(self, passengers: list[tuple[_Draft, list[int]]]) -> None:
+        feeds, parents = [], []
+        for draft, nodes in passengers:
+            growth, first_new_node = draft.growth, len(draft.growth.expanded)
+            growth.expanded += nodes
+            parents += [(growth, node) for node in ([ROOT, *nodes] if draft.lag else nodes)]
+            feeds.append(
+                Feed(growth.sequence, draft.table, draft.lag, growth.tree.subtree(growth.expanded), first_new_node)
+            )
+        for (growth, parent), ranked in zip(parents, self.runner.guess(feeds, _CHILDREN), strict=True):
+            retrieves = growth.request.retrieves and not growth.request.is_chain
+            growth.offer(
+                parent, self._weigh(growth, ranked, self._retrieval.look_up(growth, parent) if retrieves else [])
+            )
 
-    @staticmethod
-    def _worth_verifying(growths: list[_Growth], prices: Prices) -> list[list[int]]:
-        """For each tree, its likeliest nodes: those that pay, and at least those that were asked for."""
-        orders = [growth.tree.likeliest_first()[: growth.request.max_nodes] for growth in growths]
-        pool = [
-            (growths[index].tree.probabilities[node], index) for index, order in enumerate(orders) for node in order
-        ]
-        count, _ = prices.best_deal([probability for probability, _ in pool])
-        owners = [index for _, index in sorted(pool, reverse=True)[:count]]
-        return [
-            order[: max(owners.count(index), growths[index].request.min_nodes)] for index, order in enumerate(orders)
-        ]
+    def _weigh(self, growth: Growth, ranked: list[tuple[int, float]], retrieved: list[Guess]) -> list[Guess]:
+        """The model's tokens and the retrieved ones, each judged in the light of the other source."""
+        chance, is_greedy = self._calibration.chance, growth.sequence.sampling.temperature == 0
+        if ranked and ranked[0][0] < 0:  # still on the device, so there is nothing to compare
+            return [Guess(ranked[0][0], "drafter", chance(_FIRST_CHOICE, _FIRST_CHOICE_PRIOR), (_FIRST_CHOICE,))]
+        unranked, guesses = {guess.token_id: guess for guess in retrieved}, []
+        rival = max((guess.chance for guess in retrieved), default=0)
+        for rank, (token_id, confidence) in enumerate(ranked):
+            kind = (is_greedy, rank == 0, int(10 * confidence))
+            alone = chance(kind, 0.9 * confidence if rank == 0 else 0.7 * confidence)
+            kinds = (kind, _FIRST_CHOICE) if rank == 0 else (kind,)
+            if found := unranked.pop(token_id, None):
+                joint = (*kind[:2], int(4 * confidence), "agreed", int(4 * found.chance))
+                prior = 1 - (1 - alone) * (1 - found.chance)
+                guesses.append(Guess(token_id, found.source, chance(joint, prior), (joint, *kinds, *found.kinds)))
+            elif retrieved:
+                joint = (*kind[:2], int(4 * confidence), "contested", int(4 * rival))
+                guesses.append(Guess(token_id, "drafter", chance(joint, alone * (1 - rival / 2)), (joint, *kinds)))
+            else:
+                guesses.append(Guess(token_id, "drafter", alone, kinds))
+        for found in unranked.values():
+            snubbed = (is_greedy, "snubbed", int(4 * found.chance))
+            guesses.append(
+                found._replace(chance=chance(snubbed, _SNUBBED * found.chance), kinds=(snubbed, *found.kinds))
+            )
+        return guesses
+
+
+def _uncovered(tree: DraftTree, node: int) -> float:
+    """The probability that decoding gets to this node and finds no child."""
+    return max(0, tree.probabilities[node] - sum(tree.probabilities[child] for child in tree.children(node)))

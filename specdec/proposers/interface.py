@@ -11,7 +11,7 @@ class Proposer(Protocol):
     def propose(
         self, requests: Sequence[DraftRequest], sequences: Mapping[int, SequenceState], prices: Prices
     ) -> dict[int, DraftTree]:
-        """Trees by sequence id, each within its request's bounds. A sequence may go without."""
+        """Trees by sequence id, likeliest nodes first, each within its request's bounds. A sequence may go without."""
 
     def release(self, sequence_id: int) -> None:
         """Forgets a sequence, which it may never have seen."""

@@ -1,11 +1,14 @@
 """Draft trees, and the choice of which nodes are worth verifying."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
 ROOT = -1  # the sequence's last token
+
+Source = Literal["verifier", "drafter", "retrieval", "alignment"]
 
 
 @dataclass
@@ -15,25 +18,32 @@ class DraftTree:
     token_ids: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
     probabilities: list[float] = field(default_factory=list)  # that the whole path to the node is accepted
+    sources: list[Source] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.parents)
 
-    def add(self, token_id: int, parent: int, chance: float) -> None:
-        """Adds a node that is accepted with `chance` once its parent is."""
-        self.token_ids.append(token_id)
-        self.parents.append(parent)
-        self.probabilities.append(chance * (1 if parent == ROOT else self.probabilities[parent]))
+    def probability(self, node: int) -> float:
+        return 1 if node == ROOT else self.probabilities[node]
 
     def path(self, node: int) -> list[int]:
         """The tokens from the root's child down to `node`."""
         return [] if node == ROOT else [*self.path(self.parents[node]), self.token_ids[node]]
 
-    def child(self, parent: int, token_id: int) -> int | None:
-        for node in range(parent + 1, len(self)):
-            if self.parents[node] == parent and self.token_ids[node] == token_id:
-                return node
-        return None
+    def children(self, parent: int) -> list[int]:
+        return [node for node in range(parent + 1, len(self)) if self.parents[node] == parent]
+
+    def accepted_nodes(self, chosen: Sequence[int]) -> list[int]:
+        """Decodes as usual: while the token just chosen is a child in the tree, its row is already there.
+
+        `chosen` holds the token that follows the root, then each node. Siblings may be twins, if one was
+        drafted on a device, unseen; the longer way wins.
+        """
+        ways: dict[int, list[int]] = {ROOT: []}
+        for node, (parent, token_id) in enumerate(zip(self.parents, self.token_ids, strict=True)):
+            if parent in ways and token_id == chosen[parent + 1]:
+                ways[node] = [*ways[parent], node]
+        return max(ways.values(), key=len)
 
     def likeliest_first(self) -> list[int]:
         """The nodes in an order that still has parents before their children."""
@@ -45,6 +55,7 @@ class DraftTree:
             [self.token_ids[node] for node in nodes],
             [renumbered[self.parents[node]] for node in nodes],
             [self.probabilities[node] for node in nodes],
+            [self.sources[node] for node in nodes],
         )
 
 
@@ -53,11 +64,23 @@ class Prices:
     """What drafting costs, in the tokens that the same time would otherwise have produced."""
 
     verifier_rows: Sequence[float]  # the total for 0, 1, 2... draft rows in this round
-    drafter_pass: float
-    drafter_row: float
+    drafter_pass: float = 0
+    drafter_row: float = 0
+
+    @property
+    def cheapest_row(self) -> float:
+        """No less likely node can pay."""
+        return min((price / rows for rows, price in enumerate(self.verifier_rows) if rows), default=1)
 
     def best_deal(self, probabilities: Sequence[float]) -> tuple[int, float]:
         """How many of these nodes to verify, likeliest first, and the tokens that they gain net."""
         likeliest = sorted(probabilities, reverse=True)[: len(self.verifier_rows) - 1]
         gains = np.cumsum([0, *likeliest]) - self.verifier_rows[: len(likeliest) + 1]
         return int(gains.argmax()), float(gains.max())
+
+    def trim(self, trees: Mapping[int, DraftTree], min_nodes: Mapping[int, int]) -> dict[int, DraftTree]:
+        """Of trees that list their likeliest nodes first, the nodes that pay and those that were asked for."""
+        pool = sorted(((p, key) for key, tree in trees.items() for p in tree.probabilities), reverse=True)
+        owners = [key for _, key in pool[: self.best_deal([probability for probability, _ in pool])[0]]]
+        sizes = {key: max(owners.count(key), min(min_nodes[key], len(tree))) for key, tree in trees.items()}
+        return {key: trees[key].subtree(range(size)) for key, size in sizes.items()}
