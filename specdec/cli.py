@@ -112,10 +112,12 @@ def bench(
     url: Annotated[list[str] | None, Option(help="An OpenAI-compatible server, as URL or 'URL?field=value'.")] = None,
     config: Annotated[list[str] | None, Option(help="Run in process, as FILE or 'FILE?field=value'.")] = None,
     prompts: Annotated[Path | None, Option(help="A Spec-Bench file; by default a small built-in set.")] = None,
+    category: Annotated[list[str] | None, Option(help="Only these categories.")] = None,
     per_category: Annotated[int | None, Option(min=1, help="How many prompts of each category.")] = None,
     concurrency: Annotated[list[int] | None, Option(min=1, help="Requests at once; by default 1.")] = None,
     max_tokens: Annotated[int, Option(min=2, help="The longest reply.")] = 128,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0,
+    warm: Annotated[bool, Option(help="Cache the prompts first, to measure decoding alone.")] = False,
     api_key: Annotated[str | None, Option(help="Sent to every --url.")] = None,
     output: Annotated[Path | None, Option(help="Also write the results here, as JSON Lines.")] = None,
 ) -> None:
@@ -123,7 +125,7 @@ def bench(
     from specdec.bench import compare, report, sides
     from specdec.bench.prompts import BUILT_IN, by_category, read_prompts
 
-    groups = by_category(read_prompts(prompts or BUILT_IN), per_category)
+    groups = by_category(read_prompts(prompts or BUILT_IN), per_category, category)
     if not url and not config:
         config = [f"{DEFAULT_CONFIG}?speculation={mode}&name={mode}" for mode in ("off", "auto")]
     fields = {"max_tokens": max_tokens, "temperature": temperature, "seed": 0}
@@ -131,7 +133,7 @@ def bench(
         file = resources.enter_context(output.open("w", encoding="utf-8")) if output else None
         opened = sides.open_sides(url or [], config or [], api_key, resources)
         for streams in concurrency or [1]:
-            report.print_table(summaries := list(compare.compare(opened, groups, streams, fields)))
+            report.print_table(summaries := list(compare.compare(opened, groups, streams, fields, warm=warm)))
             if file:
                 file.writelines(f"{json.dumps(asdict(summary))}\n" for summary in summaries)
 

@@ -32,18 +32,23 @@ class Summary:
     decode_tokens_per_second: float | None  # of one stream, after its first token
     total_tokens_per_second: float  # of all streams, prefill included
     tokens_per_pass: float | None
+    acceptance: float | None  # of the drafted tokens
     same_text: int  # replies equal to the first side's
 
 
 def compare(
-    sides: list[Side], groups: dict[str, list[Prompt]], concurrency: int, fields: dict[str, Any]
+    sides: list[Side], groups: dict[str, list[Prompt]], concurrency: int, fields: dict[str, Any], *, warm: bool = False
 ) -> Iterator[Summary]:
+    """With `warm`, every side finds its prompts in the prefix cache, so that decoding is measured alone."""
+    fields = fields | {"prompt_cache_key": "warm"} if warm else fields
     for side in sides:
         side.measure("Say hello.", fields | {"max_tokens": 8})
     batches = [(category, batch) for category, prompts in groups.items() for batch in _batches(prompts, concurrency)]
     waves: list[list[Wave]] = [[] for _ in sides]
     with ThreadPoolExecutor(concurrency) as pool:
         for turn, (category, texts) in enumerate(LoggedProgress(batches, desc=f"{concurrency} at once", unit="waves")):
+            for side in sides if warm else ():
+                list(pool.map(partial(side.measure, fields=fields | {"max_tokens": 1}), texts))
             for index in ((turn + offset) % len(sides) for offset in range(len(sides))):
                 started = time.perf_counter()
                 measurements = list(pool.map(partial(sides[index].measure, fields=fields), texts))
@@ -57,7 +62,10 @@ def compare(
 def summarize(concurrency: int, category: str, side: str, waves: list[Wave], baseline: list[Wave]) -> Summary:
     replies, expected = ([reply for wave in run for reply in wave.measurements] for run in (waves, baseline))
     tokens, decode_seconds = sum(r.num_tokens for r in replies), sum(r.decode_seconds for r in replies)
-    passes = sum(reply.verifier_passes or 0 for reply in replies)
+    passes, drafted, accepted = (
+        sum(reply.statistics.get(name, 0) for reply in replies)
+        for name in ("verifier_passes", "drafted_tokens", "accepted_tokens")
+    )
     return Summary(
         concurrency=concurrency,
         category=category,
@@ -67,6 +75,7 @@ def summarize(concurrency: int, category: str, side: str, waves: list[Wave], bas
         decode_tokens_per_second=(tokens - len(replies)) / decode_seconds if decode_seconds else None,
         total_tokens_per_second=tokens / sum(wave.seconds for wave in waves),
         tokens_per_pass=tokens / passes if passes else None,
+        acceptance=accepted / drafted if drafted else None,
         same_text=sum(reply.text == other.text for reply, other in zip(replies, expected, strict=True)),
     )
 

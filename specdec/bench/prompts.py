@@ -18,13 +18,15 @@ class Prompt:
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """The first turn of each question."""
+    """The first turn of each question. HumanEval's problems may stand among them."""
     prompts = []
     with path.open("rb") as file:
         for number, question in read_objects(file):
             match question:
                 case {"category": str(category), "turns": [str(text), *_]}:
                     prompts.append(Prompt("conversation" if category in _CONVERSATION else category, text))
+                case {"entry_point": _, "prompt": str(code)}:
+                    prompts.append(Prompt("code", f"Complete this function:\n```python\n{code}```"))
                 case InvalidRequestError():
                     raise InvalidRequestError(f"{path}, line {number}: {question}")
                 case _:
@@ -34,12 +36,16 @@ def read_prompts(path: Path) -> list[Prompt]:
     return prompts
 
 
-def by_category(prompts: list[Prompt], count: int | None) -> dict[str, list[Prompt]]:
+def by_category(
+    prompts: list[Prompt], count: int | None, categories: list[str] | None = None
+) -> dict[str, list[Prompt]]:
     """Up to `count` prompts of each category, evenly spread over it."""
     groups: dict[str, list[Prompt]] = {}
     for prompt in prompts:
         groups.setdefault(prompt.category, []).append(prompt)
-    return {category: _spread(group, min(count or len(group), len(group))) for category, group in groups.items()}
+    if unknown := set(categories or ()) - groups.keys():
+        raise InvalidRequestError(f"the prompts have no category {min(unknown)!r}, only {', '.join(groups)}")
+    return {name: _spread(groups[name], min(count or len(prompts), len(groups[name]))) for name in categories or groups}
 
 
 def _spread(group: list[Prompt], count: int) -> list[Prompt]:

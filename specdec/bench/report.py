@@ -6,20 +6,42 @@ from rich.text import Text
 
 from specdec.bench.compare import Summary
 
-_FIGURES = ("first\ntoken s", "decode\ntok/s", "decode\nratio", "total\ntok/s", "tokens\n/pass", "same\ntext")
+_FIGURES = (
+    "first\ntoken s",
+    "decode\ntok/s",
+    "decode\nratio",
+    "total\ntok/s",
+    "tokens\n/pass",
+    "drafts\nright",
+    "same\ntext",
+)
 
 
 def print_table(summaries: list[Summary]) -> None:
     """Ratios and sameness are against the first side."""
     figures = [Column(header, justify="right") for header in _FIGURES]
     title = f"{summaries[0].concurrency} at once"
-    table = Table(Column("category", no_wrap=True), Column("side", overflow="fold"), *figures, title=title, box=None)
+    table = Table(
+        Column("category", no_wrap=True),
+        Column("side", overflow="fold"),
+        *figures,
+        title=title,
+        box=None,
+        padding=(0, 1, 0, 0),
+    )
     baselines: dict[str, float | None] = {}
     for row in summaries:
         speed = row.decode_tokens_per_second
         baseline = baselines.setdefault(row.category, speed)
         ratio = speed / baseline if speed and baseline else None
-        numbers = (row.first_token_seconds, speed, ratio, row.total_tokens_per_second, row.tokens_per_pass)
+        numbers = (
+            row.first_token_seconds,
+            speed,
+            ratio,
+            row.total_tokens_per_second,
+            row.tokens_per_pass,
+            row.acceptance,
+        )
         cells = ["-" if number is None else f"{number:.2f}" for number in numbers]
         table.add_row(Text(row.category), Text(row.side), *cells, f"{row.same_text}/{row.requests}")
     Console().print(table)

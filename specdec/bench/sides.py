@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
@@ -21,14 +21,14 @@ class Piece(NamedTuple):
 
     text: str
     num_tokens: int | None = None
-    verifier_passes: int | None = None
+    statistics: dict[str, Any] | None = None  # the reply's `specdec`
 
 
 @dataclass(frozen=True)
 class Measurement:
     text: str
     num_tokens: int
-    verifier_passes: int | None
+    statistics: dict[str, Any]
     first_token_seconds: float
     decode_seconds: float
 
@@ -54,7 +54,7 @@ class Side:
         # Some servers send an empty chunk before they have a token.
         first = next((seconds for seconds, piece in timed if piece.text), timed[-1][0])
         text = "".join(piece.text for _, piece in timed)
-        return Measurement(text, totals.num_tokens, totals.verifier_passes, first, timed[-1][0] - first)
+        return Measurement(text, totals.num_tokens, totals.statistics or {}, first, timed[-1][0] - first)
 
 
 def open_sides(urls: list[str], configs: list[str], api_key: str | None, resources: ExitStack) -> list[Side]:
@@ -96,7 +96,7 @@ def _literal(text: str) -> Any:
 def _stream_engine(engine: "specdec.Engine", request: dict[str, Any]) -> Iterator[Piece]:
     for chunk in engine.stream(**request):
         if chunk.usage and chunk.specdec:
-            yield Piece(chunk.text, chunk.usage.completion_tokens, chunk.specdec.verifier_passes)
+            yield Piece(chunk.text, chunk.usage.completion_tokens, asdict(chunk.specdec))
         else:
             yield Piece(chunk.text)
 
@@ -127,5 +127,4 @@ def _piece(chunk: dict[str, Any], base: str) -> Piece:
     if "error" in chunk:
         raise SpecdecError(f"{base} failed in mid-stream: {chunk['error']}")
     text = "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
-    usage, statistics = chunk.get("usage") or {}, chunk.get("specdec") or {}
-    return Piece(text, usage.get("completion_tokens"), statistics.get("verifier_passes"))
+    return Piece(text, (chunk.get("usage") or {}).get("completion_tokens"), chunk.get("specdec"))

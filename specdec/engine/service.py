@@ -122,7 +122,8 @@ def _make_sequence(sequence_id: int, request: Request, model: ServedModel) -> Se
     )
     max_length = min(len(token_ids) + (request.max_tokens or info.context_length), info.context_length)
     is_retrieval_alone = speculation == "retrieval" or (speculation == "auto" and not config.drafter)
-    choices = request.alignment_sampling, config.alignment_sampling, is_retrieval_alone
+    by_default = config.alignment_sampling if speculation in ("auto", "retrieval") else False
+    choices = request.alignment_sampling, by_default, is_retrieval_alone
     return Sequence(
         sequence_id,
         token_ids,
@@ -132,7 +133,7 @@ def _make_sequence(sequence_id: int, request: Request, model: ServedModel) -> Se
         speculation,
         request.draft_tokens or config.draft_tokens,
         cache_key=hashlib.sha256(request.prompt_cache_key.encode()).digest() if config.prefix_cache else None,
-        aligns=speculation in ("auto", "retrieval") and next(choice for choice in choices if choice is not None),
+        aligns=next(choice for choice in choices if choice is not None),
     )
 
 
