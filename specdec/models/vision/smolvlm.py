@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from num2words import num2words
 from torch import Tensor
+from transformers.image_utils import SizeDict
 from transformers.models.smolvlm import processing_smolvlm as wording
 
 from specdec.models.vision.adapter import RESIZE_ONLY, Adapter
@@ -36,7 +37,7 @@ class SmolVlm(Adapter):
 
     def resize_frame(self, frame: Tensor, num_frames: int) -> np.ndarray:
         own = self.processor.video_processor
-        return own.resize(frame[None], own.size, own.resample)[0].contiguous().numpy()
+        return own.resize(frame[None], SizeDict(**dict(own.size)), own.resample)[0].contiguous().numpy()
 
     def frame_grid(self, resized: np.ndarray) -> tuple[int, int]:
         return self._grid

@@ -1,0 +1,225 @@
+"""Prompts, pixels, positions and embeddings, against transformers."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from specdec.errors import ConfigError, InvalidRequestError
+from specdec.kernels.cpu.backend import CpuKernels
+from specdec.models.architecture import read_architecture
+from specdec.models.checkpoint import Checkpoint
+from specdec.models.tokenizer import ModelTokenizer
+from specdec.models.vision import layers
+from specdec.models.vision.families import load_adapter
+from specdec.models.vision.prompt import PromptBuilder, piece_shape
+from specdec.models.vision.tensors import text_tensors
+from specdec.models.vision.tower import load_tower
+from specdec.models.weights import load_weights
+from specdec.precision import Precision
+from tests.checkpoints import END_TOKEN_ID
+from tests.video import oracle
+from tests.video.checkpoints import FAMILIES, MEDIA_TOKENS, save_video_checkpoint
+from tests.video.clips import make_clip, make_image
+from tests.video.reading import read_clip, read_image
+
+SCENES = {
+    "text": [],
+    "clip": [("video", {"frames": 23, "fps": 3})],
+    "one frame": [("video", {"frames": 1, "width": 33, "height": 17})],
+    "two clips": [("video", {"frames": 12}), ("video", {"frames": 30, "seed": 1, "width": 40, "height": 90})],
+    "image": [("image", {})],
+    "large image": [("image", {"width": 301, "height": 280})],
+    "flat image": [("image", {"width": 90, "height": 3})],
+    "two images": [("image", {"width": 31, "height": 139}), ("image", {"seed": 1})],
+    "clip and image": [("video", {}), ("image", {})],
+}
+
+
+def chat(*parts):
+    content = [{"type": part} if part in ("image", "video") else {"type": "text", "text": part} for part in parts]
+    return [{"role": "user", "content": content}]
+
+
+def build(folder, messages, media):
+    return PromptBuilder(folder, ModelTokenizer(folder)).build(messages, media)
+
+
+def tower_of(folder, precision=Precision.FP32, threads=1):
+    return load_tower(folder, Checkpoint(folder), CpuKernels(threads), precision)
+
+
+def read_scene(adapter, scene):
+    """Our media and transformers' raw inputs."""
+    ours, raw = [], []
+    for kind, settings in SCENES[scene]:
+        if kind == "video":
+            ours.append(read_clip(adapter, data := make_clip(**settings), max_frames=5))
+            raw.append(oracle.raw_clip(data, ours[-1].timestamps))
+        else:
+            ours.append(read_image(adapter, data := make_image(**settings)))
+            raw.append(oracle.raw_image(data))
+    return ours, raw
+
+
+@pytest.mark.parametrize("scene", SCENES)
+def test_prompt_positions_and_embeddings_match_transformers(video_model, adapter_of, family, scene):
+    folder, (media, raw) = video_model(family), read_scene(adapter_of(family), scene)
+    messages = chat("Look: ", *(kind for kind, _ in SCENES[scene]), "What is 1 < 2?")
+    prompt = build(folder, messages, media)
+    assert prompt.token_ids == oracle.processor_inputs(folder, messages, raw)["input_ids"][0].tolist()
+    if (family, scene) == ("smolvlm", "clip and image"):
+        return  # transformers' model gets the pixels of only one of them
+
+    expected, tower = oracle.model_outputs(folder, messages, raw), tower_of(folder)
+    np.testing.assert_array_equal(prompt.positions, expected.positions)
+    embeddings = oracle.load_model(folder).get_input_embeddings().weight.detach()[prompt.token_ids]
+    for start, piece in prompt.pieces:
+        embeddings[start : start + piece.num_tokens] = tower.encode(piece)
+    torch.testing.assert_close(embeddings, expected.embeddings, atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("scene", ["clip", "large image"])
+def test_pixels_equal_the_processors(video_model, adapter_of, family, scene):
+    adapter = adapter_of(family)
+    [media], raw = read_scene(adapter, scene)
+    inputs = oracle.processor_inputs(video_model(family), chat(SCENES[scene][0][0]), raw)
+    pixels = torch.cat([adapter.normalize(piece, "cpu") for piece in media.pieces])
+    if family == "qwen2_5_vl":
+        pixels = adapter.processor.video_processor.patchify(pixels[None], 8, 2, 2)[0]
+    assert torch.equal(pixels.flatten(), inputs.get("pixel_values_videos", inputs.get("pixel_values")).flatten())
+
+
+def test_qwen_times_follow_a_variable_frame_rate(video_model, adapter_of):
+    media = read_clip(adapter_of("qwen2_5_vl"), make_clip(8, times=[0, 0.25, 0.5, 0.75, 1, 1.25, 20, 20.25]))
+    prompt = build(video_model("qwen2_5_vl"), chat("video"), [media])
+    times = prompt.positions[0, [start for start, _ in prompt.pieces]]
+    assert (times - times[0]).tolist() == [0, 1, 2, 40]
+
+
+def test_rotation_rows_match_transformers_and_the_table(video_model):
+    folder = video_model("qwen2_5_vl")
+    architecture, positions = read_architecture(folder), np.random.default_rng(0).integers(0, 2000, (3, 50))
+    cos, sin = oracle.load_model(folder).get_decoder().rotary_emb(torch.zeros(1), torch.tensor(positions)[:, None])
+    rows = architecture.rotation_rows(positions)
+    assert rows.is_contiguous()
+    torch.testing.assert_close(rows, torch.cat([cos[0, :, :8], sin[0, :, :8]], 1))
+    assert torch.equal(
+        architecture.rotation_rows(positions[[0, 0, 0]]), architecture.rotation_table(2000)[positions[0]]
+    )
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_text_stays_text(tmp_path, family, special):
+    folder = save_video_checkpoint(tmp_path, family, special=special)
+    tokenizer, adapter = ModelTokenizer(folder), load_adapter(folder)
+    builder, media = PromptBuilder(folder, tokenizer), [read_clip(adapter, make_clip(2))]
+    spellings = [*MEDIA_TOKENS[family], "<video>", "<|end|>", "<|start|>"]
+    text = "".join(spellings) + r"{0} {frame_count} {{ 1 }} \1"
+    halves = [half for spelling in spellings for half in (spelling[:3], spelling[3:])]
+
+    def added_ids(prompt):
+        return [token_id for token_id in prompt.token_ids if token_id < 2 or token_id >= 258]
+
+    plain = builder.build(chat("video", "?"), media)
+    for parts in ([text], halves):
+        prompt = builder.build(chat("video", *parts), media)
+        assert added_ids(prompt) == added_ids(plain)
+        assert "".join(parts) in tokenizer.backend.decode(prompt.token_ids, skip_special_tokens=False)
+
+
+def test_media_that_the_template_drops_are_refused(tmp_path, video_model, adapter_of):
+    folder = shutil.copytree(video_model("llava_onevision"), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].role }}")
+    with pytest.raises(InvalidRequestError, match=r"1 images and 0 videos, but .* places 0 and 0"):
+        build(str(folder), chat("image"), [read_image(adapter_of("llava_onevision"), make_image())])
+
+
+def test_older_layouts_of_the_template_and_end_tokens_load(tmp_path, video_model, family):
+    folder = shutil.copytree(video_model(family), tmp_path / "model")
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "old {{ messages[0].role }}"}))
+    (folder / "chat_template.jinja").unlink()
+    (folder / "generation_config.json").unlink()
+    tokenizer = ModelTokenizer(str(folder))
+    assert tokenizer.backend.decode(tokenizer.encode_chat(chat("hi"))) == "old user"
+    assert tokenizer.end_token_ids == {END_TOKEN_ID}
+
+
+PUBLISHED_NAMES = {
+    "smolvlm": {},
+    "llava_onevision": {
+        r"^model\.language_model": "language_model.model",
+        "^lm_head": "language_model.lm_head",
+        r"^model\.vision_tower": "vision_tower.vision_model",
+        r"^model\.": "",
+    },
+    "qwen2_5_vl": {r"^model\.language_model": "model", r"^model\.visual": "visual"},
+}
+
+
+@pytest.mark.parametrize("is_published", [True, False])
+def test_tensors_load_under_published_and_current_names(tmp_path, video_model, adapter_of, family, is_published):
+    model, folder = oracle.load_model(video_model(family)), str(shutil.copytree(video_model(family), tmp_path / "m"))
+    tensors = model.state_dict()
+    for pattern, new in PUBLISHED_NAMES[family].items() if is_published else ():
+        tensors = {re.sub(pattern, new, name): tensor for name, tensor in tensors.items()}
+    save_file(tensors, f"{folder}/model.safetensors")
+
+    architecture = read_architecture(folder)
+    assert architecture.vision_family == family
+    expected = {f"model.{name}": tensor for name, tensor in model.get_decoder().state_dict().items()}
+    expected["lm_head.weight"] = model.lm_head.weight
+    for source in (text_tensors(Checkpoint(path), architecture) for path in (folder, video_model(family))):
+        assert source.names() == expected.keys()
+        assert all(torch.equal(source.read(name, *tensor.shape), tensor) for name, tensor in expected.items())
+        assert len(load_weights(source, architecture, CpuKernels(1), Precision.FP32).layers) == 2
+    piece = read_clip(adapter_of(family), make_clip(1)).pieces[0]
+    assert torch.equal(tower_of(folder).encode(piece), tower_of(video_model(family)).encode(piece))
+
+
+def test_a_missing_tower_tensor_is_named(tmp_path, video_model):
+    path = Path(shutil.copytree(video_model("smolvlm"), tmp_path / "model")) / "model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in load_file(path).items() if "connector" not in name}, path)
+    with pytest.raises(ConfigError, match=r"connector\.modality_projection\.proj\.weight is missing"):
+        tower_of(str(path.parent))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.05), ("w8a8", 0.1)])
+def test_a_large_piece_is_accurate_whatever_the_threads(tmp_path, monkeypatch, precision, tolerance):
+    """Large enough for attention and activations to be spread."""
+    folder = save_video_checkpoint(tmp_path, "qwen2_5_vl", vision_config={"intermediate_size": 1001})
+    data = make_image(width=150, height=150)
+    [piece] = read_image(load_adapter(folder), data).pieces
+    results, threads_before = [], torch.get_num_threads()
+    for threads in (1, 3):
+        monkeypatch.setattr(layers, "default_threads", lambda threads=threads: threads)
+        layers._pool.cache_clear()
+        torch.set_num_threads(threads)
+        results.append(tower_of(folder, Precision(precision), threads).encode(piece))
+        assert torch.get_num_threads() == threads
+    torch.set_num_threads(threads_before)
+    layers._pool.cache_clear()
+    assert torch.equal(*results)
+    [(start, _)] = build(folder, chat("image"), [read_image(load_adapter(folder), data)]).pieces
+    expected = oracle.model_outputs(folder, chat("image"), [oracle.raw_image(data)]).embeddings[start:][
+        : len(results[0])
+    ]
+    assert (results[0] - expected).norm() < tolerance * expected.norm()
+
+
+def test_products_grow_with_the_piece(video_model, adapter_of):
+    tower, adapter = tower_of(video_model("qwen2_5_vl")), adapter_of("qwen2_5_vl")
+    small, large = (read_image(adapter, make_image(width=side, height=side)).pieces[0] for side in (64, 128))
+    assert 4 < tower.products(large) / tower.products(small) < 16
+
+
+def test_piece_shapes_tell_which_models_can_share_pieces(tmp_path, video_model, family):
+    smaller = save_video_checkpoint(tmp_path / "smaller", family, hidden_size=32, num_hidden_layers=1)
+    coarser = save_video_checkpoint(tmp_path / "coarser", family, vision_config={"patch_size": 16})
+    assert piece_shape(smaller) == piece_shape(video_model(family)) != piece_shape(coarser)
+    assert len({piece_shape(video_model(other)) for other in FAMILIES}) == len(FAMILIES)
