@@ -1,16 +1,40 @@
 """Picks the back end for a device. Back ends are imported on demand: a machine may lack the others."""
 
 import os
+from importlib.util import find_spec
 
 import psutil
+import torch
 
+from specdec.errors import ConfigError
 from specdec.kernels.interface import Kernels
 
 
 def create_kernels(device: str = "auto", threads: int | None = None, instruction_set: str | None = None) -> Kernels:
+    """`auto` is the GPU if there is one, unless an instruction set asks for the CPU."""
+    if device == "cuda" and instruction_set:
+        raise ConfigError(f"the instruction_set {instruction_set} is a CPU's, but the device is 'cuda'")
+    if device == "cuda" or (device == "auto" and not instruction_set and _has_gpu()):
+        return _gpu_kernels()
     from specdec.kernels.cpu.backend import CpuKernels
 
     return CpuKernels(threads or default_threads(), instruction_set)
+
+
+def _has_gpu() -> bool:
+    # A ROCm build of PyTorch answers to `cuda` too, but the kernels hold PTX.
+    return torch.version.cuda is not None and torch.cuda.is_available()
+
+
+def _gpu_kernels() -> Kernels:
+    if not find_spec("triton"):
+        raise ConfigError("a GPU needs the triton package, which is not installed; install it or set the device to cpu")
+    from specdec.kernels.cuda.backend import TritonKernels
+    from specdec.kernels.cuda.numerics import INTERPRETED
+
+    if not INTERPRETED and not _has_gpu():
+        raise ConfigError("device is 'cuda', but PyTorch finds no NVIDIA GPU")
+    return TritonKernels()
 
 
 def default_threads() -> int:
