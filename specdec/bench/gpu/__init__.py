@@ -1,0 +1,1 @@
+"""Checks and times the GPU back end on random weights: `python -m specdec.bench.gpu`."""

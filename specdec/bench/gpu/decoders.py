@@ -1,0 +1,27 @@
+"""A decoder on random weights, with nothing of the engine around it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from specdec.bench.random_weights import RandomWeights
+from specdec.kernels.interface import Kernels
+from specdec.models.architecture import Architecture
+from specdec.models.batch import Segment
+from specdec.models.decoder import Decoder
+from specdec.models.kv_cache import KVCache
+from specdec.models.weights import load_weights
+from specdec.precision import Precision
+
+
+def random_decoder(
+    kernels: Kernels, architecture: Architecture, precision: Precision, rows: int, slots: int
+) -> Decoder:
+    weights = load_weights(RandomWeights(architecture, kernels.device), architecture, kernels, precision)
+    cache = KVCache(architecture, kernels, precision, slots)
+    return Decoder(architecture, weights, kernels, cache, max_rows=rows, max_sequences=2, context_length=slots)
+
+
+def logits_of(decoder: Decoder, token_ids: Sequence[int], *segments: Segment) -> Tensor:
+    return decoder.logits(decoder.forward(decoder.kernels.upload(np.array(token_ids, np.int32)), segments))

@@ -1,0 +1,89 @@
+"""How large the problems are: real, or tiny enough for Triton's interpreter."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import Qwen2Config
+
+from specdec.models.architecture import Architecture, describe
+from specdec.precision import Precision
+
+
+def qwen2(layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, head_dim: int, vocab: int) -> Any:
+    return Qwen2Config.from_dict(
+        {
+            "num_hidden_layers": layers,
+            "hidden_size": hidden,
+            "intermediate_size": mlp,
+            "num_attention_heads": heads,
+            "num_key_value_heads": kv_heads,
+            "head_dim": head_dim,
+            "vocab_size": vocab,
+        }
+    )
+
+
+@dataclass(frozen=True)
+class Sizes:
+    model: Any  # a transformers config, for whole steps
+    engine_model: Any  # one that is quick to write to disk
+    shapes: dict[str, Architecture]  # for single kernels
+    precisions: tuple[Precision, ...]
+    checked_rows: tuple[int, ...]  # each against `max_rows`
+    timed_rows: tuple[int, ...]  # the first two are a decoding step's and a draft's
+    max_rows: int
+    prompt_length: int
+    reply_length: int
+    long_context: int
+    cache_slots: int
+    working_set: int  # timed products take turns over this many bytes of weights
+    repeats: int
+
+
+_7B = qwen2(28, 3584, 18944, 28, 4, 128, 152064)
+_72B_QUARTER = qwen2(80, 8192, 7392, 16, 2, 128, 38016)
+_TINY = qwen2(1, 32, 32, 2, 1, 16, 48)
+
+REAL = Sizes(
+    model=_7B,
+    engine_model=qwen2(4, 896, 4864, 14, 2, 64, 151936),
+    shapes={"7B": describe(_7B), "72B/4": describe(_72B_QUARTER)},
+    precisions=(Precision.BF16, Precision.W8A8, Precision.W4A16, Precision.W4A8, Precision.W4A4, Precision.FP32),
+    checked_rows=(1, 5, 16, 40, 64, 100, 300),
+    timed_rows=(1, 8, 16, 64),
+    max_rows=2048,
+    prompt_length=700,
+    reply_length=48,
+    long_context=25_000,
+    cache_slots=4_500_000,  # so that a layer has more than 2^31 elements
+    working_set=256 << 20,  # several times the L2 cache
+    repeats=15,
+)
+
+TINY = Sizes(
+    model=_TINY,
+    engine_model=_TINY,
+    shapes={"tiny": describe(_TINY)},
+    precisions=(Precision.BF16,),
+    checked_rows=(1,),
+    timed_rows=(1, 2),
+    max_rows=4,
+    prompt_length=3,
+    reply_length=3,
+    long_context=140,
+    cache_slots=200,
+    working_set=1,
+    repeats=1,
+)
+
+
+def matrix_shapes(architecture: Architecture) -> dict[str, tuple[int, int]]:
+    """Each product's outputs and inputs."""
+    hidden, mlp, head_dim = architecture.hidden_size, architecture.mlp_size, architecture.head_dim
+    return {
+        "qkv": ((architecture.num_heads + 2 * architecture.num_kv_heads) * head_dim, hidden),
+        "out": (hidden, architecture.num_heads * head_dim),
+        "gate_up": (2 * mlp, hidden),
+        "down": (hidden, mlp),
+        "head": (architecture.vocab_size, hidden),
+    }
