@@ -66,7 +66,10 @@ class ModelTokenizer:
             if isinstance(value, str):
                 return self._reserved_spelling.sub(hide, value)
             # A spelling may be split over parts that the template joins.
-            return [{key: self._reserved_initial.sub(hide, text) for key, text in part.items()} for part in value]
+            return [
+                part | {"text": self._reserved_initial.sub(hide, part["text"])} if "text" in part else part
+                for part in value
+            ]
 
         disguised = [{key: disguise(value) for key, value in message.items()} for message in messages]
         text = expand(self._render(disguised, template or self._template))

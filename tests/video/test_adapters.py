@@ -150,6 +150,28 @@ def test_older_layouts_of_the_template_and_end_tokens_load(tmp_path, video_model
     assert tokenizer.end_token_ids == {END_TOKEN_ID}
 
 
+def test_qwens_published_config_describes_its_decoder(tmp_path):
+    """It has no `text_config`, and an older spelling of M-RoPE."""
+    config = {
+        "model_type": "qwen2_5_vl",
+        "hidden_size": 2048,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "num_hidden_layers": 36,
+        "max_position_embeddings": 128000,
+        "sliding_window": 32768,
+        "use_sliding_window": False,
+        "tie_word_embeddings": True,
+        "rope_theta": 1e6,
+        "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+        "quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shape = read_architecture(str(tmp_path))
+    assert (shape.num_layers, shape.head_dim, shape.context_length) == (36, 128, 128000)
+    assert (shape.rope_sections, shape.ties_embeddings, shape.quantization) == ((16, 24, 24), True, "nf4")
+
+
 PUBLISHED_NAMES = {
     "smolvlm": {},
     "llava_onevision": {

@@ -4,6 +4,7 @@ PyTorch cuts an operator's work by the number of threads, and rounds differently
 to one thread, and its larger operators are cut here, by shape alone, and spread over a pool.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
+from transformers.activations import GELUTanh
 
 from specdec.kernels.interface import Kernels, Matrix
 from specdec.kernels.selection import default_threads
@@ -63,8 +65,15 @@ class SpreadActivation(nn.Module):
         if x.is_cuda:
             return self.activation(x)
         blocks = x.view(-1).split(_ACTIVATIONS_AT_ONCE)
-        _spread(lambda index: blocks[index].copy_(self.activation(blocks[index])), len(blocks))
+        _spread(lambda index: self._overwrite(blocks[index]), len(blocks))
         return x
+
+    def _overwrite(self, x: Tensor) -> None:
+        if isinstance(self.activation, GELUTanh):
+            # (1 + tanh(u)) / 2 is sigmoid(2u), which takes half the time.
+            x.mul_(x.square().mul_(0.044715).add_(1).mul_(x).mul_(math.sqrt(8 / math.pi)).sigmoid_())
+        else:
+            x.copy_(self.activation(x))
 
 
 def spread_attention(
@@ -76,8 +85,8 @@ def spread_attention(
     out = query.new_empty(query.transpose(1, 2).shape)
 
     def attend(head: int) -> None:
-        inputs = (tensor[:, head, None].contiguous() for tensor in (query, key, value))
-        out[:, :, head] = scaled_dot_product_attention(*inputs, scale=scaling)[:, 0]
+        queries, keys, values = (tensor[:, head, None].contiguous() for tensor in (query, key, value))
+        out[:, :, head] = scaled_dot_product_attention(queries, keys, values, scale=scaling)[:, 0]
 
     _spread(attend, query.shape[1])
     return out, None
