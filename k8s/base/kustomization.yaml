@@ -1,0 +1,11 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: specdec
+resources:
+  - namespace.yaml
+  - network-policy.yaml
+  - ray-service.yaml
+images:
+  - name: specdec
+    newName: specdec # where you pushed it
+    newTag: local
