@@ -19,7 +19,7 @@ serve: install
 	RAY_AUTH_MODE=token exec $(BIN)/serve run "$(CONFIG)"
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check

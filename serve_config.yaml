@@ -16,3 +16,7 @@ applications:
         - name: smollm2-1.7b
           verifier: {model: HuggingFaceTB/SmolLM2-1.7B-Instruct, precision: bf16}
           drafter: {model: HuggingFaceTB/SmolLM2-135M-Instruct, precision: w8a8, placement: replica}
+        - name: smolvlm2-500m
+          verifier: {model: HuggingFaceTB/SmolVLM2-500M-Video-Instruct}
+          drafter: {model: self, precision: w4a8}
+          video: {keep_ratio: 0.1}

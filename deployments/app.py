@@ -1,64 +1,72 @@
 """Builds the Serve application from a config's `args`."""
 
-import math
 import re
 from typing import Any
 
-import ray
 from ray import serve
 
+from deployments.placement import check_room, gpus_per_rank
 from deployments.router import Router
 from deployments.workers import WorkerReplica
 from specdec.config import ModelConfig, ServerConfig, WorkerConfig
-from specdec.errors import ConfigError
 from specdec.plan import check_model
 
-# Ray counts these as taken, and workers on one machine take turns on its cores anyway.
-_CPUS_PER_REPLICA = 0.05
+# Ray counts these as taken, and processes on one machine take turns on its cores anyway.
+_ROUTER_CPUS = 0.05
 # The router bounds its own queue, and refuses with a clearer error.
 _MAX_OPEN_REQUESTS = 100_000
+_DRAIN_SECONDS = 600
+_HEALTH_PERIOD_SECONDS = 3
+_COMMON = {"max_constructor_retry_count": 2, "logging_config": {"enable_access_log": False}}
 
 
 def build(args: dict[str, Any]) -> serve.Application:
     config = ServerConfig.parse(args)
     for model in config.models:
         check_model(model)
-    gpus = _gpus_per_worker(config)
-    workers = {
-        model.name: {role: _worker(config, model, role, gpus) for role in _replicas(model)} for model in config.models
+    check_room(config)
+    workers = {model.name: {role: _worker(config, model, role) for role in model.workers} for model in config.models}
+    return bind_router(config, workers)
+
+
+def bind_router(config: ServerConfig, workers: dict[str, dict[str, Any]]) -> serve.Application:
+    options: dict[str, Any] = {
+        "name": "router",
+        "ray_actor_options": {"num_cpus": _ROUTER_CPUS},
+        "max_ongoing_requests": _MAX_OPEN_REQUESTS,
+        "graceful_shutdown_timeout_s": _DRAIN_SECONDS,
     }
-    router = serve.deployment(
-        Router,
-        name="router",
-        ray_actor_options={"num_cpus": _CPUS_PER_REPLICA},
-        max_ongoing_requests=_MAX_OPEN_REQUESTS,
-        max_constructor_retry_count=2,
-    )
-    return router.bind(config, workers)
+    return serve.deployment(Router, **options | _COMMON).bind(config, workers)
 
 
-def _worker(config: ServerConfig, model: ModelConfig, role: str, gpus: float) -> serve.Application:
-    gpus = 0 if _replicas(model)[role].device == "cpu" else gpus
-    deployment = serve.deployment(
-        WorkerReplica,
-        name=re.sub(r"[^\w.-]", "-", f"{role}-{config.models.index(model)}-{model.name}"),
-        ray_actor_options={"num_cpus": _CPUS_PER_REPLICA},
-        placement_group_bundles=[{"CPU": _CPUS_PER_REPLICA} | ({"GPU": gpus} if gpus else {})],
-        max_constructor_retry_count=2,
-    )
-    memory_share = 1 if gpus == 1 else model.memory_share(role) / len(config.models)
-    return deployment.bind(role, model, memory_share, gpus)
+def _worker(config: ServerConfig, model: ModelConfig, role: str) -> serve.Application:
+    settings = model.workers[role]
+    gpus = gpus_per_rank(config, settings)
+    options: dict[str, Any] = {
+        "name": re.sub(r"[^\w.-]", "-", f"{role}-{config.models.index(model)}-{model.name}"),
+        "ray_actor_options": {"num_cpus": settings.cpus},
+        "placement_group_bundles": [{"CPU": settings.cpus} | ({"GPU": gpus} if gpus else {})]
+        * settings.tensor_parallel,
+        "placement_group_strategy": "PACK" if settings.spans_nodes else "STRICT_PACK",
+        "health_check_period_s": _HEALTH_PERIOD_SECONDS,
+        "health_check_timeout_s": min(30, config.limits.max_step_seconds),
+    }
+    memory_share = 1 if gpus == 1 else model.memory_share(role) / len(config.models) / settings.min_replicas
+    deployment = serve.deployment(WorkerReplica, **options | _COMMON | _scaling(settings))
+    return deployment.bind(role, model, memory_share, gpus, config.limits.max_step_seconds)
 
 
-def _replicas(model: ModelConfig) -> dict[str, WorkerConfig]:
-    drafter = model.drafter_at("replica")
-    return {"verifier": model.verifier} | ({"drafter": drafter} if drafter else {})
-
-
-def _gpus_per_worker(config: ServerConfig) -> float:
-    """A GPU each if there are enough, or else an equal part of one; 0 in a cluster with none."""
-    devices = [settings.device for model in config.models for settings in _replicas(model).values()]
-    wanting, available = len(devices) - devices.count("cpu"), ray.cluster_resources().get("GPU", 0)
-    if "cuda" in devices and not available:
-        raise ConfigError("device is 'cuda', but the Ray cluster has no GPU")
-    return math.floor(100 / math.ceil(wanting / available)) / 100 if wanting and available else 0
+def _scaling(settings: WorkerConfig) -> dict[str, Any]:
+    if isinstance(replicas := settings.replicas, int):
+        return {"num_replicas": replicas}
+    autoscaling = {
+        "min_replicas": replicas.min,
+        "max_replicas": replicas.max,
+        "target_ongoing_requests": replicas.target_sequences,
+        "upscale_delay_s": replicas.upscale_seconds,
+        "downscale_delay_s": replicas.downscale_seconds,
+        "metrics_interval_s": 2,
+        "look_back_period_s": 6,
+        "policy": {"policy_function": "deployments.workers:follow_sequences"},
+    }
+    return {"autoscaling_config": autoscaling}

@@ -1,5 +1,6 @@
 """The methods of `specdec.v1.Inference`, which Serve finds on the router by name."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager
 
@@ -19,13 +20,13 @@ class GrpcMethods:
 
     async def Generate(self, request: pb.GenerateRequest, grpc_context: RayServegRPCContext) -> pb.GenerateReply:
         with _status_on_error(grpc_context):
-            return encode_reply(await self.service.generate(self._admit(request, grpc_context)))
+            return encode_reply(await self.service.generate(await self._admit(request, grpc_context)))
 
     async def GenerateStream(
         self, request: pb.GenerateRequest, grpc_context: RayServegRPCContext
     ) -> AsyncIterator[pb.GenerateReply]:
         with _status_on_error(grpc_context):
-            async with aclosing(self.service.stream(self._admit(request, grpc_context))) as chunks:
+            async with aclosing(self.service.stream(await self._admit(request, grpc_context))) as chunks:
                 async for chunk in chunks:
                     yield encode_reply(chunk)
 
@@ -34,14 +35,16 @@ class GrpcMethods:
             self._authenticate(grpc_context)
         return pb.ListModelsReply(models=[pb.Model(**model) for model in self.service.list_models()])
 
-    def _admit(self, request: pb.GenerateRequest, context: RayServegRPCContext) -> Request:
+    async def _admit(self, request: pb.GenerateRequest, context: RayServegRPCContext) -> Request:
         self._authenticate(context)
-        self.service.check_size(request.ByteSize())
-        return decode_request(request)
+        with self.service.screening():
+            self.service.check_size(request.ByteSize())
+            return await asyncio.to_thread(decode_request, request)
 
     def _authenticate(self, context: RayServegRPCContext) -> None:
         authorization = dict(context.invocation_metadata()).get("authorization", "")
-        self.gate.check(authorization, grpc_peer_host(context.peer()))
+        with self.service.screening():
+            self.gate.check(authorization, grpc_peer_host(context.peer()))
 
 
 @contextmanager

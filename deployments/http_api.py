@@ -1,13 +1,17 @@
-"""The OpenAI-compatible routes, and the health probe."""
+"""The OpenAI-compatible routes, the metrics and the health probe."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
 
 from specdec.api.access import Gate
-from specdec.api.openai import ChatCompletion, ChatRequest, error_response, event
+from specdec.api.openai import ChatExchange, Exchange, TextExchange, error_body, error_response, event
 from specdec.api.reply import Reply
 from specdec.engine.service import Service
 from specdec.errors import SpecdecError, UnavailableError
@@ -16,15 +20,20 @@ from specdec.jsonl import parse_object
 
 def http_app(service: Service, gate: Gate) -> FastAPI:
     async def authenticate(request: Request) -> None:
-        gate.check(request.headers.get("authorization", ""), request.client.host if request.client else "")
+        with service.screening():
+            gate.check(request.headers.get("authorization", ""), request.client.host if request.client else "")
 
     app = FastAPI(openapi_url=None)
-    api = APIRouter(prefix="/v1", dependencies=[Depends(authenticate)])
+    api = APIRouter(dependencies=[Depends(authenticate)])
 
     @app.exception_handler(SpecdecError)
     async def refuse(_: Request, error: SpecdecError) -> Response:
         status, body = error_response(error)
         return JSONResponse(body, status)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(_: Request, error: HTTPException) -> Response:
+        return JSONResponse(error_body(error.detail), error.status_code, error.headers)
 
     @app.get("/health")
     async def health() -> Response:
@@ -32,23 +41,44 @@ def http_app(service: Service, gate: Gate) -> FastAPI:
             raise UnavailableError("no verifier is available")
         return JSONResponse({"status": "ok"})
 
-    @api.get("/models")
-    async def models() -> Response:
-        entries = [{"object": "model", "created": 0, "owned_by": "specdec", **model} for model in service.list_models()]
-        return JSONResponse({"object": "list", "data": entries})
+    @api.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
-    @api.post("/chat/completions")
-    async def chat_completions(http_request: Request) -> Response:
-        request = ChatRequest.parse(parse_object(await _read_body(http_request, service)))
-        completion = ChatCompletion(request)
-        if not request.stream:
-            return JSONResponse(completion.whole(await service.generate(request)))
-        # The first chunk is awaited here, so that a refusal still gets its own status.
-        chunks = service.stream(request)
-        return StreamingResponse(_events(completion, await anext(chunks), chunks), media_type="text/event-stream")
+    @api.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": list(_models(service).values())})
+
+    @api.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return JSONResponse(_models(service)[service.find(name).name])
+
+    @api.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return await _answer(ChatExchange, request, service)
+
+    @api.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return await _answer(TextExchange, request, service)
 
     app.include_router(api)
     return app
+
+
+def _models(service: Service) -> dict[str, dict[str, Any]]:
+    return {m["id"]: {"object": "model", "created": 0, "owned_by": "specdec", **m} for m in service.list_models()}
+
+
+async def _answer(kind: type[Exchange], request: Request, service: Service) -> Response:
+    with service.screening():
+        body = await _read_body(request, service)
+        exchange = await asyncio.to_thread(lambda: kind(parse_object(body), service.limits.max_choices))
+    body.clear()
+    if not exchange.is_streamed:
+        return JSONResponse(exchange.whole(await service.generate(*exchange.requests)))
+    # The first chunk is awaited here, so that a refusal still gets its own status.
+    chunks = service.stream(*exchange.requests)
+    return StreamingResponse(_events(exchange, await anext(chunks), chunks), media_type="text/event-stream")
 
 
 async def _read_body(request: Request, service: Service) -> bytearray:
@@ -60,11 +90,11 @@ async def _read_body(request: Request, service: Service) -> bytearray:
     return body
 
 
-async def _events(completion: ChatCompletion, first: Reply, rest: AsyncGenerator[Reply, None]) -> AsyncIterator[str]:
+async def _events(exchange: Exchange, first: Reply, rest: AsyncGenerator[Reply, None]) -> AsyncIterator[str]:
     async with aclosing(rest):
-        yield "".join(completion.events(first))
+        yield exchange.events(first)
         try:
             async for chunk in rest:
-                yield "".join(completion.events(chunk))
+                yield exchange.events(chunk)
         except SpecdecError as error:
             yield event(error_response(error)[1])

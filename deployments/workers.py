@@ -1,75 +1,87 @@
-"""Verifier and drafter deployments.
+"""Verifier and drafter deployments, and the router's view of them.
 
-A replica owns a plain actor that holds the model, and leases it to the router. Steps then skip Serve's
-routing, which would double the cost of a hop and could not keep a sequence on one replica.
+A replica owns a gang of plain actors that hold the model, and hands the first to the router. Steps then skip
+Serve's routing, which would double the cost of a hop and could not keep a sequence on one replica.
 """
 
 import asyncio
-import contextlib
+import math
+import statistics
+from collections.abc import Mapping
 from typing import Any
 
 import ray
+from ray import serve
 from ray.actor import ActorHandle
+from ray.serve.config import AutoscalingContext
+from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from deployments.ranks import Rank
 from specdec.config import ModelConfig
-from specdec.progress import show_log
+from specdec.engine.links import Link
 
-_HEALTH_WAIT_SECONDS = 1
-
-
-class Rank:
-    """A worker that one router at a time may drive: during a rolling update there are two."""
-
-    def __init__(self, role: str, config: ModelConfig, memory_share: float) -> None:
-        # Imported here, so that the replicas around a rank do without torch.
-        import torch
-
-        from specdec.engine.loading import load_drafter, load_verifier
-        from specdec.kernels.selection import default_threads
-
-        show_log()
-        torch.set_num_threads(default_threads())
-        self._worker: Any = (load_verifier if role == "verifier" else load_drafter)(config, memory_share)
-        torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
-        self._lease = 0
-
-    def lease(self) -> tuple[int, Any]:
-        self._lease += 1
-        return self._lease, self._worker.reset()
-
-    def step(self, lease: int, step: Any) -> Any:
-        if lease != self._lease:
-            raise RuntimeError("another router has taken this worker over")
-        return self._worker.step(step)
-
-    def ping(self) -> None:
-        pass
+_ROLL_CALL_SECONDS = 5
 
 
 class WorkerReplica:
-    def __init__(self, role: str, config: ModelConfig, memory_share: float, gpus: float) -> None:
-        self._rank: Any = ray.remote(Rank).options(num_cpus=0, num_gpus=gpus).remote(role, config, memory_share)
-        ray.get(self._rank.ping.remote())
+    def __init__(
+        self, role: str, config: ModelConfig, memory_share: float, gpus: float, max_step_seconds: float
+    ) -> None:
+        self._max_step_seconds = max_step_seconds
+        self._load = 0
+        self._ranks = [_start_rank(bundle, gpus) for bundle in range(config.workers[role].tensor_parallel)]
+        hosts = ray.get([rank.host.remote() for rank in self._ranks])
+        hosts = hosts if len(set(hosts)) > 1 else ["127.0.0.1"] * len(hosts)
+        port = ray.get(self._ranks[0].open_meeting.remote(hosts[0])) if len(hosts) > 1 else 0
+        ray.get([rank.load.remote(role, config, memory_share, n, hosts, port) for n, rank in enumerate(self._ranks)])
 
-    async def lease(self) -> tuple[ActorHandle, int, Any]:
-        return self._rank, *await self._rank.lease.remote()
+    async def roll_call(self, load: int) -> tuple[str, ActorHandle]:
+        self._load = load
+        return serve.get_replica_context().replica_id.unique_id, self._ranks[0]
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {"sequences": self._load}
 
     async def check_health(self) -> None:
-        """Raises if the rank has died. One that is busy with a long step is fine."""
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._rank.ping.remote(), _HEALTH_WAIT_SECONDS)
+        """Raises if a rank has died or is stuck. Serve's own time limit catches one that cannot answer."""
+        await asyncio.gather(*(rank.check_health.remote(self._max_step_seconds) for rank in self._ranks))
+
+
+def _start_rank(bundle: int, gpus: float) -> Any:
+    placement = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), bundle)
+    return Rank.options(num_cpus=0, num_gpus=gpus, scheduling_strategy=placement).remote()  # type: ignore[attr-defined]
+
+
+def follow_sequences(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+    """The autoscaling policy. Serve sees no steps, so each replica reports what the router has told it."""
+    if not (loads := (context.aggregated_metrics or {}).get("sequences")):
+        return context.target_num_replicas, {}
+    return max(1, math.ceil(statistics.mean(loads.values()) / context.config.target_ongoing_requests)), {}
+
+
+class ReplicaDirectory:
+    def __init__(self, deployment: DeploymentHandle, lease: int) -> None:
+        self._deployment = deployment
+        self._lease = lease
+
+    async def links(self, load: int) -> Mapping[str, Link]:
+        try:
+            roll_call = self._deployment.broadcast("roll_call", load)
+            answers = await roll_call.results_async(timeout_s=_ROLL_CALL_SECONDS, return_exceptions=True)
+        except (RayServeException, TimeoutError):  # it has no replica just now
+            return {}
+        return {answer[0]: LeasedLink(answer[1], self._lease) for answer in answers if isinstance(answer, tuple)}
 
 
 class LeasedLink:
-    """The router's end."""
-
-    def __init__(self, deployment: DeploymentHandle) -> None:
-        self._deployment = deployment
+    def __init__(self, rank: Any, lease: int) -> None:
+        self._rank = rank
+        self._lease = lease
 
     async def connect(self) -> Any:
-        self._rank, self._lease, info = await self._deployment.lease.remote()
-        return info
+        return await self._rank.lease.remote(self._lease)
 
     async def step(self, step: Any) -> Any:
         return await self._rank.step.remote(self._lease, step)

@@ -23,11 +23,16 @@ from specdec.progress import show_log
 app = typer.Typer(help=specdec.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 DEFAULT_CONFIG = Path("serve_config.yaml")
-_COLORS = {"drafter": "green", "retrieval": "cyan", "alignment": "magenta"}
-Model = Annotated[str | None, Option(help="A model's name in the config; by default the first.")]
+_COLORS = {"drafter": "green", "retrieval": "cyan", "alignment": "magenta", "grammar": "yellow"}
+Model = Annotated[str | None, Option(help="A model's name in the config; by default the first that will do.")]
 System = Annotated[str | None, Option(help="A system message.")]
 MaxTokens = Annotated[int | None, Option(help="The longest reply.")]
-Temperature = Annotated[float | None, Option(help="0 is greedy; the default is 1.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy; by default the model's own, or 1.")]
+Videos = Annotated[list[Path] | None, Option(help="A clip to ask about.", exists=True, dir_okay=False)]
+Images = Annotated[list[Path] | None, Option(help="A picture to ask about.", exists=True, dir_okay=False)]
+Fps = Annotated[float | None, Option(help="Frames to take each second; by default the model chooses.")]
+MaxFrames = Annotated[int | None, Option(help="The most frames to take.")]
+KeepRatio = Annotated[float | None, Option(help="The share of the video tokens that the drafter sees.")]
 Seed = Annotated[int | None, Option(help="Makes a sampled reply repeatable.")]
 Speculation = Annotated[str | None, Option(help="auto, off, drafter or retrieval.")]
 
@@ -38,6 +43,11 @@ def chat(
     address: Annotated[str, Option(help="The server's gRPC address.")] = "127.0.0.1:9000",
     model: Model = None,
     system: System = None,
+    video: Videos = None,
+    image: Images = None,
+    fps: Fps = None,
+    max_frames: MaxFrames = None,
+    keep_ratio: KeepRatio = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     seed: Seed = None,
@@ -48,10 +58,12 @@ def chat(
     """Stream replies from a running server. The API key is read from SPECDEC_API_KEY."""
     fields = _given(model=model, max_tokens=max_tokens, temperature=temperature, seed=seed, speculation=speculation)
     fields |= _given(verification=verification, token_origins=color or None)
-    messages = _opening(system)
+    fields["video"] = _given(fps=fps, max_frames=max_frames, keep_ratio=keep_ratio)
+    messages, media = _opening(system), _media(video, image)
     with specdec.Client(address) as client:
         for text in _user_turns() if prompt is None else [prompt]:
-            messages.append({"role": "user", "content": text})
+            messages.append(_question(text, media))
+            media = []
             messages.append({"role": "assistant", "content": _print_stream(client.stream(messages, **fields)).text})
 
 
@@ -63,22 +75,31 @@ def generate(
     requests: Annotated[typer.FileBinaryRead | None, Option("--input", help="JSON Lines; by default stdin.")] = None,
     output: Annotated[Path | None, Option(help="Where JSON Lines go; by default stdout.")] = None,
     system: System = None,
+    video: Videos = None,
+    image: Images = None,
+    fps: Fps = None,
+    max_frames: MaxFrames = None,
+    keep_ratio: KeepRatio = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     seed: Seed = None,
     speculation: Speculation = None,
 ) -> None:
     """Answer a prompt, or a file of requests, without a server."""
+    from specdec.plan import find_model, read_config
+
     fields = _given(max_tokens=max_tokens, temperature=temperature, seed=seed, speculation=speculation)
+    fields["video"], media = _given(fps=fps, max_frames=max_frames, keep_ratio=keep_ratio), _media(video, image)
     make_request("", fields)  # a bad option should not wait for the weights
     if prompt is not None:
         if requests or output:
             raise InvalidRequestError("--input and --output are for JSON Lines; leave out the prompt")
-        with specdec.Engine.from_config(config, model) as engine:
-            _print_stream(engine.stream([*_opening(system), {"role": "user", "content": prompt}], **fields))
+        name = find_model(read_config(config), model, needs_vision=bool(media)).name
+        with specdec.Engine.from_config(config, name) as engine:
+            _print_stream(engine.stream([*_opening(system), _question(prompt, media)], **fields))
         return
-    if system:
-        raise InvalidRequestError("--system needs a prompt; in JSON Lines, put it in `messages`")
+    if system or media:
+        raise InvalidRequestError("--system, --video and --image need a prompt; in JSON Lines, put them in `messages`")
 
     lines = dict(read_objects(requests or sys.stdin.buffer))
     failures = 0
@@ -96,15 +117,53 @@ def generate(
 
 @app.command()
 def plan(config: Annotated[Path, Argument(help="A Serve config.")] = DEFAULT_CONFIG) -> None:
-    """Check a config and its models without loading any weights."""
+    """Check a config and estimate its memory, without loading any weights."""
+    from specdec.memory import estimate
     from specdec.plan import check_model, read_config
 
     for model in read_config(config).models:
         check_model(model)
-        print(f"{model.name}\n  verifier  {model.verifier.model} in {model.verifier.precision}")
-        if drafter := model.drafter:
-            print(f"  drafter   {drafter.model} in {drafter.precision}, placement: {drafter.placement}")
+        print(model.name)
+        for role, settings in ("verifier", model.verifier), ("drafter", model.drafter):
+            if settings:
+                print(
+                    f"  {role:9} {settings.model}, {settings.precision}{'' if role in model.workers else ', colocated'}"
+                )
+        for role, settings in model.workers.items():
+            memory, ranks = estimate(model, role), settings.tensor_parallel * settings.min_replicas
+            print(
+                f"  {ranks} {role} rank{'s' * (ranks > 1)} of {memory.total / 2**30:.2f} GiB: "
+                f"weights {memory.weights / 2**30:.2f}, runtime {memory.runtime / 2**30:.2f}, "
+                f"KV cache {memory.cache_per_token * memory.cache_tokens / 2**30:.2f} for {memory.cache_tokens} tokens"
+            )
     print(f"{config} is valid")
+
+
+@app.command()
+def prune(
+    clip: Annotated[Path, Argument(exists=True, dir_okay=False)],
+    prompt: Annotated[str, Argument(help="The question, which the attention depends on.")] = "Describe this video.",
+    config: Annotated[Path, Option(help="The Serve config that names the model.")] = DEFAULT_CONFIG,
+    model: Model = None,
+    output: Annotated[Path | None, Option(help="The picture; by default CLIP's name with .kept.png, here.")] = None,
+    fps: Fps = None,
+    max_frames: MaxFrames = None,
+    keep_ratio: KeepRatio = None,
+) -> None:
+    """Draw a clip's frames with the tokens that each stage of pruning keeps."""
+    from specdec.engine.inspection import score_clip
+    from specdec.plan import find_model, read_config
+    from specdec.video import picture, pruning
+
+    video = _given(fps=fps, max_frames=max_frames, keep_ratio=keep_ratio)
+    request, server = make_request([_question(prompt, _media([clip], None))], {"video": video}), read_config(config)
+    settings, output = find_model(server, model, needs_vision=True), output or Path(f"{clip.stem}.kept.png")
+    if output.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
+        raise InvalidRequestError(f"--output {output}: expected a .png, .jpg or .webp file")
+    media, scores = score_clip(settings, server.limits, request)
+    kept = pruning.prune(scores, video.get("keep_ratio", settings.video.keep_ratio))
+    picture.draw_kept(media, kept, output)
+    print(f"{output}: of {len(scores)} tokens, {len(kept.by_score)} kept by attention and {len(kept.by_spread)} spread")
 
 
 @app.command()
@@ -152,6 +211,15 @@ def _given(**options: Any) -> dict[str, Any]:
 
 def _opening(system: str | None) -> list[dict[str, Any]]:
     return [{"role": "system", "content": system}] if system else []
+
+
+def _media(videos: list[Path] | None, images: list[Path] | None) -> list[dict[str, Any]]:
+    paths = [("video", path) for path in videos or ()] + [("image", path) for path in images or ()]
+    return [{"type": kind, kind: path.read_bytes()} for kind, path in paths]
+
+
+def _question(text: str, media: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"role": "user", "content": [*media, {"type": "text", "text": text}]}
 
 
 def _user_turns() -> Iterable[str]:

@@ -2,15 +2,40 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
 from specdec.errors import ConfigError
 from specdec.precision import Precision
 from specdec.validation import Schema
 
 Speculation = Literal["auto", "off", "drafter", "retrieval"]
+DraftShape = Literal["chain", "tree"]
 DraftTokens = Annotated[int, Field(ge=1, le=32)]
 Count = Annotated[int, Field(ge=1, strict=True)]
+Seconds = Annotated[float, Field(gt=0)]
+
+# What `user_config` may change in a running server, besides the limits.
+_LIVE_SETTINGS = {"speculation", "draft_tokens", "draft_shape", "alignment_sampling", "conditional_threshold", "video"}
+
+
+class Autoscaling(Schema):
+    min: Count = 1
+    max: Count
+    target_sequences: Count = 32  # for each replica, running or waiting
+    upscale_seconds: Seconds = 30  # for which the load must have called for a change
+    downscale_seconds: Seconds = 600
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max})")
+        return self
+
+
+Replicas = Annotated[
+    Annotated[Count, Tag("count")] | Annotated[Autoscaling, Tag("range")],
+    Discriminator(lambda value: "range" if isinstance(value, dict | Autoscaling) else "count"),
+]
 
 
 class WorkerConfig(Schema):
@@ -21,14 +46,13 @@ class WorkerConfig(Schema):
     instruction_set: Literal["avx512_bf16", "avx512", "avx2", "portable"] | None = None
     cache_tokens: Annotated[Count, Field(ge=16)] | None = None
     tensor_parallel: Count = 1
-    replicas: Count = 1
+    spans_nodes: bool = False  # whether a replica's ranks may lie on several nodes
+    replicas: Replicas = 1
+    cpus: Annotated[float, Field(gt=0)] = 0.05  # that Ray sets aside for each rank; it places and scales by them
 
-    @field_validator("tensor_parallel", "replicas")
-    @classmethod
-    def _only_one(cls, count: int) -> int:
-        if count > 1:
-            raise ValueError("only 1 is supported")
-        return count
+    @property
+    def min_replicas(self) -> int:
+        return self.replicas if isinstance(self.replicas, int) else self.replicas.min
 
 
 class DrafterConfig(WorkerConfig):
@@ -44,16 +68,13 @@ class DrafterConfig(WorkerConfig):
     def _defaults_of_a_self_drafter(cls, fields: Any) -> Any:
         if not isinstance(fields, dict) or fields.get("model") != "self":
             return fields
-        return fields | {
-            "precision": fields.get("precision") or "w4a8",
-            "placement": fields.get("placement") or "colocated",
-        }
+        return {"precision": "w4a8", "placement": "colocated"} | {k: v for k, v in fields.items() if v is not None}
 
     @model_validator(mode="after")
     def _shares_the_verifiers_hardware(self) -> Self:
-        own_hardware = self.device != "auto" or self.threads or self.instruction_set
+        own_hardware = self.device != "auto" or self.threads or self.instruction_set or self.replicas != 1
         if self.placement == "colocated" and own_hardware:
-            raise ValueError("a colocated drafter uses the verifier's device, threads and instruction_set")
+            raise ValueError("a colocated drafter uses the verifier's device, threads, instruction_set and replicas")
         if self.is_self and (self.placement != "colocated" or self.cache_tokens):
             raise ValueError("a self-drafter uses the verifier's KV cache, so it is colocated and has no cache_tokens")
         return self
@@ -66,14 +87,23 @@ class ConditionalThreshold(Schema):
     beta: float = Field(0.1, gt=0, le=1)
 
 
+class VideoSettings(Schema):
+    fps: Annotated[float, Field(ge=1e-6, le=1000)] | None = None
+    max_frames: Annotated[int, Field(ge=1)] | None = None
+    keep_ratio: float = Field(0.1, ge=0, le=1)
+    guided: bool = True  # by the verifier's attention; otherwise the kept tokens are an even spread
+
+
 class ModelConfig(Schema):
     name: str = Field(min_length=1)
     verifier: WorkerConfig
     drafter: DrafterConfig | None = None
     speculation: Speculation = "auto"
     draft_tokens: DraftTokens | None = None
+    draft_shape: DraftShape = "chain"  # of a draft whose size `draft_tokens` fixes
     alignment_sampling: bool | None = None  # by default, whenever retrieval is the only source
     conditional_threshold: ConditionalThreshold = ConditionalThreshold()
+    video: VideoSettings = VideoSettings()
     prefix_cache: bool = True
     context_length: Annotated[Count, Field(ge=2)] | None = None
     max_sequences: Count = 64
@@ -85,25 +115,44 @@ class ModelConfig(Schema):
         return "off" if value is False else value  # as YAML reads it
 
     @model_validator(mode="after")
-    def _has_its_drafter(self) -> Self:
+    def _consistent(self) -> Self:
         if self.speculation == "drafter" and not self.drafter:
             raise ValueError("speculation is 'drafter', but no drafter is set")
         if self.verifier.precision is Precision.W4A4:
             raise ValueError("verifier.precision: w4a4 is for drafters only")
+        if (drafter := self.drafter_at("colocated")) and drafter.tensor_parallel not in (
+            1,
+            self.verifier.tensor_parallel,
+        ):
+            raise ValueError("drafter.tensor_parallel: a colocated drafter has one rank, or all of the verifier's")
         return self
+
+    @property
+    def workers(self) -> dict[str, WorkerConfig]:
+        """Those that have replicas of their own, by role."""
+        drafter = self.drafter_at("replica")
+        return {"verifier": self.verifier} | ({"drafter": drafter} if drafter else {})
 
     def drafter_at(self, placement: str) -> DrafterConfig | None:
         return self.drafter if self.drafter and self.drafter.placement == placement else None
 
     def memory_share(self, role: str) -> float:
-        """The verifier's or the drafter's part of the memory for KV caches, on a device that both use."""
-        drafter_share = 0.2 if self.drafter_at("replica") else 0
-        return drafter_share if role == "drafter" else 1 - drafter_share
+        """One rank's part of this model's memory for KV caches, on a device that all its ranks use."""
+        drafter_share, worker = 0.2 if self.drafter_at("replica") else 0, self.workers[role]
+        return (drafter_share if role == "drafter" else 1 - drafter_share) / worker.tensor_parallel
 
 
 class Limits(Schema):
     max_request_bytes: Count = 256 << 20
     max_queued_requests: Count = 1024
+    max_choices: Count = 128  # `n` times the prompts of one request
+    max_unread_tokens: Count = 16_384
+    max_frame_pixels: Count = 7680 * 4320
+    max_video_seconds: Seconds = 7200
+    max_video_frames: Count = 768
+    max_decode_seconds: Seconds = 300
+    max_step_seconds: Seconds = 120  # after which a verifier counts as hung
+    max_failover_seconds: Seconds = 900  # that a request waits for a replacement
 
 
 class ServerConfig(Schema):
@@ -112,6 +161,7 @@ class ServerConfig(Schema):
     models: list[ModelConfig] = Field(min_length=1)
     limits: Limits = Limits()
     allow_remote_clients_without_api_key: bool = False
+    cluster_autoscales: bool = False  # so a worker that finds no room waits for a node
 
     @field_validator("models")
     @classmethod
@@ -120,3 +170,23 @@ class ServerConfig(Schema):
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"the name {repeated[0]!r} is used twice")
         return models
+
+    def with_user_config(self, user_config: Any) -> Self:
+        changes, fields = _UserConfig.parse(user_config), self.model_dump(exclude_unset=True)
+        models = {model["name"]: model for model in fields["models"]}
+        for name, settings in changes.models.items():
+            if name not in models:
+                raise ConfigError(f"models: {name!r} is not served, only {', '.join(models)}")
+            if fixed := settings.keys() - _LIVE_SETTINGS:
+                raise ConfigError(
+                    f"{min(fixed)} cannot change in a running server, only {', '.join(sorted(_LIVE_SETTINGS))}"
+                )
+            models[name] |= settings
+        return self.parse(fields | {"limits": fields.get("limits", {}) | changes.limits})
+
+
+class _UserConfig(Schema):
+    error_type = ConfigError
+
+    models: dict[str, dict[str, Any]] = Field({})
+    limits: dict[str, Any] = Field({})

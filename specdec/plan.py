@@ -1,27 +1,58 @@
 """Reads and checks a Serve config without loading any weights."""
 
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from specdec.config import ModelConfig, ServerConfig, WorkerConfig
-from specdec.errors import ConfigError
+from specdec.config import DrafterConfig, ModelConfig, ServerConfig, WorkerConfig
+from specdec.errors import ConfigError, UnknownModelError
 from specdec.models.architecture import Architecture, read_architecture
+from specdec.models.sharding import split
 from specdec.models.tokenizer import ModelTokenizer
 from specdec.precision import Precision
 
 
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is written twice, of which YAML would silently keep the last."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, str) and key.value in seen:
+                raise ConfigError(f"line {key.start_mark.line + 1}: the key {key.value!r} is written twice")
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
 def read_config(path: str | Path) -> ServerConfig:
-    """The `args` of the one application in a Serve config file."""
+    """The `args` of the one application in a Serve config file, with its router's `user_config` applied."""
     try:
         with open(path, "rb") as file:
-            document = yaml.safe_load(file)
-        match document:
-            case {"applications": [{"args": args}]}:
-                return ServerConfig.parse(args)
-        raise ConfigError("expected `applications` to list one application, with `args`")
+            return parse_serve_config(yaml.load(file, _Loader))
     except (OSError, yaml.YAMLError, ConfigError) as error:
         raise ConfigError(f"{path}: {error}") from error
+
+
+def parse_serve_config(document: Any) -> ServerConfig:
+    match document:
+        case {"applications": [{"args": args} as application]}:
+            config = ServerConfig.parse(args)
+            for deployment in application.get("deployments") or ():
+                match deployment:
+                    case {"name": "router", "user_config": user_config} if user_config:
+                        config = config.with_user_config(user_config)
+            return config
+    raise ConfigError("expected `applications` to list one application, with `args`")
+
+
+def find_model(config: ServerConfig, name: str | None, *, needs_vision: bool = False) -> ModelConfig:
+    """With no name, the first model that will do."""
+    for model in config.models:
+        if model.name == name if name else not needs_vision or read_architecture(model.verifier.model).vision_family:
+            return model
+    wanted = f"model {name!r}" if name else "video model"
+    raise UnknownModelError(f"the config has no {wanted}, only {', '.join(model.name for model in config.models)}")
 
 
 def precision_of(settings: WorkerConfig, architecture: Architecture) -> Precision:
@@ -36,25 +67,44 @@ def precision_of(settings: WorkerConfig, architecture: Architecture) -> Precisio
     return Precision.NF4
 
 
-def check_model(config: ModelConfig) -> ModelTokenizer:
-    """Refuses what only a model's small files can show to be wrong. Returns its tokenizer."""
-    verifier, tokenizer = read_architecture(config.verifier.model), ModelTokenizer(config.verifier.model)
-    if (config.context_length or 0) > verifier.context_length:
+def check_model(config: ModelConfig) -> None:
+    """Refuses what only a model's small files can show to be wrong."""
+    try:
+        verifier, tokenizer = read_architecture(config.verifier.model), ModelTokenizer(config.verifier.model)
+        if (config.context_length or 0) > verifier.context_length:
+            raise ConfigError(f"context_length is {config.context_length}, past the model's {verifier.context_length}")
+        precision, drafter = precision_of(config.verifier, verifier), config.drafter
+        is_quantized = precision.is_quantized or bool(drafter and drafter.is_self and drafter.precision.is_quantized)
+        split(verifier, config.verifier.tensor_parallel, is_quantized=is_quantized)
+        if drafter and not drafter.is_self:
+            _check_drafter(drafter, config.verifier.model, verifier, tokenizer)
+        elif drafter and precision.weight_bits == 4 and drafter.precision not in (Precision.W4A8, Precision.W4A4):
+            raise ConfigError("a self-drafter shares the verifier's 4-bit weights, so it is w4a8 or w4a4")
+    except ConfigError as error:
+        raise ConfigError(f"{config.name}: {error}") from error
+
+
+def _check_drafter(settings: DrafterConfig, model: str, verifier: Architecture, tokenizer: ModelTokenizer) -> None:
+    drafter, ours, theirs = (
+        read_architecture(settings.model),
+        tokenizer.token_map,
+        ModelTokenizer(settings.model).token_map,
+    )
+    split(drafter, settings.tensor_parallel, is_quantized=precision_of(settings, drafter).is_quantized)
+    if verifier.vision_family and not drafter.vision_family:
+        # A video model adds tokens to those of the text model that it was made from.
+        ours = {token: token_id for token, token_id in ours.items() if token_id < len(theirs)}
+    if differences := ours.items() ^ theirs.items():
+        token, token_id = min(differences, key=lambda entry: entry[::-1])
         raise ConfigError(
-            f"{config.name}: context_length is {config.context_length}, past the model's {verifier.context_length}"
+            f"the drafter {settings.model} has another token map than the verifier: "
+            f"only one of them has {token!r} as token {token_id}"
         )
-    precision = precision_of(config.verifier, verifier)
-    if config.drafter and config.drafter.is_self:
-        if precision.weight_bits == 4 and config.drafter.precision not in (Precision.W4A8, Precision.W4A4):
+    if verifier.vision_family and drafter.vision_family:
+        from specdec.models.vision.prompt import piece_shape
+
+        if piece_shape(settings.model) != piece_shape(model):
             raise ConfigError(
-                f"{config.name}: a self-drafter shares the verifier's 4-bit weights, so it is w4a8 or w4a4"
+                f"the drafter {settings.model} turns a frame into other tokens than the verifier does; "
+                "use a model of its family with the same frame size, a text model, or `self`"
             )
-    elif config.drafter:
-        precision_of(config.drafter, read_architecture(config.drafter.model))
-        if differences := tokenizer.token_map.items() ^ ModelTokenizer(config.drafter.model).token_map.items():
-            token, token_id = min(differences, key=lambda entry: entry[::-1])
-            raise ConfigError(
-                f"{config.name}: the drafter {config.drafter.model} has another token map than the verifier: "
-                f"only one of them has {token!r} as token {token_id}"
-            )
-    return tokenizer

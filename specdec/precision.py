@@ -33,7 +33,7 @@ class Precision(StrEnum):
 
     @property
     def for_vocabulary(self) -> "Precision":
-        """The precision of the embedding and the output layer, which 4 bits would hurt the most."""
+        """The precision of the embedding, the output layer and a vision tower, which 4 bits would hurt the most."""
         if self is Precision.NF4:
             return Precision.BF16  # as bitsandbytes leaves them
         return Precision.W8A8 if self.is_quantized else self

@@ -9,6 +9,8 @@ from specdec.errors import InvalidRequestError, SpecdecError
 
 _MAX_REPORTED = 5
 _MAX_QUOTED = 80
+_MAX_PROBLEM = 300
+_PRIVATE_FIELDS = {"messages", "content", "text", "name", "prompt", "data", "schema"}
 
 
 class Schema(BaseModel):
@@ -25,14 +27,14 @@ class Schema(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_unset(cls, fields: Any) -> Any:
-        return (
-            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+        if not isinstance(fields, dict):
+            return fields
+        return {key: value for key, value in fields.items() if value is not None}
 
 
 def quote(value: object) -> str:
     """A user's value, short and escaped, for a message or a log."""
-    text = repr(value)
+    text = repr(value[: _MAX_QUOTED + 1] if isinstance(value, str) else value)
     return text if len(text) <= _MAX_QUOTED else f"{text[:_MAX_QUOTED]}..."
 
 
@@ -41,9 +43,10 @@ def _describe(error: Mapping[str, Any]) -> str:
     if error["type"] == "extra_forbidden":
         problem = "unknown or unsupported field"
     elif error["type"] == "model_type":
-        problem = f"expected a mapping of fields, not {quote(error['input'])}"
+        problem = f"expected a mapping of fields, not a {type(error['input']).__name__}"
     else:
-        problem = error["msg"].removeprefix("Value error, ")
-        if isinstance(error["input"], int | float | str):
+        problem = error["msg"].removeprefix("Value error, ")[:_MAX_PROBLEM].encode(errors="replace").decode()
+        # Errors reach logs, and prompts must not.
+        if isinstance(error["input"], int | float | str) and not _PRIVATE_FIELDS.intersection(error["loc"][-1:]):
             problem += f" (got {quote(error['input'])})"
     return f"{field}: {problem}" if field else problem

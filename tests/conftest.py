@@ -1,10 +1,37 @@
+import sys
+
 import pytest
 
 from specdec import Engine
+from specdec.cli import main
 from specdec.engine.controller import Controller
 from specdec.kernels.cpu.backend import CpuKernels, instruction_sets
 from specdec.proposers.tree import Prices
 from tests.checkpoints import save_checkpoint
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A module's tests share fixtures, and two Ray clusters would fight for ports."""
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group(
+                "ray" if item.path.parent.name in ("cluster", "serving") else item.nodeid.split("::")[0]
+            )
+        )
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments):
+        """The exit status or message of a `specdec` command, and what it printed."""
+        monkeypatch.setattr(sys, "argv", ["specdec", *map(str, arguments)])
+        monkeypatch.setattr("specdec.cli.show_log", lambda: None)
+        with pytest.raises(SystemExit) as caught:
+            main()
+        return caught.value.code, capsys.readouterr().out
+
+    return run
 
 
 @pytest.fixture(scope="session", params=instruction_sets())

@@ -12,8 +12,12 @@ from pathlib import Path
 
 import psutil
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 BIN = Path(sys.executable).parent
+KEY = "open sesame"
+MAX_REQUEST_BYTES = 20 << 20
+SERVICER = "specdec.api.inference_pb2_grpc.add_InferenceServicer_to_server"
 
 
 @dataclass
@@ -22,6 +26,17 @@ class Server:
     address: str
     process: psutil.Process
     log: Path
+    config: Path
+
+
+def free_ports():
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        return first.getsockname()[1], second.getsockname()[1]
+
+
+def metric(http, name, **labels):
+    samples = [s for family in text_string_to_metric_families(http.get("/metrics").text) for s in family.samples]
+    return sum(s.value for s in samples if s.name == f"specdec_{name}" and labels.items() <= s.labels.items())
 
 
 def write_config(folder, args, http_port=8000, grpc_port=9000):
@@ -35,9 +50,8 @@ def write_config(folder, args, http_port=8000, grpc_port=9000):
 
 @contextmanager
 def serve_run(folder, args, api_key=""):
-    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
-        http_port, grpc_port = first.getsockname()[1], second.getsockname()[1]
-    command = [BIN / "serve", "run", "--address", "local", write_config(folder, args, http_port, grpc_port)]
+    http_port, grpc_port = free_ports()
+    command = [BIN / "serve", "run", "--address", "local", config := write_config(folder, args, http_port, grpc_port)]
     environment = os.environ | {"SPECDEC_API_KEY": api_key, "RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": "0"}
     with (log := folder / "serve.log").open("w") as output:
         process = psutil.Popen(command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT)
@@ -46,7 +60,7 @@ def serve_run(folder, args, api_key=""):
         while "specdec: ready" not in (text := log.read_text()):
             assert process.poll() is None and time.monotonic() < deadline and "Traceback" not in text, text
             time.sleep(0.2)
-        yield Server(f"http://127.0.0.1:{http_port}", f"127.0.0.1:{grpc_port}", process, log)
+        yield Server(f"http://127.0.0.1:{http_port}", f"127.0.0.1:{grpc_port}", process, log, config)
     finally:
         family = [process, *process.children(recursive=True)]
         process.send_signal(signal.SIGTERM)

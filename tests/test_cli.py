@@ -1,12 +1,10 @@
 import json
-import sys
 
 import pytest
 
 from specdec.bench.compare import Wave, compare, summarize
 from specdec.bench.prompts import Prompt, by_category, read_prompts
 from specdec.bench.sides import Measurement, Piece, Side
-from specdec.cli import main
 from specdec.errors import InvalidRequestError
 from tests.servers import write_config
 
@@ -15,19 +13,6 @@ from tests.servers import write_config
 def config(tmp_path, verifier, drafter):
     model = {"name": "tiny", "verifier": {"model": verifier, "device": "cpu"}, "drafter": {"model": drafter}}
     return write_config(tmp_path, {"models": [model]})
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        """The exit status or message, and what was printed."""
-        monkeypatch.setattr(sys, "argv", ["specdec", *map(str, arguments)])
-        monkeypatch.setattr("specdec.cli.show_log", lambda: None)
-        with pytest.raises(SystemExit) as caught:
-            main()
-        return caught.value.code, capsys.readouterr().out
-
-    return run
 
 
 def test_generate_prints_the_reply(run, config, engine):
@@ -82,11 +67,16 @@ def test_the_sides_take_turns():
 
 
 def test_the_figures_follow_their_definitions():
-    waves = [Wave("qa", 5, [Measurement("a", 11, 4, 1, 2), Measurement("b", 21, 12, 2, 3)])]
-    baseline = [Wave("qa", 1, [Measurement(text, 1, None, 1, 0) for text in "ac"])]
+    def counts(*numbers):
+        return dict(zip(["verifier_passes", "drafted_tokens", "accepted_tokens"], numbers, strict=True))
+
+    waves = [
+        Wave("qa", 5, [Measurement("a", 11, counts(4, 9, 7), 1, 2), Measurement("b", 21, counts(12, 23, 9), 2, 3)])
+    ]
+    baseline = [Wave("qa", 1, [Measurement(text, 1, {}, 1, 0) for text in "ac"])]
     row = summarize(2, "qa", "side", waves, baseline)
     assert (row.first_token_seconds, row.decode_tokens_per_second, row.total_tokens_per_second) == (1.5, 6, 6.4)
-    assert (row.tokens_per_pass, row.same_text) == (2, 1)
+    assert (row.tokens_per_pass, row.acceptance, row.same_text) == (2, 0.5, 1)
 
 
 def test_prompts_are_spread_over_spec_benchs_tasks(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from specdec.engine.controller import Controller
 from specdec.engine.costs import CostModel, Timing
-from specdec.engine.messages import Outcome, Sampling, StepResult
+from specdec.engine.messages import DrafterInfo, Outcome, Sampling, StepResult
 from specdec.engine.scheduler import Sequence
 from specdec.proposers.tree import Prices
 
@@ -36,7 +36,7 @@ def machine(streams, free_rows):
     verifier = CostModel([1, free_rows], [0.1, 0.1], 0, 0)
     drafter = CostModel([1, free_rows], [DRAFT_SECONDS] * 2, 0, 0)
     sequences = [Sequence(index, [0] * 20, 10, Sampling(), 10**6, "auto") for index in range(streams)]
-    return Controller(verifier, drafter, max_rows=256), sequences
+    return Controller(verifier, DrafterInfo(drafter, "here"), max_rows=256), sequences
 
 
 @pytest.mark.parametrize("streams", [1, 4, 8, 32])

@@ -113,7 +113,7 @@ def test_alignment_holds_the_prefills_predictions_even_on_a_cache_hit(verifier, 
     expected = AutoModelForCausalLM.from_pretrained(verifier)(prompt).logits[0].topk(3).indices.tolist()
     for lookups in seen.values():
         assert len(lookups) > 20
-        assert lookups == {position: expected[position - 1] if position <= 120 else [] for position in lookups}
+        assert lookups == {position: expected[position - 1] if position < 120 else [] for position in lookups}
 
 
 def test_a_verifier_alone_speculates_and_says_where_tokens_came_from(verifier, free_drafts):

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specdec import Engine
 from specdec.config import ModelConfig
-from specdec.engine.loading import ModelSource, build_verifier
+from specdec.engine.loading import load_verifier
 from specdec.errors import ConfigError, InvalidRequestError
 from specdec.kernels.cpu.backend import CpuKernels
 from specdec.kernels.quantization import dequantize, quantize_weights, rotate
@@ -43,7 +43,7 @@ TOKEN_IDS = torch.randint(VOCAB_SIZE, (90,), generator=torch.Generator().manual_
 
 def our_logits(folder, kernels, precision="fp32"):
     config = ModelConfig(name="model", verifier={"model": folder, "precision": precision})
-    decoder = build_verifier(config, [ModelSource.open(config.verifier)], kernels).runner.decoder
+    decoder = load_verifier(config, kernels=kernels).runner.decoder
     segment = Segment(np.arange(len(TOKEN_IDS), dtype=np.int32), range(len(TOKEN_IDS)))
     return decoder.logits(decoder.forward(TOKEN_IDS.int(), [segment]))
 

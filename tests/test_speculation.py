@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from specdec import Engine
 from specdec.engine.drafter import Drafter
 from specdec.engine.verifier import Verifier
-from specdec.errors import ConfigError, UnavailableError
+from specdec.errors import ConfigError
 from specdec.kernels.cpu.backend import CpuKernels
 from specdec.models.decoder import Decoder
 from tests.checkpoints import END_TOKEN_ID, VOCAB_SIZE, byte_tokenizer, save_checkpoint
@@ -30,8 +30,8 @@ def perfect(verifier):
         yield engine
 
 
-def both_ways(engine, **request):
-    drafted, plain = engine.generate(**request | DRAFTING), engine.generate(**request, speculation="off")
+def both_ways(engine, drafting=DRAFTING, **request):
+    drafted, plain = engine.generate(**request | drafting), engine.generate(**request, speculation="off")
     assert content(drafted) == content(plain)
     return drafted
 
@@ -184,7 +184,7 @@ def test_a_reply_outlives_its_drafter(verifier, drafter, monkeypatch):
         assert both_ways(engine, **GREEDY, max_tokens=60, ignore_eos=True).specdec.drafted_tokens >= 10
 
 
-def test_a_failed_verifier_ends_its_requests_with_an_error(verifier, monkeypatch):
+def test_a_reply_outlives_a_failed_step(verifier, monkeypatch):
     fail_once(monkeypatch, Verifier, after=3)
-    with Engine(verifier) as engine, pytest.raises(UnavailableError, match="the verifier failed: MemoryError"):
-        engine.generate(**GREEDY, ignore_eos=True)
+    with Engine(verifier) as engine:
+        assert len(both_ways(engine, {}, **GREEDY, max_tokens=30, ignore_eos=True).token_ids) == 30

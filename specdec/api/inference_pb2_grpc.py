@@ -61,7 +61,7 @@ class InferenceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GenerateStream(self, request, context):
-        """The last chunk carries finish_reason, usage and specdec.
+        """Each choice's last chunk carries finish_reason, usage and specdec.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,17 +1,19 @@
-"""Requests, replies and errors in the form of OpenAI's chat completions."""
+"""Requests, replies and errors in the form of OpenAI's chat and text completions."""
 
 import json
 import time
 import uuid
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
 from dataclasses import asdict
-from typing import Annotated, Any, Literal
+from itertools import accumulate
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from specdec import errors
-from specdec.api.reply import Reply, TokenLogprob
-from specdec.api.request import Message, Request
+from specdec.api.messages import NO_TOOLS
+from specdec.api.reply import Reply, TokenLogprob, total
+from specdec.api.request import Conversation, Request
 from specdec.validation import Schema
 
 Json = dict[str, Any]
@@ -34,82 +36,141 @@ _INERT_FIELDS = {
     "store",
     "user",
 }
+_TOOL_FIELDS = ("tools", "tool_choice", "functions", "function_call")
 # Unsupported, but these values ask for nothing.
-_NEUTRAL_VALUES: dict[str, list[Any]] = {
-    "modalities": [["text"]],
-    "response_format": [{"type": "text"}],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-}
+_NEUTRAL_VALUES: dict[str, list[Any]] = {"modalities": [["text"]], "best_of": [1], "suffix": [""]}
+_NEUTRAL_VALUES |= {name: [[], "none", "auto"] for name in _TOOL_FIELDS}
+_DEFAULT_COMPLETION_TOKENS = 16
 
 
-class StreamOptions(Schema):
+class _StreamOptions(Schema):
     include_usage: bool = False
     include_obfuscation: bool = False
+    continuous_usage_stats: bool = False
 
 
-class ChatRequest(Request):
-    messages: Annotated[list[Message], Field(min_length=1)]
-    n: Literal[1] = 1
+class _Delivery(Schema):
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: _StreamOptions = _StreamOptions()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_openai(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
+
+class _ChatRequest(Request):
+    messages: Conversation
+
+
+class _TextFields(Schema):
+    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+
+
+class Exchange(ABC):
+    """Reads one HTTP request, and writes its reply."""
+
+    id_prefix: ClassVar[str]
+    kinds: ClassVar[tuple[str, str]]  # of a whole reply, and of a chunk
+
+    def __init__(self, body: Json, max_choices: int) -> None:
         fields = {
             key: value
-            for key, value in fields.items()
-            if key not in _INERT_FIELDS and value not in _NEUTRAL_VALUES.get(key, ())
+            for key, value in body.items()
+            if key not in _INERT_FIELDS and value is not None and value not in _NEUTRAL_VALUES.get(key, ())
         }
-        if (limit := fields.pop("max_completion_tokens", None)) is not None:
-            fields["max_tokens"] = limit
-        return fields
-
-
-class ChatCompletion:
-    """Writes the reply to one request."""
-
-    def __init__(self, request: ChatRequest) -> None:
-        self._request = request
-        self._identity = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time())}
-        self._role = {"role": "assistant"}
+        if tools := [name for name in _TOOL_FIELDS if name in fields]:
+            raise errors.InvalidRequestError(f"{tools[0]}: {NO_TOOLS}")
+        self._delivery = _Delivery.parse({name: fields.pop(name, None) for name in _Delivery.model_fields})
+        self.is_streamed = self._delivery.stream
+        self.requests = self._read(fields, max_choices)
+        self._settings = self.requests[0]
+        self._identity = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
+        self._lengths: dict[int, int] = {}  # of the text sent so far, by choice
+        self._finished: list[Reply] = []
 
     def whole(self, reply: Reply) -> Json:
-        choice = self._choice(reply, message={**self._role, "content": reply.text})
-        return self._body("chat.completion", reply, [choice]) | _totals(reply)
+        return self._body(self.kinds[0], reply, reply.choices or [reply]) | _totals(reply)
 
-    def events(self, chunk: Reply) -> Iterator[str]:
+    def events(self, chunk: Reply) -> str:
         """The server-sent events for a stream's next chunk."""
-        choice, self._role = self._choice(chunk, delta={**self._role, "content": chunk.text}), {}
-        body = self._body("chat.completion.chunk", chunk, [choice])
-        if not chunk.finish_reason:
-            yield event(body)
-            return
-        if self._request.stream_options.include_usage:
-            yield event(body)
-            yield event(body | {"choices": []} | _totals(chunk))
-        else:
-            yield event(body | {"specdec": _totals(chunk)["specdec"]})
-        yield "data: [DONE]\n\n"
+        body = self._body(self.kinds[1], chunk, [chunk])
+        if chunk.finish_reason:
+            self._finished.append(chunk)
+        if len(self._finished) < len(self.requests) * self._settings.n:
+            return event(body)
+        totals = _totals(total(self._finished, self._settings.n))
+        if self._delivery.stream_options.include_usage:
+            return event(body) + event(body | {"choices": []} | totals) + "data: [DONE]\n\n"
+        return event(body | {"specdec": totals["specdec"]}) + "data: [DONE]\n\n"
 
-    def _body(self, kind: str, reply: Reply, choices: list[Json]) -> Json:
+    @abstractmethod
+    def _read(self, fields: Json, max_choices: int) -> list[Request]: ...
+
+    @abstractmethod
+    def _content(self, choice: Reply) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, choice: Reply) -> Json: ...
+
+    def _body(self, kind: str, reply: Reply, choices: list[Reply]) -> Json:
         origin = {"model": reply.model, "system_fingerprint": reply.system_fingerprint}
-        return {**self._identity, "object": kind, **origin, "choices": choices}
+        return {**self._identity, "object": kind, **origin, "choices": list(map(self._choice, choices))}
 
-    def _choice(self, reply: Reply, **content: Json) -> Json:
-        entries = [
-            _logprob(entry) | {"top_logprobs": list(map(_logprob, entry.top_logprobs))} for entry in reply.logprobs
-        ]
-        logprobs = {"content": entries} if self._request.logprobs else None
-        choice = {"index": 0, **content, "logprobs": logprobs, "finish_reason": reply.finish_reason}
-        return (
-            choice | {"token_origins": list(map(asdict, reply.token_origins))}
-            if self._request.token_origins
-            else choice
+    def _choice(self, choice: Reply) -> Json:
+        logprobs = self._logprobs(choice) if self._settings.logprobs else None
+        entry = {
+            "index": choice.index,
+            **self._content(choice),
+            "logprobs": logprobs,
+            "finish_reason": choice.finish_reason,
+        }
+        self._lengths[choice.index] = self._lengths.get(choice.index, 0) + len(choice.text)
+        return entry | {"token_origins": list(map(asdict, choice.token_origins))} if choice.token_origins else entry
+
+
+class ChatExchange(Exchange):
+    id_prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def _read(self, fields: Json, max_choices: int) -> list[Request]:
+        return [_ChatRequest.parse(fields)]
+
+    def _content(self, choice: Reply) -> Json:
+        role = {} if choice.index in self._lengths else {"role": "assistant"}
+        return {"delta" if self.is_streamed else "message": role | {"content": choice.text}}
+
+    def _logprobs(self, choice: Reply) -> Json:
+        return {
+            "content": [_spelled(e) | {"top_logprobs": list(map(_spelled, e.top_logprobs))} for e in choice.logprobs]
+        }
+
+
+class TextExchange(Exchange):
+    id_prefix, kinds = "cmpl", ("text_completion", "text_completion")
+
+    def _read(self, fields: Json, max_choices: int) -> list[Request]:
+        count, prompt = (
+            _TextFields.parse({"logprobs": fields.pop("logprobs", None)}).logprobs,
+            fields.pop("prompt", None),
         )
+        if not isinstance(prompt, str | list) or prompt == []:
+            raise errors.InvalidRequestError("prompt: expected a string, a list of token ids, or a list of either")
+        prompts = [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
+        if len(prompts) > max_choices:
+            raise errors.InvalidRequestError(f"prompt: {len(prompts)} prompts are past the limit of {max_choices}")
+        fields = (
+            {"max_tokens": _DEFAULT_COMPLETION_TOKENS} | fields | {"logprobs": count is not None, "top_logprobs": count}
+        )
+        return [
+            Request.parse(fields | {"prompt" if isinstance(one, str) else "prompt_token_ids": one}) for one in prompts
+        ]
+
+    def _content(self, choice: Reply) -> Json:
+        return {"text": choice.text}
+
+    def _logprobs(self, choice: Reply) -> Json:
+        entries, start = choice.prompt_logprobs + choice.logprobs, self._lengths.get(choice.index, 0)
+        return {
+            "tokens": [entry.token for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [None if entry.logprob is None else _by_spelling(entry) for entry in entries],
+            "text_offset": list(accumulate((len(entry.token) for entry in entries), initial=start))[:-1],
+        }
 
 
 def event(body: Json) -> str:
@@ -118,14 +179,30 @@ def event(body: Json) -> str:
 
 def error_response(error: errors.SpecdecError) -> tuple[int, Json]:
     status, kind = _ERRORS.get(type(error), (500, "server_error"))
-    return status, {"error": {"message": str(error), "type": kind, "param": None, "code": None}}
+    return status, error_body(str(error), kind)
+
+
+def error_body(message: str, kind: str = "invalid_request_error") -> Json:
+    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
 
 
 def _totals(reply: Reply) -> Json:
     assert reply.usage and reply.specdec
-    return {"usage": asdict(reply.usage), "specdec": asdict(reply.specdec)}
+    usage = asdict(reply.usage) | {"prompt_tokens_details": {"cached_tokens": reply.specdec.cached_tokens}}
+    return {
+        "usage": usage,
+        "specdec": {key: value for key, value in asdict(reply.specdec).items() if value is not None},
+    }
 
 
-def _logprob(entry: TokenLogprob) -> Json:
+def _spelled(entry: TokenLogprob) -> Json:
     is_whole = "\ufffd" not in entry.token
     return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.token.encode()) if is_whole else None}
+
+
+def _by_spelling(entry: TokenLogprob) -> Json:
+    """The best tokens and the chosen one. Of several with one spelling, the best stands."""
+    spellings: Json = {}
+    for option in (*entry.top_logprobs, entry):
+        spellings.setdefault(option.token, option.logprob)
+    return spellings

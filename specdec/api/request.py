@@ -1,77 +1,97 @@
 """The one request type behind both protocols, the clients and the in-process engine."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from specdec.config import DraftTokens, Speculation
+from specdec.api.messages import MediaPart, Message, Text
+from specdec.config import DraftShape, DraftTokens, Speculation, VideoSettings
 from specdec.validation import Schema
 
-
-def _encodable(text: str) -> str:
-    text.encode()  # JSON can spell half a surrogate pair, which no tokenizer takes
-    return text
-
-
-Text = Annotated[str, AfterValidator(_encodable)]
 TokenId = Annotated[int, Field(ge=0, strict=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Conversation = Annotated[list[Message], Field(min_length=1, max_length=16_384)]
 
 
-class TextPart(Schema):
-    type: Literal["text"]
-    text: Text
+class JsonSchema(Schema):
+    body: dict[str, Any] = Field({}, alias="schema")
+    name: Text = ""
+    description: Text = ""
+    strict: bool = True  # it always is
 
-
-class Message(Schema):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: list[TextPart]
-    name: Text | None = None
-
-    @field_validator("content", mode="before")
+    @field_validator("body", mode="before")
     @classmethod
-    def _string_is_one_part(cls, content: Any) -> Any:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    def _from_text(cls, body: Any) -> Any:
+        """As gRPC sends it."""
+        try:
+            return json.loads(body) if isinstance(body, str) else body
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
 
-    def for_template(self) -> dict[str, str]:
-        role = "system" if self.role == "developer" else self.role
-        fields = {"role": role, "content": "".join(part.text for part in self.content)}
-        return fields | {"name": self.name} if self.name else fields
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("json_schema goes with the type 'json_schema', and with no other")
+        return self
 
 
 class Request(Schema):
     """Exactly one of `messages`, `prompt` and `prompt_token_ids`; the last two skip the chat template."""
 
     model: str | None = None
-    messages: Annotated[list[Message], Field(min_length=1)] | None = None
+    messages: Conversation | None = None
     prompt: Text | None = None
-    prompt_token_ids: list[TokenId] | None = None
+    prompt_token_ids: Annotated[list[TokenId], Field(max_length=1 << 21)] | None = None
+    video: VideoSettings = VideoSettings()
 
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    min_tokens: int = Field(0, ge=0)
+    n: int = Field(1, ge=1, le=2**31 - 1)
+    max_tokens: Annotated[int, Field(ge=1, le=2**31 - 1)] | None = None
+    min_tokens: int = Field(0, ge=0, le=2**31 - 1)
     stop: list[Annotated[Text, Field(min_length=1, max_length=256)]] = Field([], max_length=32)
     stop_token_ids: list[TokenId] = Field([], max_length=1024)
     ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat(type="text")
 
+    # Where these five are left out, the model's own generation defaults come before those here.
     temperature: float = Field(1, ge=0, le=100)
     top_k: int = Field(0, ge=-1)
     top_p: float = Field(1, gt=0, le=1)
     min_p: float = Field(0, ge=0, le=1)
+    repetition_penalty: float = Field(1, ge=0.01, le=100)
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    repetition_penalty: float = Field(1, ge=0.01, le=100)
     logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
 
+    echo: bool = False
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
+    token_origins: bool = False
 
     speculation: Speculation | None = None
     draft_tokens: DraftTokens | None = None
+    draft_shape: DraftShape | None = None
     alignment_sampling: bool | None = None
     verification: Literal["exact", "conditional"] = "exact"
-    token_origins: bool = False
     prompt_cache_key: Text = ""
+
+    @property
+    def media(self) -> list[MediaPart]:
+        return [part for message in self.messages or () for part in message.content if isinstance(part, MediaPart)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _newer_name_of_max_tokens(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("max_completion_tokens") is not None:
+            fields = dict(fields)
+            fields["max_tokens"] = fields.pop("max_completion_tokens")
+        return fields
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -86,6 +106,10 @@ class Request(Schema):
             raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs: true")
+        if self.echo and self.messages:
+            raise ValueError("echo needs a prompt, not messages")
+        if self.response_format.type != "text" and (self.min_tokens or self.ignore_eos):
+            raise ValueError("a JSON reply ends where its value does, so it takes neither min_tokens nor ignore_eos")
         if self.verification == "conditional" and self.speculation in ("off", "drafter"):
             raise ValueError(f"conditional verification needs retrieval, but speculation is {self.speculation!r}")
         return self

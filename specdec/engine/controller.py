@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from specdec.engine.costs import CostModel
-from specdec.engine.messages import DraftRequest, StepResult
+from specdec.engine.messages import DrafterInfo, DraftRequest, StepResult
 from specdec.engine.scheduler import Sequence
 from specdec.proposers.tree import Prices
 
@@ -29,17 +29,17 @@ class _Average:
 class Controller:
     """Prices are in tokens: a draft is worth its time if it yields more than that time yields on average."""
 
-    def __init__(
-        self, verifier: CostModel, drafter: CostModel | None, max_rows: int, *, drafter_shares_cache: bool = False
-    ) -> None:
+    def __init__(self, verifier: CostModel, drafter: DrafterInfo | None, max_rows: int) -> None:
         self._verifier = verifier
-        self._drafter = drafter
+        self._drafter = drafter.costs if drafter else None
+        self._drafter_shares_cache = bool(drafter and drafter.shares_cache)
         self._max_rows = max_rows
-        self._drafter_shares_cache = drafter_shares_cache
         self._acceptance = _Average(_HOPEFUL_ACCEPTANCE)  # of the drafter's first token, where retrieval fails
         self._hop_seconds = _Average(0)
         self._yield = _Average(1)  # a drafting round's tokens, and its time, over a plain round's
         self._slowdown = _Average(1)
+        self._drafting_seconds = _Average(0)
+        self._rows_per_sequence = _Average(1)
         self._probe_seconds = 0.0
         self._plain_seconds: float | None = None  # of the round in progress, if it only decodes
 
@@ -59,11 +59,18 @@ class Controller:
             if s.speculation != "auto"
         ]
         if automatic := [sequence for sequence in willing if sequence.speculation == "auto"]:
-            wishes += self._choose(automatic, self._prices(plain_rate, rows, keys, len(decoding)), plain_rate)
+            wishes += self._choose(automatic, self._prices(plain_rate, rows, decoding), plain_rate)
         if not wishes:
             return [], None
         rate = plain_rate * max(1, self._yield.value / self._slowdown.value)
-        return wishes, self._prices(rate, rows, keys, len(decoding))
+        return wishes, self._prices(rate, rows, decoding)
+
+    def prefers_halves(self, decoding: list[Sequence]) -> bool:
+        """Whether two half batches, each drafted while the other is verified, beat one whole batch in turn."""
+        rows, keys = len(decoding) * self._rows_per_sequence.value, sum(len(s.token_ids) for s in decoding)
+        whole, half = (float(self._verifier.seconds(rows * share, keys * share)) for share in (1, 0.5))
+        drafting = self._drafting_seconds.value + self._hop_seconds.value
+        return 2 * max(half, drafting) < whole + drafting
 
     def observe(self, requests: list[DraftRequest], result: StepResult, seconds: float) -> None:
         """Learns from a round that took `seconds` in all."""
@@ -82,17 +89,21 @@ class Controller:
         if requests and self._plain_seconds and is_usual:
             self._yield.add(float(np.mean([len(outcome.token_ids) for outcome in result.outcomes.values()])))
             self._slowdown.add(seconds / self._plain_seconds)
+            self._drafting_seconds.add(sum(timing.seconds for timing in result.drafter_timings))
+            self._rows_per_sequence.add(1 + float(np.mean([len(o.drafted) for o in result.outcomes.values()])))
 
     def observe_hop(self, seconds: float) -> None:
         """Learns what a call to the drafter's replica costs beyond its passes."""
         self._hop_seconds.add(seconds)
 
-    def _prices(self, tokens_per_second: float, rows: int, keys: int, num_sequences: int) -> Prices:
+    def _prices(self, tokens_per_second: float, rows: int, decoding: list[Sequence]) -> Prices:
+        keys, num_sequences = sum(len(sequence.token_ids) for sequence in decoding), len(decoding)
         totals = np.arange(rows, min(self._max_rows, rows + _MAX_NODES * num_sequences) + 1)
         seconds = self._verifier.seconds(totals, keys, totals * keys / num_sequences)
         verifier_rows = (tokens_per_second * (seconds - seconds[0])).tolist()
         if not self._drafter:
             return Prices(verifier_rows)
+        keys -= sum(sequence.num_pruned_tokens for sequence in decoding)
         pass_seconds, row_seconds = float(self._drafter.seconds(1, keys, keys)), self._drafter.row_seconds
         return Prices(verifier_rows, tokens_per_second * pass_seconds, tokens_per_second * row_seconds)
 
@@ -106,8 +117,10 @@ class Controller:
 
     def _ask_drafter(self, sequences: list[Sequence], prices: Prices, plain_rate: float) -> list[DraftRequest]:
         def catch_up(sequence: Sequence) -> float:
-            lag = 1 if self._drafter_shares_cache else len(sequence.token_ids) - sequence.num_drafter_tokens
-            return lag * prices.drafter_row
+            if self._drafter_shares_cache or not self._drafter:
+                return prices.drafter_row
+            lag = len(sequence.token_ids) - max(sequence.num_drafter_tokens, sequence.num_pruned_tokens)
+            return lag * prices.drafter_row + sequence.drafter_products * self._drafter.product_seconds * plain_rate
 
         hop = self._hop_seconds.value * plain_rate
         gain = _forecast(prices, len(sequences), self._acceptance.value) - hop
@@ -139,7 +152,8 @@ def _rounds_left(sequence: Sequence) -> int:
 
 def _wish(sequence: Sequence, *, uses_model: bool, retrieves: bool, min_nodes: int = 0) -> DraftRequest:
     max_depth = sequence.max_length - len(sequence.token_ids) - 1  # the verifier adds a token of its own
-    if sequence.draft_tokens:
-        length = min(sequence.draft_tokens, max_depth)
-        return DraftRequest(sequence.id, length, length, length, True, uses_model, retrieves)
-    return DraftRequest(sequence.id, _MAX_NODES, max_depth, min_nodes, False, uses_model, retrieves)
+    if not (size := sequence.draft_tokens):
+        return DraftRequest(sequence.id, _MAX_NODES, max_depth, min_nodes, False, uses_model, retrieves)
+    if is_chain := sequence.draft_shape == "chain":
+        size = max_depth = min(size, max_depth)
+    return DraftRequest(sequence.id, size, max_depth, size, is_chain, uses_model, retrieves)

@@ -20,14 +20,22 @@ class Timing(NamedTuple):
 class CostModel:
     """A curve over the row count, plus attention, times a drift that follows the machine's load."""
 
-    def __init__(self, rows: Sequence[int], seconds: Sequence[float], key_seconds: float, pair_seconds: float) -> None:
+    def __init__(
+        self,
+        rows: Sequence[int],
+        seconds: Sequence[float],
+        key_seconds: float,
+        pair_seconds: float,
+        product_seconds: float = 0,
+    ) -> None:
         self._rows = list(rows)
         self._seconds = list(seconds)
         self._key_seconds = key_seconds
         self._pair_seconds = pair_seconds
         self._drift = 1.0
+        self.product_seconds = product_seconds  # of one multiplication in a large pass
 
-    def seconds(self, rows: np.ndarray | int, keys: float = 0, pairs: np.ndarray | float = 0) -> np.ndarray:
+    def seconds(self, rows: np.ndarray | float, keys: float = 0, pairs: np.ndarray | float = 0) -> np.ndarray:
         # More rows are never faster, so a point above a later one is noise.
         curve = np.minimum.accumulate(self._seconds[::-1])[::-1]
         # Past the last point, arithmetic is the limit.

@@ -2,26 +2,24 @@
 
 from functools import cached_property
 
-from specdec.engine.costs import CostModel
-from specdec.engine.messages import DraftResult, DraftStep, SequenceState
-from specdec.engine.profiling import measure_costs
+from specdec.engine.messages import DrafterInfo, DraftResult, DraftStep, SequenceState
+from specdec.engine.profiling import describe_drafter
 from specdec.engine.runner import ModelRunner
 from specdec.proposers.caches import OwnCache
 from specdec.proposers.draft_model import DraftModelProposer
-from specdec.proposers.interface import Proposer
 from specdec.proposers.retrieval import RetrievalProposer
 
 
 class Drafter:
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
-        self._proposer: Proposer = DraftModelProposer(runner, OwnCache(runner), RetrievalProposer())
+        self._proposer = DraftModelProposer(runner, OwnCache(runner), RetrievalProposer())
         self._sequences: dict[int, SequenceState] = {}
 
-    def reset(self) -> CostModel:
+    def reset(self) -> DrafterInfo:
         """Forgets every sequence, for a new router."""
         self._release(list(self._sequences))
-        return self._costs
+        return self._info
 
     def step(self, step: DraftStep) -> DraftResult:
         self._release(step.released)
@@ -30,11 +28,11 @@ class Drafter:
             self._sequences[sequence_id].token_ids += token_ids
         drafts = self._proposer.propose(step.requests, self._sequences, step.prices) if step.prices else {}
         self.runner.transfers.fetch()
-        return DraftResult(drafts, self.runner.take_timings())
+        return DraftResult(drafts, self.runner.take_timings(), self._proposer.encoding)
 
     @cached_property
-    def _costs(self) -> CostModel:
-        return measure_costs(self.runner)
+    def _info(self) -> DrafterInfo:
+        return describe_drafter(self.runner)
 
     def _release(self, sequence_ids: list[int]) -> None:
         for sequence_id in sequence_ids:

@@ -1,8 +1,10 @@
-"""Builds workers from a model's config."""
+"""Builds workers from a model's config. Every rank of a gang builds the same one; rank 0 then drives it."""
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 from specdec import __version__
 from specdec.config import ModelConfig, WorkerConfig
@@ -14,113 +16,131 @@ from specdec.engine.transfers import Transfers
 from specdec.engine.verifier import Verifier
 from specdec.errors import ConfigError
 from specdec.kernels.interface import Kernels
-from specdec.kernels.selection import create_kernels
+from specdec.kernels.selection import create_kernels, default_threads
 from specdec.models.architecture import Architecture, read_architecture
 from specdec.models.checkpoint import Checkpoint, TensorSource
 from specdec.models.decoder import Decoder
+from specdec.models.gang import Gang
 from specdec.models.kv_cache import KVCache, bytes_per_slot
+from specdec.models.sharded_decoder import ShardedDecoder
+from specdec.models.sharding import split, width
+from specdec.models.vision.tensors import text_tensors
 from specdec.models.weights import Weights, load_weights
 from specdec.plan import precision_of
 from specdec.precision import Precision
 
+if TYPE_CHECKING:
+    from specdec.engine.vision import Vision
+
 logger = logging.getLogger("specdec")
 
 
-@dataclass(frozen=True)
-class ModelSource:
-    architecture: Architecture
-    tensors: TensorSource
-    settings: WorkerConfig
-
-    @classmethod
-    def open(cls, settings: WorkerConfig) -> "ModelSource":
-        return cls(read_architecture(settings.model), Checkpoint(settings.model), settings)
-
-    @property
-    def precision(self) -> Precision:
-        return precision_of(self.settings, self.architecture)
+def worker_kernels(settings: WorkerConfig) -> Kernels:
+    """Unless they span nodes, a gang's ranks divide the cores."""
+    sharing = 1 if settings.spans_nodes else settings.tensor_parallel
+    threads = settings.threads or max(1, default_threads() // sharing)
+    return create_kernels(settings.device, threads, settings.instruction_set)
 
 
-def load_verifier(config: ModelConfig, memory_share: float = 1) -> Verifier:
-    """`memory_share` is this worker's part of the device's default budget for KV caches."""
-    sources = [ModelSource.open(config.verifier)]
-    if (drafter := config.drafter_at("colocated")) and not drafter.is_self:
-        sources.append(ModelSource.open(drafter))
-    return build_verifier(config, sources, _kernels(config.verifier), memory_share)
-
-
-def build_verifier(
-    config: ModelConfig, sources: list[ModelSource], kernels: Kernels, memory_share: float = 1
+def load_verifier(
+    config: ModelConfig, memory_share: float = 1, kernels: Kernels | None = None, gang: Gang | None = None
 ) -> Verifier:
-    """`sources` holds the verifier's, then a colocated drafter's if that is another model."""
-    verifier, weights = sources[0], [_load_weights(source, source.precision, kernels) for source in sources]
-    own_drafter = None
-    if config.drafter and config.drafter.is_self:
-        precision, shares_weights = config.drafter.precision, verifier.precision.weight_bits == 4
-        own_drafter = (
-            weights[0].with_activations(precision) if shares_weights else _load_weights(verifier, precision, kernels)
-        )
-    runner, *drafters = _runners(config, sources, weights, verifier.architecture, kernels, memory_share)
-    if own_drafter:
-        decoder = runner.decoder.with_weights(own_drafter)
-        drafters = [ModelRunner(decoder, runner.pages, runner.transfers, verifier.architecture.vocab_size)]
+    """`memory_share` is this rank's part of the device's default budget for KV caches."""
+    kernels, drafter = kernels or worker_kernels(config.verifier), config.drafter_at("colocated")
+    models = [model := _Model.load(config.verifier, kernels, gang)]
+    if drafter and drafter.is_self:
+        shares_weights = model.precision.weight_bits == 4
+        own = model.weights.with_activations(drafter.precision) if shares_weights else model.read(drafter.precision)
+    elif drafter and (drafter.tensor_parallel > 1 or not gang or gang.rank == 0):
+        models.append(_Model.load(drafter, kernels, gang if drafter.tensor_parallel > 1 else None))
+    runner, *drafters = _runners(config, models, model.architecture, memory_share)
+    if drafter and drafter.is_self:
+        decoder = model.decoder(config, own, runner.decoder.cache, runner.context_length)
+        drafters = [ModelRunner(decoder, runner.pages, runner.transfers, model.architecture.vocab_size)]
 
-    identity = (verifier.tensors.digest(), verifier.architecture, verifier.precision.value)
+    identity = (model.tensors.digest(), model.architecture, model.precision.value, config.verifier.tensor_parallel)
     digest = hashlib.sha256(repr((*identity, kernels.name, kernels.build, __version__)).encode()).hexdigest()
     return Verifier(
         runner,
+        model=config.verifier.model,
         fingerprint=f"fp_{digest[:16]}",
         max_sequences=config.max_sequences,
         colocated_drafter=drafters[0] if drafters else None,
     )
 
 
-def load_drafter(config: ModelConfig, memory_share: float = 1) -> Drafter:
+def load_drafter(
+    config: ModelConfig, memory_share: float = 1, kernels: Kernels | None = None, gang: Gang | None = None
+) -> Drafter:
     assert config.drafter
-    source, kernels = ModelSource.open(config.drafter), _kernels(config.drafter)
-    weights, verifier = _load_weights(source, source.precision, kernels), read_architecture(config.verifier.model)
-    return Drafter(_runners(config, [source], [weights], verifier, kernels, memory_share)[0])
+    model = _Model.load(config.drafter, kernels or worker_kernels(config.drafter), gang)
+    return Drafter(_runners(config, [model], read_architecture(config.verifier.model), memory_share)[0])
 
 
-def _kernels(settings: WorkerConfig) -> Kernels:
-    return create_kernels(settings.device, settings.threads, settings.instruction_set)
+@dataclass
+class _Model:
+    """One rank's part of a checkpoint."""
 
+    settings: WorkerConfig
+    architecture: Architecture
+    tensors: TensorSource
+    kernels: Kernels
+    gang: Gang | None
 
-def _load_weights(source: ModelSource, precision: Precision, kernels: Kernels) -> Weights:
-    logger.info("loading %s in %s on %s", source.tensors.name, precision, kernels.name)
-    return load_weights(source.tensors, source.architecture, kernels, precision)
+    @classmethod
+    def load(cls, settings: WorkerConfig, kernels: Kernels, gang: Gang | None) -> "_Model":
+        return cls(settings, read_architecture(settings.model), Checkpoint(settings.model), kernels, gang)
+
+    def __post_init__(self) -> None:
+        self.precision = precision_of(self.settings, self.architecture)
+        self.shards = split(self.architecture, self.gang.size if self.gang else 1)
+        self.shard = self.shards[self.gang.rank if self.gang else 0]
+        self.cached_shape = replace(
+            self.architecture, num_kv_heads=width(self.shard.keys) // self.architecture.head_dim
+        )
+        self.weights = self.read(self.precision)
+        self.vision = self._load_vision() if self.architecture.vision_family else None
+
+    def read(self, precision: Precision) -> Weights:
+        logger.info("loading %s in %s on %s", self.settings.model, precision, self.kernels.name)
+        tensors = text_tensors(self.tensors, self.architecture)
+        return load_weights(tensors, self.architecture, self.kernels, precision, self.shard)
+
+    def decoder(self, config: ModelConfig, weights: Weights, cache: KVCache, context_length: int) -> Decoder:
+        build = partial(ShardedDecoder, self.gang, self.shards) if self.gang else Decoder
+        sizes = {"max_rows": config.max_rows or self.kernels.default_max_rows, "max_sequences": config.max_sequences}
+        return build(self.architecture, weights, self.kernels, cache, context_length=context_length, **sizes)
+
+    def _load_vision(self) -> "Vision":
+        # Imported here: transformers' vision code takes seconds, which a text model need not wait.
+        from specdec.engine.vision import Vision
+        from specdec.models.vision.tower import load_tower
+
+        tower = load_tower(self.settings.model, self.tensors, self.kernels, self.precision.for_vocabulary)
+        return Vision(tower, self.kernels, self.architecture.hidden_size, self.gang)
 
 
 def _runners(
-    config: ModelConfig,
-    sources: list[ModelSource],
-    all_weights: list[Weights],
-    verifier: Architecture,
-    kernels: Kernels,
-    memory_share: float,
+    config: ModelConfig, models: list[_Model], verifier: Architecture, memory_share: float
 ) -> list[ModelRunner]:
     """Models that share a device. Their caches are sized from what the weights have left."""
-    slot_bytes = sum(bytes_per_slot(source.architecture, kernels, source.precision) for source in sources)
+    kernels, gang = models[0].kernels, models[0].gang
+    slot_bytes = sum(bytes_per_slot(model.cached_shape, kernels, model.precision) for model in models)
     affordable = int(kernels.cache_budget() * memory_share) // slot_bytes
+    affordable = gang.least(affordable) if gang else affordable
 
     runners, transfers = [], Transfers(kernels)
-    for source, weights in zip(sources, all_weights, strict=True):
-        window = min(source.architecture.context_length, config.context_length or verifier.context_length)
-        tokens = source.settings.cache_tokens or min(affordable, config.max_sequences * window)
+    for model in models:
+        window = min(model.architecture.context_length, config.context_length or verifier.context_length)
+        tokens = model.settings.cache_tokens or min(affordable, config.max_sequences * window)
         if tokens < 2:
-            raise ConfigError(f"{source.tensors.name}: the weights leave no memory for a KV cache")
+            raise ConfigError(f"{model.settings.model}: the weights leave no memory for a KV cache")
         slots = pages_for(tokens) * PAGE_SIZE
-        decoder = Decoder(
-            source.architecture,
-            weights,
-            kernels,
-            KVCache(source.architecture, kernels, source.precision, slots),
-            max_rows=config.max_rows or kernels.default_max_rows,
-            max_sequences=config.max_sequences,
-            context_length=min(window, slots),
-        )
-        runners.append(ModelRunner(decoder, PageAllocator(slots // PAGE_SIZE), transfers, verifier.vocab_size))
+        cache = KVCache(model.cached_shape, kernels, model.precision, slots)
+        decoder = model.decoder(config, model.weights, cache, min(window, slots))
+        pages = PageAllocator(slots // PAGE_SIZE)
+        runners.append(ModelRunner(decoder, pages, transfers, verifier.vocab_size, model.vision))
         logger.info(
-            "loaded %s: a context of %d tokens, a cache of %d", source.tensors.name, decoder.context_length, slots
+            "loaded %s: a context of %d tokens, a cache of %d", model.settings.model, decoder.context_length, slots
         )
     return runners

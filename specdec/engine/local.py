@@ -1,21 +1,22 @@
 """`specdec.Engine`: the router's service and the workers in one process, without Ray."""
 
 import asyncio
+import atexit
 import threading
 from collections.abc import Coroutine, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from specdec.api.reply import Reply
 from specdec.api.request import Messages, Request, make_request
 from specdec.config import ModelConfig, ServerConfig
-from specdec.engine.links import LocalLink
-from specdec.engine.loading import load_drafter, load_verifier
-from specdec.engine.loop import DecodingLoop
-from specdec.engine.service import ServedModel, Service
-from specdec.errors import SpecdecError, UnavailableError, UnknownModelError
-from specdec.plan import check_model, read_config
+from specdec.engine.links import LocalWorker
+from specdec.engine.service import Service
+from specdec.engine.threaded_gang import load_in_process
+from specdec.errors import SpecdecError, UnavailableError
+from specdec.plan import check_model, find_model, read_config
 
 T = TypeVar("T")
 WorkerSettings = str | Path | dict[str, Any]
@@ -24,36 +25,37 @@ WorkerSettings = str | Path | dict[str, Any]
 class Engine:
     """Runs one model. Any thread may call it, and concurrent requests share a batch.
 
-    The arguments are one entry of a config's `models`; a string stands for `{"model": string}`.
+    The arguments are one entry of a config's `models`, and its `limits`; a string stands for `{"model": string}`.
     """
 
-    def __init__(self, verifier: WorkerSettings, drafter: WorkerSettings | None = None, **settings: Any) -> None:
+    def __init__(
+        self, verifier: WorkerSettings, drafter: WorkerSettings | None = None, *, limits: Any = None, **settings: Any
+    ) -> None:
         workers = {"verifier": _as_mapping(verifier), "drafter": _as_mapping(drafter)}
-        server = ServerConfig.parse({"models": [{"name": workers["verifier"].get("model"), **workers, **settings}]})
-        self.config: ModelConfig = server.models[0]
-        tokenizer = check_model(self.config)
-
-        self._executor = ThreadPoolExecutor(1, "specdec-worker")
-        is_apart = self.config.drafter_at("replica") is not None
-        share = self.config.memory_share
-        loop = DecodingLoop(
-            LocalLink(load_verifier(self.config, share("verifier")), self._executor),
-            LocalLink(load_drafter(self.config, share("drafter")), self._executor) if is_apart else None,
+        server = ServerConfig.parse(
+            {"models": [{"name": workers["verifier"].get("model"), **workers, **settings}], "limits": limits}
         )
-        self._service = Service([ServedModel(self.config, tokenizer, loop)], server.limits)
+        self.config: ModelConfig = server.models[0]
+        check_model(self.config)
+
+        self._resources, directories = ExitStack(), {}
+        for role in self.config.workers:
+            worker, dismiss = load_in_process(self.config, role)
+            self._resources.callback(dismiss)
+            executor = self._resources.enter_context(ThreadPoolExecutor(1, f"specdec-{role}"))
+            directories[role] = LocalWorker(worker, executor)
+        self._service = Service(server, {self.config.name: directories})
         self._event_loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._event_loop.run_forever, name="specdec-router", daemon=True)
         self._thread.start()
         self._submit(self._service.start()).result()
+        atexit.register(self.close)
 
     @classmethod
     def from_config(cls, path: str | Path, model: str | None = None) -> Self:
         """The named model of a Serve config file, or its first."""
-        models = read_config(path).models
-        for config in models:
-            if model in (None, config.name):
-                return cls(**config.model_dump(exclude_unset=True))
-        raise UnknownModelError(f"{path} has no model {model!r}, only {', '.join(m.name for m in models)}")
+        config = read_config(path)
+        return cls(**find_model(config, model).model_dump(exclude_unset=True), limits=config.limits)
 
     def generate(self, messages: Messages = None, **fields: Any) -> Reply:
         """A string is one user message. `fields` are those of the HTTP API."""
@@ -72,7 +74,7 @@ class Engine:
 
     def generate_many(self, requests: Iterable[dict[str, Any]]) -> Iterator[Reply | SpecdecError]:
         """Runs requests as a batch, and yields each one's reply or error in their order."""
-        seats = asyncio.Semaphore(2 * self.config.max_sequences)
+        seats = asyncio.Semaphore(min(2 * self.config.max_sequences, self._service.limits.max_queued_requests))
 
         async def answer(fields: dict[str, Any]) -> Reply | SpecdecError:
             try:
@@ -96,7 +98,8 @@ class Engine:
         self._event_loop.call_soon_threadsafe(self._event_loop.stop)
         self._thread.join()
         self._event_loop.close()
-        self._executor.shutdown()
+        self._resources.close()
+        atexit.unregister(self.close)
         self._service.models.clear()
 
     def __enter__(self) -> Self:

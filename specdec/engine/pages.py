@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from specdec.engine.messages import PAGE_SIZE, SequenceState, pages_for
-from specdec.engine.prefixes import PrefixIndex, page_key
+from specdec.engine.prefixes import PrefixIndex, page_key, reusable_length
 
 
 @dataclass
@@ -16,6 +16,12 @@ class PageTable:
     slots: np.ndarray
     length: int = 0
     keys: list[bytes] = field(default_factory=list)  # of its leading pages, which others may share
+    visible: np.ndarray | None = None  # the leading positions that are attended to, if not all
+
+    def attended_slots(self, num_keys: int) -> np.ndarray:
+        if self.visible is None:
+            return self.slots[:num_keys]
+        return np.concatenate([self.slots[self.visible], self.slots[self.visible[-1] + 1 : num_keys]])
 
 
 class PageAllocator:
@@ -34,11 +40,11 @@ class PageAllocator:
         return len(self._empty) + len(self._idle)
 
     def table(self, sequence: SequenceState) -> PageTable:
-        """A new table starts with the longest cached prefix that leaves a token to run."""
+        """A new table starts with the longest cached prefix that leaves it the rows it needs."""
         if sequence.id not in self._tables:
             keys: list[bytes] = []
             pages: list[int] = []
-            while sequence.cache_key is not None and (len(keys) + 1) * PAGE_SIZE < len(sequence.token_ids):
+            while sequence.cache_key is not None and (len(keys) + 1) * PAGE_SIZE <= reusable_length(sequence):
                 key = page_key(sequence, len(keys), keys[-1] if keys else sequence.cache_key)
                 if (page := self._index.find(key)) is None:
                     break

@@ -5,12 +5,17 @@ import time
 import numpy as np
 
 from specdec.engine.costs import CostModel
+from specdec.engine.messages import DrafterInfo
 from specdec.engine.runner import ModelRunner
 from specdec.models.batch import Segment
 
 _ROW_COUNTS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _COMPUTE_BOUND = 2.5  # times one row's cost: from here on, time grows in proportion
 _SECONDS_PER_POINT = 0.1
+
+
+def describe_drafter(runner: ModelRunner) -> DrafterInfo:
+    return DrafterInfo(measure_costs(runner), runner.hardware, has_tower=runner.vision is not None)
 
 
 def measure_costs(runner: ModelRunner) -> CostModel:
@@ -29,16 +34,15 @@ def measure_costs(runner: ModelRunner) -> CostModel:
             break
 
     # Attention is priced by its bytes and multiplications, at the rates that the weights showed.
-    weights, shape = runner.decoder.weights, runner.decoder.architecture
+    weights = runner.decoder.weights
     linears = [part for layer in weights.layers for part in (layer.qkv, layer.attention_out, layer.gate_up, layer.down)]
     matrices = [weights.head, *(linear.weight for linear in linears)]
     weight_bytes = sum(tensor.nbytes for matrix in matrices for tensor in matrix.tensors)
     products = sum(matrix.outputs * matrix.inputs for matrix in matrices)
     key_bytes = runner.decoder.cache.layers[:, :, :, 0].nbytes
-    pair_products = 2 * shape.num_layers * shape.num_heads * shape.head_dim
-    return CostModel(
-        rows, seconds, min(seconds) * key_bytes / weight_bytes, seconds[-1] / rows[-1] * pair_products / products
-    )
+    pair_products = 2 * sum(layer.attention_out.weight.inputs for layer in weights.layers)
+    key_seconds, product_seconds = min(seconds) * key_bytes / weight_bytes, seconds[-1] / rows[-1] / products
+    return CostModel(rows, seconds, key_seconds, product_seconds * pair_products, product_seconds)
 
 
 def _time_pass(runner: ModelRunner, rows: int) -> float:

@@ -1,11 +1,14 @@
 """A loaded model and its pages: runs sequences' tokens and draft trees, for a verifier or a drafter."""
 
 import math
+import socket
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from specdec.engine import sampler
@@ -16,6 +19,9 @@ from specdec.engine.transfers import Transfers
 from specdec.models.batch import Segment
 from specdec.models.decoder import Decoder
 from specdec.proposers.tree import DraftTree
+
+if TYPE_CHECKING:
+    from specdec.engine.vision import Vision
 
 
 @dataclass
@@ -31,6 +37,8 @@ class Feed:
     tree: DraftTree = field(default_factory=DraftTree)
     first_new_node: int = 0
     favoured: Sequence[int | None] = ()  # after each path, by conditional verification
+    barred: np.ndarray | None = None  # [paths, vocabulary], by a grammar
+    scored_rows: Sequence[int] = ()
     first_row: int = 0  # in the pass, once it has run
 
     def __post_init__(self) -> None:
@@ -44,14 +52,27 @@ class Feed:
         self.positions = [*range(start, stop), *(stop - 1 + len(path) for path in node_paths)]
         self.num_keys = stop + len(self.tree)
 
+    def segment(self) -> Segment:
+        axes = None if self.sequence.axes is None else self.sequence.axes_at(np.array(self.positions))
+        slots = self.table.attended_slots(self.num_keys)
+        return Segment(slots, self.positions, self.tree.parents, axes, self.scored_rows)
+
     @property
-    def token_rows(self) -> slice:
-        return slice(self.first_row, self.first_row + self.num_tokens)
+    def has_media(self) -> bool:
+        return bool(self.sequence.pieces and self.num_tokens) and self.start < self.sequence.num_prompt_tokens
 
 
 class ModelRunner:
-    def __init__(self, decoder: Decoder, pages: PageAllocator, transfers: Transfers, verifier_vocab_size: int) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        pages: PageAllocator,
+        transfers: Transfers,
+        verifier_vocab_size: int,
+        vision: "Vision | None" = None,
+    ) -> None:
         self.decoder = decoder
+        self.vision = vision
         self.kernels = decoder.kernels
         self.transfers = transfers
         self.max_rows = decoder.max_rows
@@ -60,18 +81,26 @@ class ModelRunner:
         self._verifier_vocab_size = verifier_vocab_size
         self._timings: list[Timing] = []
 
+    @property
+    def hardware(self) -> str:
+        device = self.kernels.device
+        return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else socket.gethostname()
+
     def forward(self, feeds: Sequence[Feed]) -> Tensor:
         """Runs one pass, for which the pages must be reserved. The hidden states last until the next."""
         token_ids: list[int] = []
+        embeddings: list[tuple[int, Tensor]] = []
         for feed in feeds:
             feed.first_row = len(token_ids)
+            if self.vision and feed.has_media:
+                runs = self.vision.embeddings(feed.sequence, feed.start, feed.start + feed.num_tokens)
+                embeddings += [(feed.first_row + offset, values) for offset, values in runs]
             token_ids += feed.token_ids
             feed.table.length += feed.num_tokens
         uploaded, vocab_size = self.transfers.upload(token_ids), self.decoder.architecture.vocab_size
         if vocab_size < self._verifier_vocab_size:
             uploaded = uploaded.clamp(max=vocab_size - 1)
-        segments = [Segment(feed.table.slots[: feed.num_keys], feed.positions, feed.tree.parents) for feed in feeds]
-        return self.decoder.forward(uploaded, segments)
+        return self.decoder.forward(uploaded, [feed.segment() for feed in feeds], embeddings)
 
     def logits(self, feeds: Sequence[Feed], hidden: Tensor) -> Tensor:
         """A row for each path of these feeds."""
@@ -89,6 +118,8 @@ class ModelRunner:
         for feed, rows in zip(feeds, logits.split([len(feed.paths) for feed in feeds]), strict=True):
             if feed.paths:
                 sampler.adjust(rows, feed.sequence, feed.paths, self.kernels, self.transfers)
+                if feed.barred is not None:
+                    rows.masked_fill_(self.kernels.upload(feed.barred), -math.inf)
                 sampler.favour(rows, feed.sequence, feed.favoured)
                 draws += sampler.draws(feed.sequence, feed.paths)
         return self.kernels.rank(logits, draws, min(count, logits.shape[1]))
@@ -121,11 +152,16 @@ class ModelRunner:
             table.length += len(nodes)
             self.pages.reserve(table, table.length)
             self.pages.publish(sequence)
-        self.decoder.cache.move(moves)
+        self.decoder.move_slots(moves)
 
     def record_timing(self, feeds: Sequence[Feed], started: float) -> None:
-        rows, keys = np.array([(len(feed.positions), feed.num_keys) for feed in feeds]).T
-        self._timings.append(Timing(int(rows.sum()), int(keys.sum()), int(rows @ keys), time.perf_counter() - started))
+        if not any(feed.has_media for feed in feeds):
+            rows, keys = np.array(
+                [(len(feed.positions), len(feed.table.attended_slots(feed.num_keys))) for feed in feeds]
+            ).T
+            self._timings.append(
+                Timing(int(rows.sum()), int(keys.sum()), int(rows @ keys), time.perf_counter() - started)
+            )
 
     def take_timings(self) -> list[Timing]:
         timings, self._timings = self._timings, []

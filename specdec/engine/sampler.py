@@ -23,7 +23,7 @@ def draws(sequence: SequenceState, paths: Paths) -> list[Draw]:
     sampling = sequence.sampling
     if sampling.temperature == 0:
         return [Draw()] * len(paths)
-    keys = [noise_key(sampling.seed, sequence.num_output_tokens + len(path)) for path in paths]
+    keys = [noise_key(sampling.seed, sequence.num_output_tokens + len(path), sampling.choice) for path in paths]
     return [Draw(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, key) for key in keys]
 
 

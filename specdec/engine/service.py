@@ -1,163 +1,174 @@
 """Admits requests and streams their replies: the router without its protocols."""
 
-import asyncio
-import hashlib
 import itertools
-import secrets
-from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
-from dataclasses import dataclass
+import logging
+import time
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import aclosing, contextmanager
+from dataclasses import replace
 from typing import Any
 
-from specdec.api.reply import Reply, join
+from specdec.api.reply import Reply, join_by_choice, total
 from specdec.api.request import Request
-from specdec.config import Limits, ModelConfig
-from specdec.engine.generation import Generation
-from specdec.engine.loop import DecodingLoop
-from specdec.engine.messages import Sampling
-from specdec.engine.scheduler import Sequence
+from specdec.config import Limits, ModelConfig, ServerConfig
+from specdec.engine.admission import Admission
+from specdec.engine.fleet import Fleet
+from specdec.engine.generation import Generation, Inbox
+from specdec.engine.links import Directory
+from specdec.engine.metrics import Metrics, ModelMetrics
 from specdec.errors import InvalidRequestError, QueueFullError, RequestTooLargeError, UnknownModelError
-from specdec.models.tokenizer import ModelTokenizer
 from specdec.validation import quote
 
+request_log = logging.getLogger("specdec.requests")
 
-@dataclass(frozen=True)
+# A chunk costs Ray far more than a token costs us, so under load each stream gets fewer, larger ones.
+_CHUNKS_PER_SECOND = 400
+_UNPACED_STREAMS = 4
+
+
 class ServedModel:
-    config: ModelConfig
-    tokenizer: ModelTokenizer
-    loop: DecodingLoop
+    def __init__(self, config: ModelConfig, workers: Mapping[str, Directory], limits: Limits, metrics: Metrics) -> None:
+        self.name = config.name
+        self.admission = Admission(config, limits)
+        self.metrics = ModelMetrics(metrics, config.name)
+        self.fleet = fleet = Fleet(workers["verifier"], workers.get("drafter"), limits, self.metrics)
+        self.num_arriving = 0  # requests whose media are being decoded, or whose text tokenised
+        self.metrics.waiting.set_function(lambda: fleet.num_waiting + self.num_arriving)
+        self.metrics.running.set_function(lambda: sum(len(loop.scheduler.running) for loop in fleet.loops))
+        self.metrics.verifiers.set_function(lambda: len(fleet.loops))
+        self.metrics.drafters.set_function(lambda: fleet.num_drafters)
+        self.metrics.cache_use.set_function(self._cache_use)
+
+    def _cache_use(self) -> float:
+        num_pages = sum(loop.info.num_pages for loop in self.fleet.loops)
+        return 1 - sum(loop.num_free_pages for loop in self.fleet.loops) / num_pages if num_pages else 0
 
 
 class Service:
     """Lives on one event loop."""
 
-    def __init__(self, models: list[ServedModel], limits: Limits) -> None:
-        self.models = {model.config.name: model for model in models}
-        self._limits = limits
+    def __init__(self, config: ServerConfig, workers: Mapping[str, Mapping[str, Directory]]) -> None:
+        """`workers` holds each model's verifiers and, if they are apart, its drafters."""
+        self.limits = config.limits
+        self.metrics = Metrics()
+        self.models = {m.name: ServedModel(m, workers[m.name], config.limits, self.metrics) for m in config.models}
         self._ids = itertools.count()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._num_streams = 0
 
     @property
     def is_ready(self) -> bool:
-        return all(model.loop.is_ready for model in self.models.values())
+        return all(model.fleet.loops for model in self.models.values())
+
+    @property
+    def is_alive(self) -> bool:
+        return all(model.fleet.is_alive for model in self.models.values())
 
     async def start(self) -> None:
         for model in self.models.values():
-            await model.loop.connect()
-            self._tasks.append(asyncio.create_task(model.loop.run()))
+            await model.fleet.start()
 
     async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for model in self.models.values():
+            await model.fleet.stop()
+            model.admission.close()
+
+    def reconfigure(self, config: ServerConfig) -> None:
+        """For requests that arrive from now on."""
+        self.limits = config.limits
+        for settings in config.models:
+            model = self.models[settings.name]
+            model.admission.reconfigure(settings, config.limits)
+            model.fleet.limits = config.limits
 
     def list_models(self) -> list[dict[str, Any]]:
-        return [{"id": name, "context_length": model.loop.info.context_length} for name, model in self.models.items()]
+        return [{"id": name, "context_length": model.fleet.info.context_length} for name, model in self.models.items()]
 
-    def check_size(self, num_bytes: int) -> None:
-        if num_bytes > (limit := self._limits.max_request_bytes):
-            raise RequestTooLargeError(f"the request has at least {num_bytes} bytes, past the limit of {limit}")
-
-    async def generate(self, request: Request) -> Reply:
-        async with aclosing(self.stream(request)) as chunks:
-            return join([chunk async for chunk in chunks])
-
-    async def stream(self, request: Request) -> AsyncGenerator[Reply, None]:
-        """A refusal is raised before the first chunk. Closing the stream cancels the request."""
-        model = self._find(request.model)
-        sequence = await asyncio.to_thread(_make_sequence, next(self._ids), request, model)
-        if (waiting := len(model.loop.scheduler.waiting)) >= self._limits.max_queued_requests:
-            raise QueueFullError(f"the queue is full: {waiting} requests are waiting")
-        generation = Generation(
-            sequence,
-            model.tokenizer,
-            stops=request.stop,
-            continues_prompt=request.messages is None,
-            reports_origins=request.token_origins,
-            model=model.config.name,
-            fingerprint=model.loop.info.fingerprint,
-        )
-        model.loop.submit(sequence, generation)
-        try:
-            while not (chunk := await generation.read()).finish_reason:
-                yield chunk
-            yield chunk
-        finally:
-            model.loop.cancel(sequence)
-
-    def _find(self, name: str | None) -> ServedModel:
-        """With no name, the first model."""
+    def find(self, name: str | None, *, needs_vision: bool = False) -> ServedModel:
+        """With no name, the first model that can take the request."""
         if name and name not in self.models:
             raise UnknownModelError(f"model {quote(name)} is not served, only {', '.join(self.models)}")
-        return self.models[name or next(iter(self.models))]
+        able = [model for model in self.models.values() if model.admission.reader or not needs_vision]
+        return self.models[name] if name else [*able, *self.models.values()][0]
+
+    def check_size(self, num_bytes: int) -> None:
+        if num_bytes > (limit := self.limits.max_request_bytes):
+            raise RequestTooLargeError(f"the request has at least {num_bytes} bytes, past the limit of {limit}")
+
+    @contextmanager
+    def screening(self) -> Iterator[None]:
+        """Counts and logs a request that its protocol refuses."""
+        try:
+            yield
+        except Exception as error:
+            self._record(type(error).__name__, "")
+            raise
+
+    async def generate(self, *requests: Request) -> Reply:
+        async with aclosing(self.stream(*requests)) as chunks:
+            return total(join_by_choice([chunk async for chunk in chunks]), requests[0].n)
+
+    async def stream(self, *requests: Request) -> AsyncGenerator[Reply, None]:
+        """The requests differ in their prompts alone. A refusal comes before the first chunk. Closing cancels."""
+        inbox, generations, status = Inbox(self.limits.max_unread_tokens), list[Generation](), "cancelled"
+        with self.screening():
+            model = self.find(requests[0].model, needs_vision=bool(requests[0].media))
+        self._num_streams += 1
+        try:
+            generations = await self._admit(model, requests, inbox)
+            for generation in generations:
+                model.fleet.submit(generation.sequence, generation)
+            num_open = len(generations)
+            while num_open:
+                for chunk in await inbox.read():
+                    num_open -= chunk.finish_reason is not None
+                    status = status if num_open else str(chunk.finish_reason)
+                    yield chunk
+                if num_open and self._num_streams > _UNPACED_STREAMS:
+                    await inbox.gather(self._num_streams / _CHUNKS_PER_SECOND)
+        except Exception as error:
+            status = type(error).__name__
+            raise
+        finally:
+            self._num_streams -= 1
+            for generation in generations:
+                model.fleet.cancel(generation.sequence)
+            self._record(status, f" model={model.name!r} {_summary(generations, inbox)}")
+
+    async def _admit(self, model: ServedModel, requests: tuple[Request, ...], inbox: Inbox) -> list[Generation]:
+        if (choices := len(requests) * requests[0].n) > self.limits.max_choices:
+            raise InvalidRequestError(f"n: {choices} choices in all are past the limit of {self.limits.max_choices}")
+        if (waiting := model.fleet.num_waiting + model.num_arriving) >= self.limits.max_queued_requests:
+            raise QueueFullError(f"the queue is full: {waiting} requests are waiting")
+        generations: list[Generation] = []
+        model.num_arriving += 1
+        try:
+            for request in requests:
+                first, video = await model.admission.admit(request, model.fleet.info)
+                for choice in range(request.n):
+                    sampling, blank = (
+                        replace(first.sampling, choice=choice),
+                        Reply(model.name, "", "", [], [], index=len(generations)),
+                    )
+                    sequence = replace(first, id=next(self._ids), token_ids=first.token_ids.copy(), sampling=sampling)
+                    generations.append(
+                        Generation(request, sequence, blank, video, model.admission.tokenizer, inbox, model.metrics)
+                    )
+        finally:
+            model.num_arriving -= 1
+        return generations
+
+    def _record(self, status: str, details: str) -> None:
+        self.metrics.requests.labels(status).inc()
+        request_log.info("request status=%s%s", status, details)
 
 
-def _make_sequence(sequence_id: int, request: Request, model: ServedModel) -> Sequence:
-    info, config, is_conditional = model.loop.info, model.config, request.verification == "conditional"
-    speculation = "retrieval" if is_conditional else request.speculation or config.speculation
-    if speculation == "drafter" and not model.config.drafter:
-        raise InvalidRequestError(f"speculation: {model.config.name} has no drafter")
-    token_ids = _prompt_token_ids(request, model.tokenizer, info.context_length)
-    for field, ids in (
-        ("prompt", token_ids),
-        ("stop_token_ids", request.stop_token_ids),
-        ("logit_bias", request.logit_bias),
-    ):
-        _check_token_ids(field, ids, info.vocab_size)
-    end_token_ids = frozenset() if request.ignore_eos else model.tokenizer.end_token_ids
-    sampling = Sampling(
-        seed=secrets.randbits(53) if request.seed is None else request.seed,  # what a JSON number holds exactly
-        temperature=request.temperature,
-        top_k=request.top_k if 0 < request.top_k < info.vocab_size else 0,
-        top_p=request.top_p,
-        min_p=request.min_p,
-        presence_penalty=request.presence_penalty,
-        frequency_penalty=request.frequency_penalty,
-        repetition_penalty=request.repetition_penalty,
-        logit_bias=request.logit_bias,
-        min_tokens=request.min_tokens,
-        stop_token_ids=end_token_ids.union(request.stop_token_ids),
-        top_logprobs=min(request.top_logprobs, info.vocab_size) if request.logprobs else None,
-        conditional=(config.conditional_threshold.alpha, config.conditional_threshold.beta) if is_conditional else None,
+def _summary(generations: list[Generation], inbox: Inbox) -> str:
+    """Counts and times. Never a word of the prompt or the reply."""
+    firsts = [g.first_token_seconds for g in generations if g.first_token_seconds is not None]
+    return (
+        f"prompt_tokens={sum(g.sequence.num_prompt_tokens for g in generations)} "
+        f"cached_tokens={sum(g.statistics.cached_tokens for g in generations)} "
+        f"completion_tokens={sum(g.num_tokens for g in generations)} "
+        f"verifier_passes={sum(g.statistics.verifier_passes for g in generations)} "
+        f"first_token_seconds={min(firsts, default=0):.3f} seconds={time.monotonic() - inbox.opened:.3f}"
     )
-    max_length = min(len(token_ids) + (request.max_tokens or info.context_length), info.context_length)
-    is_retrieval_alone = speculation == "retrieval" or (speculation == "auto" and not config.drafter)
-    by_default = config.alignment_sampling if speculation in ("auto", "retrieval") else False
-    choices = request.alignment_sampling, by_default, is_retrieval_alone
-    return Sequence(
-        sequence_id,
-        token_ids,
-        len(token_ids),
-        sampling,
-        max_length,
-        speculation,
-        request.draft_tokens or config.draft_tokens,
-        cache_key=hashlib.sha256(request.prompt_cache_key.encode()).digest() if config.prefix_cache else None,
-        aligns=next(choice for choice in choices if choice is not None),
-    )
-
-
-def _prompt_token_ids(request: Request, tokenizer: ModelTokenizer, context_length: int) -> list[int]:
-    messages = [message.for_template() for message in request.messages or ()]
-    characters = len(request.prompt or "") + sum(len(text) for message in messages for text in message.values())
-    # Tokenising a huge prompt only to refuse it would take minutes.
-    if characters > context_length * tokenizer.longest_token:
-        raise InvalidRequestError(
-            f"the prompt has {characters} characters, past the context of {context_length} tokens"
-        )
-    if messages:
-        token_ids = tokenizer.encode_chat(messages)
-    else:
-        token_ids = list(request.prompt_token_ids or ()) if request.prompt is None else tokenizer.encode(request.prompt)
-    if not token_ids:
-        raise InvalidRequestError("the prompt is empty")
-    if len(token_ids) >= context_length:
-        raise InvalidRequestError(
-            f"the prompt has {len(token_ids)} tokens, but it and the reply must fit a context of {context_length}"
-        )
-    return token_ids
-
-
-def _check_token_ids(field: str, token_ids: Iterable[int], vocab_size: int) -> None:
-    if (largest := max(token_ids, default=0)) >= vocab_size:
-        raise InvalidRequestError(f"{field}: token id {quote(largest)} is past the vocabulary of {vocab_size}")

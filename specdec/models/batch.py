@@ -22,6 +22,8 @@ class Segment:
     slots: np.ndarray
     positions: Sequence[int]
     parents: Sequence[int] = ()
+    axes: np.ndarray | None = None  # M-RoPE's [3, rows], in place of `positions`
+    scored_rows: Sequence[int] = ()  # whose attention is to be measured; not in a tree
 
 
 def flatten(segments: Sequence[Segment], rows: int, spare_slot: int) -> np.ndarray:

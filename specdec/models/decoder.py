@@ -1,19 +1,25 @@
 """The forward pass of Llama, Mistral, Qwen2 and Qwen3: five fused kernel calls a layer."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.kernels.interface import Kernels
+from specdec.kernels.interface import AttentionBatch, Kernels
 from specdec.models.architecture import Architecture
 from specdec.models.batch import Segment, flat_size, flatten, view_batch
 from specdec.models.kv_cache import KVCache
-from specdec.models.weights import Weights
+from specdec.models.scores import attention_received
+from specdec.models.weights import Linear, Weights
 
 # A larger pass takes so long that its calls cost nothing beside it.
 _MAX_CAPTURED_ROWS = 256
+
+Stage = Callable[[], None]
+Embeddings = Sequence[tuple[int, Tensor]]  # runs of rows that stand for no token, each by its first row
 
 
 class Decoder:
@@ -35,14 +41,15 @@ class Decoder:
         self.kernels = kernels
         self.cache = cache
         self.max_rows = max_rows
-        self.max_sequences = max_sequences
         self.context_length = context_length
-        self._rotation = architecture.rotation_table(context_length).to(kernels.device)
-        self._passes: dict[int, Callable[[], None]] = {}
+        self.attention_sums: list[Tensor] = []  # by key, for each segment of the last pass that had scored rows
+        self._passes: dict[int, list[Stage]] = {}
 
         rows, first = kernels.padded_rows(max_rows), weights.layers[0]
         integers = partial(torch.empty, dtype=torch.int32, device=kernels.device)
         floats = partial(torch.zeros, rows, dtype=torch.float32, device=kernels.device)
+        # The entries past the context are for one pass's M-RoPE positions.
+        self._rotation = architecture.rotation_table(context_length + rows).to(kernels.device)
         self._token_ids = integers(rows).zero_()
         self._batch = integers(flat_size(rows, max_sequences * (context_length + max_rows)))
         self._hidden = floats(architecture.hidden_size)
@@ -50,22 +57,23 @@ class Decoder:
         self._attended = floats(first.attention_out.weight.inputs)
         self._activated = floats(first.down.weight.inputs)
 
-    def with_weights(self, weights: Weights) -> "Decoder":
-        """Another decoder on the same KV cache."""
-        sizes = {"max_rows": self.max_rows, "max_sequences": self.max_sequences, "context_length": self.context_length}
-        return Decoder(self.architecture, weights, self.kernels, self.cache, **sizes)
-
-    def forward(self, token_ids: Tensor, segments: Sequence[Segment]) -> Tensor:
+    def forward(self, token_ids: Tensor, segments: Sequence[Segment], embeddings: Embeddings = ()) -> Tensor:
         """Caches the rows' keys and values, and returns hidden states that last until the next call."""
         count = len(token_ids)
-        rows = self.kernels.padded_rows(count)
+        rows, segments = self.kernels.padded_rows(count), self._place(segments)
         batch = self.kernels.upload(flatten(segments, rows, self.cache.spare_slot))
         self._batch[: len(batch)] = batch
         self._token_ids[:count] = token_ids
         if rows not in self._passes:
-            run = partial(self._run, rows)
-            self._passes[rows] = self.kernels.capture(run) if rows <= _MAX_CAPTURED_ROWS else run
-        self._passes[rows]()
+            self._passes[rows] = self._compile(self._stages(rows), rows)
+
+        self._embed(self._token_ids[:rows], self._hidden[:rows], embeddings)
+        if any(segment.scored_rows for segment in segments):
+            self._run_and_score(segments, rows)
+        else:
+            for stage in self._passes[rows]:
+                stage()
+                self._join(rows)
         return self._hidden[:count]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -73,15 +81,74 @@ class Decoder:
         self.kernels.linear(hidden, self.weights.head, logits, norm=self.weights.final_norm)
         return logits
 
-    def _run(self, rows: int) -> None:
-        linear, attention, batch = self.kernels.linear, self.kernels.attention, view_batch(self._batch, rows)
-        hidden, qkv = self._hidden[:rows], self._qkv[:rows]
-        attended, activated = self._attended[:rows], self._activated[:rows]
+    def move_slots(self, moves: Sequence[tuple[int, int]]) -> None:
+        self.cache.move(moves)
 
-        self.kernels.embed(self._token_ids[:rows], self.weights.embedding, hidden)
-        for layer, cache in zip(self.weights.layers, self.cache.layers, strict=True):
-            linear(hidden, layer.qkv.weight, qkv, bias=layer.qkv.bias, norm=layer.attention_norm)
-            attention(qkv, cache, batch, self._rotation, attended, query_norm=layer.query_norm, key_norm=layer.key_norm)
-            linear(attended, layer.attention_out.weight, hidden, bias=layer.attention_out.bias, accumulate=True)
-            linear(hidden, layer.gate_up.weight, activated, bias=layer.gate_up.bias, norm=layer.mlp_norm, gated=True)
-            linear(activated, layer.down.weight, hidden, bias=layer.down.bias, accumulate=True)
+    def _embed(self, token_ids: Tensor, hidden: Tensor, embeddings: Embeddings) -> None:
+        self.kernels.embed(token_ids, self.weights.embedding, hidden)
+        for row, values in embeddings:
+            hidden[row : row + len(values)] = values
+
+    def _stages(self, rows: int) -> list[Stage]:
+        """Each layer's two halves."""
+        batch, layers = view_batch(self._batch, rows), range(len(self.weights.layers))
+        halves = partial(self._attend, batch), partial(self._feed_forward, rows)
+        return [partial(half, index) for index in layers for half in halves]
+
+    def _attend(self, batch: AttentionBatch, index: int) -> None:
+        layer, rows = self.weights.layers[index], len(batch.positions)
+        qkv, attended, norms = (
+            self._qkv[:rows],
+            self._attended[:rows],
+            {"query_norm": layer.query_norm, "key_norm": layer.key_norm},
+        )
+        self.kernels.linear(self._hidden[:rows], layer.qkv.weight, qkv, bias=layer.qkv.bias, norm=layer.attention_norm)
+        self.kernels.attention(qkv, self.cache.layers[index], batch, self._rotation, attended, **norms)
+        self._add_to_hidden(attended, layer.attention_out)
+
+    def _feed_forward(self, rows: int, index: int) -> None:
+        layer, hidden, activated = self.weights.layers[index], self._hidden[:rows], self._activated[:rows]
+        gate_up = layer.gate_up
+        self.kernels.linear(hidden, gate_up.weight, activated, bias=gate_up.bias, norm=layer.mlp_norm, gated=True)
+        self._add_to_hidden(activated, layer.down)
+
+    def _add_to_hidden(self, x: Tensor, linear: Linear) -> None:
+        self.kernels.linear(x, linear.weight, self._hidden[: len(x)], bias=linear.bias, accumulate=True)
+
+    def _join(self, rows: int) -> None:
+        """Where the ranks of a sharded decoder meet, after each stage."""
+
+    def _compile(self, stages: list[Stage], rows: int) -> list[Stage]:
+        def run_all() -> None:
+            for stage in stages:
+                stage()
+
+        return [self.kernels.capture(run_all) if rows <= _MAX_CAPTURED_ROWS else run_all]
+
+    def _place(self, segments: Sequence[Segment]) -> list[Segment]:
+        """Turns M-RoPE's positions into places in the rotation table."""
+        placed, spare = [], self.context_length
+        for segment in segments:
+            if (axes := segment.axes) is None:
+                placed.append(segment)
+            elif (axes == axes[0]).all() and axes.max() < self.context_length:
+                placed.append(replace(segment, positions=axes[0].tolist()))
+            else:
+                start, spare = spare, spare + axes.shape[1]
+                self._rotation[start:spare] = self.kernels.upload(self.architecture.rotation_rows(axes).numpy())
+                placed.append(replace(segment, positions=range(start, spare)))
+        return placed
+
+    def _run_and_score(self, segments: Sequence[Segment], rows: int) -> None:
+        starts = np.cumsum([0, *(len(segment.positions) for segment in segments)])
+        scored = [(start, segment) for start, segment in zip(starts, segments, strict=False) if segment.scored_rows]
+        self.attention_sums = [self._hidden.new_zeros(len(segment.slots)) for _, segment in scored]
+        for number, stage in enumerate(self._stages(rows)):
+            stage()
+            self._join(rows)
+            index, is_second_half = divmod(number, 2)
+            for (start, segment), total in zip(scored, self.attention_sums, strict=True):
+                if not is_second_half:
+                    queries = self._qkv[start : start + len(segment.positions), : self._attended.shape[1]]
+                    keys, norm = self.cache.layers[index, 0], self.weights.layers[index].query_norm
+                    total += attention_received(queries, keys, segment, self._rotation, norm)

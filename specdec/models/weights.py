@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from specdec.kernels.quantization import GROUP_SIZE, rotate
 from specdec.models.architecture import Architecture
 from specdec.models.bitsandbytes import CodebookMatrix, as_coded, quantize_nf4
 from specdec.models.checkpoint import Part, TensorSource
+from specdec.models.sharding import Shard, split
 from specdec.precision import Precision
 from specdec.progress import LoggedProgress
 
@@ -58,10 +60,7 @@ class Weights:
 
 
 def pack_matrix(kernels: Kernels, parts: Sequence[Part], precision: Precision, *, gated: bool = False) -> Matrix:
-    """One matrix from `parts`: stacked, or with `gated` row by row in turn.
-
-    For a shard, pass slices of the parts, with columns cut at multiples of 64.
-    """
+    """One matrix from `parts`: stacked, or with `gated` row by row in turn."""
     outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
     height = max(1, _BLOCK_ELEMENTS // inputs // 32) * 32
 
@@ -95,16 +94,26 @@ def _fused_rows(parts: Sequence[Tensor], start: int, stop: int, gated: bool) -> 
     return torch.cat(pieces)
 
 
-def load_weights(source: TensorSource, architecture: Architecture, kernels: Kernels, precision: Precision) -> Weights:
-    return _Loader(source, architecture, kernels, precision).load()
+def load_weights(
+    source: TensorSource, architecture: Architecture, kernels: Kernels, precision: Precision, shard: Shard | None = None
+) -> Weights:
+    return _Loader(source, architecture, kernels, precision, shard or split(architecture, 1)[0]).load()
+
+
+class _Channels(NamedTuple):
+    total: int
+    own: slice
 
 
 class _Loader:
-    def __init__(self, source: TensorSource, architecture: Architecture, kernels: Kernels, precision: Precision):
+    def __init__(
+        self, source: TensorSource, architecture: Architecture, kernels: Kernels, precision: Precision, shard: Shard
+    ) -> None:
         self._source = source
         self._architecture = architecture
         self._kernels = kernels
         self._precision = precision
+        self._shard = shard
         self._unread = {name for name in source.names() if not name.endswith("rotary_emb.inv_freq")}
 
     def load(self) -> Weights:
@@ -118,37 +127,44 @@ class _Loader:
         return Weights(embedding, layers, final_norm, head)
 
     def _layer(self, prefix: str) -> Layer:
-        shape, attention, mlp = self._architecture, f"{prefix}.self_attn", f"{prefix}.mlp"
-        hidden, queries, keys = shape.hidden_size, shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
+        shape, shard, attention, mlp = self._architecture, self._shard, f"{prefix}.self_attn", f"{prefix}.mlp"
+        hidden, inner = _Channels(shape.hidden_size, slice(None)), _Channels(shape.mlp_size, shard.mlp)
+        queries = _Channels(shape.num_heads * shape.head_dim, shard.queries)
+        keys = _Channels(shape.num_kv_heads * shape.head_dim, shard.keys)
         return Layer(
-            attention_norm=self._norm(f"{prefix}.input_layernorm", hidden),
+            attention_norm=self._norm(f"{prefix}.input_layernorm", hidden.total),
             qkv=self._linear(attention, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, hidden),
             query_norm=self._norm(f"{attention}.q_norm", shape.head_dim) if shape.has_qk_norm else None,
             key_norm=self._norm(f"{attention}.k_norm", shape.head_dim) if shape.has_qk_norm else None,
             attention_out=self._linear(attention, {"o_proj": hidden}, queries),
-            mlp_norm=self._norm(f"{prefix}.post_attention_layernorm", hidden),
-            gate_up=self._linear(mlp, {"gate_proj": shape.mlp_size, "up_proj": shape.mlp_size}, hidden, gated=True),
-            down=self._linear(mlp, {"down_proj": hidden}, shape.mlp_size),
+            mlp_norm=self._norm(f"{prefix}.post_attention_layernorm", hidden.total),
+            gate_up=self._linear(mlp, {"gate_proj": inner, "up_proj": inner}, hidden, gated=True),
+            down=self._linear(mlp, {"down_proj": hidden}, inner),
         )
 
-    def _linear(self, prefix: str, outputs: dict[str, int], inputs: int, *, gated: bool = False) -> Linear:
-        parts = [self._read_part(f"{prefix}.{name}.weight", size, inputs) for name, size in outputs.items()]
-        # A quantised checkpoint keeps the layers dense that its maker chose to.
-        is_kept_dense = self._architecture.quantization and any(isinstance(part, Tensor) for part in parts)
-        precision = Precision.BF16 if is_kept_dense else self._precision
-        weight = pack_matrix(self._kernels, parts, precision, gated=gated)
+    def _linear(self, prefix: str, outputs: dict[str, _Channels], inputs: _Channels, *, gated: bool = False) -> Linear:
+        parts = [self._matrix(f"{prefix}.{name}.weight", rows, inputs) for name, rows in outputs.items()]
+        # What bitsandbytes has left dense stays so.
+        is_dense = self._precision is Precision.NF4 and any(isinstance(part, Tensor) for part in parts)
+        weight = pack_matrix(self._kernels, parts, Precision.BF16 if is_dense else self._precision, gated=gated)
         if not any(f"{prefix}.{name}.bias" in self._unread for name in outputs):
             return Linear(weight, None)
-        biases = [self._read(f"{prefix}.{name}.bias", size) for name, size in outputs.items()]
+        biases = [self._read(f"{prefix}.{name}.bias", rows.total)[rows.own] for name, rows in outputs.items()]
         return Linear(weight, self._vector(_fused_rows(biases, 0, weight.outputs, gated)))
 
+    def _matrix(self, name: str, rows: _Channels, columns: _Channels) -> Part:
+        part = self._read_part(name, rows.total, columns.total)[rows.own, :]
+        if self._precision is Precision.NF4 and not self._architecture.quantization:
+            part = quantize_nf4(dense(part))  # its blocks run along whole rows
+        return part[:, columns.own]
+
     def _vocabulary(self) -> tuple[Matrix, Matrix]:
-        shape = self._architecture.vocab_size, self._architecture.hidden_size
-        table = self._read("model.embed_tokens.weight", *shape)
+        shape, own = (self._architecture.vocab_size, self._architecture.hidden_size), self._shard.vocabulary
+        table = self._read("model.embed_tokens.weight", *shape)[own]
         embedding = pack_matrix(self._kernels, [table], self._precision.for_vocabulary)
         if self._architecture.ties_embeddings and "lm_head.weight" not in self._unread:
             return embedding, embedding
-        head = self._read("lm_head.weight", *shape)
+        head = self._read("lm_head.weight", *shape)[own]
         if torch.equal(head, table):
             return embedding, embedding
         return embedding, pack_matrix(self._kernels, [head], self._precision.for_vocabulary)

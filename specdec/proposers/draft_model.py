@@ -8,11 +8,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from specdec.engine.messages import DraftRequest, SequenceState
 from specdec.engine.pages import PageTable
 from specdec.engine.runner import Feed, ModelRunner
 from specdec.proposers.caches import DraftCache
 from specdec.proposers.growth import Growth, Guess
+from specdec.proposers.interface import Proposer
 from specdec.proposers.retrieval import RetrievalProposer
 from specdec.proposers.tree import ROOT, DraftTree, Prices
 
@@ -26,11 +29,24 @@ _SNUBBED = 0.25  # what is left of a retrieved token's chance when the model doe
 @dataclass(eq=False)
 class _Draft:
     growth: Growth
+    view: SequenceState
     table: PageTable
 
     @property
     def lag(self) -> int:
-        return self.growth.stem - self.table.length
+        return len(self.view.token_ids) - self.table.length
+
+    def rows_to_encode(self) -> int:
+        """The unseen rows up to the end of the next piece among them; 0 if there is none."""
+        view, start = self.view, self.table.length
+        if view.origins is None or start >= view.num_prompt_tokens:
+            return 0
+        for index in view.pieces_within(view.origins[start], view.origins[-1] + 1):
+            position, piece = view.pieces[index]
+            first, stop = np.searchsorted(view.origins, [position, position + piece.num_tokens])
+            if first < stop:
+                return int(stop) - start
+        return 0
 
     def leaves(self) -> list[int]:
         """The nodes that the model may still run, parents first."""
@@ -39,19 +55,20 @@ class _Draft:
         return leaves[: growth.request.max_nodes - 1 - len(growth.expanded)]
 
 
-class DraftModelProposer:
+class DraftModelProposer(Proposer):
     def __init__(self, runner: ModelRunner, cache: DraftCache, retrieval: RetrievalProposer) -> None:
         self.runner = runner
         self._cache = cache
         self._retrieval = retrieval
         self._calibration = retrieval.calibration
         self._last: dict[int, Growth] = {}
+        self.encoding: frozenset[int] = frozenset()  # of the last round's sequences, those with pieces left
 
     def propose(
         self, requests: Sequence[DraftRequest], sequences: Mapping[int, SequenceState], prices: Prices
     ) -> dict[int, DraftTree]:
         planted = [self._plant(request, sequences[request.sequence_id]) for request in requests]
-        drafts = self._catch_up([draft for draft in planted if draft])
+        drafts = self._catch_up(self._encode([draft for draft in planted if draft]))
         while passengers := self._plan_pass(drafts, prices):
             self._run_pass(passengers)
 
@@ -68,16 +85,26 @@ class DraftModelProposer:
 
     def _plant(self, request: DraftRequest, sequence: SequenceState) -> _Draft | None:
         """None if the sequence is past the drafter's window, or its cache is full."""
+        view = self._cache.view(sequence)
         if last := self._last.pop(sequence.id, None):
             # The newest token is always run again, for its logits.
             right = last.teach(self._calibration)[: len(sequence.token_ids) - last.stem - 1]
-            self._cache.keep(sequence, [last.expanded.index(node) for node in right if node in last.expanded])
-        stem = len(sequence.token_ids)
-        max_depth = min(request.max_depth, self.runner.context_length + 1 - stem)
-        if max_depth < 1 or not (table := self._cache.table(sequence, stem + request.max_nodes - 1)):
+            self._cache.keep(view, [last.expanded.index(node) for node in right if node in last.expanded])
+        length = len(view.token_ids)
+        max_depth = min(request.max_depth, self.runner.context_length + 1 - length)
+        if max_depth < 1 or not (table := self._cache.table(view, length + request.max_nodes - 1)):
             self._cache.release(sequence.id)
             return None
-        return _Draft(Growth(request, sequence, max_depth), table)
+        return _Draft(Growth(request, sequence, max_depth), view, table)
+
+    def _encode(self, drafts: list[_Draft]) -> list[_Draft]:
+        """Runs one piece of one draft through the vision tower. Returns the drafts that have none left."""
+        for draft in drafts:
+            if rows := draft.rows_to_encode():
+                self.runner.guess([Feed(draft.view, draft.table, min(rows, self.runner.max_rows))], 1)
+                break
+        self.encoding = frozenset(draft.view.id for draft in drafts if draft.rows_to_encode())
+        return [draft for draft in drafts if draft.view.id not in self.encoding]
 
     def _catch_up(self, drafts: list[_Draft]) -> list[_Draft]:
         """Runs unseen tokens until the rest fit one pass. Returns the drafts that got so far."""
@@ -86,7 +113,7 @@ class DraftModelProposer:
             rows, feeds = max_rows, []
             for draft in drafts:
                 if count := min(rows, draft.lag - 1):
-                    feeds.append(Feed(draft.growth.sequence, draft.table, count))
+                    feeds.append(Feed(draft.view, draft.table, count))
                     rows -= count
             if sum(draft.lag for draft in drafts) <= max_rows:
                 return drafts
@@ -123,9 +150,7 @@ class DraftModelProposer:
             growth, first_new_node = draft.growth, len(draft.growth.expanded)
             growth.expanded += nodes
             parents += [(growth, node) for node in ([ROOT, *nodes] if draft.lag else nodes)]
-            feeds.append(
-                Feed(growth.sequence, draft.table, draft.lag, growth.tree.subtree(growth.expanded), first_new_node)
-            )
+            feeds.append(Feed(draft.view, draft.table, draft.lag, growth.tree.subtree(growth.expanded), first_new_node))
         for (growth, parent), ranked in zip(parents, self.runner.guess(feeds, _CHILDREN), strict=True):
             retrieves = growth.request.retrieves and not growth.request.is_chain
             growth.offer(

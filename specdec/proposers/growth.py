@@ -42,10 +42,7 @@ class Growth:
             guess = guess._replace(chance=guess.chance / total)
             if (node := known.get(guess.token_id)) is None:
                 self.guesses.append(guess)
-                tree.token_ids.append(guess.token_id)
-                tree.parents.append(parent)
-                tree.probabilities.append(0)
-                tree.sources.append(guess.source)
+                tree.add(guess.token_id, parent, guess.source)
             else:
                 self.guesses[node], first_changed = guess, min(first_changed, node)
         for node in range(first_changed, len(tree)):

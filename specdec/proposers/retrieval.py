@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from specdec.engine.messages import DraftRequest, SequenceState
 from specdec.proposers.calibration import Calibration
 from specdec.proposers.growth import Growth, Guess
+from specdec.proposers.interface import Proposer
 from specdec.proposers.ngrams import Match, NgramIndex
 from specdec.proposers.tree import ROOT, DraftTree, Prices
 
@@ -21,7 +22,7 @@ _PRIORS = (0.2, 0.4, 0.55, 0.65, 0.75, 0.88)
 _MIN_CONDITIONAL_MATCH = 2
 
 
-class RetrievalProposer:
+class RetrievalProposer(Proposer):
     def __init__(self, predictions: Predictions | None = None) -> None:
         self.calibration = Calibration()
         self._predictions = predictions

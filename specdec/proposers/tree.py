@@ -8,7 +8,7 @@ import numpy as np
 
 ROOT = -1  # the sequence's last token
 
-Source = Literal["verifier", "drafter", "retrieval", "alignment"]
+Source = Literal["verifier", "drafter", "retrieval", "alignment", "grammar"]
 
 
 @dataclass
@@ -22,6 +22,14 @@ class DraftTree:
 
     def __len__(self) -> int:
         return len(self.parents)
+
+    def add(self, token_id: int, parent: int, source: Source) -> int:
+        """Returns the new node, whose probability is yet to be set."""
+        self.token_ids.append(token_id)
+        self.parents.append(parent)
+        self.probabilities.append(0)
+        self.sources.append(source)
+        return len(self) - 1
 
     def probability(self, node: int) -> float:
         return 1 if node == ROOT else self.probabilities[node]

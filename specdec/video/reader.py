@@ -24,7 +24,7 @@ class MediaReader:
 
     def __init__(self, model: str, limits: MediaLimits, *, cache_bytes: int = _CACHE_BYTES) -> None:
         self._folder = str(model_folder(model))
-        self._limits = limits
+        self.limits = limits
         self._turns = asyncio.Semaphore(_MAX_PROCESSES)
         self._idle: list[_Process] = []
         self._busy: set[_Process] = set()
@@ -86,10 +86,10 @@ class MediaReader:
         return result
 
     async def _ask(self, process: "_Process", data: bytes, request: MediaRequest) -> Media | Exception:
-        seconds = self._limits.decode_seconds
+        seconds = self.limits.decode_seconds
         try:
             await asyncio.to_thread(process.wait_until_ready)
-            return await asyncio.wait_for(asyncio.to_thread(process.run, (data, request, self._limits)), seconds)
+            return await asyncio.wait_for(asyncio.to_thread(process.run, (data, request, self.limits)), seconds)
         except TimeoutError:
             raise InvalidRequestError(f"{request.kind}: decoding took more than the limit of {seconds:g} s") from None
         except (EOFError, OSError, ValueError, pickle.UnpicklingError) as error:

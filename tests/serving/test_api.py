@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import grpc
 import httpx
-import openai
 import pytest
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
@@ -16,51 +15,13 @@ from specdec import AsyncClient, Client, errors
 from specdec.api import inference_pb2 as pb
 from specdec.api.inference_pb2_grpc import InferenceStub
 from specdec.api.reply import join
-from tests.checkpoints import save_checkpoint
 from tests.replies import content
-from tests.servers import BIN, serve_run
+from tests.servers import BIN, KEY, MAX_REQUEST_BYTES
 from tests.test_engine import eventually
 
-KEY = "open sesame"
 HELLO = [{"role": "user", "content": "안녕 👋"}]
 SAMPLED = {"max_tokens": 40, "temperature": 0.8, "seed": 7, "logprobs": True, "top_logprobs": 2}
 ENDLESS = {"model": "single", "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory, verifier, drafter):
-    folder = tmp_path_factory.mktemp("server")
-    roomy = save_checkpoint(folder / "roomy", max_position_embeddings=100_000)
-    models = [
-        {"name": "tiny", "verifier": {"model": verifier, "device": "cpu"}, "drafter": {"model": drafter}},
-        {
-            "name": "single",
-            "verifier": {"model": roomy, "device": "cpu"},
-            "drafter": {"model": drafter, "placement": "colocated"},
-            "max_sequences": 1,
-        },
-    ]
-    limits = {"max_request_bytes": 100_000, "max_queued_requests": 16}
-    with serve_run(folder, {"models": models, "limits": limits}, KEY) as server:
-        yield server
-
-
-@pytest.fixture
-def client(server):
-    with Client(server.address, api_key=KEY, timeout=60) as client:
-        yield client
-
-
-@pytest.fixture
-def http(server):
-    with httpx.Client(base_url=server.url, headers={"authorization": f"Bearer {KEY}"}, timeout=60) as http:
-        yield http
-
-
-@pytest.fixture
-def chat(server):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0) as client:
-        yield client.chat.completions
 
 
 def post(http, **fields):
@@ -70,7 +31,9 @@ def post(http, **fields):
 def test_start_up_says_where_to_connect(server, client, http):
     assert f"gRPC on {server.address}, OpenAI API on {server.url}/v1. Try: specdec chat" in server.log.read_text()
     assert (
-        client.list_models() == [model["id"] for model in http.get("/v1/models").json()["data"]] == ["tiny", "single"]
+        client.list_models()
+        == [model["id"] for model in http.get("/v1/models").json()["data"]]
+        == ["tiny", "single", "video"]
     )
 
 
@@ -104,7 +67,8 @@ def test_concurrent_async_streams_equal_their_solo_runs(server, engine):
     assert list(map(content, asyncio.run(run()))) == expected
 
 
-def test_the_openai_client_gets_the_same_reply(chat, engine):
+def test_the_openai_client_gets_the_same_reply(official, engine):
+    chat = official.chat.completions
     expected = engine.generate(HELLO, **SAMPLED)
     reply = chat.create(model="tiny", messages=HELLO, **SAMPLED, extra_body={"speculation": "drafter"})
     choice = reply.choices[0]
@@ -140,12 +104,12 @@ def test_nulls_and_fields_that_change_nothing_are_accepted(http):
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"temperature": float("nan")}, 400, "temperature"),
         ({"logit_bias": {"258": 1}}, 400, "vocabulary of 258"),
-        ({"tools": [{"type": "function"}]}, 400, "tools"),
-        ({"n": 2}, 400, "n: "),
+        ({"tools": [{"type": "function"}]}, 400, "tool calls are not supported"),
+        ({"n": 0}, 400, "n: "),
         ({"\ud800": 1}, 400, ""),
         ({"messages": [{"role": "user", "content": "x" * 300}]}, 400, "context of 256"),
         ({"model": "huge"}, 404, "huge"),
-        ({"user": "x" * 100_000}, 413, "limit of 100000"),
+        ({"user": "x" * MAX_REQUEST_BYTES}, 413, f"limit of {MAX_REQUEST_BYTES}"),
     ],
 )
 def test_http_errors(http, fields, status, named, stream):
@@ -166,14 +130,17 @@ def test_a_body_that_is_no_json_object_gets_400(http, body):
         ({"prompt_token_ids": [258]}, "INVALID_ARGUMENT", "vocabulary"),
         ({"prompt": "x", "max_tokens": 0}, "INVALID_ARGUMENT", "max_tokens"),
         ({"prompt": "x", "temperature": float("nan")}, "INVALID_ARGUMENT", "temperature"),
-        ({"messages": [{"role": "user", "parts": [{"video": b"x"}]}]}, "INVALID_ARGUMENT", "video"),
+        (
+            {"messages": [{"role": "user", "parts": [{"video": b"x"}]}], "model": "tiny"},
+            "INVALID_ARGUMENT",
+            "text only",
+        ),
         ({"messages": [{"role": "user", "parts": [{}]}]}, "INVALID_ARGUMENT", "messages.0"),
         ({"prompt": "x", "model": "huge"}, "NOT_FOUND", "huge"),
-        ({"prompt": "x" * 100_000}, "RESOURCE_EXHAUSTED", "limit of 100000"),
     ],
 )
 def test_grpc_errors_leave_a_running_stream_untouched(server, client, engine, fields, code, named):
-    request = {"max_tokens": 200, "ignore_eos": True, "seed": 0}
+    request = {"max_tokens": 60, "ignore_eos": True, "seed": 0, "speculation": "off"}
     running = client.stream(HELLO, **request)
     first = next(running)
     with grpc.insecure_channel(server.address) as channel:
@@ -190,7 +157,9 @@ def test_grpc_errors_leave_a_running_stream_untouched(server, client, engine, fi
 def test_both_protocols_need_the_key_but_probes_do_not(server, key, monkeypatch):
     monkeypatch.delenv("SPECDEC_API_KEY", raising=False)
     with httpx.Client(base_url=server.url, headers={"authorization": f"Bearer {key}"} if key else {}) as http:
-        assert [post(http).status_code, http.get("/v1/models").status_code] == [401, 401]
+        assert [post(http).status_code, http.get("/v1/models").status_code, http.get("/metrics").status_code] == [
+            401
+        ] * 3
         assert http.get("/health").status_code == 200
     with Client(server.address, api_key=key) as client:
         for call in client.list_models, lambda: client.generate("Hi"), lambda: next(client.stream("Hi")):

@@ -1,0 +1,20 @@
+# Qwen2.5-VL 32B, drafted by the 7B: three GPUs of 80 GB.
+# Checked against the schemas only: it has never run on GPUs.
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+grpc_options:
+  port: 9000
+  grpc_servicer_functions:
+    - specdec.api.inference_pb2_grpc.add_InferenceServicer_to_server
+
+applications:
+  - name: specdec
+    import_path: deployments.app:build
+    args:
+      models:
+        - name: qwen2.5-vl-32b
+          verifier: {model: Qwen/Qwen2.5-VL-32B-Instruct, device: cuda, tensor_parallel: 2}
+          drafter: {model: Qwen/Qwen2.5-VL-7B-Instruct, device: cuda, precision: w8a8, placement: replica}
+          video: {max_frames: 128, keep_ratio: 0.1}

@@ -1,0 +1,92 @@
+"""The actor that holds one rank's part of a model."""
+
+import threading
+import time
+from typing import Any
+
+import ray
+
+from specdec.config import ModelConfig
+from specdec.engine.links import SupersededError
+from specdec.progress import show_log
+
+_MAX_FAILURES = 3  # in a row, before the rank is given up
+
+
+@ray.remote(concurrency_groups={"health": 1})
+class Rank:
+    """Rank 0 takes the steps, from one router at a time: during a rolling update there are two."""
+
+    def __init__(self) -> None:
+        show_log()
+        self._lease = 0
+        self._step_started: float | None = None
+        self._failures = 0
+
+    def host(self) -> str:
+        return ray.util.get_node_ip_address()
+
+    def open_meeting(self, host: str) -> int:
+        from specdec.models.gang import open_meeting
+
+        self._store, port = open_meeting(host)
+        return port
+
+    def load(self, role: str, config: ModelConfig, memory_share: float, rank: int, hosts: list[str], port: int) -> None:
+        # Imported here, so that the replicas around a rank do without torch.
+        import torch
+
+        from specdec.engine.loading import load_drafter, load_verifier, worker_kernels
+        from specdec.kernels.selection import default_threads
+        from specdec.models.gang import Gang, join_meeting
+
+        kernels, self._gang = worker_kernels(config.workers[role]), None
+        if len(hosts) > 1:
+            store = join_meeting(hosts[0], port) if rank else self._store
+            self._gang = Gang(store, rank, len(hosts), kernels.device, hosts[rank])
+        torch.set_num_threads(max(1, default_threads() // hosts.count(hosts[rank])))
+        self._worker: Any = (load_verifier if role == "verifier" else load_drafter)(
+            config, memory_share, kernels, self._gang
+        )
+        torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
+        if rank:
+            threading.Thread(target=self._follow, daemon=True).start()
+
+    def lease(self, lease: int) -> Any:
+        """A router's lease is the time when it started, so the newer one wins."""
+        self._lease = max(self._lease, lease)
+        self._check(lease)
+        return self._worker.reset()
+
+    def step(self, lease: int, step: Any) -> Any:
+        self._check(lease)
+        self._step_started = time.monotonic()
+        try:
+            result = self._worker.step(step)
+        except Exception:
+            # After a failure the ranks of a gang no longer agree on what comes next.
+            self._failures += _MAX_FAILURES if self._gang else 1
+            raise
+        finally:
+            self._step_started = None
+        self._failures = 0
+        return result
+
+    @ray.method(concurrency_group="health")
+    def check_health(self, max_step_seconds: float) -> None:
+        """Answers even in the middle of a long step."""
+        if self._failures >= _MAX_FAILURES:
+            raise RuntimeError("the rank keeps failing")
+        if (started := self._step_started) and time.monotonic() - started > max_step_seconds:
+            raise RuntimeError(f"a step has been running for more than {max_step_seconds:g} s")
+
+    def _follow(self) -> None:
+        try:
+            assert self._gang
+            self._gang.follow()
+        finally:
+            self._failures = _MAX_FAILURES
+
+    def _check(self, lease: int) -> None:
+        if lease < self._lease:
+            raise SupersededError

@@ -1,0 +1,37 @@
+"""A worker whose ranks are threads of this process, so that `specdec.Engine` gives a sharded server's tokens."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from threading import Thread
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from specdec.config import ModelConfig
+from specdec.engine.loading import load_drafter, load_verifier, worker_kernels
+from specdec.models.gang import Gang
+
+
+def load_in_process(config: ModelConfig, role: str) -> tuple[Any, Callable[[], None]]:
+    """The worker, and what to call when it is no longer needed."""
+    load, settings = load_verifier if role == "verifier" else load_drafter, config.workers[role]
+    if (size := settings.tensor_parallel) == 1:
+        return load(config, config.memory_share(role)), lambda: None
+    store, loaded = dist.HashStore(), Future[tuple[Any, Callable[[], None]]]()
+
+    def live(rank: int) -> None:
+        try:
+            if settings.device != "cpu" and torch.cuda.is_available():
+                torch.cuda.set_device(rank)
+            kernels = worker_kernels(settings)
+            gang = Gang(store, rank, size, kernels.device)
+            worker = load(config, 1 if kernels.device.type == "cuda" else config.memory_share(role), kernels, gang)
+            gang.follow() if rank else loaded.set_result((worker, gang.dismiss))
+        except Exception as error:
+            if not loaded.done():
+                loaded.set_exception(error)
+
+    for rank in range(size):
+        Thread(target=live, args=(rank,), name=f"specdec-rank-{rank}", daemon=True).start()
+    return loaded.result()

@@ -1,0 +1,74 @@
+"""Estimates a rank's memory from a model's config alone."""
+
+from dataclasses import dataclass
+
+from specdec.config import ModelConfig, WorkerConfig
+from specdec.kernels.quantization import GROUP_SIZE
+from specdec.models.architecture import Architecture, read_architecture
+from specdec.models.sharding import Shard, split, width
+from specdec.plan import precision_of
+from specdec.precision import Precision
+
+# Python, PyTorch and transformers, measured on a CPU. A GPU's context and workspace take about 2 GiB.
+_RUNTIME_BYTES = 440 << 20
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """In bytes, of the rank that needs the most."""
+
+    weights: int
+    cache_per_token: int
+    cache_tokens: int  # as configured, or else one full context
+    runtime: int = _RUNTIME_BYTES
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache_per_token * self.cache_tokens + self.runtime
+
+
+def estimate(config: ModelConfig, role: str) -> RankMemory:
+    """A verifier's includes its colocated drafter."""
+    settings, drafter = config.workers[role], config.drafter_at("colocated") if role == "verifier" else None
+    architecture = read_architecture(settings.model)
+    weights, per_token = _model_bytes(settings)
+    if drafter and not drafter.is_self:
+        drafter_weights, drafter_per_token = _model_bytes(drafter)
+        weights, per_token = weights + drafter_weights, per_token + drafter_per_token
+    elif drafter and precision_of(settings, architecture).weight_bits > 4:
+        weights += max(
+            _decoder_bytes(architecture, s, drafter.precision) for s in split(architecture, settings.tensor_parallel)
+        )
+    return RankMemory(weights, per_token, settings.cache_tokens or config.context_length or architecture.context_length)
+
+
+def _model_bytes(settings: WorkerConfig) -> tuple[int, int]:
+    architecture = read_architecture(settings.model)
+    precision, shards = precision_of(settings, architecture), split(architecture, settings.tensor_parallel)
+    weights = max(_decoder_bytes(architecture, shard, precision) for shard in shards)
+    if architecture.vision_family:
+        weights += _bytes(_tower_weights(settings.model), precision.for_vocabulary)
+    element_bytes = 4 if precision is Precision.FP32 else 2
+    return weights, architecture.num_layers * 2 * max(width(shard.keys) for shard in shards) * element_bytes
+
+
+def _decoder_bytes(architecture: Architecture, shard: Shard, precision: Precision) -> int:
+    layer = architecture.hidden_size * (2 * width(shard.queries) + 2 * width(shard.keys) + 3 * width(shard.mlp))
+    vocabulary = architecture.hidden_size * width(shard.vocabulary) * (1 if architecture.ties_embeddings else 2)
+    return _bytes(architecture.num_layers * layer, precision) + _bytes(vocabulary, precision.for_vocabulary)
+
+
+def _tower_weights(model: str) -> int:
+    import torch
+    from transformers import AutoModel
+
+    from specdec.models.vision.families import load_adapter
+
+    adapter = load_adapter(model)
+    with torch.device("meta"):
+        skeleton = AutoModel.from_config(adapter.config)
+    return skeleton.num_parameters() - getattr(skeleton, adapter.decoder_module).num_parameters()
+
+
+def _bytes(num_weights: int, precision: Precision) -> int:
+    return num_weights * precision.weight_bits // 8 + precision.is_quantized * 2 * num_weights // GROUP_SIZE

@@ -1,0 +1,35 @@
+"""How much attention each key gets from a few rows. It guides a drafter only, so its bits need not be exact."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from specdec.kernels.interface import Norm
+from specdec.models.batch import Segment
+
+_ROWS_AT_ONCE = 32
+
+
+def attention_received(queries: Tensor, keys: Tensor, segment: Segment, rotation: Tensor, norm: Norm | None) -> Tensor:
+    """For each of the segment's slots, its weights after the softmax, summed over heads and the scored rows.
+
+    `queries` are the segment's, before the rotation, and `keys` one layer's cache: [heads, slots, width].
+    """
+    device, head_dim = queries.device, rotation.shape[1]
+    keys = keys[:, torch.as_tensor(segment.slots, device=device), :head_dim].float()
+    angles = rotation[torch.as_tensor(segment.positions, device=device)]
+    places = torch.arange(len(segment.slots), device=device)
+    total = keys.new_zeros(len(places))
+    for rows in torch.as_tensor(segment.scored_rows, device=device).split(_ROWS_AT_ONCE):
+        query = queries[rows].view(len(rows), len(keys), -1, head_dim)
+        if norm:
+            query = rms_norm(query, (head_dim,), norm.gain, norm.eps)
+        (first, second), (cos, sin) = query.chunk(2, -1), angles[rows, None, None].chunk(2, -1)
+        query = torch.cat([first * cos - second * sin, second * cos + first * sin], -1) / math.sqrt(head_dim)
+        is_later = places > (rows + len(places) - len(queries))[:, None]
+        total += (
+            torch.einsum("rkgd,ksd->kgrs", query, keys).masked_fill_(is_later, -math.inf).softmax(-1).sum((0, 1, 2))
+        )
+    return total

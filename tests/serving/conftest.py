@@ -1,0 +1,56 @@
+import httpx
+import openai
+import pytest
+
+from specdec import Client
+from tests.checkpoints import save_checkpoint
+from tests.servers import KEY, MAX_REQUEST_BYTES, serve_run
+from tests.video.checkpoints import save_video_checkpoint
+
+
+@pytest.fixture(scope="session")
+def watcher(tmp_path_factory):
+    """A video model, served by two ranks."""
+    return {
+        "model": save_video_checkpoint(tmp_path_factory.mktemp("watcher"), "smolvlm"),
+        "tensor_parallel": 2,
+        "device": "cpu",
+    }
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory, verifier, drafter, watcher):
+    folder = tmp_path_factory.mktemp("server")
+    roomy = save_checkpoint(folder / "roomy", max_position_embeddings=100_000)
+    models = [
+        {"name": "tiny", "verifier": {"model": verifier, "device": "cpu"}, "drafter": {"model": drafter}},
+        {
+            "name": "single",
+            "verifier": {"model": roomy, "device": "cpu"},
+            "drafter": {"model": drafter, "placement": "colocated"},
+            "max_sequences": 1,
+        },
+        {"name": "video", "verifier": watcher, "drafter": {"model": "self"}},
+    ]
+    limits = {"max_request_bytes": MAX_REQUEST_BYTES, "max_queued_requests": 16}
+    with serve_run(folder, {"models": models, "limits": limits}, KEY) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.address, api_key=KEY, timeout=60) as client:
+        yield client
+
+
+@pytest.fixture
+def http(server):
+    with httpx.Client(base_url=server.url, headers={"authorization": f"Bearer {KEY}"}, timeout=60) as http:
+        yield http
+
+
+@pytest.fixture
+def official(server):
+    """OpenAI's own client."""
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0) as client:
+        yield client

@@ -1,0 +1,114 @@
+"""Random requests on both protocols. SPECDEC_FUZZ_EXAMPLES makes the run longer."""
+
+import json
+import os
+
+import grpc
+from google.protobuf.message import DecodeError
+from hypothesis import HealthCheck, given, reject, settings
+from hypothesis import strategies as st
+
+from specdec.api import inference_pb2 as pb
+from specdec.api.inference_pb2_grpc import InferenceStub
+from specdec.api.request import Request
+from tests.servers import KEY
+from tests.video.clips import make_clip
+
+FUZZ = settings(
+    max_examples=int(os.environ.get("SPECDEC_FUZZ_EXAMPLES", 120)),
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+WORDS = [
+    "auto",
+    "drafter",
+    "retrieval",
+    "conditional",
+    "tree",
+    "user",
+    "assistant",
+    "text",
+    "image",
+    "video",
+    "video_url",
+]
+WORDS += ["json_object", "json_schema", "object", "integer", "tiny", "data:video/mp4;base64,AAAA", "<|end|>", "\ud800"]
+KEYS = [
+    "type",
+    "role",
+    "content",
+    "text",
+    "url",
+    "video",
+    "video_url",
+    "json_schema",
+    "schema",
+    "fps",
+    "keep_ratio",
+    "7",
+]
+LEAVES = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(-2, 9),
+    st.integers(),
+    st.floats(),
+    st.floats(0, 1),
+    st.text(max_size=5),
+    st.sampled_from(WORDS),
+)
+VALUES = LEAVES | st.recursive(
+    LEAVES,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=3),
+    max_leaves=8,
+)
+FIELDS = st.dictionaries(
+    st.sampled_from([*Request.model_fields, "stream", "stream_options", "tools"]), VALUES, max_size=3
+)
+PARTS = st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=3)
+CLIP = make_clip(2)
+
+
+def changed(data, edits):
+    data = bytearray(data)
+    for place, byte in edits:
+        data[place % len(data)] = byte
+    return bytes(data)
+
+
+@FUZZ
+@given(st.booleans(), FIELDS, st.lists(PARTS, max_size=1))
+def test_no_json_gets_a_server_error(http, is_chat, fields, parts):
+    prompt = {"messages": [{"role": "user", "content": parts or "Hi"}]} if is_chat else {"prompt": "Hi"}
+    body = json.dumps({"max_tokens": 3} | prompt | fields)
+    response = http.post("/v1/chat/completions" if is_chat else "/v1/completions", content=body)
+    assert response.status_code in (200, 400, 404)
+    assert ('"error": {' in response.text or '"error":{' in response.text) == (response.status_code != 200)
+
+
+@FUZZ
+@given(st.booleans(), st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 255)), min_size=1, max_size=3))
+def test_no_protobuf_gets_a_server_error(server, has_clip, edits):
+    fields = {"max_tokens": 3, "temperature": 0.5, "top_p": 0.9, "top_k": 5, "n": 2, "logit_bias": {5: 1.0}, "seed": 1}
+    fields |= {"stop": ["x"], "logprobs": True, "top_logprobs": 1, "draft_tokens": 2, "speculation": "drafter"}
+    parts = [{"video": changed(CLIP, edits)}] if has_clip else [{"text": "Hi"}]
+    message = pb.GenerateRequest(messages=[{"role": "user", "parts": parts}], **fields).SerializeToString()
+    try:
+        request = pb.GenerateRequest.FromString(message if has_clip else changed(message, edits))
+    except DecodeError:
+        reject()
+    with grpc.insecure_channel(server.address) as channel:
+        try:
+            assert (
+                InferenceStub(channel)
+                .Generate(request, timeout=60, metadata=[("authorization", f"Bearer {KEY}")])
+                .usage
+            )
+        except grpc.RpcError as error:
+            assert error.code().name in ("INVALID_ARGUMENT", "NOT_FOUND"), error.details()
+
+
+def test_nothing_was_lost_meanwhile(server, http):
+    assert http.get("/health").status_code == 200
+    assert "specdec: lost" not in server.log.read_text()

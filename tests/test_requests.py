@@ -1,0 +1,112 @@
+"""Choices, echoes, JSON output and a model's own defaults."""
+
+import json
+import shutil
+
+import jsonschema
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from specdec import Engine
+from specdec.api.reply import join_by_choice
+from specdec.errors import InvalidRequestError
+from specdec.kernels.cpu.backend import CpuKernels
+from tests.checkpoints import byte_tokenizer
+from tests.replies import content, run_all
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "colour": {"enum": ["red", "green", "파랑"]},
+        "is_ripe": {"type": "boolean"},
+        "sizes": {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 99}, "maxItems": 3},
+        "name": {"type": "string", "maxLength": 5},
+    },
+    "required": ["colour", "is_ripe", "sizes", "name"],
+    "additionalProperties": False,
+}
+
+
+def with_schema(schema):
+    return {
+        "prompt": "Once",
+        "logprobs": True,
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+    }
+
+
+def test_choices_differ_and_the_first_is_the_reply_alone(engine):
+    request = {"prompt": "Once", "max_tokens": 10, "ignore_eos": True, "seed": 4, "speculation": "drafter"}
+    reply, alone = engine.generate(**request, n=3), engine.generate(**request)
+    assert content(reply.choices[0]) == content(alone)
+    assert len({tuple(choice.token_ids) for choice in reply.choices}) == 3
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (4, 30)
+    streamed = join_by_choice(engine.stream(**request | {"speculation": "off"}, n=3))
+    assert list(map(content, streamed)) == list(map(content, reply.choices))
+
+
+def test_an_echo_has_a_logprob_for_every_prompt_token_but_the_first(verifier):
+    prompt = list(range(40, 110))
+    request = {"prompt_token_ids": prompt, "max_tokens": 1, "seed": 0, "logprobs": True, "top_logprobs": 1}
+    with Engine({"model": verifier, "precision": "fp32"}, max_rows=32) as engine:
+        plain, echo = engine.generate(**request), engine.generate(**request, echo=True)
+    expected = AutoModelForCausalLM.from_pretrained(verifier)(torch.tensor([prompt])).logits[0, :-1].log_softmax(1)
+    first, *rest = echo.prompt_logprobs
+    assert (first.token_id, first.logprob, [entry.token_id for entry in rest]) == (40, None, prompt[1:])
+    assert [entry.logprob for entry in rest] == pytest.approx(expected[range(69), prompt[1:]].tolist(), abs=1e-4)
+    assert [entry.top_logprobs[0].token_id for entry in rest] == expected.argmax(1).tolist()
+    assert (echo.text[70:], echo.logprobs) == (plain.text, plain.logprobs)
+
+
+def test_the_models_own_defaults_apply_unless_a_request_says_otherwise(verifier, engine, tmp_path):
+    folder = shutil.copytree(verifier, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 1, "eos_token_id": [1, 77]}))
+    request = {"prompt": "Once", "max_tokens": 12, "seed": 0, "ignore_eos": True}
+    with Engine(folder) as other:
+        assert other.generate(**request).text == engine.generate(**request, temperature=0).text
+        assert other.generate(**request, top_k=0).text == engine.generate(**request).text
+        assert other.generate(prompt="Once", logit_bias={77: 100}).token_ids == [77]
+
+
+@pytest.mark.parametrize("speculation", ["auto", "drafter", "retrieval"])
+def test_json_fits_its_schema_and_equals_plain_decoding(engine, speculation, free_drafts):
+    requests = [with_schema(SCHEMA) | {"seed": seed, "token_origins": True} for seed in range(6)]
+    replies = run_all(engine, requests, speculation=speculation)
+    assert list(map(content, replies)) == list(map(content, run_all(engine, requests, speculation="off")))
+    for reply in replies:
+        jsonschema.validate(json.loads(reply.text), SCHEMA)
+        assert reply.finish_reason == "stop"
+        assert "grammar" in {origin.source for origin in reply.token_origins}
+        assert reply.specdec.verifier_passes < len(reply.token_ids) / 2
+    assert len({reply.text for reply in replies}) == 6
+
+
+def test_a_grammar_sees_drafts_that_were_left_on_the_device(engine, verifier, drafter, monkeypatch):
+    request = with_schema(SCHEMA) | {"seed": 0, "speculation": "drafter", "draft_tokens": 4}
+    expected = engine.generate(**request)
+    monkeypatch.setattr(CpuKernels, "is_asynchronous", True)
+    with Engine(
+        {"model": verifier, "device": "cpu"}, {"model": drafter, "placement": "colocated"}, name="tiny"
+    ) as other:
+        assert content(other.generate(**request)) == content(expected)
+
+
+def test_json_mode_gives_an_object(engine):
+    closers = dict.fromkeys(byte_tokenizer().encode('"}'), 6)
+    reply = engine.generate("Hi", response_format={"type": "json_object"}, seed=1, logit_bias=closers)
+    assert isinstance(json.loads(reply.text), dict)
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
+        ({"type": "wizard"}, "wizard"),
+        ({"$ref": "http://127.0.0.1:1/schema.json"}, "schema cannot be used"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
+        ({"const": "x" * 100_000}, "past the limit of 100000"),
+    ],
+)
+def test_a_schema_that_cannot_be_used_is_named(engine, schema, named):
+    with pytest.raises(InvalidRequestError, match=named):
+        engine.generate(**with_schema(schema))
