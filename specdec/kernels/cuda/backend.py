@@ -1,7 +1,9 @@
 """Binds the Triton kernels to the current GPU, or under Triton's interpreter to CPU tensors."""
 
+import gc
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -111,7 +113,19 @@ class TritonKernels(Kernels):
         run()  # compiles and loads the kernels, which a capture forbids
         # No workspace outlives a pass, so graphs can share memory. A pool lasts as long as one of its graphs.
         graph, pool = torch.cuda.CUDAGraph(), self._first_graph.pool() if self._first_graph else None
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+        with _collector_paused(), torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
             run()
         self._first_graph = self._first_graph or graph
         return graph.replay
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Collecting a dropped model would destroy its graphs, which breaks a capture in progress."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
