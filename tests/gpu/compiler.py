@@ -1,0 +1,64 @@
+"""Compiles what the back end launches, for a GPU that is not there. Tensors on the meta device stand in."""
+
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import jit
+
+
+@dataclass(frozen=True, eq=False)
+class Binary:
+    name: str
+    constants: dict
+    ptx: str
+    shared_bytes: int
+    spilled_bytes: int  # of each thread
+    operand_widths: frozenset  # how many neighbouring channels a thread hands to a tensor core
+    fuses_products: bool
+
+
+@contextmanager
+def compiled_for(capability):
+    """Turns launches into compilations. Afterwards, the list holds each distinct binary."""
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: f"sm_{capability}",  # the key of a kernel's cache of binaries
+        get_current_stream=lambda device: 0,
+    )
+    kernels, binaries, run = {}, [], jit.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **options):
+        assert all(0 < size <= limit for size, limit in zip(grid, (2**31 - 1, 65535, 65535), strict=False))
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        kernels[kernel.hash] = kernel
+
+    with (
+        patch.object(jit, "driver", SimpleNamespace(active=driver)),
+        patch.object(jit.JITFunction, "run", compile_only),
+    ):
+        yield binaries
+    binaries += map(_describe, kernels.values())
+
+
+@cache
+def _describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
+        file.write(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return Binary(
+        name=kernel.name,
+        constants={kernel.src.fn.arg_names[path[0]]: value for path, value in kernel.src.constants.items()},
+        ptx=kernel.asm["ptx"],
+        shared_bytes=kernel.metadata.shared,
+        spilled_bytes=int(re.search(r"STACK:(\d+)", usage)[1]),
+        operand_widths=frozenset(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])),
+        fuses_products=kernel.metadata.enable_fp_fusion,
+    )

@@ -1,0 +1,89 @@
+"""Choosing and setting up the back end, on a mock GPU."""
+
+import gc
+import sys
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from specdec.errors import ConfigError
+from specdec.kernels.selection import create_kernels
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Enough of one to set the back end up."""
+    properties = SimpleNamespace(name="Mock GPU", major=9, multi_processor_count=132)
+    zeros = torch.zeros
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(torch, "zeros", lambda *shape, device=None, **options: zeros(*shape, **options))
+    return properties
+
+
+def test_auto_takes_the_gpu(gpu):
+    assert create_kernels().name == gpu.name
+
+
+@pytest.mark.parametrize("settings", [{"device": "cpu"}, {"instruction_set": "portable"}])
+def test_the_cpu_can_be_asked_for(gpu, settings):
+    assert create_kernels(**settings).device.type == "cpu"
+
+
+def test_auto_falls_back_to_the_cpu(no_gpu):
+    assert create_kernels().device.type == "cpu"
+
+
+def test_cuda_needs_a_gpu(no_gpu):
+    with pytest.raises(ConfigError, match="finds no NVIDIA GPU"):
+        create_kernels("cuda")
+
+
+def test_cuda_needs_triton(gpu, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(ConfigError, match="needs the triton package"):
+        create_kernels("cuda")
+
+
+def test_cuda_has_no_instruction_set(gpu):
+    with pytest.raises(ConfigError, match="avx2 is a CPU's"):
+        create_kernels("cuda", instruction_set="avx2")
+
+
+def test_a_gpu_before_ampere_is_refused(gpu):
+    gpu.major = 7
+    with pytest.raises(ConfigError, match="no bf16 tensor cores"):
+        create_kernels()
+
+
+def test_caches_get_most_of_the_free_memory_but_never_all(gpu, monkeypatch):
+    kernels = create_kernels()
+    for free, least in ((60 << 30, 0.8), (1 << 30, 0.2)):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device, free=free: (free, 80 << 30))
+        assert least * free < kernels.cache_budget() < 0.9 * free
+
+
+def test_rows_are_padded_to_a_few_buckets(gpu):
+    kernels = create_kernels()
+    padded = {rows: kernels.padded_rows(rows) for rows in range(1, 301)}
+    assert all(rows <= bucket < 2 * rows for rows, bucket in padded.items())
+    assert len({padded[rows] for rows in range(1, 257)}) <= 12
+
+
+def test_graphs_are_captured_warm_in_one_pool_with_the_collector_paused(gpu):
+    kernels, collects = create_kernels(), []
+    with patch("torch.cuda.CUDAGraph", autospec=True) as graph, patch("torch.cuda.graph", autospec=True) as capture:
+        replays = [kernels.capture(lambda: collects.append(gc.isenabled())) for _ in range(2)]
+    assert collects == [True, False] * 2
+    assert gc.isenabled()
+    assert [call.kwargs["pool"] for call in capture.call_args_list] == [None, graph.return_value.pool.return_value]
+    assert replays == [graph.return_value.replay] * 2

@@ -1,0 +1,45 @@
+import io
+import os
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from unittest.mock import patch
+
+import pytest
+
+from specdec.bench.gpu.__main__ import main
+from specdec.kernels.cuda.activations import prepare
+
+BARE_RUN = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(["ray", "grpc", "fastapi", "bitsandbytes", "specdec.kernels.cpu"]))
+runpy.run_module("specdec.bench.gpu", run_name="__main__")
+"""
+
+
+def run(*arguments):
+    with redirect_stdout(io.StringIO()) as output:
+        return main(arguments), output.getvalue()
+
+
+def test_the_tiny_run_needs_neither_ray_nor_the_cpu_kernels():
+    command, environment = [sys.executable, "-c", BARE_RUN, "--tiny"], os.environ | {"TRITON_INTERPRET": "1"}
+    output = subprocess.check_output(command, env=environment, text=True)
+    for line in ("ok: attention", "ok: logits in bf16", "ok: replies", "| tiny gate_up | 2 |", "cached 140", "| top-p"):
+        assert line in output
+
+
+@pytest.mark.usefixtures("interpreter")
+def test_a_kernel_that_depends_on_the_row_count_fails_the_run():
+    with patch("specdec.kernels.cuda.linear.prepare", lambda x, *rest: prepare(x + len(x) / 64, *rest)):
+        status, output = run("--tiny", "--only", "kernels", "logits")
+    assert status == 1
+    for line in ("FAILED: linear in bf16 (", "FAILED: linear in bf16: rows alone", "Failed: kernels, logits."):
+        assert line in output
+
+
+@pytest.mark.usefixtures("interpreter")
+def test_the_interpreter_is_refused_real_sizes():
+    with redirect_stderr(io.StringIO()) as errors, pytest.raises(SystemExit):
+        run()
+    assert "add --tiny" in errors.getvalue()

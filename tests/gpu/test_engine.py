@@ -1,0 +1,58 @@
+import sys
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from specdec import Engine
+from tests.checkpoints import save_checkpoint
+from tests.replies import accepted, content, run_all
+
+pytestmark = pytest.mark.usefixtures("interpreter")
+
+SHAPE = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+COMMON = {"max_tokens": 5, "ignore_eos": True, "seed": 1, "logprobs": True, "top_logprobs": 1}
+REQUESTS = [
+    COMMON | {"prompt_token_ids": [5, 6, 7], "temperature": 0},
+    COMMON | {"prompt_token_ids": [8], "top_k": 9, "repetition_penalty": 1.2, "logit_bias": {3: 1}, "min_tokens": 2},
+]
+HOST_READS = ("cpu", "tolist", "item", "nonzero", "__bool__", "__int__", "__float__", "__index__")
+
+
+@contextmanager
+def host_reads():
+    """Lists the functions of specdec that read a tensor, which on a GPU would wait for it."""
+    readers = []
+
+    def watched(method):
+        def read(*args, **kwargs):
+            if (caller := sys._getframe(1)).f_globals["__name__"].startswith("specdec."):
+                readers.append(caller.f_code.co_name)
+            return method(*args, **kwargs)
+
+        return read
+
+    with ExitStack() as stack:
+        for name in HOST_READS:
+            stack.enter_context(patch.object(torch.Tensor, name, watched(getattr(torch.Tensor, name))))
+        yield readers
+
+
+def test_speculation_changes_nothing_and_waits_once_a_round(tmp_path):
+    verifier = {"model": save_checkpoint(tmp_path, "qwen3", head_dim=16, **SHAPE), "precision": "w4a16"}
+    with Engine(verifier | {"device": "cuda"}, {"model": "self", "precision": "w4a4"}, max_rows=5) as engine:
+        plain = [engine.generate(**request, speculation="off") for request in REQUESTS]
+        batched = run_all(engine, REQUESTS, speculation="drafter")
+        with host_reads() as readers:
+            chained = engine.generate(**REQUESTS[1], speculation="drafter", draft_tokens=2)
+
+    drafted = [*batched, chained]
+    assert list(map(content, drafted)) == list(map(content, [*plain, plain[1]]))
+    assert 0 < accepted(drafted) < sum(reply.specdec.drafted_tokens for reply in drafted)
+    assert readers == ["fetch"] * chained.specdec.verifier_passes
+
+    with Engine(verifier | {"device": "cpu"}) as engine:
+        on_cpu = engine.generate(**REQUESTS[0])
+    assert on_cpu.token_ids == plain[0].token_ids
+    assert on_cpu.system_fingerprint != plain[0].system_fingerprint

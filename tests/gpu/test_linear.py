@@ -1,0 +1,106 @@
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+from triton.runtime.interpreter import InterpreterBuilder
+
+from specdec.kernels.quantization import Coded
+from specdec.kernels.reference import ReferenceKernels
+from specdec.kernels.selection import create_kernels
+from specdec.models.weights import pack_matrix
+from specdec.precision import Precision
+from tests.kernels.problems import randn, run_linear
+
+pytestmark = pytest.mark.usefixtures("interpreter")
+
+REFERENCE = ReferenceKernels()
+
+
+def assert_matches(run, tolerance):
+    actual, expected = run(create_kernels("cuda")), run(REFERENCE)
+    assert ((actual - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
+
+
+def tolerance(*precisions):
+    """Where 4-bit weights meet bf16, the tensor cores need them rounded to it."""
+    return 8e-3 if precisions[-1] is Precision.W4A16 or Precision.NF4 in precisions else 1e-5
+
+
+@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 32, 32), (3, 130, 45), (19, 40, 1120), (131, 34, 200)])
+def test_linear_matches_the_reference(precision, rows, outputs, inputs):
+    x = randn(0, rows, inputs)
+    x[-1, :31] = 0
+    x[0, 32:64] = 0
+    assert_matches(lambda kernels: run_linear(kernels, precision, x, outputs), tolerance(precision))
+
+
+@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize(("gated", "inputs"), [(False, 100), (True, 96)])
+def test_fused_linear_matches_the_reference(precision, gated, inputs):
+    x = randn(0, 5, inputs)
+    assert_matches(
+        lambda kernels: run_linear(kernels, precision, x, 134, fused=True, gated=gated), tolerance(precision)
+    )
+
+
+@pytest.mark.parametrize("stored", [Precision.W4A16, Precision.W4A8, Precision.NF4])
+@pytest.mark.parametrize("activations", [Precision.W4A16, Precision.W4A8, Precision.W4A4])
+def test_4_bit_weights_take_any_activations(stored, activations):
+    x = randn(0, 3, 192)
+    assert_matches(lambda k: run_linear(k, stored, x, 40, activations=activations), tolerance(stored, activations))
+
+
+@pytest.mark.parametrize("codebook", [None, tuple(index**2 / 64 - 1 for index in range(16))])
+def test_weights_that_bf16_holds_are_multiplied_exactly(codebook):
+    codes = (4 * randn(0, 40, 5, 32)).clamp(-8, 7).to(torch.int8)
+    scales = (2 ** randn(1, 40, 5).round()).bfloat16()
+
+    def run(kernels):
+        weight = kernels.pack(
+            [Coded(codes[:32], scales[:32]), Coded(codes[32:], scales[32:])], 40, 160, Precision.W4A16
+        )
+        kernels.linear(randn(2, 3, 160), replace(weight, codebook=codebook), out := torch.empty(3, 40))
+        return out
+
+    assert_matches(run, 1e-6)
+
+
+@pytest.mark.parametrize("precision", Precision)
+def test_linear_is_row_invariant(precision):
+    """The row counts reach every tile, and the sum over channels has two parts."""
+    kernels, x = create_kernels("cuda"), randn(0, 130, 544)
+    together = run_linear(kernels, precision, x, 20, fused=True, gated=True)
+    for rows in (slice(7, 8), slice(40, 90)):
+        assert torch.equal(run_linear(kernels, precision, x[rows], 20, fused=True, gated=True), together[rows])
+
+
+@pytest.mark.parametrize("precision", [Precision.BF16, Precision.W4A8])
+def test_parts_sum_to_the_same_bits_in_one_program_as_in_many(precision):
+    kernels, x = create_kernels("cuda"), randn(0, 2, 1600)
+    spread = run_linear(kernels, precision, x, 130)
+    with patch("specdec.kernels.cuda.tiling.spreads_parts", return_value=False) as choice:
+        assert torch.equal(run_linear(kernels, precision, x, 130), spread)
+    choice.assert_called_once()
+
+
+def test_eight_parts_sum_to_the_same_bits_in_any_order_of_arrival():
+    kernels, x, enter = create_kernels("cuda"), randn(0, 2, 4200), InterpreterBuilder.set_grid_idx
+    in_order = run_linear(kernels, Precision.BF16, x, 40)
+    torch.testing.assert_close(in_order, run_linear(REFERENCE, Precision.BF16, x, 40))
+
+    def enter_backwards(builder, *program):
+        enter(builder, *(size - 1 - index for size, index in zip(builder.grid_dim, program, strict=True)))
+
+    with patch.object(InterpreterBuilder, "set_grid_idx", enter_backwards):
+        assert torch.equal(run_linear(kernels, Precision.BF16, x, 40), in_order)
+
+
+@pytest.mark.parametrize("precision", sorted({precision.for_vocabulary for precision in Precision}))
+def test_embed_matches_the_reference(precision):
+    token_ids = torch.tensor([0, 31, 32, 69, 5], dtype=torch.int32)
+    outs = [torch.empty(5, 1100), torch.empty(5, 1100)]
+    for kernels, out in zip((create_kernels("cuda"), REFERENCE), outs, strict=True):
+        kernels.embed(token_ids, pack_matrix(kernels, [randn(0, 70, 1100)], precision), out)
+    assert torch.equal(*outs)
