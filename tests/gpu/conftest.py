@@ -8,7 +8,6 @@ from inspect import signature
 
 import pytest
 
-
 collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]  # Triton is built for Linux alone
 
 

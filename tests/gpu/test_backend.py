@@ -3,7 +3,7 @@
 import gc
 import sys
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -26,6 +26,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(torch.cuda, "Stream", Mock())
     monkeypatch.setattr(torch, "zeros", lambda *shape, device=None, **options: zeros(*shape, **options))
     return properties
 
@@ -80,10 +81,19 @@ def test_rows_are_padded_to_a_few_buckets(gpu):
 
 
 def test_graphs_are_captured_warm_in_one_pool_with_the_collector_paused(gpu):
-    kernels, collects = create_kernels(), []
-    with patch("torch.cuda.CUDAGraph", autospec=True) as graph, patch("torch.cuda.graph", autospec=True) as capture:
-        replays = [kernels.capture(lambda: collects.append(gc.isenabled())) for _ in range(2)]
-    assert collects == [True, False] * 2
+    kernels, events = create_kernels(), []
+    with patch("torch.cuda.CUDAGraph", autospec=True) as graph_type, patch("torch.cuda.stream", autospec=True):
+        graph = graph_type.return_value
+        graph.capture_begin.side_effect = lambda pool, **_: events.append(pool)
+        graph.capture_end.side_effect = lambda: events.append("end")
+        replays = [kernels.capture(lambda: events.append(gc.isenabled())) for _ in range(2)]
+    assert events == [True, None, False, "end", True, graph.pool(), False, "end"]
+    assert replays == [graph.replay] * 2
+
+
+def test_a_failed_capture_is_ended(gpu):
+    run = Mock(side_effect=[None, torch.OutOfMemoryError])
+    with patch("torch.cuda.CUDAGraph") as graph_type, patch("torch.cuda.stream"), pytest.raises(torch.OutOfMemoryError):
+        create_kernels().capture(run)
+    graph_type.return_value.capture_end.assert_called_once()
     assert gc.isenabled()
-    assert [call.kwargs["pool"] for call in capture.call_args_list] == [None, graph.return_value.pool.return_value]
-    assert replays == [graph.return_value.replay] * 2

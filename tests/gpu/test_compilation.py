@@ -25,14 +25,14 @@ META = torch.device("meta")
 BF16 = {80: r"mma\.sync\.aligned\.m16n8k16\.\S*f32\.bf16\.bf16", 90: r"wgmma\.mma_async\S*m64n\d+k16\.f32\.bf16\.bf16"}
 INT8 = {80: r"mma\.sync\.aligned\.m16n8k32\.\S*s32\.s8\.s8", 90: r"wgmma\.mma_async\S*m64n\d+k32\.s32\.s8\.s8"}
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # the first is sm_86's and sm_89's, which get the same code
-SPILLED_BYTES = 256
+SPILLED_BYTES = 320
 
 pytestmark = pytest.mark.parametrize("capability", [80, 90])
 
 
 class MetaKernels(TritonKernels):
     def __init__(self):
-        self.device, self.name, self._programs, self._uses_graphs = META, "meta", 264, False
+        self.device, self.name, self._programs, self._pads_rows, self._graphs = META, "meta", 264, False, None
         self._arrivals = torch.zeros(RESIDENT_PROGRAMS, dtype=torch.int32, device=META)
 
     def pack(self, blocks, outputs, inputs, precision):

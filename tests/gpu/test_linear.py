@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -104,3 +105,12 @@ def test_embed_matches_the_reference(precision):
     for kernels, out in zip((create_kernels("cuda"), REFERENCE), outs, strict=True):
         kernels.embed(token_ids, pack_matrix(kernels, [randn(0, 70, 1100)], precision), out)
     assert torch.equal(*outs)
+
+
+def test_threads_may_share_the_interpreter():
+    def run(seed):
+        return run_linear(create_kernels("cuda"), Precision.BF16, randn(seed, 3, 200), 70)
+
+    with ThreadPoolExecutor(3) as threads:
+        together = torch.stack(list(threads.map(run, range(3))))
+    assert torch.equal(together, torch.stack(list(map(run, range(3)))))

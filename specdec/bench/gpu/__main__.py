@@ -36,6 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"\n## {section}\n")
         started = time.monotonic()
         torch.manual_seed(0)
+        torch.cuda.empty_cache()  # a capture cannot reclaim what the last section left cached
         try:
             if section in _TABLES:
                 _print_table(_TABLES[section](kernels, sizes))

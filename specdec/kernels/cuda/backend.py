@@ -1,10 +1,11 @@
 """Binds the Triton kernels to the current GPU, or under Triton's interpreter to CPU tensors."""
 
-import gc
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from specdec.errors import ConfigError
 from specdec.kernels.cuda import packing, sampling
 from specdec.kernels.cuda.attention import attend
+from specdec.kernels.cuda.graphs import GraphPool
 from specdec.kernels.cuda.linear import linear
 from specdec.kernels.cuda.numerics import INTERPRETED
 from specdec.kernels.cuda.rotation import rotate_and_cache
@@ -25,10 +27,25 @@ from specdec.precision import Precision
 _ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 _CACHE_SHARE = 0.9
 _WORKSPACE_BYTES = 2 << 30  # for activations, logits, partial sums and graphs
+_INTERPRETING = threading.Lock()
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _in_turn(operator: Callable[P, T]) -> Callable[P, T]:
+    """The interpreter keeps its state in globals, so there the threads of a process take turns."""
+
+    @wraps(operator)
+    def locked(*args: P.args, **kwargs: P.kwargs) -> T:
+        with _INTERPRETING:
+            return operator(*args, **kwargs)
+
+    return locked if INTERPRETED else operator
 
 
 class TritonKernels(Kernels):
-    """Everything runs on the current stream, in order: calls must not overlap on several."""
+    """Call it with the GPU current that was when it was made, and on one stream at a time."""
 
     is_asynchronous = True
     default_max_rows = 2048
@@ -44,16 +61,18 @@ class TritonKernels(Kernels):
             self.name, self._programs = gpu.name, 2 * gpu.multi_processor_count
         sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
         self.build = f"triton {triton.__version__} torch {torch.__version__} {hashlib.sha256(sources).hexdigest()}"
-        self._uses_graphs = graphs
-        self._first_graph: torch.cuda.CUDAGraph | None = None
+        self._pads_rows = graphs
+        self._graphs = GraphPool() if graphs and not INTERPRETED else None
         self._arrivals = torch.zeros(RESIDENT_PROGRAMS, dtype=torch.int32, device=self.device)
 
     def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, precision: Precision) -> Matrix:
         return packing.pack(blocks, outputs, inputs, precision, self.device)
 
+    @_in_turn
     def embed(self, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
         packing.embed(token_ids, table, out)
 
+    @_in_turn
     def linear(
         self,
         x: Tensor,
@@ -67,6 +86,7 @@ class TritonKernels(Kernels):
     ) -> None:
         linear(x, weight, out, self._arrivals, norm=norm, bias=bias, gated=gated, accumulate=accumulate)
 
+    @_in_turn
     def attention(
         self,
         qkv: Tensor,
@@ -81,9 +101,11 @@ class TritonKernels(Kernels):
         queries = rotate_and_cache(qkv, cache, batch, rotation, query_norm, key_norm)
         attend(queries, cache, batch, out, self._programs)
 
+    @_in_turn
     def rank(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
         return sampling.rank(logits, self.upload(sampling.encode_draws(draws, logits.shape[1])), count)
 
+    @_in_turn
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         return sampling.log_sum_exp(logits)
 
@@ -105,27 +127,7 @@ class TritonKernels(Kernels):
         return host.pin_memory().to(self.device, non_blocking=True)
 
     def padded_rows(self, rows: int) -> int:
-        return next((bucket for bucket in _ROW_BUCKETS if bucket >= rows), rows) if self._uses_graphs else rows
+        return next((bucket for bucket in _ROW_BUCKETS if bucket >= rows), rows) if self._pads_rows else rows
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
-        if not self._uses_graphs or self.device.type != "cuda":
-            return run
-        run()  # compiles and loads the kernels, which a capture forbids
-        # No workspace outlives a pass, so graphs can share memory. A pool lasts as long as one of its graphs.
-        graph, pool = torch.cuda.CUDAGraph(), self._first_graph.pool() if self._first_graph else None
-        with _collector_paused(), torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            run()
-        self._first_graph = self._first_graph or graph
-        return graph.replay
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Collecting a dropped model would destroy its graphs, which breaks a capture in progress."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+        return self._graphs.capture(run) if self._graphs else run
