@@ -13,10 +13,11 @@ install: .venv/installed
 	touch $@
 
 # `serve run` sleeps on a config that cannot deploy, so the config is checked first.
-# Ray's token keeps others off the ports that Ray itself opens.
+# Ray's token keeps others off the ports that Ray itself opens. Its proxy would take in 2 GiB before any check.
 serve: install
 	$(BIN)/specdec plan "$(CONFIG)"
-	RAY_AUTH_MODE=token exec $(BIN)/serve run "$(CONFIG)"
+	RAY_AUTH_MODE=token RAY_SERVE_GRPC_MAX_MESSAGE_SIZE=$${RAY_SERVE_GRPC_MAX_MESSAGE_SIZE:-300000000} \
+		exec $(BIN)/serve run "$(CONFIG)"
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup

@@ -17,7 +17,7 @@ _ROUTER_CPUS = 0.05
 _MAX_OPEN_REQUESTS = 100_000
 _DRAIN_SECONDS = 600
 _HEALTH_PERIOD_SECONDS = 3
-_COMMON = {"max_constructor_retry_count": 2, "logging_config": {"enable_access_log": False}}
+_COMMON: dict[str, Any] = {"max_constructor_retry_count": 2, "logging_config": {"enable_access_log": False}}
 
 
 def build(args: dict[str, Any]) -> serve.Application:

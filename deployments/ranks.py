@@ -13,7 +13,7 @@ from specdec.progress import show_log
 _MAX_FAILURES = 3  # in a row, before the rank is given up
 
 
-@ray.remote(concurrency_groups={"health": 1})
+@ray.remote(concurrency_groups={"health": 1})  # type: ignore[call-overload]
 class Rank:
     """Rank 0 takes the steps, from one router at a time: during a rolling update there are two."""
 
@@ -37,7 +37,7 @@ class Rank:
         import torch
 
         from specdec.engine.loading import load_drafter, load_verifier, worker_kernels
-        from specdec.kernels.selection import default_threads
+        from specdec.kernels.machine import default_threads
         from specdec.models.gang import Gang, join_meeting
 
         kernels, self._gang = worker_kernels(config.workers[role]), None

@@ -50,13 +50,15 @@ class WorkerReplica:
 
 
 def _start_rank(bundle: int, gpus: float) -> Any:
-    placement = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), bundle)
+    group = ray.util.get_current_placement_group()
+    assert group
+    placement = PlacementGroupSchedulingStrategy(group, bundle)
     return Rank.options(num_cpus=0, num_gpus=gpus, scheduling_strategy=placement).remote()  # type: ignore[attr-defined]
 
 
 def follow_sequences(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
     """The autoscaling policy. Serve sees no steps, so each replica reports what the router has told it."""
-    if not (loads := (context.aggregated_metrics or {}).get("sequences")):
+    if not (loads := (context.aggregated_metrics or {}).get("sequences")) or not context.config:
         return context.target_num_replicas, {}
     return max(1, math.ceil(statistics.mean(loads.values()) / context.config.target_ongoing_requests)), {}
 

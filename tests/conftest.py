@@ -1,13 +1,19 @@
 import sys
 
 import pytest
+import torch
 
 from specdec import Engine
 from specdec.cli import main
 from specdec.engine.controller import Controller
 from specdec.kernels.cpu.backend import CpuKernels, instruction_sets
+from specdec.models.vision.families import load_adapter
 from specdec.proposers.tree import Prices
+from specdec.video.decoding import decode
+from specdec.video.reader import MediaReader
 from tests.checkpoints import save_checkpoint
+
+torch.set_num_threads(1)  # the models are tiny, and its idle threads would spin on the other tests' core
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -55,6 +61,19 @@ def drafter(tmp_path_factory):
 def engine(verifier, drafter):
     with Engine({"model": verifier, "device": "cpu"}, {"model": drafter, "device": "cpu"}, name="tiny") as engine:
         yield engine
+
+
+@pytest.fixture(scope="module")
+def decoding_in_process():
+    """Spares each engine the seconds that a decoding process takes to start."""
+
+    async def decode_here(reader, data, request):
+        return decode(data, request, load_adapter(reader._folder), reader.limits)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(MediaReader, "start", lambda _: None)
+        patch.setattr(MediaReader, "_decode", decode_here)
+        yield
 
 
 @pytest.fixture

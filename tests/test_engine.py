@@ -17,7 +17,7 @@ def eventually(condition, seconds=20):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.01)
+        time.sleep(seconds / 500)
 
 
 @pytest.mark.parametrize(

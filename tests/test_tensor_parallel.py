@@ -72,7 +72,7 @@ def test_a_drafter_on_its_own_replica_can_be_sharded(wide):
 
 
 @pytest.mark.parametrize("is_quantized", [False, True])
-def test_a_video_model_spreads_its_frames_over_the_ranks(tmp_path, is_quantized, monkeypatch):
+def test_a_video_model_spreads_its_frames_over_the_ranks(tmp_path, is_quantized, monkeypatch, decoding_in_process):
     folder = save_video_checkpoint(tmp_path / "dense", "qwen2_5_vl", **SHAPE)
     if is_quantized:
         dense = ["lm_head", "model.visual", "model.language_model.layers.0.mlp"]

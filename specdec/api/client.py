@@ -1,6 +1,7 @@
 """gRPC clients, with the methods of `specdec.Engine`."""
 
 import os
+import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -13,7 +14,7 @@ from specdec.api.inference_pb2_grpc import InferenceStub
 from specdec.api.protobuf import STATUS_CODES, decode_reply, encode_request
 from specdec.api.reply import Reply
 from specdec.api.request import Messages, make_request
-from specdec.errors import SpecdecError, UnavailableError
+from specdec.errors import QueueFullError, RequestTooLargeError, SpecdecError, UnavailableError
 
 DEFAULT_ADDRESS = "127.0.0.1:9000"
 _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
@@ -36,6 +37,8 @@ class _Connection:
             yield
         except grpc.RpcError as error:
             kind = next((kind for kind, code in STATUS_CODES.items() if code == error.code()), SpecdecError)
+            if kind is QueueFullError and re.search("bytes|larger than max", error.details()):
+                kind = RequestTooLargeError  # gRPC has one code for both
             where = f"the server at {self._address} is unavailable: " if kind is UnavailableError else ""
             raise kind(f"{where}{error.details()}") from None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 _COUNTS = ("verifier_passes", "drafted_tokens", "accepted_tokens")
 
@@ -98,7 +99,7 @@ def total(choices: Sequence[Reply], n: int) -> Reply:
     ends = [(c.usage, c.specdec) for c in sorted(choices, key=lambda choice: choice.index) if c.usage and c.specdec]
     prompt_tokens = sum(usage.prompt_tokens for usage, _ in ends[::n])
     completion_tokens = sum(usage.completion_tokens for usage, _ in ends)
-    counts = {name: sum(getattr(statistics, name) for _, statistics in ends) for name in _COUNTS}
+    counts: dict[str, Any] = {name: sum(getattr(statistics, name) for _, statistics in ends) for name in _COUNTS}
     return replace(
         choices[0],
         usage=Usage(prompt_tokens, completion_tokens, prompt_tokens + completion_tokens),

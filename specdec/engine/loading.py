@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import threading
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -16,7 +17,8 @@ from specdec.engine.transfers import Transfers
 from specdec.engine.verifier import Verifier
 from specdec.errors import ConfigError
 from specdec.kernels.interface import Kernels
-from specdec.kernels.selection import create_kernels, default_threads
+from specdec.kernels.machine import default_threads
+from specdec.kernels.selection import create_kernels
 from specdec.models.architecture import Architecture, read_architecture
 from specdec.models.checkpoint import Checkpoint, TensorSource
 from specdec.models.decoder import Decoder
@@ -33,6 +35,9 @@ if TYPE_CHECKING:
     from specdec.engine.vision import Vision
 
 logger = logging.getLogger("specdec")
+
+# Ranks may be threads, and transformers changes global settings while it builds a model.
+_ONE_TOWER_AT_A_TIME = threading.Lock()
 
 
 def worker_kernels(settings: WorkerConfig) -> Kernels:
@@ -116,7 +121,8 @@ class _Model:
         from specdec.engine.vision import Vision
         from specdec.models.vision.tower import load_tower
 
-        tower = load_tower(self.settings.model, self.tensors, self.kernels, self.precision.for_vocabulary)
+        with _ONE_TOWER_AT_A_TIME:
+            tower = load_tower(self.settings.model, self.tensors, self.kernels, self.precision.for_vocabulary)
         return Vision(tower, self.kernels, self.architecture.hidden_size, self.gang)
 
 

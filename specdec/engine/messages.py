@@ -62,8 +62,9 @@ class SequenceState:
         return len(self.token_ids) - self.num_prompt_tokens
 
     def copy(self) -> "SequenceState":
-        values = {entry.name: getattr(self, entry.name) for entry in fields(SequenceState)}
-        return SequenceState(**values | {"token_ids": self.token_ids.copy()})
+        copied = SequenceState(**{entry.name: getattr(self, entry.name) for entry in fields(SequenceState)})
+        copied.token_ids = self.token_ids.copy()
+        return copied
 
     def pieces_within(self, start: int, stop: int) -> range:
         """The indices of the pieces that have tokens at these original positions."""

@@ -12,6 +12,9 @@ _MAX_PENDING_TOKENS = 64  # so many without a whole character are noise, which e
 class Detokenizer:
     """Holds back the bytes of an unfinished character."""
 
+    _shown: list[int]  # the tokens of the latest text that was given out
+    _pending: list[int]
+
     def __init__(self, tokenizer: ModelTokenizer, preceding_ids: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
         self._restart(preceding_ids)
@@ -42,7 +45,7 @@ class Detokenizer:
         """Starts after some whole text, since a tokenizer may drop the space before the first word it sees."""
         backend, self._stream = self._tokenizer.backend, DecodeStream(skip_special_tokens=True)
         self._shown = [] if "\ufffd" in backend.decode(preceding_ids) else list(preceding_ids)
-        self._pending: list[int] = []
+        self._pending = []
         if self._shown:
             self._stream.step(backend, self._shown)
 

@@ -12,13 +12,15 @@ from specdec.config import ModelConfig
 from specdec.engine.loading import load_drafter, load_verifier, worker_kernels
 from specdec.models.gang import Gang
 
+_PARTING_SECONDS = 5
+
 
 def load_in_process(config: ModelConfig, role: str) -> tuple[Any, Callable[[], None]]:
     """The worker, and what to call when it is no longer needed."""
     load, settings = load_verifier if role == "verifier" else load_drafter, config.workers[role]
     if (size := settings.tensor_parallel) == 1:
         return load(config, config.memory_share(role)), lambda: None
-    store, loaded = dist.HashStore(), Future[tuple[Any, Callable[[], None]]]()
+    store, loaded = dist.HashStore(), Future[tuple[Any, Gang]]()
 
     def live(rank: int) -> None:
         try:
@@ -27,11 +29,21 @@ def load_in_process(config: ModelConfig, role: str) -> tuple[Any, Callable[[], N
             kernels = worker_kernels(settings)
             gang = Gang(store, rank, size, kernels.device)
             worker = load(config, 1 if kernels.device.type == "cuda" else config.memory_share(role), kernels, gang)
-            gang.follow() if rank else loaded.set_result((worker, gang.dismiss))
+            if rank:
+                gang.follow()
+            else:
+                loaded.set_result((worker, gang))
         except Exception as error:
             if not loaded.done():
                 loaded.set_exception(error)
 
-    for rank in range(size):
-        Thread(target=live, args=(rank,), name=f"specdec-rank-{rank}", daemon=True).start()
-    return loaded.result()
+    def dismiss() -> None:
+        gang.dismiss()
+        for thread in threads:
+            thread.join(_PARTING_SECONDS)
+
+    threads = [Thread(target=live, args=(rank,), name=f"specdec-rank-{rank}", daemon=True) for rank in range(size)]
+    for thread in threads:
+        thread.start()
+    worker, gang = loaded.result()
+    return worker, dismiss

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
+from specdec.kernels.machine import available_memory
 from specdec.kernels.quantization import Coded
 from specdec.precision import Precision
 
@@ -149,7 +149,7 @@ class Kernels(ABC):
 
     def cache_budget(self) -> int:
         """The bytes that KV caches may take by default, given what is free now."""
-        return psutil.virtual_memory().available // 4
+        return available_memory() // 4
 
     def upload(self, array: np.ndarray) -> Tensor:
         """Puts host data on the device without waiting for the device."""

@@ -23,7 +23,11 @@ def open_meeting(host: str) -> tuple[dist.Store, int]:
     """Rank 0's store, and its port. Left to itself, a store would listen on every interface."""
     listener = socket.create_server((host, 0))
     port = listener.getsockname()[1]
-    options = {"timeout": _JOINING_PATIENCE, "wait_for_workers": False, "master_listen_fd": listener.detach()}
+    options: dict[str, Any] = {
+        "timeout": _JOINING_PATIENCE,
+        "wait_for_workers": False,
+        "master_listen_fd": listener.detach(),
+    }
     return dist.TCPStore(host, port, is_master=True, **options), port
 
 
@@ -41,9 +45,10 @@ class Gang:
         if "GLOO_SOCKET_IFNAME" not in os.environ:
             os.environ["GLOO_SOCKET_IFNAME"] = _interface_of(host)
         self._control: Any = dist.ProcessGroupGloo(dist.PrefixStore("control", store), rank, size, _PATIENCE)
-        self._data = self._control
+        self._data: Any = self._control
         if device.type == "cuda":
-            self._data = dist.ProcessGroupNCCL(dist.PrefixStore("data", store), rank, size)
+            options = dist.ProcessGroupNCCL.Options()
+            self._data = dist.ProcessGroupNCCL(dist.PrefixStore("data", store), rank, size, options)
 
     def enrol(self, member: object) -> None:
         """Lets `leading` name an object. Every rank enrols its own, in one order."""

@@ -15,7 +15,7 @@ from specdec.models.weights import Linear
 
 
 class ShardedDecoder(Decoder):
-    def __init__(self, gang: Gang, shards: list[Shard], *arguments: Any, **sizes: int) -> None:
+    def __init__(self, gang: Gang, shards: list[Shard], *arguments: Any, **sizes: Any) -> None:
         super().__init__(*arguments, **sizes)
         self._gang = gang
         self._shards = shards

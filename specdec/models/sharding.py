@@ -42,7 +42,7 @@ def split(architecture: Architecture, size: int, *, is_quantized: bool = False) 
     if is_quantized and any(queries.start % GROUP_SIZE for queries, _ in attention):
         raise ConfigError(f"{refusal}: its heads of {head_dim} channels would cut a quantisation group of {GROUP_SIZE}")
     others = (_cut(total, size, GROUP_SIZE) for total in (architecture.mlp_size, architecture.vocab_size))
-    return [Shard(*heads, mlp, vocabulary) for heads, mlp, vocabulary in zip(attention, *others, strict=True)]
+    return [Shard(queries, keys, mlp, words) for (queries, keys), mlp, words in zip(attention, *others, strict=True)]
 
 
 def _cut(total: int, parts: int, unit: int) -> list[slice]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,11 +52,11 @@ class Weights:
             has_4_bits = linear.weight.precision.weight_bits == 4
             return replace(linear, weight=replace(linear.weight, precision=precision)) if has_4_bits else linear
 
-        layers = [
-            replace(layer, **{name: relabel(part) for name, part in vars(layer).items() if isinstance(part, Linear)})
-            for layer in self.layers
-        ]
-        return replace(self, layers=layers)
+        def relabel_all(layer: Layer) -> Layer:
+            linears: Any = {name: relabel(part) for name, part in vars(layer).items() if isinstance(part, Linear)}
+            return replace(layer, **linears)
+
+        return replace(self, layers=list(map(relabel_all, self.layers)))
 
 
 def pack_matrix(kernels: Kernels, parts: Sequence[Part], precision: Precision, *, gated: bool = False) -> Matrix:

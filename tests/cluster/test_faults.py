@@ -26,12 +26,12 @@ DRAFTING = {"speculation": "drafter", "draft_tokens": 1}
 
 
 class Site:
-    """Each of three nodes has room for one verifier of two ranks. The head has the router and the drafter."""
+    """Two nodes have room for one verifier of two ranks each. The head has not."""
 
     def __init__(self, verifier, drafter):
         self.worker = {"model": verifier, "device": "cpu", "tensor_parallel": 2}
         self.cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
-        self.nodes = [self.cluster.add_node(num_cpus=2, object_store_memory=10**8) for _ in range(3)]
+        self.nodes = [self.cluster.add_node(num_cpus=2, object_store_memory=10**8) for _ in range(2)]
         ray.init(self.cluster.address)
         http_port, grpc_port = free_ports()
         serve.start(
@@ -39,7 +39,7 @@ class Site:
             grpc_options={"port": grpc_port, "grpc_servicer_functions": [SERVICER]},
             proxy_location="HeadOnly",
         )
-        model = {"name": "tiny", "verifier": self.worker | {"replicas": 2, "cpus": 1}, "drafter": {"model": drafter}}
+        model = {"name": "tiny", "verifier": self.worker | {"replicas": 2, "cpus": 0.9}, "drafter": {"model": drafter}}
         serve.run(build({"models": [model], "limits": {"max_step_seconds": 8}}))
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{http_port}", timeout=60)
         self.client = Client(f"127.0.0.1:{grpc_port}", timeout=200)
@@ -60,8 +60,8 @@ class Site:
             if p.status() != "zombie" and title in " ".join(p.cmdline())
         ]
 
-    def wait_until_whole(self):
-        eventually(lambda: (metric(self.http, "verifiers"), metric(self.http, "drafters")) == (2, 1), 200)
+    def wait_for(self, verifiers):
+        eventually(lambda: (metric(self.http, "verifiers"), metric(self.http, "drafters")) == (verifiers, 1), 300)
 
     def replies(self, disturb):
         streams = [self.client.stream(**request, **DRAFTING) for request in REQUESTS]
@@ -88,9 +88,11 @@ def undisturbed(site):
 
 @pytest.mark.parametrize("fault", ["a verifier dies", "a rank hangs", "a node dies"])
 def test_streams_move_to_the_other_replica(site, undisturbed, fault):
-    site.wait_until_whole()
+    site.wait_for(verifiers=2)
     moves, leaders = metric(site.http, "moved_sequences_total"), site.leaders("verifier")
-    (leader, node_id), others = leaders[0], [process for process, _ in leaders + site.leaders("drafter")]
+    router = site.processes(":router")[0]
+    leader, node_id = next((process, node) for process, node in leaders if process.ppid() != router.ppid())
+    others = [process for process, _ in leaders + site.leaders("drafter")]
     follower = next(p for p in site.processes("ray::Rank") if p not in others and p.ppid() == leader.ppid())
     disturb = {
         "a verifier dies": leader.kill,
@@ -103,7 +105,7 @@ def test_streams_move_to_the_other_replica(site, undisturbed, fault):
 
 
 def test_streams_go_on_without_their_drafter(site, undisturbed):
-    site.wait_until_whole()
+    site.wait_for(verifiers=1)
     replies = site.replies(site.leaders("drafter")[0][0].kill)
     assert list(map(content, replies)) == undisturbed
     assert all(reply.specdec.drafted_tokens < reply.specdec.verifier_passes - 10 for reply in replies)

@@ -28,7 +28,7 @@ WATCHING = {"max_tokens": 12, "seed": 3, "logprobs": True, "ignore_eos": True, "
 
 
 @pytest.fixture(scope="module")
-def watched(watcher):
+def watched(watcher, decoding_in_process):
     with Engine(watcher, name="video") as engine:
         return engine.generate(question(), **WATCHING, speculation="off")
 

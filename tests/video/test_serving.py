@@ -20,6 +20,8 @@ from tests.video.checkpoints import save_video_checkpoint
 from tests.video.clips import make_clip, make_image
 from tests.video.oracle import model_outputs, raw_clip
 
+pytestmark = pytest.mark.usefixtures("decoding_in_process")
+
 CLIP = make_clip(12)
 # A random model may well choose a placeholder, which transformers could not take back.
 PLAIN_TOKENS = {"logit_bias": dict.fromkeys(range(VOCAB_SIZE), 50), "ignore_eos": True}

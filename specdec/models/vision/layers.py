@@ -17,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers.activations import GELUTanh
 
 from specdec.kernels.interface import Kernels, Matrix
-from specdec.kernels.selection import default_threads
+from specdec.kernels.machine import default_threads
 
 _ACTIVATIONS_AT_ONCE = 1 << 17  # stay in a core's cache
 _MIN_KEYS_TO_SPREAD = 256

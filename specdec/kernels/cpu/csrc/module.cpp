@@ -190,6 +190,7 @@ class Processor {
 
 NB_MODULE(_specdec_cpu, module) {
   using namespace specdec;
+  nb::set_leak_warnings(false);  // a thread may still hold a model when Python ends
 
   module.def("instruction_sets", [] {
     std::vector<std::string> names;

@@ -1,0 +1,66 @@
+"""A mixed crowd. SPECDEC_SOAK_REQUESTS makes it larger."""
+
+import asyncio
+import os
+import random
+
+import pytest
+
+from specdec import AsyncClient, errors
+from specdec.api.reply import join
+from tests.replies import content
+from tests.servers import KEY, metric
+from tests.test_engine import eventually
+from tests.test_requests import SCHEMA, with_schema
+from tests.video.clips import make_clip
+from tests.video.test_serving import question
+
+NUM_REQUESTS = int(os.environ.get("SPECDEC_SOAK_REQUESTS", 100))
+MALFORMED = [{"prompt": "x" * 999}, {"prompt_token_ids": [10**6]}, {"messages": question(("video", b"no clip"))}]
+
+
+def valid_request(index):
+    kinds = [{"prompt": "Once " * (1 + index)}] * 2 + [with_schema(SCHEMA)]
+    kinds.append({"messages": question(("video", make_clip(4, seed=index)))})
+    return kinds[index % 4] | {"seed": index, "max_tokens": 24, "logprobs": True}
+
+
+def resident_bytes(server):
+    return sum(process.memory_info().rss for process in server.process.children(recursive=True))
+
+
+def test_every_valid_reply_equals_its_solo_run(server, client, http):
+    valid, generator = [valid_request(index) for index in range(24)], random.Random(0)
+    solo = [content(client.generate(**request, speculation="off")) for request in valid]
+
+    async def visit(client, roll, index):
+        request = valid[index] | {"speculation": ["auto", "drafter", "retrieval"][int(100 * roll) % 3]}
+        if roll < 0.05:
+            with pytest.raises(errors.InvalidRequestError):
+                await client.generate(**MALFORMED[index % 3])
+        elif roll < 0.25:
+            await anext(stream := client.stream(**request))
+            await stream.aclose()
+        else:
+            assert content(join([chunk async for chunk in client.stream(**request)])) == solo[index]
+
+    async def crowd(count):
+        visits = iter([(generator.random(), generator.randrange(len(valid))) for _ in range(count)])
+
+        async def visitor(client):
+            for arguments in visits:
+                while True:
+                    try:
+                        await visit(client, *arguments)
+                        break
+                    except errors.QueueFullError:
+                        await asyncio.sleep(0.2)
+
+        async with AsyncClient(server.address, api_key=KEY, timeout=100) as client:
+            await asyncio.gather(*(visitor(client) for _ in range(64)))
+
+    asyncio.run(crowd(NUM_REQUESTS // 2))
+    halfway = resident_bytes(server)
+    asyncio.run(crowd(NUM_REQUESTS // 2))
+    print(f"resident memory: {halfway >> 20} MiB halfway, {resident_bytes(server) >> 20} MiB at the end")
+    eventually(lambda: metric(http, "running_sequences") == metric(http, "cache_use_ratio") == 0)
