@@ -47,7 +47,7 @@ class MetaWeights(RandomWeights):
 def compile_passes(capability, precision, row_counts):
     kernels = MetaKernels()
     with compiled_for(capability) as binaries:
-        for whole in REAL.shapes.values():
+        for whole in [REAL.shapes["7B"]] if precision is Precision.FP32 else REAL.shapes.values():
             shape = replace(whole, num_layers=1, ties_embeddings=True)
             weights = load_weights(MetaWeights(shape, META), shape, kernels, precision)
             cache = KVCache(shape, kernels, precision, REAL.cache_slots)

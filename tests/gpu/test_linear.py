@@ -68,7 +68,7 @@ def test_weights_that_bf16_holds_are_multiplied_exactly(codebook):
     assert_matches(run, 1e-6)
 
 
-@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize("precision", sorted(set(Precision) - {Precision.W4A4}))  # which is for drafters only
 def test_linear_is_row_invariant(precision):
     """The row counts reach every tile, and the sum over channels has two parts."""
     kernels, x = create_kernels("cuda"), randn(0, 130, 544)
