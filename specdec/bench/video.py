@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import torch
 import typer
+from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.video_utils import VideoMetadata
 
@@ -45,6 +46,12 @@ def ask(engine: Engine, clip: bytes, question: str, **fields: Any) -> tuple[Repl
     started = time.perf_counter()
     timed = [(chunk, time.perf_counter() - started) for chunk in engine.stream(messages, temperature=0, **fields)]
     return join([chunk for chunk, _ in timed]), timed[0][1], timed[-1][1] - timed[0][1]
+
+
+def _draft_steps(engine: Engine) -> Counter[str]:
+    samples = [sample for family in text_string_to_metric_families(engine.metrics()) for sample in family.samples]
+    values: Any = {sample.name.removeprefix("specdec_drafter_pass_seconds_"): sample.value for sample in samples}
+    return Counter({"steps": values["count"], "step seconds": values["sum"]})
 
 
 def transformers_seconds(model: str, clip: bytes, frames: int, dtype: str) -> tuple[int, float]:
@@ -103,7 +110,9 @@ def main(
                 texts = set()
                 for name in side or _SIDES:
                     extras, pruning = _SIDES[name]
+                    before = _draft_steps(engine)
                     reply, first, rest = ask(engine, clip, question, video=video | pruning, **fields | extras)
+                    totals[name].update(_draft_steps(engine) - before)
                     assert reply.specdec
                     counts: Any = {"tokens": len(reply.token_ids) - 1, "seconds": rest, "first": first, "requests": 1}
                     counts |= {"right": reply.specdec.accepted_tokens, "drafted": reply.specdec.drafted_tokens}
@@ -112,12 +121,11 @@ def main(
                 if len(texts) > 1:
                     raise SystemExit(f"the replies to {question!r} differ: {texts}")
 
-    print(f"{'with the clip cached':22} first s   tok/s  tokens/pass  ms/round  drafts right  tokens")
+    print(f"{'with the clip cached':22} first s   tok/s  tokens/pass  ms/draft step  drafts right  tokens")
     for name, t in totals.items():
-        print(
-            f"{name:22} {t['first'] / t['requests']:7.2f} {t['tokens'] / t['seconds']:7.2f} {t['tokens'] / t['passes']:12.2f} "
-            f"{1000 * t['seconds'] / t['passes']:9.1f} {t['right'] / max(t['drafted'], 1):13.3f} {t['tokens']:7}"
-        )
+        speeds = f"{t['tokens'] / t['seconds']:7.2f} {t['tokens'] / t['passes']:12.2f}"
+        costs = f"{1000 * t['step seconds'] / max(t['steps'], 1):14.1f} {t['right'] / max(t['drafted'], 1):13.3f}"
+        print(f"{name:22} {t['first'] / t['requests']:7.2f} {speeds} {costs} {t['tokens']:7}")
 
 
 if __name__ == "__main__":

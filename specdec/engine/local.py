@@ -90,6 +90,10 @@ class Engine:
             for future in futures:
                 future.cancel()
 
+    def metrics(self) -> str:
+        """What a server shows at `/metrics`."""
+        return self._service.metrics.exposition().decode()
+
     def close(self) -> None:
         """Fails the requests in flight and frees the model."""
         if self._event_loop.is_closed():

@@ -51,6 +51,7 @@ class ModelMetrics:
         self.verifiers = plain(Gauge, "verifiers", "Connected verifier replicas.")
         self.drafters = plain(Gauge, "drafters", "Connected drafter replicas.")
         self._generated = plain(Counter, "generated_tokens", "Tokens that the verifiers chose.")
+        self._drafter_pass = plain(Histogram, "drafter_pass_seconds", "One pass of the draft model.", buckets=_SECONDS)
         self._batch = plain(Histogram, "batch_sequences", "Sequences in a verifier pass.", buckets=_SIZES)
         self._rows = plain(Histogram, "batch_rows", "Rows in a verifier pass, drafts included.", buckets=_SIZES)
         self._drafted = counter("drafted_tokens", "Draft tokens that were verified.", "source", "depth")
@@ -68,6 +69,8 @@ class ModelMetrics:
         automatic = (key for key in result.outcomes if key in sequences and sequences[key].speculation == "auto")
         for choice, count in Tally(chosen.get(key, "off") for key in automatic).items():
             self._choices.labels(self._model, choice).inc(count)
+        for timing in result.drafter_timings:
+            self._drafter_pass.observe(timing.seconds)
         if step.rows:
             self._generated.inc(len(outcomes) + accepted.total())
             self._batch.observe(len(step.rows))

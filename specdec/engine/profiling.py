@@ -25,6 +25,8 @@ def measure_costs(runner: ModelRunner) -> CostModel:
     rows: list[int] = []
     seconds: list[float] = []
     for count in (count for count in _ROW_COUNTS if count <= largest):
+        if runner.kernels.is_asynchronous:
+            _time_pass(runner, count)  # compiles and captures
         samples = [_time_pass(runner, count)]
         while len(samples) < 5 and sum(samples) < _SECONDS_PER_POINT:
             samples.append(_time_pass(runner, count))

@@ -149,7 +149,7 @@ class Kernels(ABC):
 
     def cache_budget(self) -> int:
         """The bytes that KV caches may take by default, given what is free now."""
-        return available_memory() // 4
+        return available_memory() // 2
 
     def upload(self, array: np.ndarray) -> Tensor:
         """Puts host data on the device without waiting for the device."""

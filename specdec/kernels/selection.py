@@ -1,13 +1,12 @@
 """Picks the back end for a device. Back ends are imported on demand: a machine may lack the others."""
 
-import os
 from importlib.util import find_spec
 
-import psutil
 import torch
 
 from specdec.errors import ConfigError
 from specdec.kernels.interface import Kernels
+from specdec.kernels.machine import default_threads
 
 
 def create_kernels(device: str = "auto", threads: int | None = None, instruction_set: str | None = None) -> Kernels:
@@ -35,9 +34,3 @@ def _gpu_kernels() -> Kernels:
     if not INTERPRETED and not _has_gpu():
         raise ConfigError("device is 'cuda', but PyTorch finds no NVIDIA GPU")
     return TritonKernels()
-
-
-def default_threads() -> int:
-    """One for each physical core that this process may use."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
