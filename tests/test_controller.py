@@ -54,7 +54,7 @@ def test_nothing_is_drafted_when_no_row_is_cheap():
 
 def test_the_drafter_does_not_read_a_long_prompt_for_a_short_reply():
     controller, _ = machine(streams=1, free_rows=8)
-    short, long = (Sequence(0, [0] * 4000, 3999, Sampling(), 4000 + room, "auto") for room in (4, 400))
+    short, long = (Sequence(0, [0] * 2000, 1999, Sampling(), 2000 + room, "auto") for room in (4, 400))
     assert [(wish.uses_model, wish.retrieves) for wish in controller.plan([short], 1)[0]] == [(False, True)]
     assert [(wish.uses_model, wish.retrieves) for wish in controller.plan([long], 1)[0]] == [(True, True)]
 

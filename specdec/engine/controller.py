@@ -13,17 +13,20 @@ _MAX_NODES = 16
 _FORECAST_DEPTHS = (1, 2, 4)
 _HOPEFUL_ACCEPTANCE = 0.8
 _BEST_RETRIEVAL = 0.85  # about the chance of the surest retrieved token
-_EXPECTED_TOKENS = 256  # still to come, unless `max_tokens` says fewer
+_EXPECTED_TOKENS = 64  # still to come, plus as many as have come, unless `max_tokens` says fewer
+_RETRIEVAL_YIELD = 1.3  # tokens a pass that a drafter has to beat
 _PROBE_SHARE = 0.01  # of the time may go to retrying a drafter that does not pay
 _RATE = 0.1
+_ACCEPTANCE_RATE = 0.05
+_PROBE_RATE = 0.25  # probes are rare, so each has to count
 
 
 @dataclass
 class _Average:
     value: float
 
-    def add(self, sample: float) -> None:
-        self.value += _RATE * (sample - self.value)
+    def add(self, sample: float, rate: float = _RATE) -> None:
+        self.value += rate * (sample - self.value)
 
 
 class Controller:
@@ -34,13 +37,14 @@ class Controller:
         self._drafter = drafter.costs if drafter else None
         self._drafter_shares_cache = bool(drafter and drafter.shares_cache)
         self._max_rows = max_rows
-        self._acceptance = _Average(_HOPEFUL_ACCEPTANCE)  # of the drafter's first token, where retrieval fails
+        self._acceptance = _Average(_HOPEFUL_ACCEPTANCE)  # how often the drafter is right where retrieval is not
         self._hop_seconds = _Average(0)
         self._yield = _Average(1)  # a drafting round's tokens, and its time, over a plain round's
         self._slowdown = _Average(1)
         self._drafting_seconds = _Average(0)
         self._rows_per_sequence = _Average(1)
         self._probe_seconds = 0.0
+        self._is_probing = False
         self._plain_seconds: float | None = None  # of the round in progress, if it only decodes
 
     def plan(self, decoding: list[Sequence], rows: int) -> tuple[list[DraftRequest], Prices | None]:
@@ -80,10 +84,10 @@ class Controller:
             for timing in result.drafter_timings:
                 self._drafter.observe(timing)
         self._probe_seconds += _PROBE_SHARE * seconds
-        for request in requests:
-            first_source = [*result.outcomes[request.sequence_id].sources, "verifier"][0]
-            if request.uses_model and first_source in ("drafter", "verifier"):
-                self._acceptance.add(first_source == "drafter")
+        for request in (request for request in requests if request.uses_model):
+            rate = _PROBE_RATE if self._is_probing else _ACCEPTANCE_RATE
+            self._acceptance.add("drafter" in result.outcomes[request.sequence_id].sources, rate)
+        self._is_probing = False
         # A round in which the drafter reads a prompt says nothing about the usual one.
         is_usual = all(timing.rows <= 2 * _MAX_NODES * len(requests) for timing in result.drafter_timings)
         if requests and self._plain_seconds and is_usual:
@@ -123,17 +127,22 @@ class Controller:
             return lag * prices.drafter_row + sequence.drafter_products * self._drafter.product_seconds * plain_rate
 
         hop = self._hop_seconds.value * plain_rate
-        gain = _forecast(prices, len(sequences), self._acceptance.value) - hop
-        if chosen := [s for s in sequences if catch_up(s) < gain / len(sequences) * _rounds_left(s)]:
+        gain = max(0, _forecast(prices, len(sequences), self._acceptance.value) - hop) / len(sequences)
+        saved_rounds = 1 / _RETRIEVAL_YIELD - 1 / (_RETRIEVAL_YIELD + gain)  # for each token to come
+        if chosen := [s for s in sequences if catch_up(s) < saved_rounds * _tokens_to_come(s)]:
             self._probe_seconds = 0
             return [_wish(sequence, uses_model=True, retrieves=True) for sequence in chosen]
 
         # The text may have become easier, and only a try can tell.
         nearest = min(sequences, key=catch_up)
         cost = hop + prices.drafter_pass + catch_up(nearest) + sum(prices.verifier_rows[:2])
-        if self._probe_seconds < cost / plain_rate or _forecast(prices, len(sequences), _HOPEFUL_ACCEPTANCE) <= hop:
+        if (
+            gain
+            or self._probe_seconds < cost / plain_rate
+            or _forecast(prices, len(sequences), _HOPEFUL_ACCEPTANCE) <= hop
+        ):
             return []
-        self._probe_seconds = 0
+        self._probe_seconds, self._is_probing = 0, True
         return [DraftRequest(nearest.id, max_nodes=1, max_depth=1, min_nodes=1)]
 
 
@@ -146,8 +155,8 @@ def _forecast(prices: Prices, num_sequences: int, acceptance: float) -> float:
     )
 
 
-def _rounds_left(sequence: Sequence) -> int:
-    return min(sequence.max_length - len(sequence.token_ids), _EXPECTED_TOKENS)
+def _tokens_to_come(sequence: Sequence) -> int:
+    return min(sequence.max_length - len(sequence.token_ids), _EXPECTED_TOKENS + sequence.num_output_tokens)
 
 
 def _wish(sequence: Sequence, *, uses_model: bool, retrieves: bool, min_nodes: int = 0) -> DraftRequest:

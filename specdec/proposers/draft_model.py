@@ -5,8 +5,10 @@ can vouch for a whole copied phrase.
 """
 
 import math
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from specdec.engine.messages import DraftRequest, SequenceState
 from specdec.engine.pages import PageTable
 from specdec.engine.runner import Feed, ModelRunner
 from specdec.proposers.caches import DraftCache
+from specdec.proposers.calibration import Estimate
 from specdec.proposers.growth import Growth, Guess
 from specdec.proposers.interface import Proposer
 from specdec.proposers.retrieval import RetrievalProposer
@@ -21,8 +24,10 @@ from specdec.proposers.tree import ROOT, DraftTree, Prices
 
 _CHILDREN = 4
 _CATCH_UP_PASSES = 8  # in one round, so that a long prompt does not stall the other streams
-_FIRST_CHOICE = "first choice"
 _FIRST_CHOICE_PRIOR = 0.7
+_CONFIDENCES = (0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
+# A pass is worth more than its average child: it also shows which children are sure, and only those get a row.
+_OPTIMISM = 0.5
 _SNUBBED = 0.25  # what is left of a retrieved token's chance when the model does not rank it
 
 
@@ -126,16 +131,18 @@ class DraftModelProposer(Proposer):
         for growth in (draft.growth for draft in drafts):
             if growth.request.retrieves and not growth.request.is_chain:
                 self._retrieval.extend(growth, prices.cheapest_row)
-        acceptance = self._calibration.chance(_FIRST_CHOICE, _FIRST_CHOICE_PRIOR)
+        acceptance = {draft: self._first_choice(draft.growth).chance ** _OPTIMISM for draft in drafts}
         owed = [draft for draft in drafts if len(draft.growth.tree) < draft.growth.request.min_nodes]
         leaves = [(draft, node) for draft in drafts for node in draft.leaves()]
         have = [probability for draft in drafts for probability in draft.growth.tree.probabilities]
-        hopes = [acceptance * _uncovered(draft.growth.tree, node) for draft, node in leaves]
+        hopes = [acceptance[draft] * _uncovered(draft.growth.tree, node) for draft, node in leaves]
         count, gain = prices.best_deal(have + hopes)
 
         # A retrieved node is worth a row for the verdict on its children, even if it can hope for no more.
         bar = max(sorted(have + hopes, reverse=True)[count - 1] if count else math.inf, prices.drafter_row)
-        chosen = [(d, node) for d, node in leaves if d in owed or acceptance * d.growth.tree.probabilities[node] >= bar]
+        chosen = [
+            (d, node) for d, node in leaves if d in owed or acceptance[d] * d.growth.tree.probabilities[node] >= bar
+        ]
         lag = sum(draft.lag for draft in drafts)
         cost = (0 if lag or owed else prices.drafter_pass) + len(chosen) * prices.drafter_row
         if not lag and gain - prices.best_deal(have)[1] <= cost:
@@ -159,30 +166,28 @@ class DraftModelProposer(Proposer):
 
     def _weigh(self, growth: Growth, ranked: list[tuple[int, float]], retrieved: list[Guess]) -> list[Guess]:
         """The model's tokens and the retrieved ones, each judged in the light of the other source."""
-        chance, is_greedy = self._calibration.chance, growth.sequence.sampling.temperature == 0
+        estimate, any_first = partial(self._calibration.estimate, growth.sequence.id), self._first_choice(growth)
         if ranked and ranked[0][0] < 0:  # still on the device, so there is nothing to compare
-            return [Guess(ranked[0][0], "drafter", chance(_FIRST_CHOICE, _FIRST_CHOICE_PRIOR), (_FIRST_CHOICE,))]
-        unranked, guesses = {guess.token_id: guess for guess in retrieved}, []
-        rival = max((guess.chance for guess in retrieved), default=0)
+            return [Guess(ranked[0][0], "drafter", any_first.chance, (any_first,))]
+        is_greedy, unranked = growth.sequence.sampling.temperature == 0, {guess.token_id: guess for guess in retrieved}
+        rival, guesses = max((guess.chance for guess in retrieved), default=0), []
         for rank, (token_id, confidence) in enumerate(ranked):
-            kind = (is_greedy, rank == 0, int(10 * confidence))
-            alone = chance(kind, 0.9 * confidence if rank == 0 else 0.7 * confidence)
-            kinds = (kind, _FIRST_CHOICE) if rank == 0 else (kind,)
+            prior, others = (0.7 if rank else 0.95) * confidence, () if rank else (any_first,)
+            features = ("drafter", rank == 0), (is_greedy, rank == 0, bisect(_CONFIDENCES, confidence))
             if found := unranked.pop(token_id, None):
-                joint = (*kind[:2], int(4 * confidence), "agreed", int(4 * found.chance))
-                prior = 1 - (1 - alone) * (1 - found.chance)
-                guesses.append(Guess(token_id, found.source, chance(joint, prior), (joint, *kinds, *found.kinds)))
-            elif retrieved:
-                joint = (*kind[:2], int(4 * confidence), "contested", int(4 * rival))
-                guesses.append(Guess(token_id, "drafter", chance(joint, alone * (1 - rival / 2)), (joint, *kinds)))
+                ours = estimate(1 - (1 - prior) * (1 - found.chance), *features, ("agreed", int(4 * found.chance)))
+                guesses.append(Guess(token_id, found.source, ours.chance, (ours, *others, *found.estimates)))
             else:
-                guesses.append(Guess(token_id, "drafter", alone, kinds))
+                ours = estimate(prior * (1 - rival**2), *features, ("contested", int(4 * rival)))
+                guesses.append(Guess(token_id, "drafter", ours.chance, (ours, *others)))
         for found in unranked.values():
-            snubbed = (is_greedy, "snubbed", int(4 * found.chance))
-            guesses.append(
-                found._replace(chance=chance(snubbed, _SNUBBED * found.chance), kinds=(snubbed, *found.kinds))
-            )
+            ours = estimate(_SNUBBED * found.chance, "snubbed", ("snubbed", int(4 * found.chance)))
+            guesses.append(Guess(found.token_id, found.source, ours.chance, (ours, *found.estimates)))
         return guesses
+
+    def _first_choice(self, growth: Growth) -> Estimate:
+        """Of the model's best token, before its confidence is known."""
+        return self._calibration.estimate(growth.sequence.id, _FIRST_CHOICE_PRIOR, "first choice")
 
 
 def _uncovered(tree: DraftTree, node: int) -> float:

@@ -1,11 +1,11 @@
 """A tree while it is being drafted, by one source or several."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from specdec.engine.messages import DraftRequest, SequenceState
-from specdec.proposers.calibration import Calibration
+from specdec.proposers.calibration import Calibration, Estimate
 from specdec.proposers.tree import ROOT, DraftTree, Source
 
 
@@ -13,7 +13,7 @@ class Guess(NamedTuple):
     token_id: int
     source: Source
     chance: float  # of being accepted once its parent is
-    kinds: tuple[Hashable, ...]  # what the calibration learns about from its fate
+    estimates: tuple[Estimate, ...]  # all that its fate can teach
 
 
 @dataclass
@@ -60,8 +60,8 @@ class Growth:
         for token_id in self.sequence.token_ids[self.stem :]:
             children = self.tree.children(right[-1])
             for node in children:
-                for kind in self.guesses[node].kinds:
-                    calibration.record(kind, self.tree.token_ids[node] == token_id)
+                for estimate in self.guesses[node].estimates:
+                    calibration.record(self.sequence.id, estimate, self.tree.token_ids[node] == token_id)
             if not (hits := [node for node in children if self.tree.token_ids[node] == token_id]):
                 break
             right.append(hits[-1])

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from specdec.engine.messages import DraftRequest, SequenceState
 from specdec.proposers.calibration import Calibration
@@ -48,6 +49,7 @@ class RetrievalProposer(Proposer):
     def release(self, sequence_id: int) -> None:
         for entries in self._indexes, self._prompt_indexes, self._last:
             entries.pop(sequence_id, None)
+        self.calibration.release(sequence_id)
 
     def extend(self, growth: Growth, floor: float) -> None:
         """Grows the tree, likeliest node first, while a child could reach the probability `floor`."""
@@ -82,6 +84,7 @@ class RetrievalProposer(Proposer):
             best.setdefault(sequence.token_ids[match.position], match)
 
         sampling, guesses = sequence.sampling, {}
+        estimate = partial(self.calibration.estimate, sequence.id)
         style = (sampling.temperature == 0, sampling.conditional is not None)
         for rank, (token_id, match) in enumerate(list(best.items())[:_RIVALS]):
             grade = bisect_right(_LENGTHS, match.length) - 1
@@ -89,13 +92,14 @@ class RetrievalProposer(Proposer):
             # 0 for the only continuation, 1 for the best of several, 2 for the rest.
             standing = 2 if rank else int(len(best) > 1)
             prior = _PRIORS[grade] * (1, 0.9, 0.3)[standing] * (0.7 if preferred else 1)
-            kind = ("retrieval", style, grade, standing, None if preferred is None else len(preferred))
-            guesses[token_id] = Guess(token_id, "retrieval", self.calibration.chance(kind, prior), (kind,))
-            for place, sibling in enumerate(preferred[:_SIBLINGS] if preferred and not rank else ()):
-                sibling_kind = ("alignment", style, grade, place)
-                chance = self.calibration.chance(sibling_kind, 0.2 / (1 + 2 * place))
-                if sibling not in best:
-                    guesses[sibling] = Guess(sibling, "alignment", chance, (sibling_kind,))
+            alignment = None if preferred is None else len(preferred)
+            found = estimate(prior, "retrieval", (style, "length", grade), ("standing", standing), ("rank", alignment))
+            guesses[token_id] = Guess(token_id, "retrieval", found.chance, (found,))
+            for place, sibling in enumerate((preferred or [])[:_SIBLINGS]):
+                if sibling not in best and sibling not in guesses:
+                    prior = 0.2 / (1 + 2 * place) / (1 + rank)
+                    found = estimate(prior, "alignment", (style, "sibling", grade), ("place", place, rank > 0))
+                    guesses[sibling] = Guess(sibling, "alignment", found.chance, (found,))
         return list(guesses.values())
 
     def _preferred(self, sequence: SequenceState, position: int) -> list[int] | None:
