@@ -5,7 +5,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -103,8 +103,9 @@ def generate(
 
     lines = dict(read_objects(requests or sys.stdin.buffer))
     failures = 0
-    destination = output.open("w", encoding="utf-8") if output else nullcontext(sys.stdout)
-    with destination as file, specdec.Engine.from_config(config, model) as engine:
+    with ExitStack() as resources:
+        engine = resources.enter_context(specdec.Engine.from_config(config, model))
+        file = resources.enter_context(output.open("w", encoding="utf-8")) if output else sys.stdout
         replies = engine.generate_many(fields | line for line in lines.values() if isinstance(line, dict))
         for number, line in lines.items():
             result = next(replies) if isinstance(line, dict) else line
@@ -118,24 +119,12 @@ def generate(
 @app.command()
 def plan(config: Annotated[Path, Argument(help="A Serve config.")] = DEFAULT_CONFIG) -> None:
     """Check a config and estimate its memory, without loading any weights."""
-    from specdec.memory import estimate
+    from specdec.memory import describe
     from specdec.plan import check_model, read_config
 
     for model in read_config(config).models:
         check_model(model)
-        print(model.name)
-        for role, settings in ("verifier", model.verifier), ("drafter", model.drafter):
-            if settings:
-                print(
-                    f"  {role:9} {settings.model}, {settings.precision}{'' if role in model.workers else ', colocated'}"
-                )
-        for role, settings in model.workers.items():
-            memory, ranks = estimate(model, role), settings.tensor_parallel * settings.min_replicas
-            print(
-                f"  {ranks} {role} rank{'s' * (ranks > 1)} of {memory.total / 2**30:.2f} GiB: "
-                f"weights {memory.weights / 2**30:.2f}, runtime {memory.runtime / 2**30:.2f}, "
-                f"KV cache {memory.cache_per_token * memory.cache_tokens / 2**30:.2f} for {memory.cache_tokens} tokens"
-            )
+        print(model.name, *describe(model), sep="\n  ")
     print(f"{config} is valid")
 
 

@@ -101,7 +101,7 @@ class ModelConfig(Schema):
     speculation: Speculation = "auto"
     draft_tokens: DraftTokens | None = None
     draft_shape: DraftShape = "chain"  # of a draft whose size `draft_tokens` fixes
-    alignment_sampling: bool | None = None  # by default, whenever retrieval is the only source
+    alignment_sampling: bool | None = None  # by default, only with `speculation: retrieval`
     conditional_threshold: ConditionalThreshold = ConditionalThreshold()
     video: VideoSettings = VideoSettings()
     prefix_cache: bool = True

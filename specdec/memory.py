@@ -1,5 +1,6 @@
 """Estimates a rank's memory from a model's config alone."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from specdec.config import ModelConfig, WorkerConfig
@@ -10,7 +11,7 @@ from specdec.plan import precision_of
 from specdec.precision import Precision
 
 # Python, PyTorch and transformers, measured on a CPU. A GPU's context and workspace take about 2 GiB.
-_RUNTIME_BYTES = 440 << 20
+_RUNTIME_BYTES = 490 << 20
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,21 @@ class RankMemory:
     @property
     def total(self) -> int:
         return self.weights + self.cache_per_token * self.cache_tokens + self.runtime
+
+
+def describe(config: ModelConfig) -> Iterator[str]:
+    for role, settings in ("verifier", config.verifier), ("drafter", config.drafter):
+        if settings:
+            saved_as = settings.model != "self" and read_architecture(settings.model).quantization
+            yield f"{role}: {settings.model} in {saved_as or settings.precision}"
+    for role, settings in config.workers.items():
+        memory, ranks = estimate(config, role), settings.tensor_parallel * settings.min_replicas
+        parts = memory.total, memory.weights, memory.runtime, memory.cache_per_token * memory.cache_tokens
+        total, weights, runtime, cache = (f"{part / 2**30:.2f}" for part in parts)
+        yield (
+            f"{ranks} {role} rank{'s' * (ranks > 1)} of {total} GiB: weights {weights}, runtime {runtime}, "
+            f"KV cache {cache} for {memory.cache_tokens} tokens"
+        )
 
 
 def estimate(config: ModelConfig, role: str) -> RankMemory:

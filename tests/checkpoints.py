@@ -6,6 +6,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedTokenizerFast
 
+from specdec.models.bitsandbytes import quantize_nf4
+
 CONTROL_TOKENS = ["<|start|>", "<|end|>"]
 END_TOKEN_ID = 1
 VOCAB_SIZE = 258
@@ -54,6 +56,7 @@ def save_checkpoint(folder, family="llama", *, seed=0, jitter=0.0, tokenizer=Non
 def save_quantized(original, folder, model_class=AutoModelForCausalLM, **settings):
     """A copy of a checkpoint in 4 bits, as bitsandbytes writes it."""
     shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+    quantize_nf4(torch.zeros(1, 64))  # imports bitsandbytes our way, which fetches no code from the hub
     quantization = BitsAndBytesConfig(load_in_4bit=True, **settings)
     model_class.from_pretrained(original, quantization_config=quantization, device_map="cpu").save_pretrained(folder)
     return str(folder)

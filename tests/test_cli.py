@@ -5,8 +5,13 @@ import pytest
 from specdec.bench.compare import Wave, compare, summarize
 from specdec.bench.prompts import Prompt, by_category, read_prompts
 from specdec.bench.sides import Measurement, Piece, Side
+from specdec.config import ModelConfig
+from specdec.engine.loading import load_verifier
 from specdec.errors import InvalidRequestError
+from specdec.memory import estimate
+from tests.checkpoints import save_checkpoint
 from tests.servers import write_config
+from tests.test_methods import matrices
 
 
 @pytest.fixture
@@ -38,6 +43,19 @@ def test_plan_passes_a_good_config_and_names_a_bad_one(run, config, verifier, tm
     write_config(tmp_path, {"models": [{"name": "a", "verifier": {"model": verifier}, "context_length": 999}]})
     assert "context_length is 999, past the model's 256" in run("plan", config)[0]
     assert "No such file" in run("plan", tmp_path / "missing.yaml")[0]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "w8a8", "w4a8", "nf4"])
+def test_the_estimate_is_what_the_tensors_take(tmp_path, precision):
+    folder = save_checkpoint(tmp_path, vocab_size=288, hidden_size=512, intermediate_size=512, num_hidden_layers=1)
+    config = ModelConfig(
+        name="m", verifier={"model": folder, "precision": precision, "device": "cpu", "cache_tokens": 64}
+    )
+    memory, decoder = estimate(config, "verifier"), load_verifier(config).runner.decoder
+    assert sum(t.nbytes for matrix in matrices(decoder) for t in matrix.tensors) == pytest.approx(
+        memory.weights, rel=0.03
+    )
+    assert decoder.cache.layers[:, :, :, :64].nbytes == memory.cache_per_token * memory.cache_tokens
 
 
 def test_chat_says_when_there_is_no_server(run):

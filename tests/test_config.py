@@ -45,6 +45,19 @@ def test_two_models_cannot_share_a_name():
         ServerConfig.parse({"models": [MODEL, MODEL]})
 
 
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"models": {"b": {}}}, "'b' is not served"),
+        ({"models": {"a": {"max_rows": 4}}}, "max_rows cannot change"),
+        ({"limits": {"max_choices": 0}}, "limits.max_choices"),
+    ],
+)
+def test_a_bad_user_config_is_named(change, named):
+    with pytest.raises(ConfigError, match=named):
+        ServerConfig.parse({"models": [MODEL]}).with_user_config(change)
+
+
 def test_a_config_as_people_type_it(tmp_path):
     text = "applications:\n- args:\n    models:\n    - {name: é, verifier: {model: x}, drafter: , speculation: off}\n"
     (path := tmp_path / "config.yaml").write_text(text, encoding="utf-8-sig", newline="\r\n")
@@ -52,7 +65,10 @@ def test_a_config_as_people_type_it(tmp_path):
     assert (model.name, model.drafter, model.speculation) == ("é", None, "off")
 
 
-@pytest.mark.parametrize(("text", "named"), [("", "applications"), ("a:\n\tb: 1", "line 2")])
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [("", "applications"), ("a: 1\na: 2", "line 2: the key 'a' is written twice"), ("a:\n\tb: 1", "line 2")],
+)
 def test_a_broken_file_is_named(tmp_path, text, named):
     (path := tmp_path / "config.yaml").write_text(text)
     with pytest.raises(ConfigError, match=rf"(?s)config\.yaml: .*{named}"):

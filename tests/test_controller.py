@@ -54,14 +54,29 @@ def test_nothing_is_drafted_when_no_row_is_cheap():
 
 def test_the_drafter_does_not_read_a_long_prompt_for_a_short_reply():
     controller, _ = machine(streams=1, free_rows=8)
-    short, long = (Sequence(0, [0] * 2000, 1999, Sampling(), 2000 + room, "auto") for room in (4, 400))
+    short, long = (Sequence(0, [0] * 1500, 1499, Sampling(), 1500 + room, "auto") for room in (4, 400))
     assert [(wish.uses_model, wish.retrieves) for wish in controller.plan([short], 1)[0]] == [(False, True)]
     assert [(wish.uses_model, wish.retrieves) for wish in controller.plan([long], 1)[0]] == [(True, True)]
+
+
+@pytest.mark.parametrize(("streams", "expected"), [(2, False), (64, True)])
+def test_halves_overlap_only_when_a_half_is_verified_sooner(streams, expected):
+    controller, sequences = machine(streams, free_rows=8)
+    for _ in range(50):
+        controller.observe_hop(0.05)
+    assert controller.prefers_halves(sequences) == expected
 
 
 def test_the_best_deal_stops_where_a_row_costs_more_than_it_yields():
     prices = Prices([0, 0, 0, 0.3, 0.6, 0.9], drafter_pass=0, drafter_row=0)
     assert prices.best_deal([0.1, 0.9, 0.35, 0.5, 0.2]) == (3, pytest.approx(1.45))
+
+
+def test_a_row_count_that_was_mismeasured_is_not_shunned_for_ever():
+    costs = CostModel([1, 4, 16], [0.1, 0.2, 0.3], 0, 0)
+    for _ in range(500):
+        costs.observe(Timing(rows=1, keys=0, pairs=0, seconds=0.1))
+    assert costs.seconds(4) == pytest.approx(0.1, rel=0.01)
 
 
 def test_costs_follow_what_is_observed():

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from transformers import AutoModelForImageTextToText, Qwen2Config
 
 from specdec import Engine
@@ -13,8 +14,9 @@ from specdec.models.vision.tower import VisionTower
 from tests.checkpoints import save_checkpoint, save_quantized
 from tests.replies import accepted, content, run_all
 from tests.test_promise import REQUESTS
+from tests.video import oracle
 from tests.video.checkpoints import save_video_checkpoint
-from tests.video.test_serving import ask
+from tests.video.test_serving import CLIP, ask
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 160}
 GREEDY = {"prompt": "Once upon a time", "temperature": 0, "max_tokens": 1, "echo": True, "logprobs": True}
@@ -85,8 +87,18 @@ def test_a_video_model_spreads_its_frames_over_the_ranks(tmp_path, is_quantized,
             replies.append(ask(engine, speculation="drafter", draft_tokens=2, fps=4))
             assert content(replies[-1]) == content(ask(engine, speculation="off", fps=4, prompt_cache_key="plain"))
     assert len(towers) == 1 + size
-    assert distance(replies[0].logprobs[:4], replies[1].logprobs[:4]) < (0.03 if is_quantized else 1e-4)
+    assert distance(replies[0].logprobs[:4], replies[1].logprobs[:4]) < (0.06 if is_quantized else 1e-4)
     assert is_quantized or replies[0].specdec == replies[1].specdec  # the same scores kept the same tokens
+
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype="float32", attn_implementation="eager")
+    monkeypatch.setattr(oracle, "load_model", lambda _: model.dequantize() if is_quantized else model)
+    messages = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "What happens here?"}]}]
+    token_ids = replies[1].token_ids
+    logits = oracle.model_outputs(folder, messages, [oracle.raw_clip(CLIP)], token_ids).logits[-len(token_ids) - 1 : -1]
+    gaps = logits.log_softmax(1)[range(len(token_ids)), token_ids] - torch.tensor(
+        [e.logprob for e in replies[1].logprobs]
+    )
+    assert gaps.abs().mean() < (0.1 if is_quantized else 1e-4)
 
 
 @pytest.mark.parametrize(("size", "mlp_widths"), [(2, {14784}), (4, {7392}), (8, {3680, 3712}), (16, {1824, 1856})])

@@ -40,7 +40,6 @@ class Admission:
 
             self._prompts = PromptBuilder(model, self.tokenizer)
             self.reader = MediaReader(model, _media_limits(limits))
-            self.reader.start()
 
     async def admit(self, request: Request, info: VerifierInfo) -> tuple[Sequence, VideoStatistics | None]:
         """The sequence has the id 0. Nothing here blocks the event loop."""
@@ -102,8 +101,8 @@ class Admission:
         speculation = (
             "retrieval" if request.verification == "conditional" else request.speculation or config.speculation
         )
-        is_retrieval_alone = speculation == "retrieval" or (speculation == "auto" and not config.drafter)
-        by_default = config.alignment_sampling if speculation in ("auto", "retrieval") else False
+        aligns = config.alignment_sampling if speculation in ("auto", "retrieval") else False
+        aligns = next(x for x in (request.alignment_sampling, aligns, speculation == "retrieval") if x is not None)
         sequence = Sequence(
             id=0,
             token_ids=prompt.token_ids,
@@ -115,7 +114,7 @@ class Admission:
             draft_shape=request.draft_shape or config.draft_shape,
             keep_ratio=0 if self._is_drafter_blind else request.video.keep_ratio,
             cache_key=hashlib.sha256(request.prompt_cache_key.encode()).digest() if config.prefix_cache else None,
-            aligns=next(x for x in (request.alignment_sampling, by_default, is_retrieval_alone) if x is not None),
+            aligns=aligns,
             wants_prompt_logprobs=request.echo and request.logprobs,
             pieces=prompt.pieces,
             axes=prompt.positions if prompt.pieces else None,

@@ -16,17 +16,19 @@ _BEST_RETRIEVAL = 0.85  # about the chance of the surest retrieved token
 _EXPECTED_TOKENS = 64  # still to come, plus as many as have come, unless `max_tokens` says fewer
 _RETRIEVAL_YIELD = 1.3  # tokens a pass that a drafter has to beat
 _PROBE_SHARE = 0.01  # of the time may go to retrying a drafter that does not pay
-_RATE = 0.1
-_ACCEPTANCE_RATE = 0.05
+_MARGIN = 1.15  # on every price: of many estimates, those that look best are the likeliest to be too high
+_RATE = 0.05
 _PROBE_RATE = 0.25  # probes are rare, so each has to count
 
 
 @dataclass
 class _Average:
     value: float
+    count: int = 3  # samples so far; the first value stands for a few
 
     def add(self, sample: float, rate: float = _RATE) -> None:
-        self.value += rate * (sample - self.value)
+        self.count += 1
+        self.value += max(rate, 1 / self.count) * (sample - self.value)
 
 
 class Controller:
@@ -55,7 +57,7 @@ class Controller:
         keys = sum(len(sequence.token_ids) for sequence in decoding)
         plain_seconds = float(self._verifier.seconds(len(decoding), keys, keys))
         self._plain_seconds = plain_seconds if rows == len(decoding) else None
-        plain_rate = len(decoding) / plain_seconds
+        plain_rate = _MARGIN * len(decoding) / plain_seconds
 
         wishes = [
             _wish(s, uses_model=s.speculation == "drafter", retrieves=s.speculation == "retrieval", min_nodes=1)
@@ -85,7 +87,7 @@ class Controller:
                 self._drafter.observe(timing)
         self._probe_seconds += _PROBE_SHARE * seconds
         for request in (request for request in requests if request.uses_model):
-            rate = _PROBE_RATE if self._is_probing else _ACCEPTANCE_RATE
+            rate = _PROBE_RATE if self._is_probing else _RATE
             self._acceptance.add("drafter" in result.outcomes[request.sequence_id].sources, rate)
         self._is_probing = False
         # A round in which the drafter reads a prompt says nothing about the usual one.

@@ -7,6 +7,7 @@ import numpy as np
 
 _DRIFT_RATE = 0.2
 _SHAPE_RATE = 0.1
+_FORGIVENESS = 0.998  # a row count that once looked dear is never tried, so it gets cheaper until it is
 _LARGEST_SURPRISE = 1.5  # one stall says little about the next pass
 
 
@@ -54,3 +55,7 @@ class CostModel:
         place = float(np.interp(timing.rows, self._rows, range(len(self._rows))))
         for point in range(len(self._rows)):
             self._seconds[point] *= surprise ** (_SHAPE_RATE * max(0, 1 - abs(point - place)))
+        for point in range(1, len(self._rows) - 1):
+            best_case = max(self._seconds[0], self._seconds[-1] * self._rows[point] / self._rows[-1])
+            if abs(point - place) >= 1 and self._seconds[point] > best_case:
+                self._seconds[point] *= _FORGIVENESS

@@ -27,15 +27,13 @@ class _Replica:
 class DrafterPool:
     """A sequence stays on one replica, which is sent only the tokens that it lacks."""
 
-    info: DrafterInfo
-
     def __init__(self) -> None:
+        self.info: DrafterInfo | None = None  # of the first replica
         self.replicas: dict[str, _Replica] = {}
         self._calls: set[asyncio.Task[DraftResult | None]] = set()
 
     def add(self, name: str, link: Link, info: DrafterInfo) -> None:
-        if not hasattr(self, "info"):
-            self.info = info
+        self.info = self.info or info
         self.replicas[name] = _Replica(link, info.hardware)
 
     def shares(self, hardware: str) -> bool:

@@ -49,7 +49,7 @@ class _Entry:
 
 
 class Fleet:
-    info: VerifierInfo  # of the first verifier
+    info: VerifierInfo  # of the verifier with the longest context, or the last that there was
 
     def __init__(self, verifiers: Directory, drafters: Directory | None, limits: Limits, metrics: ModelMetrics) -> None:
         self.limits = limits
@@ -80,6 +80,11 @@ class Fleet:
     @property
     def is_alive(self) -> bool:
         return self._is_superseded or not self._watcher.done()
+
+    async def wait_for_workers(self) -> None:
+        for directory in self._verifiers, self._drafters:
+            while directory is not None and not await directory.links(0):
+                await asyncio.sleep(_REFRESH_SECONDS / 10)
 
     async def start(self) -> None:
         """Returns once it can serve. Workers are taken over one by one, since each may be timing itself."""
@@ -117,7 +122,12 @@ class Fleet:
     def _deliver(self, sequence: Sequence, outcome: Outcome) -> None:
         entry = self._entries[sequence.id]
         entry.fruitless_moves = 0
-        if entry.listener.accept(outcome):
+        try:
+            has_ended = entry.listener.accept(outcome)
+        except Exception as error:  # one reply's fault must not pass for the verifier's
+            entry.listener.fail(error)
+            has_ended = True
+        if has_ended:
             self.cancel(sequence)
 
     def _dispatch(self) -> None:
@@ -149,9 +159,8 @@ class Fleet:
 
         def cost(replica: _Replica) -> int:
             num_cached = PAGE_SIZE * len(list(takewhile(replica.prefixes.__contains__, keys)))
-            return (
-                sum(_TOKENS_PER_NEIGHBOUR + s.num_pending_tokens for s in replica.loop.scheduler.sequences) - num_cached
-            )
+            num_pending = sum(_TOKENS_PER_NEIGHBOUR + s.num_pending_tokens for s in replica.loop.scheduler.sequences)
+            return num_pending - num_cached
 
         best = min(replicas, key=cost)
         for key in reversed(keys):
@@ -185,10 +194,10 @@ class Fleet:
             if not isinstance(info := await link.connect(), VerifierInfo):
                 assert self._pool
                 self._pool.add(name, link, info)
-            elif not self._pool or hasattr(self._pool, "info"):
-                self.info = getattr(self, "info", info)
+            elif not self._pool or self._pool.info:
                 self._replicas[name] = _Replica(DecodingLoop(link, info, self._pool, self._metrics, self._deliver))
                 self._spawn(self._serve(name))
+                self._update_info()
                 self._dispatch()
         self._connecting.remove(name)
 
@@ -198,6 +207,7 @@ class Fleet:
         # Tokens depend on the sequence alone, so a prefill of what there is so far continues it exactly.
         orphans = [self._entries[sequence.id] for sequence in self._replicas.pop(name).loop.scheduler.sequences]
         self._last_loss = time.monotonic()
+        self._update_info()
         self._metrics.moves.inc(len(orphans))
         for entry in reversed(orphans):
             entry.replica, entry.fruitless_moves = None, entry.fruitless_moves + 1
@@ -207,6 +217,10 @@ class Fleet:
         hopeless = [entry for entry in self._queue if entry.fruitless_moves >= _MAX_FRUITLESS_MOVES]
         self._fail(hopeless, f"{_MAX_FRUITLESS_MOVES} verifiers in a row failed while they ran this request")
         self._dispatch()
+
+    def _update_info(self) -> None:
+        if self._replicas:
+            self.info = max((loop.info for loop in self.loops), key=lambda info: info.context_length)
 
     @contextlib.contextmanager
     def _surviving(self, name: str) -> Iterator[None]:

@@ -85,5 +85,7 @@ def _blocks(feeds: Sequence[Feed]) -> Iterator[tuple[Feed, range]]:
     for feed in feeds:
         if feed.sequence.aligns or feed.sequence.wants_prompt_logprobs:
             stop = min(feed.start + feed.num_tokens, feed.sequence.num_prompt_tokens - 1)
-            for start in range(feed.start, stop, _ROWS_AT_ONCE):
+            # Retrieval has no use for what follows a visual token.
+            media_end = sum(first + piece.num_tokens for first, piece in feed.sequence.pieces[-1:])
+            for start in range(max(feed.start, media_end), stop, _ROWS_AT_ONCE):
                 yield feed, range(start, min(start + _ROWS_AT_ONCE, stop))

@@ -64,8 +64,14 @@ class Service:
         return all(model.fleet.is_alive for model in self.models.values())
 
     async def start(self) -> None:
+        """Workers time themselves when they are taken over, so nothing else may be loading then."""
+        for model in self.models.values():
+            await model.fleet.wait_for_workers()
         for model in self.models.values():
             await model.fleet.start()
+        for model in self.models.values():
+            if model.admission.reader:
+                model.admission.reader.start()
 
     async def stop(self) -> None:
         for model in self.models.values():

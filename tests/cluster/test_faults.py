@@ -3,6 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 import psutil
@@ -54,11 +55,16 @@ class Site:
         ]
 
     def processes(self, title):
-        return [
-            p
-            for p in psutil.Process().children(recursive=True)
-            if p.status() != "zombie" and title in " ".join(p.cmdline())
-        ]
+        """Of those that this test has started."""
+        family = {process.pid for process in psutil.Process().children(recursive=True)}
+        return [p for p in psutil.process_iter(["cmdline"]) if p.pid in family and title in str(p.info["cmdline"])]
+
+    def end_node(self, node_id, raylet):
+        """All at once, as a power cut would: a worker outlives its raylet by a moment."""
+        for process in raylet.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.cluster.remove_node(next(node for node in self.nodes if node.node_id == node_id), allow_graceful=False)
 
     def wait_for(self, verifiers):
         eventually(lambda: (metric(self.http, "verifiers"), metric(self.http, "drafters")) == (verifiers, 1), 300)
@@ -97,7 +103,7 @@ def test_streams_move_to_the_other_replica(site, undisturbed, fault):
     disturb = {
         "a verifier dies": leader.kill,
         "a rank hangs": lambda: follower.send_signal(signal.SIGSTOP),
-        "a node dies": lambda: site.cluster.remove_node(next(n for n in site.nodes if n.node_id == node_id), False),
+        "a node dies": lambda: site.end_node(node_id, leader.parent()),
     }
     assert list(map(content, site.replies(disturb[fault]))) == undisturbed
     assert metric(site.http, "moved_sequences_total") > moves
