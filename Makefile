@@ -16,7 +16,7 @@ install: .venv/installed
 # Ray's token keeps others off the ports that Ray itself opens. Its proxy would take in 2 GiB before any check.
 serve: install
 	$(BIN)/specdec plan "$(CONFIG)"
-	RAY_AUTH_MODE=token RAY_SERVE_GRPC_MAX_MESSAGE_SIZE=$${RAY_SERVE_GRPC_MAX_MESSAGE_SIZE:-300000000} \
+	RAY_AUTH_MODE=token RAY_SERVE_GRPC_MAX_MESSAGE_SIZE=$${RAY_SERVE_GRPC_MAX_MESSAGE_SIZE:-268435456} \
 		exec $(BIN)/serve run "$(CONFIG)"
 
 test: install

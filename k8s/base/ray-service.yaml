@@ -111,7 +111,7 @@ spec:
                   value: "630"
                 # Just over `max_request_bytes`. The proxy would take in 2 GiB before the key is checked.
                 - name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE
-                  value: "270000000"
+                  value: "268435456"
               resources:
                 requests: {cpu: "2", memory: 8Gi}
                 limits: {memory: 8Gi}
