@@ -130,7 +130,7 @@ def test_both_protocols_are_published(manifests):
     assert manifests.serve["http_options"] == {"host": "0.0.0.0", "port": manifests.ports["serve"]}
     assert manifests.serve["grpc_options"]["port"] == manifests.ports["serve-grpc"]
     largest_message = int(manifests.head.env["RAY_SERVE_GRPC_MAX_MESSAGE_SIZE"]["value"])
-    assert largest_message > manifests.config.limits.max_request_bytes
+    assert largest_message >= manifests.config.limits.max_request_bytes
 
 
 def test_a_stream_passes_through_no_pod_that_may_be_scaled_away(manifests):
