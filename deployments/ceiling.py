@@ -14,7 +14,7 @@ import typer
 from ray import serve
 
 from deployments.app import bind_router
-from deployments.workers import LeasedLink
+from deployments.workers import NAMESPACE, LeasedLink
 from specdec.api.client import AsyncClient
 from specdec.config import ServerConfig
 from specdec.engine.costs import CostModel
@@ -41,10 +41,10 @@ class SleepingVerifier:
 
 @dataclass
 class _Directory:
-    actors: list[Any]
+    size: int
 
     async def links(self, load: int) -> Mapping[str, Link]:
-        return {str(index): LeasedLink(actor, 0) for index, actor in enumerate(self.actors)}
+        return {str(index): LeasedLink(str(index), 0) for index in range(self.size)}
 
 
 async def _measure(model: str, streams: int, tokens: int) -> str:
@@ -71,12 +71,15 @@ def main(
     replicas = replicas or [1, 4, 32]
     ray.init("local", include_dashboard=False, log_to_driver=False)
     serve.start(grpc_options={"grpc_servicer_functions": [_SERVICER]})
-    actor: Any = ray.remote(SleepingVerifier).options(num_cpus=0)
-    actors = [actor.remote(step_seconds) for _ in range(max(replicas))]
+    actor: Any = ray.remote(SleepingVerifier)
+    actors = [
+        actor.options(name=str(n), namespace=NAMESPACE, num_cpus=0).remote(step_seconds) for n in range(max(replicas))
+    ]
+    ray.get([actor.lease.remote(0) for actor in actors])
     config = ServerConfig.parse(
         {"models": [{"name": str(count), "verifier": {"model": tokenizer}} for count in replicas]}
     )
-    serve.run(bind_router(config, {str(count): {"verifier": _Directory(actors[:count])} for count in replicas}))
+    serve.run(bind_router(config, {str(count): {"verifier": _Directory(count)} for count in replicas}))
     for count in replicas:
         for width in streams or [32, 256]:
             offered = f"{width * _TOKENS_PER_PASS / step_seconds:.0f} offered"

@@ -1,6 +1,6 @@
 """Verifier and drafter deployments, and the router's view of them.
 
-A replica owns a gang of plain actors that hold the model, and hands the first to the router. Steps then skip
+A replica owns a gang of plain actors that hold the model, and names the first to the router. Steps then skip
 Serve's routing, which would double the cost of a hop and could not keep a sequence on one replica.
 """
 
@@ -12,7 +12,6 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.actor import ActorHandle
 from ray.serve.config import AutoscalingContext
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
@@ -22,6 +21,7 @@ from deployments.ranks import Rank
 from specdec.config import ModelConfig
 from specdec.engine.links import Link
 
+NAMESPACE = "specdec"
 _ROLL_CALL_SECONDS = 5
 
 
@@ -31,15 +31,17 @@ class WorkerReplica:
     ) -> None:
         self._max_step_seconds = max_step_seconds
         self._load = 0
-        self._ranks = [_start_rank(bundle, gpus) for bundle in range(config.workers[role].tensor_parallel)]
+        self._name = serve.get_replica_context().replica_id.unique_id
+        self._ranks = [_start_rank(self._name, bundle, gpus) for bundle in range(config.workers[role].tensor_parallel)]
         hosts = ray.get([rank.host.remote() for rank in self._ranks])
         hosts = hosts if len(set(hosts)) > 1 else ["127.0.0.1"] * len(hosts)
         port = ray.get(self._ranks[0].open_meeting.remote(hosts[0])) if len(hosts) > 1 else 0
         ray.get([rank.load.remote(role, config, memory_share, n, hosts, port) for n, rank in enumerate(self._ranks)])
 
-    async def roll_call(self, load: int) -> tuple[str, ActorHandle]:
+    async def roll_call(self, load: int) -> str:
+        """Not a handle: Ray's reference counting can abort a process that borrows and drops one again and again."""
         self._load = load
-        return serve.get_replica_context().replica_id.unique_id, self._ranks[0]
+        return f"{self._name}-0"
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {"sequences": self._load}
@@ -49,11 +51,12 @@ class WorkerReplica:
         await asyncio.gather(*(rank.check_health.remote(self._max_step_seconds) for rank in self._ranks))
 
 
-def _start_rank(bundle: int, gpus: float) -> Any:
+def _start_rank(replica: str, bundle: int, gpus: float) -> Any:
     group = ray.util.get_current_placement_group()
     assert group
     placement = PlacementGroupSchedulingStrategy(group, bundle)
-    return Rank.options(num_cpus=0, num_gpus=gpus, scheduling_strategy=placement).remote()  # type: ignore[attr-defined]
+    options = {"name": f"{replica}-{bundle}", "namespace": NAMESPACE, "num_cpus": 0, "num_gpus": gpus}
+    return Rank.options(scheduling_strategy=placement, **options).remote()  # type: ignore[attr-defined]
 
 
 def follow_sequences(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
@@ -74,15 +77,16 @@ class ReplicaDirectory:
             answers = await roll_call.results_async(timeout_s=_ROLL_CALL_SECONDS, return_exceptions=True)
         except (RayServeException, TimeoutError):  # it has no replica just now
             return {}
-        return {answer[0]: LeasedLink(answer[1], self._lease) for answer in answers if isinstance(answer, tuple)}
+        return {name: LeasedLink(name, self._lease) for name in answers if isinstance(name, str)}
 
 
 class LeasedLink:
-    def __init__(self, rank: Any, lease: int) -> None:
-        self._rank = rank
+    def __init__(self, name: str, lease: int) -> None:
+        self._name = name
         self._lease = lease
 
     async def connect(self) -> Any:
+        self._rank: Any = await asyncio.to_thread(ray.get_actor, self._name, NAMESPACE)
         return await self._rank.lease.remote(self._lease)
 
     async def step(self, step: Any) -> Any:

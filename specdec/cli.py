@@ -187,6 +187,7 @@ def bench(
 
 
 def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     show_log()
     try:
         app()

@@ -80,3 +80,4 @@ def decoding_in_process():
 def free_drafts(monkeypatch):
     """Makes drafting cost nothing, so that trees grow as wide as they may."""
     monkeypatch.setattr(Controller, "_prices", lambda *_: Prices([0] * 300, 0, 0))
+    monkeypatch.setattr(Controller, "observe_hop", lambda *_: None)

@@ -125,10 +125,11 @@ def test_a_verifier_alone_speculates_and_says_where_tokens_came_from(verifier, f
     assert "".join(origin.text for origin in reply.token_origins) == reply.text
 
 
-def test_the_drafters_and_retrievals_guesses_share_a_tree(engine, free_drafts):
-    reply = engine.generate(**ECHOING, token_origins=True)
+def test_the_drafters_and_retrievals_guesses_share_a_tree(verifier, drafter, free_drafts):
+    with Engine(verifier, drafter) as engine:
+        reply, plain = engine.generate(**ECHOING, token_origins=True), engine.generate(**ECHOING, speculation="off")
     assert {"drafter", "retrieval"} <= {origin.source for origin in reply.token_origins}
-    assert content(reply) == content(engine.generate(**ECHOING, speculation="off"))
+    assert content(reply) == content(plain)
 
 
 def test_conditional_verification_follows_its_rule_whatever_is_drafted(verifier):

@@ -13,6 +13,7 @@ from ray import serve
 from ray.cluster_utils import Cluster
 
 from deployments.app import build
+from deployments.workers import NAMESPACE
 from specdec import Client, Engine, SpecdecError
 from specdec.api.reply import join
 from specdec.errors import ConfigError
@@ -32,8 +33,9 @@ class Site:
     def __init__(self, verifier, drafter):
         self.worker = {"model": verifier, "device": "cpu", "tensor_parallel": 2}
         self.cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+        ray.init(self.cluster.address)  # first, or this process might join a node that is to die, and die with it
         self.nodes = [self.cluster.add_node(num_cpus=2, object_store_memory=10**8) for _ in range(2)]
-        ray.init(self.cluster.address)
+        self.cluster.wait_for_nodes()
         http_port, grpc_port = free_ports()
         serve.start(
             http_options={"port": http_port},
@@ -47,12 +49,10 @@ class Site:
 
     def leaders(self, role):
         """The process and node of each replica's rank 0."""
-        answers = serve.get_deployment_handle(f"{role}-0-tiny", "default").broadcast("roll_call", 0).results()
+        names = serve.get_deployment_handle(f"{role}-0-tiny", "default").broadcast("roll_call", 0).results()
         locate = lambda _: (os.getpid(), ray.get_runtime_context().get_node_id())  # noqa: E731
-        return [
-            (psutil.Process(pid), node)
-            for pid, node in ray.get([rank.__ray_call__.remote(locate) for _, rank in answers])
-        ]
+        places = ray.get([ray.get_actor(name, NAMESPACE).__ray_call__.remote(locate) for name in names])
+        return [(psutil.Process(pid), node) for pid, node in places]
 
     def processes(self, title):
         """Of those that this test has started."""
