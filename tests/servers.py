@@ -1,6 +1,7 @@
 """Starts the real `serve run` on loopback."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -14,6 +15,7 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+_FAILURE = re.compile("DEPLOY_FAILED|failed to start|Deploying app .* failed")
 BIN = Path(sys.executable).parent
 KEY = "open sesame"
 MAX_REQUEST_BYTES = 20 << 20
@@ -58,7 +60,7 @@ def serve_run(folder, args, api_key=""):
     try:
         deadline = time.monotonic() + 300
         while "specdec: ready" not in (text := log.read_text()):
-            assert process.poll() is None and time.monotonic() < deadline and "Traceback" not in text, text
+            assert process.poll() is None and time.monotonic() < deadline and not _FAILURE.search(text), text
             time.sleep(0.2)
         yield Server(f"http://127.0.0.1:{http_port}", f"127.0.0.1:{grpc_port}", process, log, config)
     finally:

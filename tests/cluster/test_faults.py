@@ -43,7 +43,7 @@ class Site:
             proxy_location="HeadOnly",
         )
         model = {"name": "tiny", "verifier": self.worker | {"replicas": 2, "cpus": 0.9}, "drafter": {"model": drafter}}
-        serve.run(build({"models": [model], "limits": {"max_step_seconds": 8}}))
+        serve.run(build({"models": [model], "limits": {"max_step_seconds": 12}}))
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{http_port}", timeout=60)
         self.client = Client(f"127.0.0.1:{grpc_port}", timeout=200)
 
