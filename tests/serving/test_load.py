@@ -3,7 +3,9 @@
 import asyncio
 import os
 import random
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from specdec import AsyncClient, errors
@@ -25,8 +27,14 @@ def valid_request(index):
     return kinds[index % 4] | {"seed": index, "max_tokens": 24, "logprobs": True}
 
 
-def resident_bytes(server):
-    return sum(process.memory_info().rss for process in server.process.children(recursive=True))
+def resident_mebibytes(server):
+    """Decoding processes come and go, so they are counted apart."""
+    sizes = {"decoders": [], "the rest": []}
+    for process in server.process.children(recursive=True):
+        with suppress(psutil.Error):
+            kind = "decoders" if "specdec.video.worker" in process.cmdline() else "the rest"
+            sizes[kind].append(process.memory_info().rss >> 20)
+    return f"{sum(sizes['the rest'])} MiB, and decoders {sizes['decoders']}"
 
 
 def test_every_valid_reply_equals_its_solo_run(server, client, http):
@@ -60,7 +68,7 @@ def test_every_valid_reply_equals_its_solo_run(server, client, http):
             await asyncio.gather(*(visitor(client) for _ in range(64)))
 
     asyncio.run(crowd(NUM_REQUESTS // 2))
-    halfway = resident_bytes(server)
+    halfway = resident_mebibytes(server)
     asyncio.run(crowd(NUM_REQUESTS // 2))
-    print(f"resident memory: {halfway >> 20} MiB halfway, {resident_bytes(server) >> 20} MiB at the end")
+    print(f"resident halfway: {halfway}; at the end: {resident_mebibytes(server)}")
     eventually(lambda: metric(http, "running_sequences") == metric(http, "cache_use_ratio") == 0)
