@@ -13,10 +13,11 @@ install: .venv/installed
 	touch $@
 
 # `serve run` sleeps on a config that cannot deploy, so the config is checked first.
-# Ray's token keeps others off the ports that Ray itself opens. Its proxy would take in 2 GiB before any check.
+# Ray's token keeps others off the ports that Ray itself opens. The other two bound what its proxy holds for a client.
 serve: install
 	$(BIN)/specdec plan "$(CONFIG)"
 	RAY_AUTH_MODE=token RAY_SERVE_GRPC_MAX_MESSAGE_SIZE=$${RAY_SERVE_GRPC_MAX_MESSAGE_SIZE:-268435456} \
+		RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=deployments.proxy.http_middleware \
 		exec $(BIN)/serve run "$(CONFIG)"
 
 test: install

@@ -22,7 +22,7 @@ from specdec.engine.links import Link
 from specdec.engine.messages import Outcome, Step, StepResult, VerifierInfo
 
 _TOKENS_PER_PASS = 3
-_SERVICER = "specdec.api.inference_pb2_grpc.add_InferenceServicer_to_server"
+_SERVICER = "deployments.proxy.add_grpc_service"
 
 
 class SleepingVerifier:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -19,7 +20,8 @@ _FAILURE = re.compile("DEPLOY_FAILED|failed to start|Deploying app .* failed")
 BIN = Path(sys.executable).parent
 KEY = "open sesame"
 MAX_REQUEST_BYTES = 20 << 20
-SERVICER = "specdec.api.inference_pb2_grpc.add_InferenceServicer_to_server"
+SERVICER = "deployments.proxy.add_grpc_service"
+SLOW = pytest.mark.skipif("SPECDEC_SLOW_TESTS" not in os.environ, reason="set SPECDEC_SLOW_TESTS to run it")
 
 
 @dataclass
@@ -54,7 +56,12 @@ def write_config(folder, args, http_port=8000, grpc_port=9000):
 def serve_run(folder, args, api_key=""):
     http_port, grpc_port = free_ports()
     command = [BIN / "serve", "run", "--address", "local", config := write_config(folder, args, http_port, grpc_port)]
-    environment = os.environ | {"SPECDEC_API_KEY": api_key, "RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": "0"}
+    environment = os.environ | {
+        "SPECDEC_API_KEY": api_key,
+        "RAY_AUTH_MODE": "token",
+        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.proxy.http_middleware",
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
     with (log := folder / "serve.log").open("w") as output:
         process = psutil.Popen(command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT)
     try:

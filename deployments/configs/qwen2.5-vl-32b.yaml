@@ -7,7 +7,7 @@ http_options:
 grpc_options:
   port: 9000
   grpc_servicer_functions:
-    - specdec.api.inference_pb2_grpc.add_InferenceServicer_to_server
+    - deployments.proxy.add_grpc_service
 
 applications:
   - name: specdec

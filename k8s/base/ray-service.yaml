@@ -12,7 +12,7 @@ spec:
     grpc_options:
       port: 9000
       grpc_servicer_functions:
-        - specdec.api.inference_pb2_grpc.add_InferenceServicer_to_server
+        - deployments.proxy.add_grpc_service
     applications:
       - name: specdec
         import_path: deployments.app:build
@@ -112,6 +112,9 @@ spec:
                 # Just over `max_request_bytes`. The proxy would take in 2 GiB before the key is checked.
                 - name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE
                   value: "268435456"
+                # Gives up on HTTP clients that have stopped reading.
+                - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
+                  value: deployments.proxy.http_middleware
               resources:
                 requests: {cpu: "2", memory: 8Gi}
                 limits: {memory: 8Gi}

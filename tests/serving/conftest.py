@@ -7,6 +7,8 @@ from tests.checkpoints import save_checkpoint
 from tests.servers import KEY, MAX_REQUEST_BYTES, serve_run
 from tests.video.checkpoints import save_video_checkpoint
 
+ONE_CORE = {"device": "cpu", "threads": 1}
+
 
 @pytest.fixture(scope="session")
 def watcher(tmp_path_factory):
@@ -23,10 +25,10 @@ def server(tmp_path_factory, verifier, drafter, watcher):
     folder = tmp_path_factory.mktemp("server")
     roomy = save_checkpoint(folder / "roomy", max_position_embeddings=100_000)
     models = [
-        {"name": "tiny", "verifier": {"model": verifier, "device": "cpu"}, "drafter": {"model": drafter}},
+        {"name": "tiny", "verifier": {"model": verifier, **ONE_CORE}, "drafter": {"model": drafter, **ONE_CORE}},
         {
             "name": "single",
-            "verifier": {"model": roomy, "device": "cpu"},
+            "verifier": {"model": roomy, **ONE_CORE},
             "drafter": {"model": drafter, "placement": "colocated"},
             "max_sequences": 1,
         },
@@ -39,7 +41,7 @@ def server(tmp_path_factory, verifier, drafter, watcher):
 
 @pytest.fixture
 def client(server):
-    with Client(server.address, api_key=KEY, timeout=60) as client:
+    with Client(server.address, api_key=KEY, timeout=120) as client:
         yield client
 
 

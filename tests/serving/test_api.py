@@ -16,7 +16,7 @@ from specdec.api import inference_pb2 as pb
 from specdec.api.inference_pb2_grpc import InferenceStub
 from specdec.api.reply import join
 from tests.replies import content
-from tests.servers import BIN, KEY, MAX_REQUEST_BYTES
+from tests.servers import BIN, KEY, MAX_REQUEST_BYTES, SLOW, metric
 from tests.test_engine import eventually
 
 HELLO = [{"role": "user", "content": "안녕 👋"}]
@@ -186,6 +186,31 @@ def test_a_client_that_leaves_gives_up_its_seat(server, client, http):
     with pytest.raises(httpx.ReadTimeout):
         http.post("/v1/chat/completions", json={"messages": HELLO, **ENDLESS}, timeout=0.5)
     assert is_seat_free()
+
+
+@pytest.mark.parametrize("leaves", [True, pytest.param(False, marks=SLOW)])
+def test_a_grpc_client_that_stops_reading_gives_up_its_seat(server, client, http, leaves):
+    """Ray's own proxy misses a client that leaves during a write."""
+    request = pb.GenerateRequest(prompt="Hi", logprobs=True, top_logprobs=20, **ENDLESS)
+    narrow_window = [("grpc.http2.lookahead_bytes", 1024), ("grpc.http2.bdp_probe", 0)]
+    with grpc.insecure_channel(server.address, narrow_window) as channel:
+        start = metric(http, "generated_tokens_total")
+        call = InferenceStub(channel).GenerateStream(request, metadata=[("authorization", f"Bearer {KEY}")])
+        eventually(lambda: metric(http, "generated_tokens_total") > start + 300, 60)
+        if leaves:
+            call.cancel()
+        assert client.generate("Hi", **ENDLESS, max_tokens=1).finish_reason == "length"
+        with pytest.raises(grpc.RpcError, match="cancelled" if leaves else "unread"):
+            list(call)
+
+
+@SLOW
+def test_an_http_client_that_stops_reading_gives_up_its_seat(client, http):
+    body = {"messages": HELLO, "stream": True, "logprobs": True, "top_logprobs": 20, **ENDLESS}
+    with http.stream("POST", "/v1/chat/completions", json=body) as response:
+        assert client.generate("Hi", **ENDLESS, max_tokens=1).finish_reason == "length"
+        with pytest.raises(httpx.RemoteProtocolError, match="incomplete"):
+            response.read()
 
 
 def test_a_full_queue_refuses_and_then_drains(client, http):
