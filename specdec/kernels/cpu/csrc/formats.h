@@ -63,11 +63,11 @@ using Bf16 = WidenedBf16;
 #endif
 
 // Activations as integers with a scale. `unpack` yields weights that are too large by Bias, because
-// the byte instructions want one side unsigned; `correction` takes that out again.
+// the byte instructions want one side unsigned; a sum starts from `correction`, which takes that out again.
 template <class Code, int Bias>
 struct Integers {
   static constexpr bool kQuantized = true;
-  static constexpr int kMaxRows = kLanes == 16 ? 8 : 4;
+  static constexpr int kMaxRows = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
   struct Input {
     Code values[kGroup];
     float scale;
@@ -173,6 +173,14 @@ struct W8A8 : Integers<int8_t, 0> {
 // A lane gathers 16 products of at most 15 * 127 in a group, so 16 bits suffice until its end.
 struct NibbleProducts : Integers<int8_t, 8> {
   using Sum = I16;
+
+  // Each half of a word has its own sum, and so its own correction.
+  static SPECDEC_INLINE void encode(const float* x, int bits, Input& input) {
+    Integers::encode(x, bits, input);
+    I16 halves{};
+    for (int i = 0; i < kGroup; i += sizeof(U32)) halves += dot_bytes(U32{} + 0x08080808, load<U32>(input.values + i));
+    input.correction = fold(U32(-halves), [](U32 a, U32 b) { return U32(I16(a) + I16(b)); });
+  }
   static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) { return sum + dot_bytes(weights, x); }
   static SPECDEC_INLINE I32 total(Sum sum) { return add_pairs(I32{}, sum); }
 };

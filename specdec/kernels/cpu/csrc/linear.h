@@ -6,7 +6,7 @@
 
 namespace specdec::SPECDEC_ISA {
 
-constexpr int kBlockBytes = 4096;  // of weights, kept in the L1 cache while every row tile uses them
+constexpr int kBlockBytes = 8192;  // of weights, kept in the L1 cache while every row tile uses them
 constexpr int kRowsPerTask = 144;  // their sums share that cache
 constexpr int kRowsPerEncoding = 4;
 

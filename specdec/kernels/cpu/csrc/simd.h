@@ -46,12 +46,19 @@ SPECDEC_INLINE void store(void* target, T value) {
 }
 
 SPECDEC_INLINE F32 splat(float value) { return value - F32{}; }
-SPECDEC_INLINE U32 splat_word(const void* source) { return U32{} + load<uint32_t>(source); }
 SPECDEC_INLINE F32 to_float(I32 v) { return __builtin_convertvector(v, F32); }
 SPECDEC_INLINE F32 abs(F32 v) { return F32(U32(v) & 0x7fffffff); }
 SPECDEC_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
 
-// Makes the compiler finish `v` here. Left alone, it regroups integer sums until they spill.
+SPECDEC_INLINE U32 splat_word(const void* source) {
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+  return U32(_mm256_set1_ps(load<float>(source)));  // the integer form is a little slower on Zen
+#else
+  return U32{} + load<uint32_t>(source);
+#endif
+}
+
+// Makes the compiler finish `v` here. Left alone, it regroups sums until they spill.
 template <class Vector>
 SPECDEC_INLINE void pin([[maybe_unused]] Vector& v) {
 #if defined(__x86_64__)

@@ -72,7 +72,7 @@ SPECDEC_INLINE void multiply_group(const Groups<Format>& weights, int column, co
           SPECDEC_UNROLL
           for (int v = 0; v < Vectors; ++v) {
             sums[row][v] = Format::multiply(sums[row][v], unpacked[v], activations);
-            if constexpr (Format::kQuantized) pin(sums[row][v]);
+            pin(sums[row][v]);
           }
         }
         // Reloading the words from the cache is cheaper than the registers that would keep them.
@@ -88,6 +88,7 @@ __attribute__((noinline)) void multiply_tile(const Product<Format>& shared_produ
   constexpr int kVectors = tile_vectors(Rows);
   const Product<Format> product = shared_product;
   Prefetcher prefetcher = shared_prefetcher;
+#pragma GCC unroll 1
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
     Groups<Format> weights = product.weights;
     const typename Format::Input* inputs = product.inputs;
@@ -101,14 +102,15 @@ __attribute__((noinline)) void multiply_tile(const Product<Format>& shared_produ
     typename Format::Sum sums[Rows][kVectors];
     if constexpr (!Format::kQuantized) each([&](int row, int v, float* out) { sums[row][v] = load<F32>(out); });
     for (int group = 0; group < product.groups; ++group) {
-      if constexpr (Format::kQuantized) each([&](int row, int v, float*) { sums[row][v] = typename Format::Sum{}; });
+      if constexpr (Format::kQuantized)
+        each([&](int row, int v, float*) { sums[row][v] = typename Format::Sum(splat_word(&inputs[row].correction)); });
       multiply_group<Format>(weights, column, inputs, sums, prefetcher);
       if constexpr (Format::kQuantized) {
         F32 scales[kVectors];
         for (int v = 0; v < kVectors; ++v) scales[v] = load_bf16(weights.scales + column + v * kLanes);
         __builtin_prefetch(weights.from(kScaleLookahead).scales);
         each([&](int row, int v, float* out) {
-          const F32 exact = to_float(Format::total(sums[row][v]) + inputs[row].correction);
+          const F32 exact = to_float(Format::total(sums[row][v]));
           store(out, fma(exact, scales[v] * inputs[row].scale, load<F32>(out)));
         });
       }
