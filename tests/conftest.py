@@ -5,6 +5,7 @@ import torch
 
 from specdec import Engine
 from specdec.cli import main
+from specdec.engine import loading
 from specdec.engine.controller import Controller
 from specdec.kernels.cpu.backend import CpuKernels, instruction_sets
 from specdec.models.vision.families import load_adapter
@@ -13,7 +14,9 @@ from specdec.video.decoding import decode
 from specdec.video.reader import MediaReader
 from tests.checkpoints import save_checkpoint
 
-torch.set_num_threads(1)  # the models are tiny, and its idle threads would spin on the other tests' core
+# The models are tiny, and idle threads would spin on the other tests' core.
+torch.set_num_threads(1)
+loading.default_threads = lambda: 1
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -79,5 +82,5 @@ def decoding_in_process():
 @pytest.fixture
 def free_drafts(monkeypatch):
     """Makes drafting cost nothing, so that trees grow as wide as they may."""
-    monkeypatch.setattr(Controller, "_prices", lambda *_: Prices([0] * 300, 0, 0))
+    monkeypatch.setattr(Controller, "_costs", lambda *_: Prices([0] * 300, 0, 0))
     monkeypatch.setattr(Controller, "observe_hop", lambda *_: None)

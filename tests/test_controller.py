@@ -46,6 +46,19 @@ def test_a_useless_drafter_is_dropped_retried_and_taken_back(streams):
     assert all(simulate(controller, sequences, acceptance=0.8, rounds=200)[100:])
 
 
+def test_a_drafter_that_gains_too_little_to_catch_up_is_still_retried():
+    controller, _ = machine(streams=1, free_rows=8)
+    controller._acceptance.value = 0.1
+    replies = [Sequence(index, [0] * 2000, 1999, Sampling(), 2100, "auto") for index in range(20)]
+    assert any(any(simulate(controller, [reply], acceptance=0.8, rounds=90)) for reply in replies)
+
+
+def test_the_drafter_reads_no_prompt_while_the_batch_is_about_to_grow():
+    controller, _ = machine(streams=1, free_rows=8)
+    sequence = Sequence(0, [0] * 200, 199, Sampling(), 1000, "auto")
+    assert [controller.plan([sequence], rows)[0][0].uses_model for rows in (1, 100)] == [True, False]
+
+
 def test_nothing_is_drafted_when_no_row_is_cheap():
     controller, sequences = machine(streams=32, free_rows=8)
     assert not any(simulate(controller, sequences, acceptance=0.8, rounds=100))

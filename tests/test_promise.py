@@ -1,6 +1,7 @@
 """Tokens and logprobs, bit for bit, whatever else changes."""
 
 import random
+from itertools import cycle
 
 import pytest
 
@@ -32,7 +33,7 @@ REQUESTS = [
 ]
 BEST, *OLDER = instruction_sets()
 CASES = [(precision, BEST) for precision in Precision if precision is not Precision.W4A4]
-CASES += [(precision, name) for name in OLDER for precision in (Precision.BF16, Precision.W4A8)]
+CASES += zip(cycle([Precision.W4A8, Precision.BF16]), OLDER)  # tests/kernels has every pair
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(case))

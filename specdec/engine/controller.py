@@ -13,10 +13,10 @@ _MAX_NODES = 16
 _FORECAST_DEPTHS = (1, 2, 4)
 _HOPEFUL_ACCEPTANCE = 0.8
 _BEST_RETRIEVAL = 0.85  # about the chance of the surest retrieved token
-_EXPECTED_TOKENS = 64  # still to come, plus as many as have come, unless `max_tokens` says fewer
+_EXPECTED_TOKENS = 128  # still to come, plus as many as have come, unless `max_tokens` says fewer
 _RETRIEVAL_YIELD = 1.3  # tokens a pass that a drafter has to beat
 _PROBE_SHARE = 0.01  # of the time may go to retrying a drafter that does not pay
-_MARGIN = 1.15  # on every price: of many estimates, those that look best are the likeliest to be too high
+_MARGIN = 1.1  # on every price: of many estimates, those that look best are the likeliest to be too high
 _RATE = 0.05
 _PROBE_RATE = 0.25  # probes are rare, so each has to count
 
@@ -58,6 +58,7 @@ class Controller:
         plain_seconds = float(self._verifier.seconds(len(decoding), keys, keys))
         self._plain_seconds = plain_seconds if rows == len(decoding) else None
         plain_rate = _MARGIN * len(decoding) / plain_seconds
+        in_seconds = self._costs(rows, keys, decoding)
 
         wishes = [
             _wish(s, uses_model=s.speculation == "drafter", retrieves=s.speculation == "retrieval", min_nodes=1)
@@ -65,11 +66,10 @@ class Controller:
             if s.speculation != "auto"
         ]
         if automatic := [sequence for sequence in willing if sequence.speculation == "auto"]:
-            wishes += self._choose(automatic, self._prices(plain_rate, rows, decoding), plain_rate)
+            wishes += self._choose(automatic, in_seconds.times(plain_rate), plain_rate)
         if not wishes:
             return [], None
-        rate = plain_rate * max(1, self._yield.value / self._slowdown.value)
-        return wishes, self._prices(rate, rows, decoding)
+        return wishes, in_seconds.times(plain_rate * max(1, self._yield.value / self._slowdown.value))
 
     def prefers_halves(self, decoding: list[Sequence]) -> bool:
         """Whether two half batches, each drafted while the other is verified, beat one whole batch in turn."""
@@ -102,16 +102,15 @@ class Controller:
         """Learns what a call to the drafter's replica costs beyond its passes."""
         self._hop_seconds.add(seconds)
 
-    def _prices(self, tokens_per_second: float, rows: int, decoding: list[Sequence]) -> Prices:
-        keys, num_sequences = sum(len(sequence.token_ids) for sequence in decoding), len(decoding)
-        totals = np.arange(rows, min(self._max_rows, rows + _MAX_NODES * num_sequences) + 1)
-        seconds = self._verifier.seconds(totals, keys, totals * keys / num_sequences)
-        verifier_rows = (tokens_per_second * (seconds - seconds[0])).tolist()
+    def _costs(self, rows: int, keys: int, decoding: list[Sequence]) -> Prices:
+        """The prices at one token a second."""
+        totals = np.arange(rows, min(self._max_rows, rows + _MAX_NODES * len(decoding)) + 1)
+        seconds = self._verifier.seconds(totals, keys, totals * keys / len(decoding))
+        verifier_rows = (seconds - seconds[0]).tolist()
         if not self._drafter:
             return Prices(verifier_rows)
         keys -= sum(sequence.num_pruned_tokens for sequence in decoding)
-        pass_seconds, row_seconds = float(self._drafter.seconds(1, keys, keys)), self._drafter.row_seconds
-        return Prices(verifier_rows, tokens_per_second * pass_seconds, tokens_per_second * row_seconds)
+        return Prices(verifier_rows, float(self._drafter.seconds(1, keys, keys)), self._drafter.row_seconds)
 
     def _choose(self, sequences: list[Sequence], prices: Prices, plain_rate: float) -> list[DraftRequest]:
         """A lookup costs next to nothing, so retrieval is asked whenever one of its tokens could pay for a row."""
@@ -131,18 +130,16 @@ class Controller:
         hop = self._hop_seconds.value * plain_rate
         gain = max(0, _forecast(prices, len(sequences), self._acceptance.value) - hop) / len(sequences)
         saved_rounds = 1 / _RETRIEVAL_YIELD - 1 / (_RETRIEVAL_YIELD + gain)  # for each token to come
-        if chosen := [s for s in sequences if catch_up(s) < saved_rounds * _tokens_to_come(s)]:
+        # While prompts are being read, the batch is about to grow, and today's gain says little of the reply's.
+        horizon = _tokens_to_come if self._plain_seconds else lambda _: 1
+        if chosen := [s for s in sequences if catch_up(s) < saved_rounds * horizon(s)]:
             self._probe_seconds = 0
             return [_wish(sequence, uses_model=True, retrieves=True) for sequence in chosen]
 
         # The text may have become easier, and only a try can tell.
         nearest = min(sequences, key=catch_up)
         cost = hop + prices.drafter_pass + catch_up(nearest) + sum(prices.verifier_rows[:2])
-        if (
-            gain
-            or self._probe_seconds < cost / plain_rate
-            or _forecast(prices, len(sequences), _HOPEFUL_ACCEPTANCE) <= hop
-        ):
+        if self._probe_seconds < cost / plain_rate or _forecast(prices, len(sequences), _HOPEFUL_ACCEPTANCE) <= hop:
             return []
         self._probe_seconds, self._is_probing = 0, True
         return [DraftRequest(nearest.id, max_nodes=1, max_depth=1, min_nodes=1)]

@@ -9,7 +9,7 @@ from specdec.engine.messages import DrafterInfo
 from specdec.engine.runner import ModelRunner
 from specdec.models.batch import Segment
 
-_ROW_COUNTS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_ROW_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _COMPUTE_BOUND = 2.5  # times one row's cost: from here on, time grows in proportion
 _SECONDS_PER_POINT = 0.1
 

@@ -23,6 +23,8 @@ from specdec.proposers.tree import DraftTree
 if TYPE_CHECKING:
     from specdec.engine.vision import Vision
 
+_RIVALS = 16  # best tokens that share a drafter's confidence
+
 
 @dataclass
 class Feed:
@@ -136,8 +138,11 @@ class ModelRunner:
         logits = self.logits(feeds, hidden)
         if self.kernels.is_asynchronous:
             return [[(stand_in, 1.0)] for stand_in in self.transfers.hold(self.rank(feeds, logits)[0].flatten())]
-        token_ids, scores = self.rank(feeds, logits, count)
-        rows = zip(token_ids.tolist(), scores.softmax(1).nan_to_num().tolist(), strict=True)
+        token_ids, scores = self.rank(feeds, logits, _RIVALS)
+        # Two models differ by about as much in their logits at any temperature.
+        temperatures = [[feed.sequence.sampling.temperature or 1.0] for feed in feeds for _ in feed.paths]
+        confidences = (scores * torch.tensor(temperatures)).softmax(1).nan_to_num()
+        rows = zip(token_ids[:, :count].tolist(), confidences[:, :count].tolist(), strict=True)
         guesses = [[guess for guess in zip(*row, strict=True) if guess[1] > 0] for row in rows]
         self.record_timing(feeds, started)
         return guesses

@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 _MEMORY = 0.99  # per observation of a feature
-_SEQUENCE_MEMORY = 0.9  # a text can turn easy or hard within a few lines
-_STIFFNESS = 2.5  # how much evidence it takes to move a prior
+_SEQUENCE_MEMORY = 0.97  # a text can turn easy or hard within a few lines
+_STIFFNESS = 10  # how much evidence it takes to move a prior
 _CERTAINTY = 0.995
 
 

@@ -28,7 +28,7 @@ _FIRST_CHOICE_PRIOR = 0.7
 _CONFIDENCES = (0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
 # A pass is worth more than its average child: it also shows which children are sure, and only those get a row.
 _OPTIMISM = 0.5
-_SNUBBED = 0.25  # what is left of a retrieved token's chance when the model does not rank it
+_SNUBBED = 0.1  # what is left of a retrieved token's chance when the model does not rank it
 
 
 @dataclass(eq=False)
@@ -170,16 +170,14 @@ class DraftModelProposer(Proposer):
         if ranked and ranked[0][0] < 0:  # still on the device, so there is nothing to compare
             return [Guess(ranked[0][0], "drafter", any_first.chance, (any_first,))]
         is_greedy, unranked = growth.sequence.sampling.temperature == 0, {guess.token_id: guess for guess in retrieved}
-        rival, guesses = max((guess.chance for guess in retrieved), default=0), []
+        guesses = []
         for rank, (token_id, confidence) in enumerate(ranked):
-            prior, others = (0.7 if rank else 0.95) * confidence, () if rank else (any_first,)
-            features = ("drafter", rank == 0), (is_greedy, rank == 0, bisect(_CONFIDENCES, confidence))
-            if found := unranked.pop(token_id, None):
-                ours = estimate(1 - (1 - prior) * (1 - found.chance), *features, ("agreed", int(4 * found.chance)))
-                guesses.append(Guess(token_id, found.source, ours.chance, (ours, *others, *found.estimates)))
-            else:
-                ours = estimate(prior * (1 - rival**2), *features, ("contested", int(4 * rival)))
-                guesses.append(Guess(token_id, "drafter", ours.chance, (ours, *others)))
+            # A model that has read the text copies from it well enough, so agreement starts out as no evidence.
+            found, is_first = unranked.pop(token_id, None), rank == 0
+            features = ("drafter", is_first), (is_greedy, is_first, bisect(_CONFIDENCES, confidence))
+            ours = estimate(confidence, *features, ("agreed", is_first, found and int(4 * found.chance)))
+            taught = (ours, *[any_first] * is_first, *(found.estimates if found else ()))
+            guesses.append(Guess(token_id, found.source if found else "drafter", ours.chance, taught))
         for found in unranked.values():
             ours = estimate(_SNUBBED * found.chance, "snubbed", ("snubbed", int(4 * found.chance)))
             guesses.append(Guess(found.token_id, found.source, ours.chance, (ours, *found.estimates)))

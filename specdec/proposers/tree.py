@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -75,7 +76,11 @@ class Prices:
     drafter_pass: float = 0
     drafter_row: float = 0
 
-    @property
+    def times(self, factor: float) -> "Prices":
+        rows = [factor * price for price in self.verifier_rows]
+        return Prices(rows, factor * self.drafter_pass, factor * self.drafter_row)
+
+    @cached_property
     def cheapest_row(self) -> float:
         """No less likely node can pay."""
         return min((price / rows for rows, price in enumerate(self.verifier_rows) if rows), default=1)
