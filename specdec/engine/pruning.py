@@ -13,18 +13,32 @@ def video_positions(sequence: SequenceState) -> np.ndarray:
 
 
 def plan_pruning(sequence: Sequence, *, guided: bool) -> None:
-    """Asks the prefill for scores, or prunes at once if they would not matter."""
-    positions = video_positions(sequence)
+    """Asks the prefill for scores, or prunes at once if they would not matter.
+
+    `auto` keeps a clip's scores from an earlier question. Fresh ones would delay a first token that the cache has
+    made quick, and would void the drafter's cached prefix.
+    """
+    positions, scores = video_positions(sequence), np.zeros(sequence.num_prompt_tokens)
     if not len(positions) or sequence.keep_ratio == 1:
         return
-    if guided and sequence.keep_ratio > 0 and positions[-1] + 1 < sequence.num_prompt_tokens:
+    remembered = [score for _, piece in sequence.pieces for score in piece.scores]
+    if guided and sequence.speculation == "auto" and len(remembered) == len(positions):
+        scores[positions] = remembered
+    elif guided and sequence.keep_ratio > 0 and positions[-1] + 1 < sequence.num_prompt_tokens:
         sequence.scored_from = int(positions[-1]) + 1
-    else:
-        prune_by_scores(sequence, np.zeros(sequence.num_prompt_tokens))
+        return
+    _prune(sequence, scores)
 
 
 def prune_by_scores(sequence: Sequence, scores: np.ndarray) -> np.ndarray:
     """`scores` has one for each position of the prompt. Returns the new `sequence.visible`."""
+    for start, piece in sequence.pieces:
+        if piece.is_video:
+            piece.scores[:] = scores[start : start + piece.num_tokens].tolist()
+    return _prune(sequence, scores)
+
+
+def _prune(sequence: Sequence, scores: np.ndarray) -> np.ndarray:
     positions, is_visible = video_positions(sequence), np.ones(sequence.num_prompt_tokens, bool)
     is_visible[np.delete(positions, prune(scores[positions], sequence.keep_ratio).indices)] = False
     is_visible[-1] = True  # later tokens count on from it

@@ -18,6 +18,7 @@ class Piece:
     is_video: bool
     grid: tuple[int, int]  # the rows and columns in which its first tokens cover the first picture
     source_size: tuple[int, int] | None = None  # the height and width before tiling, if the tower joins the tiles
+    scores: list[float] = field(default_factory=list, repr=False)  # of its tokens, under the last question that asked
 
     @classmethod
     def of(

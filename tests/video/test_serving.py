@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from specdec import Engine
-from specdec.engine import loop
+from specdec.engine import loop, pruning
 from specdec.engine.verifier import Verifier
 from specdec.errors import ConfigError, InvalidRequestError
 from specdec.models.decoder import Decoder
@@ -175,6 +175,15 @@ def test_a_second_question_reuses_the_clip_and_another_clip_does_not(engines, fa
     reply = ask(engine, other, **cache)
     assert content(reply) == content(ask(engine, other, prompt_cache_key="fresh")) != content(first)
     assert reply.usage == first.usage
+
+
+def test_auto_scores_a_clip_once_and_drafter_mode_for_each_question(video_model, monkeypatch):
+    kept, prune = [], pruning.prune
+    monkeypatch.setattr(pruning, "prune", lambda scores, ratio: kept.append(scores.tolist()) or prune(scores, ratio))
+    with Engine(video_model("smolvlm"), "self") as engine:
+        for text, speculation in ("What?", "auto"), ("And why?", "auto"), ("And why?", "drafter"):
+            ask(engine, text=text, speculation=speculation, max_tokens=2)
+    assert kept[0] == kept[1] != kept[2]
 
 
 def test_the_same_frames_at_another_pace_are_another_prefix(engines):
