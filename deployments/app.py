@@ -6,10 +6,11 @@ from typing import Any
 from ray import serve
 
 from deployments.placement import check_room, gpus_per_rank
+from deployments.ranks import Assignment
 from deployments.router import Router
 from deployments.workers import WorkerReplica
 from specdec.config import ModelConfig, ServerConfig, WorkerConfig
-from specdec.plan import check_model
+from specdec.plan import check_model, read_architectures
 
 # Ray counts these as taken, and processes on one machine take turns on its cores anyway.
 _ROUTER_CPUS = 0.05
@@ -53,7 +54,8 @@ def _worker(config: ServerConfig, model: ModelConfig, role: str) -> serve.Applic
     }
     memory_share = 1 if gpus == 1 else model.memory_share(role) / len(config.models) / settings.min_replicas
     deployment = serve.deployment(WorkerReplica, **options | _COMMON | _scaling(settings))
-    return deployment.bind(role, model, memory_share, gpus, config.limits.max_step_seconds)
+    assignment = Assignment(role, model, read_architectures(model), memory_share)
+    return deployment.bind(assignment, gpus, config.limits.max_step_seconds)
 
 
 def _scaling(settings: WorkerConfig) -> dict[str, Any]:

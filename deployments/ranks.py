@@ -2,15 +2,27 @@
 
 import threading
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 
 from specdec.config import ModelConfig
 from specdec.engine.links import SupersededError
+from specdec.models.architecture import Architecture
 from specdec.progress import show_log
 
 _MAX_FAILURES = 3  # in a row, before the rank is given up
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What every rank of a deployment is to load."""
+
+    role: str
+    config: ModelConfig
+    architectures: dict[str, Architecture]
+    memory_share: float
 
 
 @ray.remote(concurrency_groups={"health": 1})  # type: ignore[call-overload]
@@ -32,7 +44,7 @@ class Rank:
         self._store, port = open_meeting(host)
         return port
 
-    def load(self, role: str, config: ModelConfig, memory_share: float, rank: int, hosts: list[str], port: int) -> None:
+    def load(self, assignment: Assignment, rank: int, hosts: list[str], port: int) -> None:
         # Imported here, so that the replicas around a rank do without torch.
         import torch
 
@@ -40,13 +52,14 @@ class Rank:
         from specdec.kernels.machine import default_threads
         from specdec.models.gang import Gang, join_meeting
 
-        kernels, self._gang = worker_kernels(config.workers[role]), None
+        kernels, self._gang = worker_kernels(assignment.config.workers[assignment.role]), None
         if len(hosts) > 1:
             store = join_meeting(hosts[0], port) if rank else self._store
             self._gang = Gang(store, rank, len(hosts), kernels.device, hosts[rank])
         torch.set_num_threads(max(1, default_threads() // hosts.count(hosts[rank])))
-        self._worker: Any = (load_verifier if role == "verifier" else load_drafter)(
-            config, memory_share, kernels, self._gang
+        load = load_verifier if assignment.role == "verifier" else load_drafter
+        self._worker: Any = load(
+            assignment.config, assignment.architectures, assignment.memory_share, kernels, self._gang
         )
         torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
         if rank:

@@ -17,8 +17,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from deployments.ranks import Rank
-from specdec.config import ModelConfig
+from deployments.ranks import Assignment, Rank
 from specdec.engine.links import Link
 
 NAMESPACE = "specdec"
@@ -26,17 +25,16 @@ _ROLL_CALL_SECONDS = 5
 
 
 class WorkerReplica:
-    def __init__(
-        self, role: str, config: ModelConfig, memory_share: float, gpus: float, max_step_seconds: float
-    ) -> None:
+    def __init__(self, assignment: Assignment, gpus: float, max_step_seconds: float) -> None:
         self._max_step_seconds = max_step_seconds
         self._load = 0
         self._name = serve.get_replica_context().replica_id.unique_id
-        self._ranks = [_start_rank(self._name, bundle, gpus) for bundle in range(config.workers[role].tensor_parallel)]
+        size = assignment.config.workers[assignment.role].tensor_parallel
+        self._ranks = [_start_rank(self._name, bundle, gpus) for bundle in range(size)]
         hosts = ray.get([rank.host.remote() for rank in self._ranks])
         hosts = hosts if len(set(hosts)) > 1 else ["127.0.0.1"] * len(hosts)
         port = ray.get(self._ranks[0].open_meeting.remote(hosts[0])) if len(hosts) > 1 else 0
-        ray.get([rank.load.remote(role, config, memory_share, n, hosts, port) for n, rank in enumerate(self._ranks)])
+        ray.get([rank.load.remote(assignment, n, hosts, port) for n, rank in enumerate(self._ranks)])
 
     async def roll_call(self, load: int) -> str:
         """Not a handle: Ray's reference counting can abort a process that borrows and drops one again and again."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from specdec.config import ModelConfig, WorkerConfig
 from specdec.kernels.quantization import GROUP_SIZE
-from specdec.models.architecture import Architecture, read_architecture
+from specdec.models.architecture import Architecture
+from specdec.models.families import read_architecture
 from specdec.models.sharding import Shard, split, width
-from specdec.plan import precision_of
 from specdec.precision import Precision
 
 # Python, PyTorch and transformers, measured on a CPU. A GPU's context and workspace take about 2 GiB.
@@ -51,7 +51,7 @@ def estimate(config: ModelConfig, role: str) -> RankMemory:
     if drafter and not drafter.is_self:
         drafter_weights, drafter_per_token = _model_bytes(drafter)
         weights, per_token = weights + drafter_weights, per_token + drafter_per_token
-    elif drafter and precision_of(settings, architecture).weight_bits > 4:
+    elif drafter and architecture.precision(settings.precision).weight_bits > 4:
         weights += max(
             _decoder_bytes(architecture, s, drafter.precision) for s in split(architecture, settings.tensor_parallel)
         )
@@ -60,7 +60,7 @@ def estimate(config: ModelConfig, role: str) -> RankMemory:
 
 def _model_bytes(settings: WorkerConfig) -> tuple[int, int]:
     architecture = read_architecture(settings.model)
-    precision, shards = precision_of(settings, architecture), split(architecture, settings.tensor_parallel)
+    precision, shards = architecture.precision(settings.precision), split(architecture, settings.tensor_parallel)
     weights = max(_decoder_bytes(architecture, shard, precision) for shard in shards)
     if architecture.vision_family:
         weights += _bytes(_tower_weights(settings.model), precision.for_vocabulary)

@@ -7,7 +7,8 @@ import yaml
 
 from specdec.config import DrafterConfig, ModelConfig, ServerConfig, WorkerConfig
 from specdec.errors import ConfigError, UnknownModelError
-from specdec.models.architecture import Architecture, read_architecture
+from specdec.models.architecture import Architecture
+from specdec.models.families import read_architecture
 from specdec.models.sharding import split
 from specdec.models.tokenizer import ModelTokenizer
 from specdec.precision import Precision
@@ -55,16 +56,10 @@ def find_model(config: ServerConfig, name: str | None, *, needs_vision: bool = F
     raise UnknownModelError(f"the config has no {wanted}, only {', '.join(model.name for model in config.models)}")
 
 
-def precision_of(settings: WorkerConfig, architecture: Architecture) -> Precision:
-    """A quantised checkpoint brings its own."""
-    if not architecture.quantization:
-        return settings.precision
-    if "precision" in settings.model_fields_set and settings.precision != architecture.quantization:
-        raise ConfigError(
-            f"{settings.model} is quantised as {architecture.quantization} already, "
-            f"so leave out `precision: {settings.precision}`"
-        )
-    return Precision.NF4
+def read_architectures(config: ModelConfig) -> dict[str, Architecture]:
+    """Of its checkpoints, by their names."""
+    workers = [config.verifier, *([config.drafter] if config.drafter and not config.drafter.is_self else [])]
+    return {worker.model: read_architecture(worker.model) for worker in workers}
 
 
 def check_model(config: ModelConfig) -> None:
@@ -73,7 +68,7 @@ def check_model(config: ModelConfig) -> None:
         verifier, tokenizer = read_architecture(config.verifier.model), ModelTokenizer(config.verifier.model)
         if (config.context_length or 0) > verifier.context_length:
             raise ConfigError(f"context_length is {config.context_length}, past the model's {verifier.context_length}")
-        precision, drafter = precision_of(config.verifier, verifier), config.drafter
+        precision, drafter = _checked_precision(config.verifier, verifier), config.drafter
         is_quantized = precision.is_quantized or bool(drafter and drafter.is_self and drafter.precision.is_quantized)
         split(verifier, config.verifier.tensor_parallel, is_quantized=is_quantized)
         if drafter and not drafter.is_self:
@@ -84,13 +79,22 @@ def check_model(config: ModelConfig) -> None:
         raise ConfigError(f"{config.name}: {error}") from error
 
 
+def _checked_precision(settings: WorkerConfig, architecture: Architecture) -> Precision:
+    saved_as = architecture.quantization
+    if saved_as and "precision" in settings.model_fields_set and settings.precision != saved_as:
+        raise ConfigError(
+            f"{settings.model} is quantised as {saved_as} already, so leave out `precision: {settings.precision}`"
+        )
+    return architecture.precision(settings.precision)
+
+
 def _check_drafter(settings: DrafterConfig, model: str, verifier: Architecture, tokenizer: ModelTokenizer) -> None:
     drafter, ours, theirs = (
         read_architecture(settings.model),
         tokenizer.token_map,
         ModelTokenizer(settings.model).token_map,
     )
-    split(drafter, settings.tensor_parallel, is_quantized=precision_of(settings, drafter).is_quantized)
+    split(drafter, settings.tensor_parallel, is_quantized=_checked_precision(settings, drafter).is_quantized)
     if verifier.vision_family and not drafter.vision_family:
         # A video model adds tokens to those of the text model that it was made from.
         ours = {token: token_id for token, token_id in ours.items() if token_id < len(theirs)}

@@ -9,6 +9,7 @@ from specdec.config import ModelConfig
 from specdec.engine.loading import load_verifier
 from specdec.errors import InvalidRequestError
 from specdec.memory import estimate
+from specdec.plan import read_architectures
 from tests.checkpoints import save_checkpoint
 from tests.servers import write_config
 from tests.test_methods import matrices
@@ -51,7 +52,7 @@ def test_the_estimate_is_what_the_tensors_take(tmp_path, precision):
     config = ModelConfig(
         name="m", verifier={"model": folder, "precision": precision, "device": "cpu", "cache_tokens": 64}
     )
-    memory, decoder = estimate(config, "verifier"), load_verifier(config).runner.decoder
+    memory, decoder = estimate(config, "verifier"), load_verifier(config, read_architectures(config)).runner.decoder
     assert sum(t.nbytes for matrix in matrices(decoder) for t in matrix.tensors) == pytest.approx(
         memory.weights, rel=0.03
     )

@@ -15,6 +15,7 @@ from specdec.engine.links import SupersededError
 from specdec.engine.loading import load_drafter, load_verifier
 from specdec.engine.service import Service
 from specdec.errors import QueueFullError, UnavailableError
+from specdec.plan import read_architectures
 from tests.replies import content
 
 FIELDS = {"max_tokens": 40, "ignore_eos": True, "logprobs": True, "speculation": "drafter", "draft_tokens": 2}
@@ -55,8 +56,8 @@ class Cluster:
 
     def add(self, verifiers=0, drafters=0, **info):
         config = ServerConfig.parse({"models": [self.model]}).models[0]
-        self.verifiers += [Worker(load_verifier(config), **info) for _ in range(verifiers)]
-        self.drafters += [Worker(load_drafter(config), **info) for _ in range(drafters)]
+        self.verifiers += [Worker(load_verifier(config, read_architectures(config)), **info) for _ in range(verifiers)]
+        self.drafters += [Worker(load_drafter(config, read_architectures(config)), **info) for _ in range(drafters)]
 
     @asynccontextmanager
     async def serving(self, **limits):

@@ -11,6 +11,7 @@ from specdec.config import ModelConfig
 from specdec.engine.loading import load_verifier
 from specdec.engine.messages import DraftRequest, Sampling, SequenceState
 from specdec.errors import ConfigError, InvalidRequestError
+from specdec.plan import read_architectures
 from specdec.proposers.ngrams import NgramIndex
 from specdec.proposers.retrieval import RetrievalProposer
 from specdec.proposers.tree import DraftTree, Prices
@@ -32,7 +33,8 @@ def matrices(decoder):
 
 def self_drafting(folder, precision, draft_precision):
     drafter = {"model": "self", "precision": draft_precision}
-    verifier = load_verifier(ModelConfig(name="m", verifier={"model": folder, "precision": precision}, drafter=drafter))
+    config = ModelConfig(name="m", verifier={"model": folder, "precision": precision}, drafter=drafter)
+    verifier = load_verifier(config, read_architectures(config))
     return verifier.runner.decoder, verifier.drafter.decoder
 
 

@@ -19,6 +19,7 @@ from specdec.kernels.quantization import dequantize, quantize_weights, rotate
 from specdec.kernels.reference import ReferenceKernels
 from specdec.models.batch import Segment
 from specdec.models.files import model_folder
+from specdec.plan import read_architectures
 from specdec.precision import Precision
 from tests.checkpoints import VOCAB_SIZE, save_checkpoint
 
@@ -43,7 +44,7 @@ TOKEN_IDS = torch.randint(VOCAB_SIZE, (90,), generator=torch.Generator().manual_
 
 def our_logits(folder, kernels, precision="fp32"):
     config = ModelConfig(name="model", verifier={"model": folder, "precision": precision})
-    decoder = load_verifier(config, kernels=kernels).runner.decoder
+    decoder = load_verifier(config, read_architectures(config), kernels=kernels).runner.decoder
     segment = Segment(np.arange(len(TOKEN_IDS), dtype=np.int32), range(len(TOKEN_IDS)))
     return decoder.logits(decoder.forward(TOKEN_IDS.int(), [segment]))
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForImageTextToText, Qwen2Config
 
 from specdec import Engine
 from specdec.errors import ConfigError
-from specdec.models.architecture import describe
+from specdec.models.families import describe
 from specdec.models.sharding import split, width
 from specdec.models.vision.tower import VisionTower
 from tests.checkpoints import save_checkpoint, save_quantized

@@ -21,6 +21,7 @@ from specdec.kernels.quantization import dequantize, quantize_activations
 from specdec.models.batch import Segment
 from specdec.models.files import model_folder
 from specdec.models.tokenizer import ModelTokenizer
+from specdec.plan import read_architectures
 from specdec.precision import Precision
 
 # The logits of the last `count` of these tokens.
@@ -29,9 +30,8 @@ Predictor = Callable[[list[int], int], Tensor]
 
 def our_predictor(model: str, precision: Precision, max_length: int) -> Predictor:
     worker = {"model": model, "precision": precision, "cache_tokens": max(max_length, 16)}
-    decoder = load_verifier(
-        ModelConfig.parse({"name": model, "verifier": worker, "max_rows": max_length})
-    ).runner.decoder
+    config = ModelConfig.parse({"name": model, "verifier": worker, "max_rows": max_length})
+    decoder = load_verifier(config, read_architectures(config)).runner.decoder
 
     def predict(token_ids: list[int], count: int) -> Tensor:
         segment = Segment(np.arange(len(token_ids), dtype=np.int32), range(len(token_ids)))

@@ -10,8 +10,9 @@ from tokenizers import Tokenizer, models
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedTokenizerFast
 
-from specdec.models.architecture import Architecture, describe
+from specdec.models.architecture import Architecture
 from specdec.models.checkpoint import TensorSource
+from specdec.models.families import describe
 
 
 class RandomWeights(TensorSource):

@@ -14,7 +14,7 @@ from specdec.engine.messages import Sampling, VerifierInfo
 from specdec.engine.pruning import plan_pruning
 from specdec.engine.scheduler import Sequence
 from specdec.errors import InvalidRequestError
-from specdec.models.architecture import read_architecture
+from specdec.models.families import read_architecture
 from specdec.models.files import model_folder
 from specdec.models.tokenizer import ModelTokenizer
 from specdec.validation import quote

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -19,7 +20,7 @@ from specdec.errors import ConfigError
 from specdec.kernels.interface import Kernels
 from specdec.kernels.machine import default_threads
 from specdec.kernels.selection import create_kernels
-from specdec.models.architecture import Architecture, read_architecture
+from specdec.models.architecture import Architecture
 from specdec.models.checkpoint import Checkpoint, TensorSource
 from specdec.models.decoder import Decoder
 from specdec.models.gang import Gang
@@ -28,13 +29,15 @@ from specdec.models.sharded_decoder import ShardedDecoder
 from specdec.models.sharding import split, width
 from specdec.models.vision.tensors import text_tensors
 from specdec.models.weights import Weights, load_weights
-from specdec.plan import precision_of
 from specdec.precision import Precision
 
 if TYPE_CHECKING:
     from specdec.engine.vision import Vision
 
 logger = logging.getLogger("specdec")
+
+# By checkpoint. They are read once, since a text model's rank would spend longer importing transformers than loading.
+Architectures = Mapping[str, Architecture]
 
 # Ranks may be threads, and transformers changes global settings while it builds a model.
 _ONE_TOWER_AT_A_TIME = threading.Lock()
@@ -48,16 +51,20 @@ def worker_kernels(settings: WorkerConfig) -> Kernels:
 
 
 def load_verifier(
-    config: ModelConfig, memory_share: float = 1, kernels: Kernels | None = None, gang: Gang | None = None
+    config: ModelConfig,
+    architectures: Architectures,
+    memory_share: float = 1,
+    kernels: Kernels | None = None,
+    gang: Gang | None = None,
 ) -> Verifier:
     """`memory_share` is this rank's part of the device's default budget for KV caches."""
     kernels, drafter = kernels or worker_kernels(config.verifier), config.drafter_at("colocated")
-    models = [model := _Model.load(config.verifier, kernels, gang)]
+    models = [model := _Model.load(config.verifier, architectures, kernels, gang)]
     if drafter and drafter.is_self:
         shares_weights = model.precision.weight_bits == 4
         own = model.weights.with_activations(drafter.precision) if shares_weights else model.read(drafter.precision)
     elif drafter and (drafter.tensor_parallel > 1 or not gang or gang.rank == 0):
-        models.append(_Model.load(drafter, kernels, gang if drafter.tensor_parallel > 1 else None))
+        models.append(_Model.load(drafter, architectures, kernels, gang if drafter.tensor_parallel > 1 else None))
     runner, *drafters = _runners(config, models, model.architecture, memory_share)
     if drafter and drafter.is_self:
         decoder = model.decoder(config, own, runner.decoder.cache, runner.context_length)
@@ -75,11 +82,15 @@ def load_verifier(
 
 
 def load_drafter(
-    config: ModelConfig, memory_share: float = 1, kernels: Kernels | None = None, gang: Gang | None = None
+    config: ModelConfig,
+    architectures: Architectures,
+    memory_share: float = 1,
+    kernels: Kernels | None = None,
+    gang: Gang | None = None,
 ) -> Drafter:
     assert config.drafter
-    model = _Model.load(config.drafter, kernels or worker_kernels(config.drafter), gang)
-    return Drafter(_runners(config, [model], read_architecture(config.verifier.model), memory_share)[0])
+    model = _Model.load(config.drafter, architectures, kernels or worker_kernels(config.drafter), gang)
+    return Drafter(_runners(config, [model], architectures[config.verifier.model], memory_share)[0])
 
 
 @dataclass
@@ -93,11 +104,13 @@ class _Model:
     gang: Gang | None
 
     @classmethod
-    def load(cls, settings: WorkerConfig, kernels: Kernels, gang: Gang | None) -> "_Model":
-        return cls(settings, read_architecture(settings.model), Checkpoint(settings.model), kernels, gang)
+    def load(
+        cls, settings: WorkerConfig, architectures: Architectures, kernels: Kernels, gang: Gang | None
+    ) -> "_Model":
+        return cls(settings, architectures[settings.model], Checkpoint(settings.model), kernels, gang)
 
     def __post_init__(self) -> None:
-        self.precision = precision_of(self.settings, self.architecture)
+        self.precision = self.architecture.precision(self.settings.precision)
         self.shards = split(self.architecture, self.gang.size if self.gang else 1)
         self.shard = self.shards[self.gang.rank if self.gang else 0]
         self.cached_shape = replace(

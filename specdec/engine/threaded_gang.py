@@ -11,6 +11,7 @@ import torch.distributed as dist
 from specdec.config import ModelConfig
 from specdec.engine.loading import load_drafter, load_verifier, worker_kernels
 from specdec.models.gang import Gang
+from specdec.plan import read_architectures
 
 _PARTING_SECONDS = 5
 
@@ -18,8 +19,9 @@ _PARTING_SECONDS = 5
 def load_in_process(config: ModelConfig, role: str) -> tuple[Any, Callable[[], None]]:
     """The worker, and what to call when it is no longer needed."""
     load, settings = load_verifier if role == "verifier" else load_drafter, config.workers[role]
+    architectures = read_architectures(config)
     if (size := settings.tensor_parallel) == 1:
-        return load(config, config.memory_share(role)), lambda: None
+        return load(config, architectures, config.memory_share(role)), lambda: None
     store, loaded = dist.HashStore(), Future[tuple[Any, Gang]]()
 
     def live(rank: int) -> None:
@@ -28,7 +30,8 @@ def load_in_process(config: ModelConfig, role: str) -> tuple[Any, Callable[[], N
                 torch.cuda.set_device(rank)
             kernels = worker_kernels(settings)
             gang = Gang(store, rank, size, kernels.device)
-            worker = load(config, 1 if kernels.device.type == "cuda" else config.memory_share(role), kernels, gang)
+            memory_share = 1 if kernels.device.type == "cuda" else config.memory_share(role)
+            worker = load(config, architectures, memory_share, kernels, gang)
             if rank:
                 gang.follow()
             else:

@@ -49,7 +49,7 @@ class Decoder:
         integers = partial(torch.empty, dtype=torch.int32, device=kernels.device)
         floats = partial(torch.zeros, rows, dtype=torch.float32, device=kernels.device)
         # The entries past the context are for one pass's M-RoPE positions.
-        self._rotation = architecture.rotation_table(context_length + rows).to(kernels.device)
+        self._rotation = torch.from_numpy(architecture.rotation_table(context_length + rows)).to(kernels.device)
         self._token_ids = integers(rows).zero_()
         self._batch = integers(flat_size(rows, max_sequences * (context_length + max_rows)))
         self._hidden = floats(architecture.hidden_size)
@@ -135,7 +135,7 @@ class Decoder:
                 placed.append(replace(segment, positions=axes[0].tolist()))
             else:
                 start, spare = spare, spare + axes.shape[1]
-                self._rotation[start:spare] = self.kernels.upload(self.architecture.rotation_rows(axes).numpy())
+                self._rotation[start:spare] = self.kernels.upload(self.architecture.rotation_rows(axes))
                 placed.append(replace(segment, positions=range(start, spare)))
         return placed
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from specdec.errors import ConfigError, InvalidRequestError
 from specdec.kernels.cpu.backend import CpuKernels
-from specdec.models.architecture import read_architecture
 from specdec.models.checkpoint import Checkpoint
+from specdec.models.families import read_architecture
 from specdec.models.tokenizer import ModelTokenizer
 from specdec.models.vision import layers
 from specdec.models.vision.families import load_adapter
@@ -106,10 +106,10 @@ def test_rotation_rows_match_transformers_and_the_table(video_model):
     folder = video_model("qwen2_5_vl")
     architecture, positions = read_architecture(folder), np.random.default_rng(0).integers(0, 2000, (3, 50))
     cos, sin = oracle.load_model(folder).get_decoder().rotary_emb(torch.zeros(1), torch.tensor(positions)[:, None])
-    rows = architecture.rotation_rows(positions)
+    rows = torch.from_numpy(architecture.rotation_rows(positions))
     assert rows.is_contiguous()
     torch.testing.assert_close(rows, torch.cat([cos[0, :, :8], sin[0, :, :8]], 1))
-    assert torch.equal(
+    assert np.array_equal(
         architecture.rotation_rows(positions[[0, 0, 0]]), architecture.rotation_table(2000)[positions[0]]
     )
 

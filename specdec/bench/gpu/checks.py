@@ -113,7 +113,7 @@ def _attend(kernels: Kernels, sizes: Sizes, shape: Architecture, dtype: torch.dt
     slots = np.random.default_rng(0).choice(spare, stem + 4, replace=False).astype(np.int32)
     cache = kernels.new_cache(1, shape.num_kv_heads, spare + 1, shape.head_dim, dtype)[0].fill_(torch.nan)
     cache[:, :, kernels.upload(slots[:stem])] = randn(2, shape.num_kv_heads, stem, shape.head_dim, dtype=dtype)
-    rotation = shape.rotation_table(stem + 4).to(kernels.device)
+    rotation = kernels.upload(shape.rotation_table(stem + 4))
     qkv, norm = randn(5, matrix_shapes(shape)["qkv"][0]), Norm(randn(shape.head_dim), 1e-6)
 
     def run(back_end: Kernels, rows: Tensor, segment: Segment) -> Tensor:

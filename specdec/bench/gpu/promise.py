@@ -19,9 +19,9 @@ from specdec.bench.gpu.sizes import Sizes
 from specdec.bench.random_weights import save_random_checkpoint
 from specdec.kernels.cuda.backend import TritonKernels
 from specdec.kernels.interface import Kernels
-from specdec.models.architecture import describe
 from specdec.models.batch import Segment
 from specdec.models.decoder import Decoder
+from specdec.models.families import describe
 
 _LAYERS = 2  # the second reads what the first one's attention wrote
 _DEPTH = 2

@@ -5,7 +5,8 @@ from typing import Any
 
 from transformers import Qwen2Config
 
-from specdec.models.architecture import Architecture, describe
+from specdec.models.architecture import Architecture
+from specdec.models.families import describe
 from specdec.precision import Precision
 
 

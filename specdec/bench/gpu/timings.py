@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 from specdec.bench.gpu.decoders import random_decoder
 from specdec.bench.gpu.sizes import Sizes, matrix_shapes
 from specdec.kernels.interface import Draw, Kernels, Matrix
-from specdec.models.architecture import describe
 from specdec.models.batch import Segment
 from specdec.models.decoder import Decoder
+from specdec.models.families import describe
 from specdec.models.weights import pack_matrix
 from specdec.precision import Precision
 
