@@ -1,5 +1,6 @@
 """The actor that holds one rank's part of a model."""
 
+import os
 import threading
 import time
 from dataclasses import dataclass
@@ -45,6 +46,8 @@ class Rank:
         return port
 
     def load(self, assignment: Assignment, rank: int, hosts: list[str], port: int) -> None:
+        # Ranks load side by side, and torch's waiting threads would spin on the others' cores.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         # Imported here, so that the replicas around a rank do without torch.
         import torch
 
