@@ -168,22 +168,33 @@ def bench(
     warm: Annotated[bool, Option(help="Cache the prompts first, to measure decoding alone.")] = False,
     api_key: Annotated[str | None, Option(help="Sent to every --url.")] = None,
     output: Annotated[Path | None, Option(help="Also write the results here, as JSON Lines.")] = None,
+    plot: Annotated[Path | None, Option(help="Also draw the decode speeds, as an SVG file.")] = None,
+    include: Annotated[
+        list[Path] | None, Option(help="An earlier --output to draw too. With no side, nothing is run.", exists=True)
+    ] = None,
 ) -> None:
     """Compare speeds. Repeat --url and --config for each side; with neither, speculation off against auto."""
-    from specdec.bench import compare, report, sides
+    from specdec.bench import chart, compare, report, sides
     from specdec.bench.prompts import BUILT_IN, by_category, read_prompts
 
+    if (plot.suffix.lower() != ".svg") if plot else include:
+        raise InvalidRequestError("--plot: expected the name of an .svg file")
+    runs = {path.stem: report.read_results(path) for path in include or ()}
     groups = by_category(read_prompts(prompts or BUILT_IN), per_category, category)
-    if not url and not config:
+    if not (url or config or include):
         config = [f"{DEFAULT_CONFIG}?speculation={mode}&name={mode}" for mode in ("off", "auto")]
     fields = {"max_tokens": max_tokens, "temperature": temperature, "seed": 0}
     with ExitStack() as resources:
-        file = resources.enter_context(output.open("w", encoding="utf-8")) if output else None
+        # Opened first, so that a bad path does not cost a whole run.
+        file, picture = (path and resources.enter_context(path.open("w", encoding="utf-8")) for path in (output, plot))
         opened = sides.open_sides(url or [], config or [], api_key, resources)
-        for streams in concurrency or [1]:
+        for streams in concurrency or [1] if opened else ():
             report.print_table(summaries := list(compare.compare(opened, groups, streams, fields, warm=warm)))
+            runs.setdefault(output.stem if output else "this run", []).extend(summaries)
             if file:
                 file.writelines(f"{json.dumps(asdict(summary))}\n" for summary in summaries)
+        if picture:
+            picture.write(chart.draw(runs))
 
 
 def main() -> None:

@@ -32,6 +32,12 @@ class Server:
     log: Path
     config: Path
 
+    def decoders(self):
+        """Its processes that decode clips."""
+        family = {child.pid for child in self.process.children(recursive=True)}
+        running = (process for process in psutil.process_iter(["cmdline"]) if process.pid in family)
+        return [process for process in running if "specdec.video.worker" in (process.info["cmdline"] or ())]
+
 
 def free_ports():
     with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:

@@ -1,7 +1,9 @@
 import json
+from xml.etree import ElementTree
 
 import pytest
 
+from specdec.bench import passes
 from specdec.bench.compare import Wave, compare, summarize
 from specdec.bench.prompts import Prompt, by_category, read_prompts
 from specdec.bench.sides import Measurement, Piece, Side
@@ -73,6 +75,26 @@ def test_bench_runs_in_process_at_each_concurrency(run, config, tmp_path):
     assert [(row["concurrency"], row["same_text"]) for row in rows if row["category"] == "all"] == [(1, 1)] * 2 + [
         (3, 3)
     ] * 2
+
+
+def test_bench_plots_its_run_beside_earlier_ones(run, config, tmp_path):
+    def labels():
+        return [text.text for text in ElementTree.parse(plot).iterfind(".//{*}text")]
+
+    earlier, plot = tmp_path / "earlier.jsonl", tmp_path / "speed.svg"
+    options = [f"--config={config}?ignore_eos=true&name=<a%26b>", "--category=qa", "--max-tokens=4", "--plot", plot]
+    assert run("bench", *options, "--output", earlier)[0] == run("bench", *options, "--include", earlier)[0] == 0
+    assert (labels().count("<a&b>"), {"earlier", "this run"} < set(labels())) == (2, True)
+    assert run("bench", "--include", earlier, "--plot", plot) == (0, "")
+    speed = json.loads(earlier.read_text().splitlines()[-1])["decode_tokens_per_second"]
+    assert labels()[1:] == ["earlier", "<a&b>", f"{speed:.1f}"]
+    assert "line 1: not valid JSON" in run("bench", "--include", config, "--plot", plot)[0]
+
+
+def test_the_passes_benchmark_has_a_line_for_each_row_count(verifier, capsys):
+    passes.main(verifier, rows=[1, 3], context=20, probe_mebibytes=1)
+    _, _, *table = capsys.readouterr().out.splitlines()
+    assert [line.split()[:2] for line in table] == [["bf16", "1"], ["bf16", "3"]]
 
 
 def test_the_sides_take_turns():

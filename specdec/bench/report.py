@@ -1,10 +1,15 @@
-"""Prints a benchmark's results."""
+"""Prints a benchmark's results, and reads saved ones."""
 
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from specdec.bench.compare import Summary
+from specdec.errors import InvalidRequestError
+from specdec.jsonl import read_objects
 
 _FIGURES = (
     "first\ntoken s",
@@ -15,6 +20,17 @@ _FIGURES = (
     "drafts\nright",
     "same\ntext",
 )
+
+
+def read_results(path: Path) -> list[Summary]:
+    summaries = []
+    for number, fields in read_objects(path.read_bytes().splitlines()):
+        try:
+            summaries.append(TypeAdapter(Summary).validate_python(fields))
+        except ValidationError:
+            cause = fields if isinstance(fields, InvalidRequestError) else "not a result of `specdec bench`"
+            raise InvalidRequestError(f"{path}, line {number}: {cause}") from None
+    return summaries
 
 
 def print_table(summaries: list[Summary]) -> None:

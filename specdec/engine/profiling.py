@@ -37,13 +37,10 @@ def measure_costs(runner: ModelRunner) -> CostModel:
 
     # Attention is priced by its bytes and multiplications, at the rates that the weights showed.
     weights = runner.decoder.weights
-    linears = [part for layer in weights.layers for part in (layer.qkv, layer.attention_out, layer.gate_up, layer.down)]
-    matrices = [weights.head, *(linear.weight for linear in linears)]
-    weight_bytes = sum(tensor.nbytes for matrix in matrices for tensor in matrix.tensors)
-    products = sum(matrix.outputs * matrix.inputs for matrix in matrices)
     key_bytes = runner.decoder.cache.layers[:, :, :, 0].nbytes
     pair_products = 2 * sum(layer.attention_out.weight.inputs for layer in weights.layers)
-    key_seconds, product_seconds = min(seconds) * key_bytes / weight_bytes, seconds[-1] / rows[-1] / products
+    key_seconds = min(seconds) * key_bytes / weights.num_bytes
+    product_seconds = seconds[-1] / rows[-1] / weights.num_products
     return CostModel(rows, seconds, key_seconds, product_seconds * pair_products, product_seconds)
 
 

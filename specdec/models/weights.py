@@ -45,6 +45,16 @@ class Weights:
     final_norm: Norm
     head: Matrix
 
+    @property
+    def num_bytes(self) -> int:
+        """That a pass reads."""
+        return sum(tensor.nbytes for matrix in self._multiplied() for tensor in matrix.tensors)
+
+    @property
+    def num_products(self) -> int:
+        """That a pass takes for each row."""
+        return sum(matrix.outputs * matrix.inputs for matrix in self._multiplied())
+
     def with_activations(self, precision: Precision) -> "Weights":
         """The very same tensors, whose 4-bit matrices take their activations in another width."""
 
@@ -57,6 +67,10 @@ class Weights:
             return replace(layer, **linears)
 
         return replace(self, layers=list(map(relabel_all, self.layers)))
+
+    def _multiplied(self) -> list[Matrix]:
+        linears = [part for layer in self.layers for part in vars(layer).values() if isinstance(part, Linear)]
+        return [self.head, *(linear.weight for linear in linears)]
 
 
 def pack_matrix(kernels: Kernels, parts: Sequence[Part], precision: Precision, *, gated: bool = False) -> Matrix:
@@ -89,9 +103,10 @@ def _fused_rows(parts: Sequence[Tensor], start: int, stop: int, gated: bool) -> 
         return torch.stack([part[start // 2 : stop // 2] for part in parts], 1).flatten(0, 1)
     pieces = []
     for part in parts:
-        pieces.append(part[max(start, 0) : max(stop, 0)])
+        if len(piece := part[max(start, 0) : max(stop, 0)]):
+            pieces.append(piece)
         start, stop = start - len(part), stop - len(part)
-    return torch.cat(pieces)
+    return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
 
 def load_weights(

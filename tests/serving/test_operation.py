@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 import grpc
@@ -22,6 +23,7 @@ from tests.replies import content
 from tests.servers import BIN, KEY, MAX_REQUEST_BYTES, metric
 from tests.test_engine import eventually
 from tests.test_requests import SCHEMA, with_schema
+from tests.video.clips import make_clip
 from tests.video.test_serving import CLIP, question
 
 WATCHING = {"max_tokens": 12, "seed": 3, "logprobs": True, "ignore_eos": True, "video": {"fps": 2}}
@@ -93,6 +95,24 @@ def test_a_clip_gets_the_same_reply_over_both_protocols(client, http, watched):
         watched.text,
         asdict(reply.specdec.video),
     )
+
+
+def test_health_and_text_are_answered_while_a_clip_is_being_decoded(server, client, http):
+    clip = question(("video", make_clip(4, seed=99)))
+    decoders = server.decoders()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            for decoder in decoders:
+                decoder.suspend()
+            reply = pool.submit(client.generate, clip, **WATCHING)
+            eventually(lambda: metric(http, "waiting_sequences", model="video") == 1, 60)
+            assert http.get("/health").status_code == 200
+            assert client.generate("Hi", model="video", max_tokens=2).token_ids
+            assert not reply.done()
+        finally:
+            for decoder in decoders:
+                decoder.resume()
+    assert reply.result().specdec.video.tokens
 
 
 def test_a_clip_at_the_size_limit_works_and_one_byte_more_is_refused(client, watched):

@@ -56,7 +56,9 @@ def time_steps(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
         decoding, verifying = step(one, short), step(draft, short)
         figures = {
             f"rows {one}, cached {short}: ms": 1e3 * decoding,
-            f"its share of the bandwidth ({bandwidth / 1e9:.0f} GB/s)": _weight_bytes(decoder) / decoding / bandwidth,
+            f"its share of the bandwidth ({bandwidth / 1e9:.0f} GB/s)": decoder.weights.num_bytes
+            / decoding
+            / bandwidth,
             f"its speed over transformers' in bf16 ({1e3 * baseline:.2f} ms)": baseline / decoding,
             f"the cost of {draft} rows over its cost": verifying / decoding,
         }
@@ -110,13 +112,6 @@ def _copy_bandwidth(kernels: Kernels, sizes: Sizes) -> float:
     """Bytes read and written in a second."""
     source, target = torch.randn(2, sizes.working_set, device=kernels.device)
     return 2 * source.nbytes / _seconds_per_call(kernels, sizes, [partial(target.copy_, source)] * sizes.repeats)
-
-
-def _weight_bytes(decoder: Decoder) -> int:
-    layers = decoder.weights.layers
-    linears = [linear for layer in layers for linear in (layer.qkv, layer.attention_out, layer.gate_up, layer.down)]
-    matrices = [decoder.weights.head, *(linear.weight for linear in linears)]
-    return sum(tensor.nbytes for matrix in matrices for tensor in matrix.tensors)
 
 
 def _time_step(decoder: Decoder, sizes: Sizes, rows: int, cached: int, wanted: int | None = None) -> float:

@@ -1,0 +1,66 @@
+"""What a pass costs by its rows, beside the machine's memory bandwidth: the limits of any speculation on a CPU.
+
+Run as `python -m specdec.bench.passes MODEL`.
+"""
+
+import statistics
+import timeit
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+import torch
+import typer
+
+from specdec.config import ModelConfig
+from specdec.engine.loading import load_verifier
+from specdec.kernels.cpu.packing import HugePageArena
+from specdec.models.batch import Segment
+from specdec.models.decoder import Decoder
+from specdec.plan import read_architectures
+from specdec.precision import Precision
+
+_REPEATS = 9
+
+
+def read_bandwidth(num_bytes: int) -> float:
+    """Bytes a second, of the fastest of several reads by all of PyTorch's threads."""
+    memory = HugePageArena().allocate(num_bytes).view(torch.float32).fill_(1)
+    return num_bytes / min(timeit.repeat(memory.sum, repeat=_REPEATS, number=1))
+
+
+def pass_seconds(decoder: Decoder, row_counts: list[int], context: int) -> Iterator[float]:
+    """Medians. The row counts take turns, so that the machine's drift hits them alike."""
+
+    def run(rows: int, start: int = context) -> None:
+        segment = Segment(np.arange(start + rows, dtype=np.int32), range(start, start + rows))
+        decoder.logits(decoder.forward(torch.arange(rows, dtype=torch.int32), [segment]))
+
+    run(context, start=0)
+    turns = [[timeit.timeit(partial(run, rows), number=1) for rows in row_counts] for _ in range(_REPEATS)]
+    return map(statistics.median, zip(*turns, strict=True))
+
+
+def main(
+    model: str,
+    precision: Annotated[list[Precision] | None, typer.Option(help="By default bf16.")] = None,
+    rows: Annotated[list[int] | None, typer.Option(min=1, help="By default 1 to 6, 8 and 16.")] = None,
+    context: Annotated[int, typer.Option(min=1, help="Cached tokens before the rows.")] = 64,
+    probe_mebibytes: Annotated[int, typer.Option(min=1, help="The memory that the bandwidth is read from.")] = 2048,
+) -> None:
+    rows, bandwidth = rows or [1, 2, 3, 4, 5, 6, 8, 16], read_bandwidth(probe_mebibytes << 20)
+    print(f"memory bandwidth: {bandwidth / 1e9:.1f} GB/s\nprecision rows      ms   GB/s  of bandwidth  GMAC/s")
+    for each in precision or [Precision.BF16]:
+        length = max(16, context + max(rows))
+        worker = {"model": model, "precision": each, "device": "cpu", "cache_tokens": length}
+        config = ModelConfig.parse({"name": model, "verifier": worker, "max_rows": length})
+        decoder = load_verifier(config, read_architectures(config)).runner.decoder
+        for count, seconds in zip(rows, pass_seconds(decoder, rows, context), strict=True):
+            speed, products = decoder.weights.num_bytes / seconds, count * decoder.weights.num_products / seconds
+            rates = f"{speed / 1e9:6.1f} {speed / bandwidth:13.0%} {products / 1e9:7.0f}"
+            print(f"{each:9} {count:4} {1000 * seconds:7.1f} {rates}")
+
+
+if __name__ == "__main__":
+    typer.run(main)
