@@ -1,8 +1,8 @@
 """The methods of `specdec.v1.Inference`, which Serve finds on the router by name."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 
 from ray.serve.grpc_util import RayServegRPCContext
 
@@ -19,20 +19,29 @@ class GrpcMethods:
     gate: Gate
 
     async def Generate(self, request: pb.GenerateRequest, grpc_context: RayServegRPCContext) -> pb.GenerateReply:
-        with _status_on_error(grpc_context):
+        try:
             return encode_reply(await self.service.generate(await self._admit(request, grpc_context)))
+        except SpecdecError as error:
+            _set_status(grpc_context, error)
+            return pb.GenerateReply()
 
     async def GenerateStream(
         self, request: pb.GenerateRequest, grpc_context: RayServegRPCContext
     ) -> AsyncIterator[pb.GenerateReply]:
-        with _status_on_error(grpc_context):
+        try:
             async with aclosing(self.service.stream(await self._admit(request, grpc_context))) as chunks:
                 async for chunk in chunks:
                     yield encode_reply(chunk)
+        except SpecdecError as error:
+            _set_status(grpc_context, error)
+            yield pb.GenerateReply()
 
     async def ListModels(self, request: pb.ListModelsRequest, grpc_context: RayServegRPCContext) -> pb.ListModelsReply:
-        with _status_on_error(grpc_context):
+        try:
             self._authenticate(grpc_context)
+        except SpecdecError as error:
+            _set_status(grpc_context, error)
+            return pb.ListModelsReply()
         return pb.ListModelsReply(models=[pb.Model(**model) for model in self.service.list_models()])
 
     async def _admit(self, request: pb.GenerateRequest, context: RayServegRPCContext) -> Request:
@@ -47,11 +56,7 @@ class GrpcMethods:
             self.gate.check(authorization, grpc_peer_host(context.peer()))
 
 
-@contextmanager
-def _status_on_error(context: RayServegRPCContext) -> Iterator[None]:
-    try:
-        yield
-    except SpecdecError as error:
-        context.set_code(STATUS_CODES[type(error)])
-        context.set_details(str(error))
-        raise
+def _set_status(context: RayServegRPCContext, error: SpecdecError) -> None:
+    """An empty reply then carries it to the proxy. Raising would have Ray log a traceback for every refusal."""
+    context.set_code(STATUS_CODES[type(error)])
+    context.set_details(str(error))

@@ -45,7 +45,8 @@ def http_middleware() -> list[Middleware]:
 async def _serve_grpc_stream(handler: Callable[..., AsyncIterator[bytes]], request: object, context: Any) -> None:
     async def produce(write: Write) -> None:
         async for message in handler(request, context):
-            await write(message)
+            if message:  # an empty one only carries an error's status
+                await write(message)
 
     if not await _relay(produce, context.write, len):
         await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the client left too much of its reply unread")

@@ -158,6 +158,7 @@ def test_a_request_is_counted_and_logged_without_its_words(server, client, http)
         client.generate("secret words" * 30)
     eventually(lambda: "completion_tokens=77 " in server.log.read_text())
     assert "secret" not in server.log.read_text()
+    assert "InvalidRequestError:" not in server.log.read_text()  # as a traceback would end
 
 
 def test_user_config_changes_settings_without_a_reload(server, client):
