@@ -249,9 +249,7 @@ def _print_stream(stream: Iterable[Reply]) -> Reply:
         typer.echo(", ".join(typer.style(f"{n} {s}", _COLORS.get(s)) for s, n in counts.most_common()), err=True)
     if reply.specdec and len(chunks) > 1:
         count = len(reply.token_ids)
-        speed, per_pass = (
-            (count - len(chunks[0].token_ids)) / (times[-1] - times[0]),
-            count / reply.specdec.verifier_passes,
-        )
+        speed = (count - len(chunks[0].token_ids)) / (times[-1] - times[0])
+        per_pass = count / reply.specdec.verifier_passes
         typer.secho(f"{count} tokens, {speed:.1f} a second, {per_pass:.2f} a verifier pass", dim=True, err=True)
     return reply

@@ -89,11 +89,9 @@ def _checked_precision(settings: WorkerConfig, architecture: Architecture) -> Pr
 
 
 def _check_drafter(settings: DrafterConfig, model: str, verifier: Architecture, tokenizer: ModelTokenizer) -> None:
-    drafter, ours, theirs = (
-        read_architecture(settings.model),
-        tokenizer.token_map,
-        ModelTokenizer(settings.model).token_map,
-    )
+    drafter = read_architecture(settings.model)
+    ours = tokenizer.token_map
+    theirs = ModelTokenizer(settings.model).token_map
     split(drafter, settings.tensor_parallel, is_quantized=_checked_precision(settings, drafter).is_quantized)
     if verifier.vision_family and not drafter.vision_family:
         # A video model adds tokens to those of the text model that it was made from.

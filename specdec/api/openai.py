@@ -144,10 +144,8 @@ class TextExchange(Exchange):
     id_prefix, kinds = "cmpl", ("text_completion", "text_completion")
 
     def _read(self, fields: Json, max_choices: int) -> list[Request]:
-        count, prompt = (
-            _TextFields.parse({"logprobs": fields.pop("logprobs", None)}).logprobs,
-            fields.pop("prompt", None),
-        )
+        count = _TextFields.parse({"logprobs": fields.pop("logprobs", None)}).logprobs
+        prompt = fields.pop("prompt", None)
         if not isinstance(prompt, str | list) or prompt == []:
             raise errors.InvalidRequestError("prompt: expected a string, a list of token ids, or a list of either")
         prompts = [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt

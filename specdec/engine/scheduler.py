@@ -115,11 +115,9 @@ class Scheduler:
                 if (cached := result.num_cached_tokens.get(sequence_id)) is not None:
                     sequence.num_computed_tokens = cached
                     if sequence.num_cached_tokens is None:
+                        sequence.num_cached_tokens = cached
                         # The drafter has most likely seen the same text.
-                        sequence.num_cached_tokens, sequence.num_drafter_tokens = (
-                            cached,
-                            0 if sequence.pieces else cached,
-                        )
+                        sequence.num_drafter_tokens = 0 if sequence.pieces else cached
                 sequence.num_computed_tokens += rows
                 if outcome := result.outcomes.get(sequence_id):
                     sequence.token_ids += outcome.token_ids

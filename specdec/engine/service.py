@@ -151,10 +151,8 @@ class Service:
             for request in requests:
                 first, video = await model.admission.admit(request, model.fleet.info)
                 for choice in range(request.n):
-                    sampling, blank = (
-                        replace(first.sampling, choice=choice),
-                        Reply(model.name, "", "", [], [], index=len(generations)),
-                    )
+                    sampling = replace(first.sampling, choice=choice)
+                    blank = Reply(model.name, "", "", [], [], index=len(generations))
                     sequence = replace(first, id=next(self._ids), token_ids=first.token_ids.copy(), sampling=sampling)
                     generations.append(
                         Generation(request, sequence, blank, video, model.admission.tokenizer, inbox, model.metrics)

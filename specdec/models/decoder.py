@@ -97,11 +97,9 @@ class Decoder:
 
     def _attend(self, batch: AttentionBatch, index: int) -> None:
         layer, rows = self.weights.layers[index], len(batch.positions)
-        qkv, attended, norms = (
-            self._qkv[:rows],
-            self._attended[:rows],
-            {"query_norm": layer.query_norm, "key_norm": layer.key_norm},
-        )
+        qkv = self._qkv[:rows]
+        attended = self._attended[:rows]
+        norms = {"query_norm": layer.query_norm, "key_norm": layer.key_norm}
         self.kernels.linear(self._hidden[:rows], layer.qkv.weight, qkv, bias=layer.qkv.bias, norm=layer.attention_norm)
         self.kernels.attention(qkv, self.cache.layers[index], batch, self._rotation, attended, **norms)
         self._add_to_hidden(attended, layer.attention_out)

@@ -31,10 +31,8 @@ class ShardedDecoder(Decoder):
 
     def logits(self, hidden: Tensor) -> Tensor:
         with self._gang.leading(self, "follow_logits", len(hidden)):
-            widths, own = (
-                [width(shard.vocabulary) for shard in self._shards],
-                super().logits(self._gang.broadcast(hidden)),
-            )
+            widths = [width(shard.vocabulary) for shard in self._shards]
+            own = super().logits(self._gang.broadcast(hidden))
             parts = self._gang.gather(pad(own, (0, max(widths) - own.shape[1])))
             return torch.cat([part[:, :size] for part, size in zip(parts, widths, strict=True)], 1)
 

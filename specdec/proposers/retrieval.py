@@ -40,10 +40,8 @@ class RetrievalProposer(Proposer):
                 last.teach(self.calibration)
             growth = Growth(request, sequences[request.sequence_id], request.max_depth)
             self.extend(growth, floor)
-            self._last[request.sequence_id], trees[request.sequence_id] = (
-                growth,
-                growth.tree.subtree(growth.likeliest()),
-            )
+            self._last[request.sequence_id] = growth
+            trees[request.sequence_id] = growth.tree.subtree(growth.likeliest())
         return trees
 
     def release(self, sequence_id: int) -> None:
