@@ -84,7 +84,8 @@ def test_retrieval_and_cache_hits_change_nothing(start, plain, free_drafts, spec
     with start("colocated", alignment_sampling=True) as engine:
         cold, warm = (run_all(engine, REQUESTS[-4:], speculation=speculation) for _ in range(2))
     assert list(map(content, cold)) == list(map(content, warm)) == plain[-4:]
-    assert all(reply.specdec.drafted_tokens and reply.specdec.cached_tokens >= 48 for reply in warm)
+    assert all(reply.specdec.cached_tokens >= 48 for reply in warm)
+    assert sum(reply.specdec.drafted_tokens for reply in warm) > 20  # one random text may never repeat a token
 
 
 @pytest.mark.parametrize("speculation", ["off", "auto", "drafter"])

@@ -93,6 +93,7 @@ def main(
     with Engine.from_config(config, model.name) as engine:
         for path in clips:
             clip, video = path.read_bytes(), {"max_frames": frames}
+            ask(engine, clip, _QUESTIONS[0], video={"max_frames": 1}, max_tokens=1)  # starts the decoding process
             for mode in cold or ["auto"]:
                 fields = {"prompt_cache_key": uuid.uuid4().hex, "max_tokens": max_tokens}
                 reply, first, rest = ask(engine, clip, _QUESTIONS[0], speculation=mode, video=video, **fields)

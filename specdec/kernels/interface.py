@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from specdec.kernels.machine import available_memory
 from specdec.kernels.quantization import Coded
@@ -141,6 +142,11 @@ class Kernels(ABC):
     def cache_width(self, head_dim: int) -> int:
         """The elements that one key or value takes in the cache."""
         return head_dim
+
+    def unmasked_attention(self, query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
+        """A vision tower's, over [patches, heads, channels]. The operands may be rounded to `dtype`."""
+        by_head = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+        return scaled_dot_product_attention(*by_head)[0].transpose(0, 1)
 
     def new_cache(self, layers: int, kv_heads: int, slots: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         """Uninitialised keys and values, shaped [layers, 2, kv_heads, slots, cache_width]."""

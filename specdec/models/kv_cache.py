@@ -10,13 +10,13 @@ from specdec.models.architecture import Architecture
 from specdec.precision import Precision
 
 
-def _dtype(precision: Precision) -> torch.dtype:
+def cache_dtype(precision: Precision) -> torch.dtype:
     return torch.float32 if precision is Precision.FP32 else torch.bfloat16
 
 
 def bytes_per_slot(architecture: Architecture, kernels: Kernels, precision: Precision) -> int:
     width = kernels.cache_width(architecture.head_dim)
-    return architecture.num_layers * 2 * architecture.num_kv_heads * width * _dtype(precision).itemsize
+    return architecture.num_layers * 2 * architecture.num_kv_heads * width * cache_dtype(precision).itemsize
 
 
 class KVCache:
@@ -24,7 +24,11 @@ class KVCache:
         self._kernels = kernels
         self.spare_slot = num_slots  # where padding rows write
         self.layers = kernels.new_cache(
-            architecture.num_layers, architecture.num_kv_heads, num_slots + 1, architecture.head_dim, _dtype(precision)
+            architecture.num_layers,
+            architecture.num_kv_heads,
+            num_slots + 1,
+            architecture.head_dim,
+            cache_dtype(precision),
         )
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:

@@ -8,12 +8,11 @@ import triton.language as tl
 from specdec.kernels.reference import ReferenceKernels
 from specdec.kernels.selection import create_kernels
 from specdec.models.batch import MAX_TREE_SIZE, Segment
-from tests.kernels.problems import AttentionProblem, path_to, randn, tree_segment
+from tests.kernels.problems import ATTENTION_TOLERANCES, AttentionProblem, path_to, randn, tree_segment
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 
 TREE = [-1, 0, -1, 1, 2, 4]
-TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2}  # for bf16, queries and softmax weights are rounded too
 
 
 class CachedProblem(AttentionProblem):
@@ -36,7 +35,7 @@ def assert_matches(run, *shape, dtype=torch.bfloat16, qk_norm=False):
     actual, expected = (
         run(CachedProblem(k, *shape, dtype, qk_norm)) for k in (create_kernels("cuda"), ReferenceKernels())
     )
-    torch.testing.assert_close(actual, expected, atol=TOLERANCES[dtype], rtol=0)
+    torch.testing.assert_close(actual, expected, atol=ATTENTION_TOLERANCES[dtype], rtol=0)
 
 
 @pytest.mark.parametrize(

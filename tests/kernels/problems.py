@@ -9,6 +9,8 @@ from specdec.kernels.interface import Draw, Norm
 from specdec.models.batch import Segment, flatten, view_batch
 from specdec.models.weights import pack_matrix
 
+ATTENTION_TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2}  # bf16 rounds queries and softmax weights too
+
 
 def randn(seed, *shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))

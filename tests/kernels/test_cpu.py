@@ -8,7 +8,15 @@ from specdec.kernels.reference import ReferenceKernels
 from specdec.models.batch import Segment
 from specdec.models.weights import pack_matrix
 from specdec.precision import Precision
-from tests.kernels.problems import AttentionProblem, mixed_draws, path_to, randn, run_linear, tree_segment
+from tests.kernels.problems import (
+    ATTENTION_TOLERANCES,
+    AttentionProblem,
+    mixed_draws,
+    path_to,
+    randn,
+    run_linear,
+    tree_segment,
+)
 
 REFERENCE = ReferenceKernels()
 HEAD_SHAPES = [(4, 4, 64), (9, 3, 64), (4, 2, 16), (6, 1, 80), (56, 1, 8)]
@@ -95,7 +103,14 @@ def test_attention_matches_the_reference(cpu_kernels, shape, dtype, qk_norm):
         segments = [Segment(first[:71], [70]), tree_segment(second, 30, TREE), Segment(third[:1], [0])]
         return torch.cat([prefill, problem.run(range(100, 112), segments, padding=3)])
 
-    torch.testing.assert_close(run(cpu_kernels), run(REFERENCE), atol=2e-5, rtol=0)
+    torch.testing.assert_close(run(cpu_kernels), run(REFERENCE), atol=ATTENTION_TOLERANCES[dtype], rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 8), (64, 3, 80), (729, 2, 72)])
+@pytest.mark.parametrize("dtype", ATTENTION_TOLERANCES)
+def test_unmasked_attention_matches_the_reference(cpu_kernels, shape, dtype):
+    actual, expected = (k.unmasked_attention(*randn(0, 3, *shape), dtype) for k in (cpu_kernels, REFERENCE))
+    torch.testing.assert_close(actual, expected, atol=ATTENTION_TOLERANCES[dtype], rtol=0)
 
 
 @pytest.mark.parametrize("shape", HEAD_SHAPES)

@@ -71,6 +71,17 @@ class CpuKernels(Kernels):
         with self._program() as program:
             program.attention(qkv, cache, batch, rotation, out, query_norm, key_norm)
 
+    def unmasked_attention(self, query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
+        """The kernel caches all keys before it reads any, so every row's trunk can be the whole sequence."""
+        rows, heads, head_dim = query.shape
+        slots, zeros = torch.arange(rows, dtype=torch.int32), torch.zeros(rows + 1, dtype=torch.int32)
+        offsets = torch.tensor([0] + [rows] * rows, dtype=torch.int32)
+        batch = AttentionBatch(zeros[1:], slots, offsets[1:], zeros, offsets, offsets, slots)
+        no_turn = torch.tensor([[1.0, 0.0]]).repeat_interleave(head_dim // 2, 1)
+        qkv, out = torch.cat([query, key, value], 1).flatten(1), torch.empty(rows, heads * head_dim)
+        self.attention(qkv, self.new_cache(1, heads, rows, head_dim, dtype)[0], batch, no_turn, out)
+        return out.view(query.shape)
+
     def rank(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
         tokens, scores = torch.empty(len(logits), count, dtype=torch.int32), torch.empty(len(logits), count)
         self._processor.rank(logits, draws, tokens, scores)

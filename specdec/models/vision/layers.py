@@ -1,11 +1,11 @@
 """Stand-ins for the costly layers of transformers' vision towers, whose bits do not depend on the thread count.
 
 PyTorch cuts an operator's work by the number of threads, and rounds differently at the cuts. So it is kept
-to one thread, and its larger operators are cut here, by shape alone, and spread over a pool.
+to one thread, and its activations are cut here, by shape alone, and spread over a pool.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -13,20 +13,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 from transformers.activations import GELUTanh
 
 from specdec.kernels.interface import Kernels, Matrix
 from specdec.kernels.machine import default_threads
+from specdec.models.kv_cache import cache_dtype
 
 _ACTIVATIONS_AT_ONCE = 1 << 17  # stay in a core's cache
-_MIN_KEYS_TO_SPREAD = 256
 
 
 class PackedLinear(nn.Module):
     def __init__(self, kernels: Kernels, matrix: Matrix, bias: Tensor | None) -> None:
         super().__init__()
-        self._kernels = kernels
+        self.kernels = kernels
         self.matrix = matrix
         self.bias = bias
         self.weight = torch.empty(0)  # transformers casts inputs to its dtype
@@ -34,7 +33,7 @@ class PackedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.matrix.inputs).contiguous()
         out = rows.new_empty(len(rows), self.matrix.outputs)
-        self._kernels.linear(rows, self.matrix, out, bias=self.bias)
+        self.kernels.linear(rows, self.matrix, out, bias=self.bias)
         return out.view(*x.shape[:-1], -1)
 
 
@@ -64,10 +63,10 @@ class SpreadActivation(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cuda:
             return self.activation(x)
-        blocks = x.view(-1).split(_ACTIVATIONS_AT_ONCE)
-        _spread(lambda index: self._overwrite(blocks[index]), len(blocks))
+        list(_pool().map(self._overwrite, x.view(-1).split(_ACTIVATIONS_AT_ONCE)))
         return x
 
+    @torch.inference_mode()
     def _overwrite(self, x: Tensor) -> None:
         if isinstance(self.activation, GELUTanh):
             # (1 + tanh(u)) / 2 is sigmoid(2u), which takes half the time.
@@ -76,20 +75,12 @@ class SpreadActivation(nn.Module):
             x.copy_(self.activation(x))
 
 
-def spread_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, scaling: float, **__: Any
-) -> tuple[Tensor, None]:
-    """Unmasked attention over [pictures, heads, patches, channels], as transformers calls it."""
-    if query.is_cuda or key.shape[2] < _MIN_KEYS_TO_SPREAD:
-        return scaled_dot_product_attention(query, key, value, scale=scaling).transpose(1, 2), None
-    out = query.new_empty(query.transpose(1, 2).shape)
-
-    def attend(head: int) -> None:
-        queries, keys, values = (tensor[:, head, None].contiguous() for tensor in (query, key, value))
-        out[:, :, head] = scaled_dot_product_attention(queries, keys, values, scale=scaling)[:, 0]
-
-    _spread(attend, query.shape[1])
-    return out, None
+def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+    """Unmasked attention over [pictures, heads, patches, channels], on the kernels of the module's own matrices."""
+    linear = next(child for child in module.children() if isinstance(child, PackedLinear))
+    dtype = cache_dtype(linear.matrix.precision)
+    pictures = zip(*(tensor.transpose(1, 2) for tensor in (query, key, value)), strict=True)
+    return torch.stack([linear.kernels.unmasked_attention(*picture, dtype) for picture in pictures]), None
 
 
 @contextmanager
@@ -100,10 +91,6 @@ def one_torch_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def _spread(work: Callable[[int], object], count: int) -> None:
-    list(_pool().map(torch.inference_mode()(work), range(count)))
 
 
 @cache

@@ -10,19 +10,13 @@ from specdec.kernels.interface import Kernels
 from specdec.models.checkpoint import TensorSource
 from specdec.models.vision.adapter import Adapter
 from specdec.models.vision.families import load_adapter
-from specdec.models.vision.layers import (
-    PackedLinear,
-    PackedPatches,
-    SpreadActivation,
-    one_torch_thread,
-    spread_attention,
-)
+from specdec.models.vision.layers import PackedLinear, PackedPatches, SpreadActivation, attend, one_torch_thread
 from specdec.models.vision.tensors import tower_tensors
 from specdec.models.weights import dense, pack_matrix
 from specdec.precision import Precision
 from specdec.video.media import Piece
 
-_ATTENTION = "specdec_spread"
+_ATTENTION = "specdec"
 
 
 class VisionTower:
@@ -70,7 +64,7 @@ def load_tower(model: str, source: TensorSource, kernels: Kernels, precision: Pr
             setattr(module, name, SpreadActivation(child) if is_activation else fill(child, f"{prefix}{name}."))
         return module
 
-    AttentionInterface.register(_ATTENTION, spread_attention)
+    AttentionInterface.register(_ATTENTION, attend)
     with torch.device("meta"):
         skeleton = AutoModel.from_config(adapter.config, dtype=torch.float32, attn_implementation=_ATTENTION)
     delattr(skeleton, adapter.decoder_module)

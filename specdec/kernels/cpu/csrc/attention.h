@@ -10,10 +10,11 @@
 namespace specdec::SPECDEC_ISA {
 
 constexpr int kQueriesPerTask = 48;
+constexpr int kBlocksAhead = 3;  // are fetched while one is gathered
 static_assert(kPanel == kGroup, "a panel of scores is reused as a group of activations");
 
-// `Keys` is the format that reads the cache's elements as weights.
-template <class Keys>
+// `Format` reads the cache's elements as weights, and rounds queries and softmax weights to their type.
+template <class Format>
 class AttentionKernel {
  public:
   explicit AttentionKernel(const Attention& op)
@@ -34,7 +35,8 @@ class AttentionKernel {
   }
 
  private:
-  static constexpr int kElementBytes = 4 / Keys::kParts;
+  using Input = typename Format::Input;
+  static constexpr int kPerWord = kGroup / Format::kWords, kElementBytes = 4 / kPerWord;
 
   // Neighbouring rows of one sequence.
   struct Band {
@@ -44,11 +46,22 @@ class AttentionKernel {
 
   // Up to a panel of keys: lane `i` in [begin, end) is the key at logical position `position + i`.
   struct Block {
-    const int32_t* slots;  // of lane `begin`
     int position, begin, end;
     int first_query, queries;
-    float* scores;  // [query][kPanel]
     bool on_trunk;
+    float* scores;          // [query][kPanel]
+    int32_t slots[kPanel];  // the other lanes repeat the nearest key, whose numbers are at least finite
+  };
+
+  // A block's keys or values.
+  struct Entries {
+    const uint8_t* cache;
+    const int32_t* slots;
+    int64_t bytes;
+
+    const uint8_t* operator[](int lane) const { return cache + slots[lane] * bytes; }
+    // Only as far as the L2 cache, which measured faster.
+    SPECDEC_INLINE void prefetch(int lane, int byte) const { __builtin_prefetch((*this)[lane] + byte, 0, 2); }
   };
 
   uint8_t* cache_of(int half, int kv_head) const {
@@ -82,43 +95,52 @@ class AttentionKernel {
     }
   }
 
-  // Calls `visit` with the blocks of the band's trunk, then those of each row's own branch. A branch
-  // starts in the lane where its row's trunk ends, so that it sums as plain decoding would.
+  // One instruction may sum the keys of a word, so a branch takes along those that share its first word.
+  int trunk_end(int row) const {
+    const bool has_branch = op_.branch_offsets[row + 1] > op_.branch_offsets[row];
+    return op_.trunk_lengths[row] - (has_branch ? op_.trunk_lengths[row] % kPerWord : 0);
+  }
+
+  // The blocks of the band's trunk, then those of each row's own branch. A branch starts in the lane
+  // where its row's trunk ends, so that it sums as plain decoding would.
   template <class Visit>
   void for_each_block(const Band& band, Visit visit) const {
-    const auto cut = [&](const int32_t* slots, int start, int stop, int first_row, int rows, bool on_trunk) {
-      for (int at = start; at < stop;) {
-        const int position = at / kPanel * kPanel, end = std::min(kPanel, stop - position);
-        visit(Block{slots + at - start, position, at - position, end, first_row * sharing_, rows * sharing_, nullptr,
-                    on_trunk});
-        at = position + end;
+    const auto cut = [&](int start, int stop, int first_row, int rows, bool on_trunk, auto slot_at) {
+      for (int position = start / kPanel * kPanel; std::max(start, position) < stop; position += kPanel) {
+        const int begin = std::max(0, start - position), end = std::min(kPanel, stop - position);
+        visit(Block{position, begin, end, first_row * sharing_, rows * sharing_, on_trunk, nullptr, {}}, slot_at);
       }
     };
     const int32_t *trunks = op_.trunk_lengths + band.first_row, *branches = op_.branch_offsets + band.first_row;
-    cut(band.slots, 0, *std::max_element(trunks, trunks + band.rows), 0, band.rows, true);
+    cut(0, *std::max_element(trunks, trunks + band.rows), 0, band.rows, true, [&](int at) { return band.slots[at]; });
     for (int row = 0; row < band.rows; ++row)
-      cut(op_.slots + branches[row], trunks[row], trunks[row] + branches[row + 1] - branches[row], row, 1, false);
+      cut(trunk_end(band.first_row + row), trunks[row] + branches[row + 1] - branches[row], row, 1, false,
+          [&](int at) { return at < trunks[row] ? band.slots[at] : op_.slots[branches[row] + at - trunks[row]]; });
   }
 
   void attend(const Band& band, int kv_head, Scratch& scratch) const {
     const int queries = band.rows * sharing_;
-    size_t num_blocks = 0, num_scores = 0;
-    for_each_block(band, [&](const Block& block) { ++num_blocks, num_scores += block.queries * kPanel; });
+    int num_blocks = 0;
+    size_t num_scores = 0;
+    for_each_block(band, [&](const Block& block, auto) { ++num_blocks, num_scores += block.queries * kPanel; });
 
-    const size_t per_query = size_t(queries) * dim_, zeroed = per_query + num_scores + queries * kLanes;
-    float* panel = scratch.reserve<float>(dim_ * kPanel + per_query + queries * kLanes + zeroed +
-                                          num_blocks * sizeof(Block) / sizeof(float));
-    float* inputs = panel + dim_ * kPanel;  // [group][query][kGroup]
-    F32* peaks = reinterpret_cast<F32*>(inputs + per_query);
+    const size_t per_query = size_t(queries) * dim_, zeroed = dim_ * kPanel + queries * kLanes + per_query + num_scores;
+    float* first = scratch.reserve<float>(per_query + queries * kLanes + zeroed + num_blocks * sizeof(Block) / sizeof(float));
+    Input* inputs = reinterpret_cast<Input*>(first);  // the queries by [group][query], later a block's weights
+    F32* peaks = reinterpret_cast<F32*>(first + per_query);
     F32* totals = peaks + queries;
     float* outputs = reinterpret_cast<float*>(totals + queries);  // [group][query][kPanel]
-    float* scores = outputs + per_query;
+    const Groups<Format> panel{reinterpret_cast<uint8_t*>(outputs + per_query), groups_ * Groups<Format>::kBytesPerPlane};
+    float* scores = outputs + per_query + dim_ * kPanel;
     Block *const blocks = reinterpret_cast<Block*>(scores + num_scores), *end = blocks;
     std::fill_n(peaks, queries, splat(-INFINITY));
     std::memset(totals, 0, zeroed * sizeof(float));
-    for_each_block(band, [&](const Block& block) {
-      *end = block;
-      end++->scores = scores;
+    for_each_block(band, [&](const Block& outline, auto slot_at) {
+      Block& block = *end++ = outline;
+      for (int lane = block.begin; lane < block.end; ++lane) block.slots[lane] = slot_at(block.position + lane);
+      std::fill(block.slots, block.slots + block.begin, block.slots[block.begin]);
+      std::fill(block.slots + block.end, block.slots + kPanel, block.slots[block.end - 1]);
+      block.scores = scores;
       scores += block.queries * kPanel;
     });
 
@@ -127,28 +149,29 @@ class AttentionKernel {
     };
     for (int query = 0; query < queries; ++query)
       for (int group = 0; group < groups_; ++group)
-        std::copy_n(queries_ + head_of(query) * dim_ + group * kGroup, kGroup, inputs + (group * queries + query) * kGroup);
+        Format::encode(queries_ + head_of(query) * dim_ + group * kGroup, 0, inputs[group * queries + query]);
 
-    const uint8_t *keys = cache_of(0, kv_head), *values = cache_of(1, kv_head);
-    const Groups<Keys> key_panel{reinterpret_cast<uint8_t*>(panel), groups_ * Groups<Keys>::kBytesPerPlane};
-    const Groups<Fp32> value_panels{key_panel.lines, groups_ * Groups<Fp32>::kBytesPerPlane};
-    for (const Block* block = blocks; block < end; ++block) {
-      block + 1 < end ? prefetch(block[1], keys) : prefetch(*blocks, values);
-      gather_keys(*block, keys, key_panel);
-      const auto* first = reinterpret_cast<const typename Keys::Input*>(inputs) + block->first_query;
-      Tiling<Keys>(block->queries).multiply({key_panel, groups_, first, queries, block->scores});
-      mask(*block, band, peaks);
+    // The task reads every block's keys, then every block's values.
+    const auto entries = [&](int step) {
+      const bool are_values = step >= num_blocks;
+      const Block& block = blocks[std::min(step - are_values * num_blocks, num_blocks - 1)];
+      return Entries{cache_of(are_values, kv_head), block.slots, dim_ * kElementBytes};
+    };
+    for (int index = 0; index < num_blocks; ++index) {
+      const Block& block = blocks[index];
+      gather_keys(block, entries(index), entries(index + kBlocksAhead), panel);
+      Tiling<Format>(block.queries).multiply({panel, groups_, inputs + block.first_query, queries, block.scores});
+      mask(block, band, peaks);
     }
     for (int query = 0; query < queries; ++query) peaks[query] = splat(max_lane(peaks[query]));
 
-    for (const Block* block = blocks; block < end; ++block) {
-      if (block + 1 < end) prefetch(block[1], values);
-      exponentiate(*block, peaks, totals);
-      gather_values(*block, values, value_panels);
-      const Tiling<Fp32> tiling(block->queries);
-      const auto* weights = reinterpret_cast<const Fp32::Input*>(block->scores);
+    for (int index = 0; index < num_blocks; ++index) {
+      const Block& block = blocks[index];
+      gather_values(block, entries(num_blocks + index), entries(num_blocks + index + kBlocksAhead), panel);
+      exponentiate(block, peaks, totals, inputs);
+      const Tiling<Format> tiling(block.queries);
       for (int group = 0; group < groups_; ++group)
-        tiling.multiply({value_panels.from(group), 1, weights, 0, outputs + (group * queries + block->first_query) * kPanel});
+        tiling.multiply({panel.from(group), 1, inputs, 0, outputs + (group * queries + block.first_query) * kPanel});
     }
     for (int query = 0; query < queries; ++query) {
       const float inverse = 1 / sum_lanes(totals[query]);
@@ -159,42 +182,35 @@ class AttentionKernel {
     }
   }
 
-  // Lanes outside the block repeat its nearest entry, whose numbers are at least finite.
-  const uint8_t* entry_of(const Block& block, const uint8_t* cache, int lane) const {
-    return cache + int64_t(block.slots[std::clamp(lane, block.begin, block.end - 1) - block.begin]) * dim_ * kElementBytes;
-  }
-
-  void prefetch(const Block& block, const uint8_t* cache) const {
-    for (int i = 0; i < block.end - block.begin; ++i)
-      for (int byte = 0; byte < dim_ * kElementBytes; byte += 64)
-        __builtin_prefetch(cache + int64_t(block.slots[i]) * dim_ * kElementBytes + byte);
-  }
-
   // Lays a block's keys out as a panel of weights: one output per key.
-  void gather_keys(const Block& block, const uint8_t* cache, const Groups<Keys> panel) const {
-    for (int lane = 0; lane < kPanel; lane += kLanes) {
-      const uint8_t* entries[kLanes];
-      for (int i = 0; i < kLanes; ++i) entries[i] = entry_of(block, cache, lane + i);
-      for (int word = 0, words = groups_ * Keys::kWords; word < words; word += kLanes) {
+  void gather_keys(const Block& block, const Entries keys, const Entries later, const Groups<Format> panel) const {
+    for (int lane = block.begin / kLanes * kLanes; lane < block.end; lane += kLanes)
+      for (int word = 0, words = groups_ * Format::kWords; word < words; word += kLanes) {
         U32 square[kLanes];
         SPECDEC_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = load<U32>(entries[i] + 4 * word);
+        for (int i = 0; i < kLanes; ++i) {
+          square[i] = load<U32>(keys[lane + i] + 4 * word);
+          later.prefetch(lane + i, 4 * word);
+        }
         transpose(square);
         SPECDEC_UNROLL
         for (int i = 0; i < kLanes; ++i) store(panel.line(i) + word / kPlanes * kLineBytes + 4 * lane, square[i]);
       }
-    }
   }
 
-  // Lays a block's values out as fp32 panels of weights: one input channel per key.
-  void gather_values(const Block& block, const uint8_t* cache, const Groups<Fp32> panels) const {
-    const int groups = groups_;
-    for (int lane = 0; lane < kPanel; ++lane) {
-      const uint8_t* entry = entry_of(block, cache, lane);
-      for (int group = 0; group < groups; ++group, entry += kPanel * kElementBytes)
-        for (int i = 0; i < kPanel; i += kLanes)
-          store(panels.from(group).line(lane) + 4 * i,
-                kElementBytes == 2 ? load_bf16(entry + 2 * i) : load<F32>(entry + 4 * i));
+  // Lays a block's values out as panels of weights: one input channel per key.
+  void gather_values(const Block& block, const Entries values, const Entries later, const Groups<Format> panels) const {
+    for (int lane = block.begin, end = block.end, groups = groups_; lane < end; lane += kPerWord) {
+      const uint8_t *first = values[lane], *last = values[lane + kPerWord - 1];
+      for (int byte = 0; byte < values.bytes; byte += 64)
+        for (int i = 0; i < kPerWord; ++i) later.prefetch(lane + i, byte);
+      for (int group = 0; group < groups; ++group)
+        for (int i = 0; i < kPanel; i += kLanes) {
+          const int byte = (group * kPanel + i) * kElementBytes;
+          const U32 words =
+              kPerWord == 1 ? load<U32>(first + byte) : U32(load_bf16(first + byte)) >> 16 | U32(load_bf16(last + byte));
+          store(panels.from(group).line(lane / kPerWord) + 4 * i, words);
+        }
     }
   }
 
@@ -202,21 +218,23 @@ class AttentionKernel {
   void mask(const Block& block, const Band& band, F32* peaks) const {
     float* scores = block.scores;
     for (int query = block.first_query; query < block.first_query + block.queries; ++query, scores += kPanel) {
-      const int end = block.on_trunk ? op_.trunk_lengths[band.first_row + query / sharing_] - block.position : block.end;
+      const int end = block.on_trunk ? trunk_end(band.first_row + query / sharing_) - block.position : block.end;
       for (int lane = 0; lane < block.begin; ++lane) scores[lane] = -INFINITY;
       for (int lane = std::max(end, 0); lane < kPanel; ++lane) scores[lane] = -INFINITY;
       for (int i = 0; i < kPanel; i += kLanes) peaks[query] = max(peaks[query], load<F32>(scores + i));
     }
   }
 
-  void exponentiate(const Block& block, const F32* peaks, F32* totals) const {
-    float* scores = block.scores;
-    for (int query = block.first_query; query < block.first_query + block.queries; ++query)
+  void exponentiate(const Block& block, const F32* peaks, F32* totals, Input* inputs) const {
+    const float* scores = block.scores;
+    for (int query = block.first_query; query < block.first_query + block.queries; ++query) {
+      float weights[kPanel];
       for (int i = 0; i < kPanel; i += kLanes, scores += kLanes) {
-        const F32 weights = exp(load<F32>(scores) - peaks[query]);
-        store(scores, weights);
-        totals[query] += weights;
+        store(weights + i, exp(load<F32>(scores) - peaks[query]));
+        totals[query] += load<F32>(weights + i);
       }
+      Format::encode(weights, 0, *inputs++);
+    }
   }
 
   const Attention& op_;
@@ -225,7 +243,7 @@ class AttentionKernel {
 };
 
 inline void attention(const Attention& op, Runtime& runtime) {
-  op.bf16_cache ? AttentionKernel<WidenedBf16>(op).run(runtime) : AttentionKernel<Fp32>(op).run(runtime);
+  op.bf16_cache ? AttentionKernel<Bf16>(op).run(runtime) : AttentionKernel<Fp32>(op).run(runtime);
 }
 
 }  // namespace specdec::SPECDEC_ISA

@@ -39,7 +39,6 @@ struct Floats {
 };
 
 using Fp32 = Floats<1>;
-using WidenedBf16 = Floats<2>;
 
 #if defined(__AVX512BF16__)
 struct Bf16 {
@@ -51,7 +50,7 @@ struct Bf16 {
   };
 
   static SPECDEC_INLINE void encode(const float* x, int, Input& input) {
-    for (int i = 0; i < kGroup; i += kLanes) store_bf16(input.values + i, load<F32>(x + i));
+    store(input.values, _mm512_cvtne2ps_pbh(load<__m512>(x + kLanes), load<__m512>(x)));
   }
   static SPECDEC_INLINE U32 unpack(U32 word, int, const Codebook*) { return word; }
   static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) {
@@ -59,7 +58,7 @@ struct Bf16 {
   }
 };
 #else
-using Bf16 = WidenedBf16;
+using Bf16 = Floats<2>;
 #endif
 
 // Activations as integers with a scale. `unpack` yields weights that are too large by Bias, because

@@ -84,7 +84,7 @@ SPECDEC_INLINE F32 load_some(const float* source, int count, float filler = 0) {
 
 SPECDEC_INLINE F32 fma(F32 a, F32 b, F32 c) { return F32(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c))); }
 SPECDEC_INLINE F32 load_bf16(const void* source) {
-  return F32(U32(_mm512_cvtepu16_epi32(load<__m256i>(source))) << 16);
+  return F32(U32(_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(source))) << 16);
 }
 SPECDEC_INLINE I32 dot_pairs(I32 sum, U32 a, U32 b) {
   return I32(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
