@@ -145,8 +145,8 @@ class Kernels(ABC):
 
     def unmasked_attention(self, query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
         """A vision tower's, over [patches, heads, channels]. The operands may be rounded to `dtype`."""
-        by_head = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-        return scaled_dot_product_attention(*by_head)[0].transpose(0, 1)
+        query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+        return scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
 
     def new_cache(self, layers: int, kv_heads: int, slots: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         """Uninitialised keys and values, shaped [layers, 2, kv_heads, slots, cache_width]."""

@@ -80,7 +80,7 @@ def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any
     linear = next(child for child in module.children() if isinstance(child, PackedLinear))
     dtype = cache_dtype(linear.matrix.precision)
     pictures = zip(*(tensor.transpose(1, 2) for tensor in (query, key, value)), strict=True)
-    return torch.stack([linear.kernels.unmasked_attention(*picture, dtype) for picture in pictures]), None
+    return torch.stack([linear.kernels.unmasked_attention(q, k, v, dtype) for q, k, v in pictures]), None
 
 
 @contextmanager
