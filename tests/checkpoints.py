@@ -60,3 +60,16 @@ def save_quantized(original, folder, model_class=AutoModelForCausalLM, **setting
     quantization = BitsAndBytesConfig(load_in_4bit=True, **settings)
     model_class.from_pretrained(original, quantization_config=quantization, device_map="cpu").save_pretrained(folder)
     return str(folder)
+
+
+def load_dequantized(folder, model_class=AutoModelForCausalLM, **options):
+    """A 4-bit checkpoint in fp32, as bitsandbytes reads it."""
+    model, shapes = model_class.from_pretrained(folder, dtype=torch.float32, **options), {}
+    # On AVX-512 it misreads a block that spans two rows, so it gets each matrix as one row.
+    for name, weight in model.named_parameters():
+        if state := getattr(weight, "quant_state", None):
+            shapes[name], state.shape = state.shape, torch.Size([1, state.shape.numel()])
+    model = model.dequantize()
+    for name, shape in shapes.items():
+        model.get_parameter(name).data = model.get_parameter(name).data.view(shape)
+    return model

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
 
 from specdec import Engine
 from specdec.errors import ConfigError
 from specdec.kernels.cpu.backend import CpuKernels
-from tests.checkpoints import save_checkpoint, save_quantized
+from tests.checkpoints import load_dequantized, save_checkpoint, save_quantized
 from tests.replies import content
 from tests.test_models import TOKEN_IDS, our_logits, their_logits
 
@@ -35,7 +35,7 @@ def distance(logits, expected):
 def test_logits_are_close_to_those_of_transformers(tmp_path, form, width):
     original = save_checkpoint(tmp_path / "original", "qwen2", intermediate_size=width)
     folder = save_quantized(original, tmp_path / "quantized", **FORMS[form])
-    expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).dequantize()(TOKEN_IDS[None]).logits[0]
+    expected = load_dequantized(folder)(TOKEN_IDS[None]).logits[0]
     assert (
         distance(our_logits(folder, CpuKernels(2), None), expected)
         < 0.04

@@ -11,7 +11,7 @@ from specdec.errors import ConfigError
 from specdec.models.families import describe
 from specdec.models.sharding import split, width
 from specdec.models.vision.tower import VisionTower
-from tests.checkpoints import save_checkpoint, save_quantized
+from tests.checkpoints import load_dequantized, save_checkpoint, save_quantized
 from tests.replies import accepted, content, run_all
 from tests.test_promise import REQUESTS
 from tests.video import oracle
@@ -90,8 +90,9 @@ def test_a_video_model_spreads_its_frames_over_the_ranks(tmp_path, is_quantized,
     assert distance(replies[0].logprobs[:4], replies[1].logprobs[:4]) < (0.06 if is_quantized else 1e-4)
     assert is_quantized or replies[0].specdec == replies[1].specdec  # the same scores kept the same tokens
 
-    model = AutoModelForImageTextToText.from_pretrained(folder, dtype="float32", attn_implementation="eager")
-    monkeypatch.setattr(oracle, "load_model", lambda _: model.dequantize() if is_quantized else model)
+    if is_quantized:
+        model = load_dequantized(folder, AutoModelForImageTextToText, attn_implementation="eager")
+        monkeypatch.setattr(oracle, "load_model", lambda _: model)
     messages = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "What happens here?"}]}]
     token_ids = replies[1].token_ids
     logits = oracle.model_outputs(folder, messages, [oracle.raw_clip(CLIP)], token_ids).logits[-len(token_ids) - 1 : -1]
