@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from specdec.engine.controller import Controller
@@ -90,6 +91,21 @@ def test_a_row_count_that_was_mismeasured_is_not_shunned_for_ever():
     for _ in range(500):
         costs.observe(Timing(rows=1, keys=0, pairs=0, seconds=0.1))
     assert costs.seconds(4) == pytest.approx(0.1, rel=0.01)
+
+
+@pytest.mark.parametrize("free_rows", [4, 16])
+def test_trees_find_their_size_after_a_start_up_beside_other_work(free_rows):
+    knots, counts = np.array([1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48]), np.arange(1, 49)
+    tokens, seconds = 1 + np.log(counts), np.maximum(1, counts / free_rows)
+    for generator in map(np.random.default_rng, range(20)):
+        reading, multiplying = generator.uniform(1, 2.5, 2)
+        costs, chosen = CostModel(knots, np.maximum(reading, multiplying * knots / free_rows), 0, 0), []
+        for turn in range(150):
+            if is_decoding := turn % 40 >= 2:
+                chosen.append(np.argmax(tokens / costs.seconds(counts)))
+            index = chosen[-1] if is_decoding else -1
+            costs.observe(Timing(counts[index], 0, 0, seconds[index] * generator.lognormal(0, 0.05)))
+        assert tokens[chosen].sum() / seconds[chosen].sum() > 0.85 * max(tokens / seconds)
 
 
 def test_costs_follow_what_is_observed():
