@@ -4,6 +4,7 @@ Run as `python -m specdec.bench.passes MODEL`.
 """
 
 import statistics
+import time
 import timeit
 from collections.abc import Iterator
 from functools import partial
@@ -21,42 +22,48 @@ from specdec.models.decoder import Decoder
 from specdec.plan import read_architectures
 from specdec.precision import Precision
 
-_REPEATS = 9
+_REPEATS = 15
+_SPIN_SECONDS = 0.05  # PyTorch's threads keep the cores busy for a while after their work
 
 
-def read_bandwidth(num_bytes: int) -> float:
-    """Bytes a second, of the fastest of several reads by all of PyTorch's threads."""
-    memory = HugePageArena().allocate(num_bytes).view(torch.float32).fill_(1)
-    return num_bytes / min(timeit.repeat(memory.sum, repeat=_REPEATS, number=1))
+def time_in_turns(decoder: Decoder, row_counts: list[int], context: int, probe: torch.Tensor) -> Iterator[float]:
+    """Median seconds of a read of the probe by all of PyTorch's threads, then of each pass.
 
-
-def pass_seconds(decoder: Decoder, row_counts: list[int], context: int) -> Iterator[float]:
-    """Medians. The row counts take turns, so that the machine's drift hits them alike."""
+    They take turns, so that the machine's drift hits them alike.
+    """
 
     def run(rows: int, start: int = context) -> None:
         segment = Segment(np.arange(start + rows, dtype=np.int32), range(start, start + rows))
         decoder.logits(decoder.forward(torch.arange(rows, dtype=torch.int32), [segment]))
 
+    def read() -> float:
+        seconds = timeit.timeit(probe.sum, number=1)
+        time.sleep(_SPIN_SECONDS)
+        return seconds
+
     run(context, start=0)
-    turns = [[timeit.timeit(partial(run, rows), number=1) for rows in row_counts] for _ in range(_REPEATS)]
+    turns = [[read(), *(timeit.timeit(partial(run, rows), number=1) for rows in row_counts)] for _ in range(_REPEATS)]
     return map(statistics.median, zip(*turns, strict=True))
 
 
 def main(
     model: str,
     precision: Annotated[list[Precision] | None, typer.Option(help="By default bf16.")] = None,
-    rows: Annotated[list[int] | None, typer.Option(min=1, help="By default 1 to 6, 8 and 16.")] = None,
+    rows: Annotated[list[int] | None, typer.Option(min=1, help="By default from 1 to 32.")] = None,
     context: Annotated[int, typer.Option(min=1, help="Cached tokens before the rows.")] = 64,
     probe_mebibytes: Annotated[int, typer.Option(min=1, help="The memory that the bandwidth is read from.")] = 2048,
 ) -> None:
-    rows, bandwidth = rows or [1, 2, 3, 4, 5, 6, 8, 16], read_bandwidth(probe_mebibytes << 20)
-    print(f"memory bandwidth: {bandwidth / 1e9:.1f} GB/s\nprecision rows      ms   GB/s  of bandwidth  GMAC/s")
+    rows = rows or [1, 2, 4, 6, 8, 12, 16, 32]
+    probe = HugePageArena().allocate(probe_mebibytes << 20).view(torch.float32).fill_(1)
     for each in precision or [Precision.BF16]:
         length = max(16, context + max(rows))
         worker = {"model": model, "precision": each, "device": "cpu", "cache_tokens": length}
         config = ModelConfig.parse({"name": model, "verifier": worker, "max_rows": length})
         decoder = load_verifier(config, read_architectures(config)).runner.decoder
-        for count, seconds in zip(rows, pass_seconds(decoder, rows, context), strict=True):
+        read_seconds, *pass_seconds = time_in_turns(decoder, rows, context, probe)
+        bandwidth = probe.nbytes / read_seconds
+        print(f"memory bandwidth: {bandwidth / 1e9:.1f} GB/s\nprecision rows      ms   GB/s  of bandwidth  GMAC/s")
+        for count, seconds in zip(rows, pass_seconds, strict=True):
             speed, products = decoder.weights.num_bytes / seconds, count * decoder.weights.num_products / seconds
             rates = f"{speed / 1e9:6.1f} {speed / bandwidth:13.0%} {products / 1e9:7.0f}"
             print(f"{each:9} {count:4} {1000 * seconds:7.1f} {rates}")
