@@ -10,7 +10,7 @@ from deployments.ranks import Assignment
 from deployments.router import Router
 from deployments.workers import WorkerReplica
 from specdec.config import ModelConfig, ServerConfig, WorkerConfig
-from specdec.plan import check_model, read_architectures
+from specdec.plan.checks import check_model, read_architectures
 
 # Ray counts these as taken, and processes on one machine take turns on its cores anyway.
 _ROUTER_CPUS = 0.05

@@ -17,9 +17,9 @@ from deployments.app import bind_router
 from deployments.workers import NAMESPACE, LeasedLink
 from specdec.api.client import AsyncClient
 from specdec.config import ServerConfig
-from specdec.engine.costs import CostModel
-from specdec.engine.links import Link
-from specdec.engine.messages import Outcome, Step, StepResult, VerifierInfo
+from specdec.protocol.costs import CostModel
+from specdec.protocol.steps import Outcome, Step, StepResult, VerifierInfo
+from specdec.router.links import Link
 
 _TOKENS_PER_PASS = 3
 _SERVICER = "deployments.proxy.add_grpc_service"

@@ -10,8 +10,8 @@ from specdec.api import inference_pb2 as pb
 from specdec.api.access import Gate, grpc_peer_host
 from specdec.api.protobuf import STATUS_CODES, decode_request, encode_reply
 from specdec.api.request import Request
-from specdec.engine.service import Service
 from specdec.errors import SpecdecError
+from specdec.ingress.service import Service
 
 
 class GrpcMethods:

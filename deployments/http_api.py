@@ -13,8 +13,8 @@ from starlette.exceptions import HTTPException
 from specdec.api.access import Gate
 from specdec.api.openai import ChatExchange, Exchange, TextExchange, error_body, error_response, event
 from specdec.api.reply import Reply
-from specdec.engine.service import Service
 from specdec.errors import SpecdecError, UnavailableError
+from specdec.ingress.service import Service
 from specdec.jsonl import parse_object
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import ray
 
 from specdec.config import ModelConfig
-from specdec.engine.links import SupersededError
 from specdec.models.architecture import Architecture
 from specdec.progress import show_log
+from specdec.router.links import SupersededError
 
 _MAX_FAILURES = 3  # in a row, before the rank is given up
 
@@ -51,9 +51,9 @@ class Rank:
         # Imported here, so that the replicas around a rank do without torch.
         import torch
 
-        from specdec.engine.loading import load_drafter, load_verifier, worker_kernels
         from specdec.kernels.machine import default_threads
         from specdec.models.gang import Gang, join_meeting
+        from specdec.worker.loading import load_drafter, load_verifier, worker_kernels
 
         kernels, self._gang = worker_kernels(assignment.config.workers[assignment.role]), None
         if len(hosts) > 1:

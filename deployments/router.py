@@ -15,8 +15,8 @@ from deployments.http_api import http_app
 from deployments.workers import ReplicaDirectory
 from specdec.api.access import API_KEY_VARIABLE, Gate
 from specdec.config import ServerConfig
-from specdec.engine.service import Service
 from specdec.errors import ConfigError
+from specdec.ingress.service import Service
 from specdec.progress import show_log
 
 logger = logging.getLogger("specdec")

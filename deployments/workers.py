@@ -18,7 +18,7 @@ from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deployments.ranks import Assignment, Rank
-from specdec.engine.links import Link
+from specdec.router.links import Link
 
 NAMESPACE = "specdec"
 _ROLL_CALL_SECONDS = 5

@@ -8,13 +8,13 @@ from specdec.errors import SpecdecError
 
 if TYPE_CHECKING:
     from specdec.api.client import AsyncClient, Client
-    from specdec.engine.local import Engine
+    from specdec.engine.engine import Engine
 
 __all__ = ["AsyncClient", "Client", "Engine", "Reply", "SpecdecError"]
 __version__ = "0.1.0"
 
 # Imported on first use: a client should not wait for torch, nor an engine need gRPC.
-_HOMES = {"AsyncClient": "specdec.api.client", "Client": "specdec.api.client", "Engine": "specdec.engine.local"}
+_HOMES = {"AsyncClient": "specdec.api.client", "Client": "specdec.api.client", "Engine": "specdec.engine.engine"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,18 +1,20 @@
 import sys
+from functools import cache
 
 import pytest
 import torch
 
 from specdec import Engine
 from specdec.cli import main
-from specdec.engine import loading
-from specdec.engine.controller import Controller
+from specdec.ingress.media_reader import MediaReader
 from specdec.kernels.cpu.backend import CpuKernels, instruction_sets
 from specdec.models.vision.families import load_adapter
-from specdec.proposers.tree import Prices
+from specdec.protocol.trees import Prices
 from specdec.video.decoding import decode
-from specdec.video.reader import MediaReader
+from specdec.worker import loading
+from specdec.worker.planner import Controller
 from tests.checkpoints import save_checkpoint
+from tests.video.checkpoints import FAMILIES, save_video_checkpoint
 
 # The models are tiny, and idle threads would spin on the other tests' core.
 torch.set_num_threads(1)
@@ -35,7 +37,7 @@ def run(monkeypatch, capsys):
     def run(*arguments):
         """The exit status or message of a `specdec` command, and what it printed."""
         monkeypatch.setattr(sys, "argv", ["specdec", *map(str, arguments)])
-        monkeypatch.setattr("specdec.cli.show_log", lambda: None)
+        monkeypatch.setattr("specdec.cli.app.show_log", lambda: None)
         with pytest.raises(SystemExit) as caught:
             main()
         return caught.value.code, capsys.readouterr().out
@@ -84,3 +86,19 @@ def free_drafts(monkeypatch):
     """Makes drafting cost nothing, so that trees grow as wide as they may."""
     monkeypatch.setattr(Controller, "_costs", lambda *_: Prices([0] * 300, 0, 0))
     monkeypatch.setattr(Controller, "observe_hop", lambda *_: None)
+
+
+@pytest.fixture(scope="session")
+def video_model(tmp_path_factory):
+    """Gives the folder of a family's checkpoint."""
+    return cache(lambda family: save_video_checkpoint(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def adapter_of(video_model):
+    return cache(lambda family: load_adapter(video_model(family)))
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param

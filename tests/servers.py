@@ -36,7 +36,7 @@ class Server:
         """Its processes that decode clips."""
         family = {child.pid for child in self.process.children(recursive=True)}
         running = (process for process in psutil.process_iter(["cmdline"]) if process.pid in family)
-        return [process for process in running if "specdec.video.worker" in (process.info["cmdline"] or ())]
+        return [process for process in running if "specdec.ingress.media_process" in (process.info["cmdline"] or ())]
 
 
 def free_ports():

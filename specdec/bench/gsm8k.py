@@ -9,7 +9,7 @@ from pathlib import Path
 import typer
 
 from specdec.api.reply import Reply
-from specdec.engine.local import Engine
+from specdec.engine.engine import Engine
 from specdec.jsonl import read_objects
 
 

@@ -15,12 +15,12 @@ import torch
 import typer
 
 from specdec.config import ModelConfig
-from specdec.engine.loading import load_verifier
 from specdec.kernels.cpu.packing import HugePageArena
 from specdec.models.batch import Segment
 from specdec.models.decoder import Decoder
-from specdec.plan import read_architectures
+from specdec.plan.checks import read_architectures
 from specdec.precision import Precision
+from specdec.worker.loading import load_verifier
 
 _REPEATS = 15
 _SPIN_SECONDS = 0.05  # PyTorch's threads keep the cores busy for a while after their work

@@ -15,14 +15,14 @@ from transformers import AutoModelForCausalLM
 
 from specdec.bench.prompts import BUILT_IN, by_category, read_prompts
 from specdec.config import ModelConfig
-from specdec.engine.loading import load_verifier
-from specdec.engine.local import Engine
+from specdec.engine.engine import Engine
 from specdec.kernels.quantization import dequantize, quantize_activations
 from specdec.models.batch import Segment
 from specdec.models.files import model_folder
 from specdec.models.tokenizer import ModelTokenizer
-from specdec.plan import read_architectures
+from specdec.plan.checks import read_architectures
 from specdec.precision import Precision
+from specdec.worker.loading import load_verifier
 
 # The logits of the last `count` of these tokens.
 Predictor = Callable[[list[int], int], Tensor]

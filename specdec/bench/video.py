@@ -16,12 +16,12 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.video_utils import VideoMetadata
 
 from specdec.api.reply import Reply, join
-from specdec.engine.local import Engine
+from specdec.engine.engine import Engine
 from specdec.models.files import model_folder
 from specdec.models.vision.families import load_adapter
-from specdec.plan import find_model, read_config
+from specdec.plan.checks import find_model, read_config
+from specdec.protocol.media import MediaLimits, MediaRequest
 from specdec.video.decoding import decode
-from specdec.video.media import MediaLimits, MediaRequest
 
 _QUESTIONS = (
     "Describe this video in detail.",

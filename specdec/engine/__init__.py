@@ -1,1 +1,1 @@
-"""Scheduling, workers and sampling: everything between a request and the decoder."""
+"""Ingress, router and workers in one process, without Ray."""

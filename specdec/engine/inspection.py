@@ -6,14 +6,14 @@ import numpy as np
 
 from specdec.api.request import Request
 from specdec.config import Limits, ModelConfig
-from specdec.engine.admission import Admission
-from specdec.engine.messages import Prefill
-from specdec.engine.pruning import video_positions
-from specdec.engine.scheduler import Scheduler, Sequence
 from specdec.engine.threaded_gang import load_in_process
-from specdec.engine.verifier import Verifier
+from specdec.ingress.admission import Admission
 from specdec.progress import LoggedProgress
-from specdec.video.media import Media
+from specdec.protocol.media import Media
+from specdec.protocol.steps import Prefill
+from specdec.router.pruning import video_positions
+from specdec.router.scheduler import Scheduler, Sequence
+from specdec.worker.verifier import Verifier
 
 
 def score_clip(config: ModelConfig, limits: Limits, request: Request) -> tuple[Media, np.ndarray]:

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from specdec.config import ModelConfig
-from specdec.engine.loading import load_drafter, load_verifier, worker_kernels
 from specdec.models.gang import Gang
-from specdec.plan import read_architectures
+from specdec.plan.checks import read_architectures
+from specdec.worker.loading import load_drafter, load_verifier, worker_kernels
 
 _PARTING_SECONDS = 5
 

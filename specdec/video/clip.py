@@ -13,8 +13,8 @@ from av import FFmpegError, VideoFrame
 from av.stream import Disposition
 
 from specdec.errors import InvalidRequestError
+from specdec.protocol.media import MediaLimits
 from specdec.video.display import check_size
-from specdec.video.media import MediaLimits
 from specdec.video.sampling import TIME_TOLERANCE, Timeline
 
 # FFmpeg's name for each. Playlists and other formats that point at further files are absent on purpose.

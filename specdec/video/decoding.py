@@ -9,9 +9,9 @@ from transformers.video_utils import VideoMetadata
 
 from specdec.errors import InvalidRequestError
 from specdec.models.vision.adapter import Adapter
+from specdec.protocol.media import Media, MediaLimits, MediaRequest
 from specdec.video.clip import Clip, MisleadingPacketsError, SkimmedClip
 from specdec.video.display import Screen, show_image
-from specdec.video.media import Media, MediaLimits, MediaRequest
 from specdec.video.sampling import Timeline
 
 

@@ -1,7 +1,7 @@
 """Decodes in the test's own process."""
 
+from specdec.protocol.media import MediaLimits, MediaRequest
 from specdec.video.decoding import decode
-from specdec.video.media import MediaLimits, MediaRequest
 
 
 def read_clip(adapter, data, *, fps=None, max_frames=None, max_tokens=10**6, limits=None):

@@ -15,9 +15,9 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from specdec.errors import InvalidRequestError
+from specdec.protocol.media import MediaLimits
 from specdec.video.clip import Clip, SkimmedClip
 from specdec.video.display import Screen, show_image
-from specdec.video.media import MediaLimits
 from specdec.video.sampling import Timeline
 from tests.video.clips import FORMATS, frame_number, make_audio, make_clip, make_frames, make_image
 from tests.video.reading import read_clip, read_image

@@ -12,7 +12,7 @@ from transformers import AutoProcessor
 
 from specdec.errors import ConfigError
 from specdec.models.files import model_folder
-from specdec.video.media import Media, Piece
+from specdec.protocol.media import Media, Piece
 
 # Asks a processor for its geometry alone, so that pixels travel as bytes. Stating the layout spares a guess
 # that goes wrong for a picture three pixels high.

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.image_utils import SizeDict
 
 from specdec.models.vision.adapter import RESIZE_ONLY, Adapter
-from specdec.video.media import Media, Piece
+from specdec.protocol.media import Media, Piece
 
 _MAX_SQUARE_SIDE = 8192
 

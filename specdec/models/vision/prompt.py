@@ -9,7 +9,7 @@ from specdec.errors import ConfigError, InvalidRequestError
 from specdec.models.tokenizer import ModelTokenizer
 from specdec.models.vision.adapter import Placed
 from specdec.models.vision.families import load_adapter
-from specdec.video.media import Media, MediaPrompt
+from specdec.protocol.media import Media, MediaPrompt
 
 
 def piece_shape(model: str) -> Hashable:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from specdec.models.vision.adapter import Adapter, Placed
-from specdec.video.media import Media, Piece
+from specdec.protocol.media import Media, Piece
 
 
 class QwenVl(Adapter):

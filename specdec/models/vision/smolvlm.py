@@ -12,7 +12,7 @@ from transformers.image_utils import SizeDict
 from transformers.models.smolvlm import processing_smolvlm as wording
 
 from specdec.models.vision.adapter import RESIZE_ONLY, Adapter
-from specdec.video.media import Media, Piece
+from specdec.protocol.media import Media, Piece
 
 _MAX_TILES_PER_SIDE = 16
 

@@ -14,7 +14,7 @@ from specdec.models.vision.layers import PackedLinear, PackedPatches, SpreadActi
 from specdec.models.vision.tensors import tower_tensors
 from specdec.models.weights import dense, pack_matrix
 from specdec.precision import Precision
-from specdec.video.media import Piece
+from specdec.protocol.media import Piece
 
 _ATTENTION = "specdec"
 

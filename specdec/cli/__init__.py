@@ -1,0 +1,5 @@
+"""The `specdec` command."""
+
+from specdec.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,140 @@
+"""`specdec.Engine`: the router's service and the workers in one process, without Ray."""
+
+import asyncio
+import atexit
+import threading
+from collections.abc import Coroutine, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from specdec.api.reply import Reply
+from specdec.api.request import Messages, Request, make_request
+from specdec.config import ModelConfig, ServerConfig
+from specdec.engine.threaded_gang import load_in_process
+from specdec.errors import SpecdecError, UnavailableError
+from specdec.ingress.service import Service
+from specdec.plan.checks import check_model, find_model, read_config
+from specdec.router.links import LocalWorker
+
+T = TypeVar("T")
+WorkerSettings = str | Path | dict[str, Any]
+
+
+class Engine:
+    """Runs one model. Any thread may call it, and concurrent requests share a batch.
+
+    The arguments are one entry of a config's `models`, and its `limits`; a string stands for `{"model": string}`.
+    """
+
+    def __init__(
+        self, verifier: WorkerSettings, drafter: WorkerSettings | None = None, *, limits: Any = None, **settings: Any
+    ) -> None:
+        workers = {"verifier": _as_mapping(verifier), "drafter": _as_mapping(drafter)}
+        server = ServerConfig.parse(
+            {"models": [{"name": workers["verifier"].get("model"), **workers, **settings}], "limits": limits}
+        )
+        self.config: ModelConfig = server.models[0]
+        check_model(self.config)
+
+        self._resources, directories = ExitStack(), {}
+        for role in self.config.workers:
+            worker, dismiss = load_in_process(self.config, role)
+            self._resources.callback(dismiss)
+            executor = self._resources.enter_context(ThreadPoolExecutor(1, f"specdec-{role}"))
+            directories[role] = LocalWorker(worker, executor)
+        self._service = Service(server, {self.config.name: directories})
+        self._event_loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._event_loop.run_forever, name="specdec-router", daemon=True)
+        self._thread.start()
+        self._submit(self._service.start()).result()
+        atexit.register(self.close)
+
+    @classmethod
+    def from_config(cls, path: str | Path, model: str | None = None) -> Self:
+        """The named model of a Serve config file, or its first."""
+        config = read_config(path)
+        return cls(**find_model(config, model).model_dump(exclude_unset=True), limits=config.limits)
+
+    def generate(self, messages: Messages = None, **fields: Any) -> Reply:
+        """A string is one user message. `fields` are those of the HTTP API."""
+        return _wait(self._submit(self._service.generate(make_request(messages, fields))))
+
+    def stream(self, messages: Messages = None, **fields: Any) -> Iterator[Reply]:
+        """Like `generate`, in chunks. Closing the iterator cancels the request."""
+        chunks = self._service.stream(make_request(messages, fields))
+
+        async def read() -> Reply | None:
+            return await anext(chunks, None)
+
+        # Once `chunks` is dropped, the event loop closes it.
+        while chunk := _wait(self._submit(read())):
+            yield chunk
+
+    def generate_many(self, requests: Iterable[dict[str, Any]]) -> Iterator[Reply | SpecdecError]:
+        """Runs requests as a batch, and yields each one's reply or error in their order."""
+        seats = asyncio.Semaphore(min(2 * self.config.max_sequences, self._service.limits.max_queued_requests))
+
+        async def answer(fields: dict[str, Any]) -> Reply | SpecdecError:
+            try:
+                async with seats:
+                    return await self._service.generate(Request.parse(fields))
+            except SpecdecError as error:
+                return error
+
+        futures = [self._submit(answer(fields)) for fields in requests]
+        try:
+            yield from (future.result() for future in futures)
+        finally:
+            for future in futures:
+                future.cancel()
+
+    def metrics(self) -> str:
+        """What a server shows at `/metrics`."""
+        return self._service.metrics.exposition().decode()
+
+    def close(self) -> None:
+        """Fails the requests in flight and frees the model."""
+        if self._event_loop.is_closed():
+            return
+        self._submit(self._shut_down()).result()
+        self._event_loop.call_soon_threadsafe(self._event_loop.stop)
+        self._thread.join()
+        self._event_loop.close()
+        self._resources.close()
+        atexit.unregister(self.close)
+        self._service.models.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def _shut_down(self) -> None:
+        await self._service.stop()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        if others:
+            await asyncio.wait(others, timeout=1)
+        for task in others:
+            task.cancel()
+        await self._event_loop.shutdown_asyncgens()
+
+    def _submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        if self._event_loop.is_closed():
+            coroutine.close()
+            raise UnavailableError("the engine is closed")
+        return asyncio.run_coroutine_threadsafe(coroutine, self._event_loop)
+
+
+def _as_mapping(worker: Any) -> Any:
+    return {"model": str(worker)} if isinstance(worker, str | Path) else worker
+
+
+def _wait(future: Future[T]) -> T:
+    """An interrupted caller cancels its request."""
+    try:
+        return future.result()
+    finally:
+        future.cancel()

@@ -1,0 +1,1 @@
+"""Running one model: its passes, pages, prefix cache, sampling and grammars."""

@@ -1,0 +1,228 @@
+"""The manifests in k8s/, read without kustomize or a cluster."""
+
+import json
+import math
+import re
+from functools import reduce
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import yaml
+from ray.serve.schema import DeploymentSchema, RayActorOptionsSchema, ServeApplicationSchema, ServeDeploySchema
+
+from deployments.app import _DRAIN_SECONDS
+from specdec.api.access import API_KEY_VARIABLE
+from specdec.plan.checks import parse_serve_config
+
+ROOT = Path(__file__).parents[2]
+DOCKERFILE = (ROOT / "k8s/Dockerfile").read_text()
+
+
+def unshared(value):
+    """A copy in which YAML's aliases are separate objects, as they are to kustomize."""
+    return json.loads(json.dumps(value))
+
+
+def read(path):
+    return unshared(yaml.safe_load(path.read_text()))
+
+
+def locate(document, pointer):
+    *steps, last = [int(step) if step.isdigit() else step for step in pointer.split("/")[1:]]
+    return reduce(lambda parent, step: parent[step], steps, document), last
+
+
+def apply_patch(document, operation):
+    """As much of JSON Patch as the overlay uses."""
+    parent, key = locate(document, operation["path"])
+    match operation:
+        case {"op": "copy", "from": pointer} if key == "-":
+            source, index = locate(document, pointer)
+            parent.append(unshared(source[index]))
+        case {"op": "add", "value": value} if isinstance(parent, dict):
+            parent[key] = value
+        case {"op": "replace", "value": value} if key in parent:
+            parent[key] = value
+        case _:
+            pytest.fail(f"cannot apply {operation}")
+
+
+def build(folder):
+    kustomization, objects = read(folder / "kustomization.yaml"), {}
+    for path in (folder / name for name in kustomization["resources"]):
+        objects |= build(path) if path.is_dir() else {(resource := read(path))["kind"]: resource}
+    for patch in kustomization.get("patches", ()):
+        for operation in read(folder / patch["path"]):
+            apply_patch(objects[patch["target"]["kind"]], operation)
+    return objects
+
+
+class Group:
+    """The head, or a group of workers."""
+
+    def __init__(self, spec):
+        self.spec = spec
+        self.labels = spec["template"]["metadata"]["labels"]
+        self.pod = spec["template"]["spec"]
+        (self.container,) = self.pod["containers"]
+        self.env = {variable["name"]: variable for variable in self.container["env"]}
+        self.cpus = int(spec["rayStartParams"]["num-cpus"])
+        self.gpus = self.container["resources"]["limits"].get("nvidia.com/gpu", 0)
+
+    def volume_at(self, path):
+        (name,) = [mount["name"] for mount in self.container["volumeMounts"] if mount["mountPath"] == path]
+        return {volume["name"]: volume for volume in self.pod["volumes"]}[name]
+
+    def room_for(self, worker):
+        """How many of its replicas one pod holds."""
+        ranks = min(self.cpus // worker.cpus, self.gpus if worker.device == "cuda" else math.inf)
+        return ranks // worker.tensor_parallel
+
+
+class Manifests:
+    def __init__(self, name):
+        self.objects = build(ROOT / "k8s" / name)
+        self.service = self.objects["RayService"]["spec"]
+        self.cluster = self.service["rayClusterConfig"]
+        self.head = Group(self.cluster["headGroupSpec"])
+        self.workers = [Group(spec) for spec in self.cluster["workerGroupSpecs"]]
+        self.groups = [self.head, *self.workers]
+        self.serve = yaml.safe_load(self.service["serveConfigV2"])
+        self.config = parse_serve_config(self.serve)
+        self.ports = {port["name"]: port["containerPort"] for port in self.head.container["ports"]}
+
+
+@pytest.fixture(params=sorted(path.parent.name for path in ROOT.glob("k8s/*/kustomization.yaml")))
+def manifests(request):
+    return Manifests(request.param)
+
+
+def test_ray_accepts_the_serve_config(manifests):
+    ServeDeploySchema.model_validate(manifests.serve)
+    # Ray passes over keys that it does not know.
+    (application,) = manifests.serve["applications"]
+    (router,) = application["deployments"]
+    assert manifests.serve.keys() <= ServeDeploySchema.model_fields.keys()
+    assert application.keys() <= ServeApplicationSchema.model_fields.keys()
+    assert router.keys() <= DeploymentSchema.model_fields.keys()
+    assert router["ray_actor_options"].keys() <= RayActorOptionsSchema.model_fields.keys()
+    assert manifests.cluster["rayVersion"].split(".")[:2] == version("ray").split(".")[:2]
+
+
+@pytest.mark.parametrize(
+    ("name", "path"), [("base", "serve_config.yaml"), ("gpu-72b", "deployments/configs/llava-onevision-72b.yaml")]
+)
+def test_the_cluster_serves_what_one_machine_does(name, path):
+    def essentials(serve):
+        placement = {"device", "threads", "cache_tokens", "replicas", "cpus"}
+        models = parse_serve_config(serve).models
+        return (
+            serve["grpc_options"],
+            serve["applications"][0]["import_path"],
+            [model.model_dump(exclude={"verifier": placement, "drafter": placement}) for model in models],
+        )
+
+    assert essentials(Manifests(name).serve) == essentials(read(ROOT / path))
+
+
+def test_both_protocols_are_published(manifests):
+    assert manifests.serve["http_options"] == {"host": "0.0.0.0", "port": manifests.ports["serve"]}
+    assert manifests.serve["grpc_options"]["port"] == manifests.ports["serve-grpc"]
+    largest_message = int(manifests.head.env["RAY_SERVE_GRPC_MAX_MESSAGE_SIZE"]["value"])
+    assert largest_message >= manifests.config.limits.max_request_bytes
+
+
+def test_a_stream_passes_through_no_pod_that_may_be_scaled_away(manifests):
+    (router,) = manifests.serve["applications"][0]["deployments"]
+    options = router["ray_actor_options"]
+    matching = [g for g in manifests.groups if options["label_selector"].items() <= g.spec.get("labels", {}).items()]
+    assert router["name"] == "router" and matching == [manifests.head]
+    assert options["num_cpus"] == manifests.head.cpus == 0
+    assert manifests.serve["proxy_location"] == "HeadOnly"
+    for worker in manifests.workers:
+        assert worker.container["readinessProbe"]["httpGet"]["port"] == manifests.ports["serve"]
+
+
+def test_no_pod_is_ended_for_loading_a_model_slowly(manifests):
+    probes = [group.container[kind] for group in manifests.groups for kind in ("startupProbe", "livenessProbe")]
+    for probe in *probes, manifests.head.container["readinessProbe"]:
+        assert probe["httpGet"] == {"path": "/api/healthz", "port": 52365}
+
+
+def test_grace_periods_outlast_the_routers_drain(manifests):
+    assert manifests.service["rayClusterDeletionDelaySeconds"] >= _DRAIN_SECONDS
+    for group in manifests.groups:
+        ray_drain = int(group.env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"]["value"])
+        assert _DRAIN_SECONDS < ray_drain < group.pod["terminationGracePeriodSeconds"]
+
+
+def test_the_autoscaler_can_place_every_replica(manifests):
+    assert manifests.cluster["enableInTreeAutoscaling"] and manifests.config.cluster_autoscales
+    pods = dict.fromkeys(manifests.workers, 0)
+    for model in manifests.config.models:
+        for worker in model.workers.values():
+            homes = [group for group in manifests.workers if group.room_for(worker)]
+            # With a choice, a drafter could take one of the GPUs that a verifier needs together.
+            assert len(homes) == 1, worker.model
+            pods[homes[0]] += math.ceil(worker.replicas.max / homes[0].room_for(worker))
+    for group, needed in pods.items():
+        assert 0 < needed < group.spec["maxReplicas"]
+
+
+def test_cpu_workers_do_not_size_themselves_by_the_node():
+    for model in Manifests("base").config.models:
+        for worker in model.workers.values():
+            assert worker.threads == worker.cpus and worker.cache_tokens
+
+
+def test_shared_memory_holds_the_object_store(manifests):
+    for group in manifests.groups:
+        volume = group.volume_at("/dev/shm")["emptyDir"]
+        assert volume["medium"] == "Memory"
+        size = int(volume["sizeLimit"].removesuffix("Gi")) << 30
+        assert size > int(group.spec["rayStartParams"]["object-store-memory"])
+
+
+def test_models_are_cached_on_a_volume(manifests):
+    claim = manifests.objects.get("PersistentVolumeClaim")
+    for group in manifests.groups:
+        volume = group.volume_at(re.search(r"HF_HOME=(\S+)", DOCKERFILE)[1])
+        assert volume.get("persistentVolumeClaim") == (claim and {"claimName": claim["metadata"]["name"]})
+
+
+def test_secrets_are_required_and_only_referenced(manifests):
+    assert "Secret" not in manifests.objects
+    assert manifests.cluster["authOptions"] == {"mode": "token", "secretName": "specdec"}
+    assert manifests.head.env[API_KEY_VARIABLE]["valueFrom"] == {"secretKeyRef": {"name": "specdec", "key": "api_key"}}
+    assert not manifests.config.allow_remote_clients_without_api_key
+    for group in manifests.groups:
+        assert group.env["HF_TOKEN"]["valueFrom"]["secretKeyRef"]["name"] == "specdec"
+
+
+def test_pods_are_unprivileged(manifests):
+    for group in manifests.groups:
+        security = group.pod["securityContext"]
+        assert security["runAsNonRoot"] and security["seccompProfile"] == {"type": "RuntimeDefault"}
+        assert f"\nUSER {security['runAsUser']}:{security['runAsGroup']}\n" in DOCKERFILE
+    # KubeRay adds the autoscaler's container to the head.
+    for container in manifests.cluster["autoscalerOptions"], *(group.container for group in manifests.groups):
+        assert container["securityContext"] == {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+
+
+def test_only_the_api_is_open_to_everyone(manifests):
+    policy = manifests.objects["NetworkPolicy"]["spec"]
+    for group in manifests.groups:
+        assert policy["podSelector"]["matchLabels"].items() <= group.labels.items()
+    everyone, peers, operator = policy["ingress"]
+    assert everyone == {"ports": [{"port": manifests.ports["serve"]}, {"port": manifests.ports["serve-grpc"]}]}
+    assert peers == {"from": [{"podSelector": policy["podSelector"]}]}
+    assert operator["ports"] == [{"port": manifests.ports["dashboard"]}]
+    # As two entries, the selectors would each admit pods on their own.
+    (source,) = operator["from"]
+    assert source["namespaceSelector"]["matchLabels"] and source["podSelector"]["matchLabels"]
+
+
+def test_the_image_has_what_kuberay_and_triton_run():
+    last_stage = DOCKERFILE.rpartition("\nFROM ")[2]
+    assert {"bash", "wget", "gcc", "libc6-dev"} <= set(re.search(r"apt-get install (.*)", last_stage)[1].split())

@@ -1,0 +1,109 @@
+"""Bad requests, cancellation and the life of `specdec.Engine`."""
+
+import time
+
+import pytest
+
+from specdec import Engine
+from specdec.errors import InvalidRequestError, UnavailableError, UnknownModelError
+from specdec.worker.drafter import Drafter
+from specdec.worker.verifier import Verifier
+from tests.replies import content
+from tests.waiting import eventually
+
+LONG = {"max_tokens": 200, "ignore_eos": True, "seed": 1, "logprobs": True}
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"prompt_token_ids": [5, -1]}, "prompt_token_ids.1"),
+        ({"prompt_token_ids": [258]}, "token id 258 is past the vocabulary of 258"),
+        ({"prompt_token_ids": []}, "empty"),
+        ({"prompt": ""}, "empty"),
+        ({"prompt": "x" * 256}, "256 tokens.*context of 256"),
+        ({"prompt": "x" * 10**7}, "10000000 characters"),
+        ({"prompt": "\ud800"}, "prompt"),
+        ({"prompt": "x", "prompt_token_ids": [5]}, "exactly one"),
+        ({"messages": [{"role": "wizard", "content": "x"}]}, "messages.0.role"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "nothing is fetched"),
+        ({"messages": [{"role": "user", "content": [{"type": "image", "image": b"x"}]}]}, "tiny takes text only"),
+        ({"messages": [{"role": "tool", "content": "x"}]}, "tool calls are not supported"),
+        ({"prompt": "x", "n": 129}, "129 choices in all are past the limit of 128"),
+        ({"prompt": "x", "max_tokens": 0}, "max_tokens"),
+        ({"prompt": "x", "max_tokens": 2, "min_tokens": 3}, "min_tokens"),
+        ({"prompt": "x", "temperature": float("nan")}, "temperature"),
+        ({"prompt": "x", "top_p": 0}, "top_p"),
+        ({"prompt": "x", "seed": 2**63}, "seed"),
+        ({"prompt": "x", "logit_bias": {999: 1}}, "logit_bias: token id 999"),
+        ({"prompt": "x", "stop_token_ids": [999]}, "stop_token_ids: token id 999"),
+        ({"prompt": "x", "stop": ""}, "stop"),
+        ({"prompt": "x", "top_logprobs": 2}, "needs logprobs"),
+        ({"prompt": "x", "speculation": "always"}, "speculation"),
+        ({"prompt": "x", "best_of": 3}, "best_of: unknown"),
+    ],
+)
+def test_a_bad_request_is_named_and_harms_no_other(engine, fields, named):
+    good = {"prompt": "Once", **LONG, "max_tokens": 20}
+    before, error, after = engine.generate_many([good, fields, good])
+    assert content(before) == content(after) == content(engine.generate(**good))
+    with pytest.raises(InvalidRequestError, match=named):
+        raise error
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 1e-300},
+        {"temperature": 1e-40, "top_p": 0.5},
+        {"temperature": 100, "top_k": 10**30, "min_p": 1},
+        {"top_p": 1e-300, "min_p": 1e-300},
+        {"min_tokens": 5, "stop_token_ids": list(range(258)), "logprobs": True},
+        {"min_tokens": 5, "ignore_eos": True},
+    ],
+)
+def test_extreme_settings_still_get_a_reply(engine, fields):
+    assert engine.generate("Hi", max_tokens=5, speculation="drafter", **fields).finish_reason
+
+
+def test_an_unknown_model_and_a_missing_drafter_are_named(verifier):
+    with Engine(verifier, name="tiny") as engine:
+        with pytest.raises(UnknownModelError, match="'huge' is not served, only tiny"):
+            engine.generate("Hi", model="huge")
+        with pytest.raises(InvalidRequestError, match="tiny has no drafter"):
+            engine.generate("Hi", speculation="drafter")
+
+
+def test_an_abandoned_stream_stops_and_frees_its_pages(verifier, drafter, monkeypatch):
+    steps = {}
+
+    def watch(kind):
+        def step(self, work, original=kind.step):
+            steps.setdefault(self, []).append(work)
+            time.sleep(0.02)
+            return original(self, work)
+
+        monkeypatch.setattr(kind, "step", step)
+
+    watch(Verifier)
+    watch(Drafter)
+    with Engine(verifier, drafter) as engine:
+        stream = engine.stream("Hi", **LONG, speculation="drafter", draft_tokens=1)
+        for _ in range(3):
+            next(stream)
+        stream.close()
+        eventually(lambda: all(w.runner.pages.num_free_pages == w.runner.pages.num_pages for w in steps))
+    assert len(steps) == 2
+    assert max(map(len, steps.values())) < 50
+
+
+def test_closing_ends_open_streams_and_refuses_new_ones(verifier):
+    engine = Engine(verifier)
+    stream = engine.stream("Hi", **LONG)
+    next(stream)
+    engine.close()
+    engine.close()
+    with pytest.raises(UnavailableError):
+        list(stream)
+    with pytest.raises(UnavailableError, match="closed"):
+        engine.generate("Hi")

@@ -1,0 +1,122 @@
+"""Whole passes at real shapes, compiled but not run. The meta device holds no data, so a pass that read any on
+the host, which a CUDA graph forbids, would fail here too."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from specdec.bench.gpu.decoders import logits_of
+from specdec.bench.gpu.sizes import REAL
+from specdec.bench.random_weights import RandomWeights
+from specdec.kernels.cuda.backend import TritonKernels
+from specdec.kernels.cuda.tiling import RESIDENT_PROGRAMS
+from specdec.kernels.interface import Draw, Norm
+from specdec.models.batch import Segment
+from specdec.models.decoder import Decoder
+from specdec.models.kv_cache import KVCache
+from specdec.models.weights import load_weights
+from specdec.precision import Precision
+from tests.kernels.gpu.compiler import compiled_for
+
+META = torch.device("meta")
+BF16 = {80: r"mma\.sync\.aligned\.m16n8k16\.\S*f32\.bf16\.bf16", 90: r"wgmma\.mma_async\S*m64n\d+k16\.f32\.bf16\.bf16"}
+INT8 = {80: r"mma\.sync\.aligned\.m16n8k32\.\S*s32\.s8\.s8", 90: r"wgmma\.mma_async\S*m64n\d+k32\.s32\.s8\.s8"}
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # the first is sm_86's and sm_89's, which get the same code
+SPILLED_BYTES = 320
+
+pytestmark = pytest.mark.parametrize("capability", [80, 90])
+
+
+class MetaKernels(TritonKernels):
+    def __init__(self):
+        self.device, self.name, self._programs, self._pads_rows, self._graphs = META, "meta", 264, False, None
+        self._arrivals = torch.zeros(RESIDENT_PROGRAMS, dtype=torch.int32, device=META)
+
+    def pack(self, blocks, outputs, inputs, precision):
+        return super().pack([], outputs, inputs, precision)
+
+
+class MetaWeights(RandomWeights):
+    def read(self, name, *shape):
+        return torch.empty(shape, device=META)
+
+
+def compile_passes(capability, precision, row_counts):
+    kernels = MetaKernels()
+    with compiled_for(capability) as binaries:
+        for whole in [REAL.shapes["7B"]] if precision is Precision.FP32 else REAL.shapes.values():
+            shape = replace(whole, num_layers=1, ties_embeddings=True)
+            weights = load_weights(MetaWeights(shape, META), shape, kernels, precision)
+            cache = KVCache(shape, kernels, precision, REAL.cache_slots)
+            decoder = Decoder(shape, weights, kernels, cache, max_rows=2048, max_sequences=1, context_length=2048)
+            for rows in row_counts:
+                logits_of(decoder, [0] * rows, Segment(np.arange(rows), range(rows)))
+    return binaries
+
+
+def named(binaries, name):
+    found = [binary for binary in binaries if binary.name == name]
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("precision", REAL.precisions)
+def test_a_pass_compiles_and_fits(capability, precision):
+    binaries = compile_passes(capability, precision, (1, 3, 64, 2048))
+    assert max(binary.shared_bytes for binary in binaries) <= SHARED_BYTES[capability]
+    assert max(binary.spilled_bytes for binary in binaries) <= SPILLED_BYTES
+    assert not any(binary.fuses_products for binary in binaries if binary.name != "_embed")
+
+
+@pytest.mark.parametrize("precision", [precision for precision in REAL.precisions if precision is not Precision.FP32])
+def test_products_and_attention_use_tensor_cores(capability, precision):
+    binaries = compile_passes(capability, precision, (1, 64, 2048))
+    instruction = (BF16 if precision.activation_bits == 16 else INT8)[capability]
+    products = [binary for binary in named(binaries, "_product") if binary.constants["bits"] == precision.weight_bits]
+    assert len(products) > 1
+    assert all(re.search(instruction, binary.ptx) and "cp.async" in binary.ptx for binary in products)
+    assert all(re.search(BF16[capability], binary.ptx) for binary in named(binaries, "_attend_body"))
+    assert all(re.search(BF16[80], binary.ptx) for binary in named(binaries, "_attend_tail"))
+
+
+def test_fp32_stays_off_the_tensor_cores(capability):
+    assert not any("mma" in binary.ptx for binary in compile_passes(capability, Precision.FP32, [1]))
+
+
+@pytest.mark.parametrize("precision", REAL.precisions)
+def test_only_a_products_tile_follows_the_row_count(capability, precision):
+    """Another binary may sum in another order. A product's tiles must hand the tensor cores channels alike."""
+    one, many = (compile_passes(capability, precision, counts) for counts in ([1], (3, 16, 17, 64, 257, 2048)))
+    assert {binary.name for binary in set(many) - set(one)} <= {"_product"}
+    if precision.activation_bits == 16:
+        products = [binary for binary in named(many, "_product") if binary.constants["bits"] == precision.weight_bits]
+        assert len({binary.operand_widths for binary in products}) == 1
+
+
+@pytest.mark.parametrize("precision", REAL.precisions)
+def test_decoding_products_spill_nothing(capability, precision):
+    assert not any(binary.spilled_bytes for binary in named(compile_passes(capability, precision, [16]), "_product"))
+
+
+def test_a_codebook_compiles(capability):
+    kernels, x = MetaKernels(), torch.empty(1, 3584, device=META)
+    weight = replace(kernels.pack([], 3584, 3584, Precision.W4A8), codebook=tuple(np.linspace(-1, 1, 16).tolist()))
+    with compiled_for(capability) as binaries:
+        kernels.linear(x, weight, x, norm=Norm(x[0], 1e-6))
+    (product,) = named(binaries, "_product")
+    assert re.search(BF16[capability], product.ptx)
+    assert not product.spilled_bytes
+
+
+def test_sampling_compiles_once_for_every_row_count(capability):
+    kernels = MetaKernels()
+    with compiled_for(capability) as binaries:
+        for rows in (1, 3, 16):
+            logits = torch.empty(rows, REAL.model.vocab_size, device=META)
+            kernels.rank(logits, [Draw()] * rows, count=rows)
+            kernels.log_sum_exp(logits)
+    assert sorted(binary.name for binary in binaries) == ["_log_sum_exp", "_rank"]
+    assert not any(binary.spilled_bytes for binary in binaries)

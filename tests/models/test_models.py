@@ -1,0 +1,164 @@
+"""The decoder against transformers, and the checkpoints that it must refuse."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from specdec import Engine
+from specdec.config import ModelConfig
+from specdec.errors import ConfigError, InvalidRequestError
+from specdec.kernels.cpu.backend import CpuKernels
+from specdec.kernels.quantization import dequantize, quantize_weights, rotate
+from specdec.kernels.reference import ReferenceKernels
+from specdec.models.batch import Segment
+from specdec.models.files import model_folder
+from specdec.plan.checks import read_architectures
+from specdec.precision import Precision
+from specdec.worker.loading import load_verifier
+from tests.checkpoints import VOCAB_SIZE, save_checkpoint
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHORT_WINDOW = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama, tied, with biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "llama, odd sizes": ("llama", {"hidden_size": 72, "intermediate_size": 100, "num_attention_heads": 6}),
+    "llama, linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
+    "llama3 rope": (
+        "llama",
+        {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SHORT_WINDOW}},
+    ),
+    "mistral": ("mistral", {"head_dim": 32, "sliding_window": 100}),
+    "qwen2": ("qwen2", {"num_key_value_heads": 1}),
+    "qwen2, yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", **SHORT_WINDOW}}),
+    "qwen3": ("qwen3", {"head_dim": 48, "tie_word_embeddings": True}),
+}
+TOKEN_IDS = torch.randint(VOCAB_SIZE, (90,), generator=torch.Generator().manual_seed(0))
+
+
+def our_logits(folder, kernels, precision="fp32"):
+    config = ModelConfig(name="model", verifier={"model": folder, "precision": precision})
+    decoder = load_verifier(config, read_architectures(config), kernels=kernels).runner.decoder
+    segment = Segment(np.arange(len(TOKEN_IDS), dtype=np.int32), range(len(TOKEN_IDS)))
+    return decoder.logits(decoder.forward(TOKEN_IDS.int(), [segment]))
+
+
+def their_logits(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return model(TOKEN_IDS[None]).logits[0].detach()
+
+
+@pytest.mark.parametrize(("family", "config"), FAMILIES.values(), ids=FAMILIES)
+def test_fp32_logits_match_transformers(tmp_path, family, config):
+    folder = save_checkpoint(tmp_path, family, **config)
+    for kernels in CpuKernels(2), ReferenceKernels():
+        torch.testing.assert_close(our_logits(folder, kernels), their_logits(folder), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("bf16", 0.03), ("w8a8", 0.08), ("w4a16", 0.08), ("w4a8", 0.08)])
+def test_lower_precisions_match_transformers_on_the_rounded_weights(verifier, copy, precision, bound):
+    tensors, precision = load_file(copy / "model.safetensors"), Precision(precision)
+    for name, weight in tensors.items():
+        if weight.ndim == 2 and precision.is_quantized:
+            bits = (precision if "proj" in name else precision.for_vocabulary).weight_bits
+            turn = rotate if "proj" in name and precision.is_rotated else torch.clone  # its own inverse
+            tensors[name] = turn(dequantize(*quantize_weights(turn(weight), bits), weight.shape[1]))
+    save_file(tensors, copy / "model.safetensors")
+    expected = their_logits(copy)
+    assert 0 < (our_logits(verifier, CpuKernels(2), precision) - expected).norm() / expected.norm() < bound
+
+
+@pytest.mark.parametrize(("bits", "bound"), [(8, 0.006), (4, 0.09)])
+def test_quantisation_loses_no_more_than_its_bits_must(bits, bound):
+    weight = torch.randn(64, 500, generator=torch.Generator().manual_seed(0))
+    assert (dequantize(*quantize_weights(weight, bits), 500) - weight).norm() / weight.norm() < bound
+
+
+def test_a_checkpoint_in_several_files_loads(verifier, tmp_path):
+    AutoModelForCausalLM.from_pretrained(verifier).save_pretrained(tmp_path, max_shard_size="50KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert torch.equal(our_logits(str(tmp_path), CpuKernels(2)), our_logits(verifier, CpuKernels(2)))
+
+
+def test_greedy_text_matches_transformers_on_smollm2():
+    folder = model_folder(SMOLLM, with_weights=True)
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(folder),
+        AutoModelForCausalLM.from_pretrained(folder, dtype="float32"),
+    )
+    with Engine({"model": SMOLLM, "precision": "fp32"}, {"model": SMOLLM, "precision": "w4a8"}) as engine:
+        for question in "Why is the sky blue?", "Write a haiku about 달 🌙.":
+            messages = [{"role": "user", "content": question}]
+            inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+            expected = model.generate(**inputs, max_new_tokens=32, do_sample=False)[0, inputs.input_ids.shape[1] :]
+            reply = engine.generate(messages, max_tokens=32, temperature=0, speculation="drafter")
+            assert reply.token_ids == expected.tolist()
+            assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
+            assert reply.specdec.accepted_tokens > 0
+
+
+def test_the_context_ends_at_a_sliding_window(tmp_path):
+    with Engine(save_checkpoint(tmp_path, "mistral", sliding_window=32)) as engine:
+        assert engine.generate(prompt_token_ids=[5] * 30, ignore_eos=True).usage.total_tokens == 32
+        with pytest.raises(InvalidRequestError, match="context of 32"):
+            engine.generate(prompt_token_ids=[5] * 40)
+
+
+@pytest.fixture
+def copy(verifier, tmp_path):
+    return Path(shutil.copytree(verifier, tmp_path / "copy"))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gemma2"}, "gemma2"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}, "partial_rot"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"intermediate_size": 128}, r"gate_proj.weight has shape \(96, 64\)"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight is missing"),
+        ({"num_hidden_layers": 1}, "no use for the tensor model.layers.1"),
+    ],
+)
+def test_a_config_that_cannot_run_faithfully_is_refused_by_name(copy, change, named):
+    path = copy / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ConfigError, match=named):
+        Engine(copy)
+
+
+def test_missing_and_damaged_files_are_named(copy):
+    weights = copy / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(ConfigError, match=r"model\.safetensors is damaged"):
+        Engine(copy)
+    weights.rename(copy / "pytorch_model.bin")
+    with pytest.raises(ConfigError, match="pickled weights are never loaded"):
+        Engine(copy)
+    (copy / "tokenizer.json").unlink()
+    with pytest.raises(ConfigError, match=r"tokenizer\.json is missing"):
+        Engine(copy)
+    with pytest.raises(ConfigError, match="is not a folder"):
+        Engine(copy / "nothing" / "here")
+
+
+def test_the_fingerprint_follows_weights_and_precision_alone(verifier, drafter, copy):
+    def fingerprint(*args, **settings):
+        with Engine(*args, **settings) as engine:
+            return engine.generate("Hi", max_tokens=1).system_fingerprint
+
+    original = fingerprint(verifier)
+    assert fingerprint({"model": str(copy), "threads": 3}, drafter, max_rows=9) == original
+    assert fingerprint({"model": verifier, "precision": "w8a8"}) != original
+    tensors = load_file(copy / "model.safetensors")
+    save_file(tensors | {"model.norm.weight": tensors["model.norm.weight"] * 2}, copy / "model.safetensors")
+    assert fingerprint(copy) != original

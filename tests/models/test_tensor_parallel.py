@@ -1,0 +1,132 @@
+"""Gangs of threads, joined by gloo. tests/serving runs them as Ray actors."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText, Qwen2Config
+
+from specdec import Engine
+from specdec.errors import ConfigError
+from specdec.models.families import describe
+from specdec.models.sharding import split, width
+from specdec.models.vision.tower import VisionTower
+from tests.checkpoints import load_dequantized, save_checkpoint, save_quantized
+from tests.engine.test_promise import REQUESTS
+from tests.engine.test_video import CLIP, ask
+from tests.replies import accepted, content, run_all
+from tests.video import oracle
+from tests.video.checkpoints import save_video_checkpoint
+
+SHAPE = {"hidden_size": 128, "intermediate_size": 160}
+GREEDY = {"prompt": "Once upon a time", "temperature": 0, "max_tokens": 1, "echo": True, "logprobs": True}
+QWEN_72B = {"hidden_size": 8192, "intermediate_size": 29568, "num_attention_heads": 64, "num_key_value_heads": 8}
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return save_checkpoint(tmp_path_factory.mktemp("wide"), attention_bias=True, mlp_bias=True, **SHAPE)
+
+
+def sharded(folder, size, precision=None, drafter=None, **settings):
+    return Engine(
+        {"model": folder, "precision": precision, "tensor_parallel": size, "device": "cpu"}, drafter, **settings
+    )
+
+
+def distance(entries, expected):
+    gaps = [abs(a.logprob - b.logprob) for a, b in zip(entries, expected, strict=True) if a.logprob is not None]
+    return sum(gaps) / len(gaps)
+
+
+# Where activations are rounded, a last bit in a sum can move one by a whole step.
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.02), ("w4a8", 0.05), ("w4a16", 0.02), ("nf4", 0.02)]
+)
+def test_shards_give_what_the_whole_does(wide, precision, tolerance):
+    replies = []
+    for size in 1, 2, 4:
+        with sharded(wide, size, precision) as engine:
+            replies.append(engine.generate(**GREEDY))
+    assert all(distance(reply.prompt_logprobs, replies[0].prompt_logprobs) < tolerance for reply in replies)
+    assert len({reply.system_fingerprint for reply in replies}) == 3
+
+
+@pytest.mark.parametrize(
+    ("size", "precision", "drafter_ranks"), [(2, "bf16", None), (4, "w4a16", None), (2, "w8a8", 1), (2, "bf16", 2)]
+)
+def test_the_promise_holds_in_a_gang(wide, size, precision, drafter_ranks, free_drafts):
+    drafter = {"model": wide, "placement": "colocated", "tensor_parallel": drafter_ranks} if drafter_ranks else "self"
+    requests = [request | {"max_tokens": 12} for request in REQUESTS[-4:]]
+    with sharded(wide, size, precision, drafter, max_rows=50) as engine:
+        plain = [engine.generate(**request, speculation="off", prompt_cache_key="plain") for request in requests]
+        drafted = run_all(engine, requests, alignment_sampling=True)
+    assert list(map(content, drafted)) == list(map(content, plain))
+    assert accepted(drafted) > 10
+
+
+def test_a_drafter_on_its_own_replica_can_be_sharded(wide):
+    with Engine(
+        {"model": wide, "precision": "fp32"}, {"model": wide, "precision": "fp32", "tensor_parallel": 2}
+    ) as engine:
+        reply = engine.generate(**REQUESTS[0], speculation="drafter", draft_tokens=3)
+    assert reply.specdec.accepted_tokens == reply.specdec.drafted_tokens > 20
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_a_video_model_spreads_its_frames_over_the_ranks(tmp_path, is_quantized, monkeypatch, decoding_in_process):
+    folder = save_video_checkpoint(tmp_path / "dense", "qwen2_5_vl", **SHAPE)
+    if is_quantized:
+        dense = ["lm_head", "model.visual", "model.language_model.layers.0.mlp"]
+        form = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": dense}
+        folder = save_quantized(folder, tmp_path / "nf4", AutoModelForImageTextToText, **form)
+    towers, encode, replies = set(), VisionTower.encode, []
+    monkeypatch.setattr(VisionTower, "encode", lambda self, piece: towers.add(self) or encode(self, piece))
+    for size in (1, 2) if is_quantized else (1, 4):
+        with sharded(folder, size, None if is_quantized else "fp32", "self") as engine:
+            replies.append(ask(engine, speculation="drafter", draft_tokens=2, fps=4))
+            assert content(replies[-1]) == content(ask(engine, speculation="off", fps=4, prompt_cache_key="plain"))
+    assert len(towers) == 1 + size
+    assert distance(replies[0].logprobs[:4], replies[1].logprobs[:4]) < (0.06 if is_quantized else 1e-4)
+    assert is_quantized or replies[0].specdec == replies[1].specdec  # the same scores kept the same tokens
+
+    if is_quantized:
+        model = load_dequantized(folder, AutoModelForImageTextToText, attn_implementation="eager")
+        monkeypatch.setattr(oracle, "load_model", lambda _: model)
+    messages = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "What happens here?"}]}]
+    token_ids = replies[1].token_ids
+    logits = oracle.model_outputs(folder, messages, [oracle.raw_clip(CLIP)], token_ids).logits[-len(token_ids) - 1 : -1]
+    gaps = logits.log_softmax(1)[range(len(token_ids)), token_ids] - torch.tensor(
+        [e.logprob for e in replies[1].logprobs]
+    )
+    assert gaps.abs().mean() < (0.1 if is_quantized else 1e-4)
+
+
+@pytest.mark.parametrize(("size", "mlp_widths"), [(2, {14784}), (4, {7392}), (8, {3680, 3712}), (16, {1824, 1856})])
+def test_the_72b_shards(size, mlp_widths):
+    shards = split(describe(Qwen2Config(**QWEN_72B, vocab_size=152064, num_hidden_layers=80)), size, is_quantized=True)
+    assert {width(shard.mlp) for shard in shards} == mlp_widths
+    assert {(width(s.queries), width(s.keys)) for s in shards} == {(8192 // size, max(128, 1024 // size))}
+    assert [shard.keys.start // 128 for shard in shards] == [shard.queries.start // 1024 for shard in shards]
+    for name, total in {"queries": 8192, "mlp": 29568, "vocabulary": 152064}.items():
+        cuts = [getattr(shard, name) for shard in shards]
+        assert [0, *(cut.stop for cut in cuts)] == [*(cut.start for cut in cuts), total]
+        assert not any(cut.start % 32 for cut in cuts)
+
+
+def test_a_kv_head_with_an_odd_number_of_queries_is_shared_unevenly():
+    qwen_7b = replace(describe(Qwen2Config(**QWEN_72B)), num_heads=28, num_kv_heads=4)
+    assert [(width(s.queries) // 128, s.keys.start // 128) for s in split(qwen_7b, 8)[:4]] == [
+        (3, 0),
+        (4, 0),
+        (3, 1),
+        (4, 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("size", "precision", "named"), [(3, None, "2 KV heads"), (8, None, "4 heads"), (4, None, "96 channels")]
+)
+def test_an_impossible_size_says_why(verifier, size, precision, named):
+    with pytest.raises(ConfigError, match=f"tensor_parallel {size} does not suit this model.*{named}"):
+        sharded(verifier, size, precision)

@@ -1,0 +1,156 @@
+"""QSpec and AASD."""
+
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from specdec import Engine
+from specdec.config import ModelConfig
+from specdec.errors import ConfigError, InvalidRequestError
+from specdec.plan.checks import read_architectures
+from specdec.protocol.steps import DraftRequest, Sampling, SequenceState
+from specdec.protocol.trees import DraftTree, Prices
+from specdec.worker.loading import load_verifier
+from specdec.worker.proposers.ngrams import NgramIndex
+from specdec.worker.proposers.retrieval import RetrievalProposer
+from tests.replies import accepted, content
+
+FREE = Prices([0] * 20)
+GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": True}
+# Few distinct tokens, so that every ending has occurred before.
+ECHOING = {"prompt_token_ids": random.Random(0).choices(range(10, 18), k=120), "max_tokens": 60, **GREEDY}
+ECHOING["logit_bias"] = dict.fromkeys(range(10, 18), 30)
+
+
+def matrices(decoder):
+    linears = [
+        part for layer in decoder.weights.layers for part in (layer.qkv, layer.attention_out, layer.gate_up, layer.down)
+    ]
+    return [decoder.weights.embedding, decoder.weights.head, *(linear.weight for linear in linears)]
+
+
+def self_drafting(folder, precision, draft_precision):
+    drafter = {"model": "self", "precision": draft_precision}
+    config = ModelConfig(name="m", verifier={"model": folder, "precision": precision}, drafter=drafter)
+    verifier = load_verifier(config, read_architectures(config))
+    return verifier.runner.decoder, verifier.drafter.decoder
+
+
+@pytest.mark.parametrize("precision", ["w4a16", "w4a8", "nf4"])
+def test_a_qspec_drafter_has_no_weights_or_cache_of_its_own(verifier, precision):
+    ours, theirs = self_drafting(verifier, precision, "w4a4")
+    addresses = [[t.data_ptr() for matrix in matrices(decoder) for t in matrix.tensors] for decoder in (ours, theirs)]
+    assert addresses[0] == addresses[1]
+    assert ours.cache.layers.data_ptr() == theirs.cache.layers.data_ptr()
+    assert {(m.precision, m.is_rotated) for m in matrices(theirs)[2:]} == {("w4a4", precision == "w4a16")}
+
+
+def test_a_bf16_verifier_gets_a_4_bit_copy_on_its_cache(verifier):
+    ours, theirs = self_drafting(verifier, "bf16", None)
+    assert ours.cache is theirs.cache
+    assert {matrix.precision for matrix in matrices(theirs)[2:]} == {"w4a8"}
+
+
+def test_a_self_drafter_cannot_be_wider_than_4_bit_weights(verifier):
+    with pytest.raises(ConfigError, match="w4a8 or w4a4"):
+        Engine({"model": verifier, "precision": "w4a16"}, {"model": "self", "precision": "w8a8"})
+
+
+def test_the_index_finds_the_longest_match_as_a_search_would():
+    generator, token_ids = random.Random(0), [0]
+    index = NgramIndex(token_ids)
+    for _ in range(150):
+        start = generator.randrange(len(token_ids))
+        token_ids += [*token_ids[start : start + generator.randrange(4)], generator.randrange(400)]
+        start = generator.randrange(len(token_ids))
+        text = token_ids + (path := token_ids[start : start + generator.randrange(1, 6)])
+        found = [
+            (n, p) for p in range(len(token_ids)) for n in range(1, min(p, 12) + 1) if text[p - n : p] == text[-n:]
+        ]
+        matches = index.matches(path)
+        assert set(matches) <= set(found)
+        assert bool(matches) == bool(found)
+        assert not found or matches[0].length > max(found)[0] // 2
+
+
+def propose(token_ids, predictions=None, **request):
+    sequence = SequenceState(0, token_ids, len(token_ids), Sampling(), aligns=True)
+    request = DraftRequest(0, **{"max_nodes": 16, "max_depth": 2, "retrieves": True} | request)
+    tree = RetrievalProposer(predictions).propose([request], {0: sequence}, FREE)[0]
+    return {tuple(tree.path(node)): tree.sources[node] for node in range(len(tree))}
+
+
+def test_retrieval_drafts_each_continuation_the_longest_match_first():
+    token_ids = [1, 2, 3, 4, 9, 2, 5, 6, 1, 2]
+    assert next(iter(propose(token_ids))) == (3,)
+    assert set(propose(token_ids)) == {(3,), (3, 4), (5,), (5, 6)}
+    assert set(propose(token_ids, is_chain=True, min_nodes=2)) == {(3,), (3, 4)}
+
+
+@pytest.mark.parametrize(("ranked", "siblings"), [([3, 7, 8], []), ([7, 3, 8], [7]), ([7, 8, 9], [7, 8])])
+def test_alignment_adds_up_to_two_tokens_that_the_model_ranked_higher(ranked, siblings):
+    tree = propose([1, 2, 3, 4, 1, 2], lambda _, position: ranked if position == 2 else [], max_depth=1)
+    assert tree == {(3,): "retrieval"} | {(token_id,): "alignment" for token_id in siblings}
+
+
+def test_of_twins_the_longer_way_is_accepted():
+    tree = DraftTree([5, 5, 6, 7], [-1, -1, 1, 0], [1] * 4, ["drafter"] * 4)
+    assert tree.accepted_nodes([5, 6, 6, 0, 0]) == [1, 2]
+
+
+def test_alignment_holds_the_prefills_predictions_even_on_a_cache_hit(verifier, monkeypatch):
+    seen, preferred = {}, RetrievalProposer._preferred
+
+    def watch(self, sequence, position):
+        seen.setdefault(sequence.id, {})[position] = self._predictions(sequence, position)
+        return preferred(self, sequence, position)
+
+    monkeypatch.setattr(RetrievalProposer, "_preferred", watch)
+    with Engine({"model": verifier, "precision": "fp32"}, max_rows=50) as engine:
+        first, second = (engine.generate(**ECHOING, speculation="retrieval") for _ in range(2))
+    assert (first.specdec.cached_tokens, second.specdec.cached_tokens) == (0, 112)
+    prompt = torch.tensor([ECHOING["prompt_token_ids"]])
+    expected = AutoModelForCausalLM.from_pretrained(verifier)(prompt).logits[0].topk(3).indices.tolist()
+    for lookups in seen.values():
+        assert len(lookups) > 20
+        assert lookups == {position: expected[position - 1] if position < 120 else [] for position in lookups}
+
+
+def test_a_verifier_alone_speculates_and_says_where_tokens_came_from(verifier, free_drafts):
+    with Engine(verifier) as engine:
+        reply, plain = engine.generate(**ECHOING, token_origins=True), engine.generate(**ECHOING, speculation="off")
+    assert content(reply) == content(plain)
+    sources = [origin.source for origin in reply.token_origins]
+    assert 60 - sources.count("verifier") == reply.specdec.accepted_tokens > 10
+    assert "".join(origin.text for origin in reply.token_origins) == reply.text
+
+
+def test_the_drafters_and_retrievals_guesses_share_a_tree(verifier, drafter, free_drafts):
+    with Engine(verifier, drafter) as engine:
+        reply, plain = engine.generate(**ECHOING, token_origins=True), engine.generate(**ECHOING, speculation="off")
+    assert {"drafter", "retrieval"} <= {origin.source for origin in reply.token_origins}
+    assert content(reply) == content(plain)
+
+
+def test_conditional_verification_follows_its_rule_whatever_is_drafted(verifier):
+    alpha, beta, prompt = 0.05, 0.02, ECHOING["prompt_token_ids"]
+    with Engine(
+        {"model": verifier, "precision": "fp32"}, conditional_threshold={"alpha": alpha, "beta": beta}
+    ) as engine:
+        request = ECHOING | {"verification": "conditional"}
+        reply, exact = engine.generate(**request), engine.generate(**ECHOING, speculation="retrieval")
+        crowd = list(engine.generate_many([request | {"draft_tokens": size} for size in (1, 2, 7)] * 5))
+        with pytest.raises(InvalidRequestError, match="needs retrieval"):
+            engine.generate(**request, speculation="off")
+    assert all(content(other) == content(reply) for other in crowd)
+    assert accepted([reply]) > 0
+    assert reply.token_ids != exact.token_ids
+
+    text, index = prompt + reply.token_ids, NgramIndex(prompt)
+    rows = AutoModelForCausalLM.from_pretrained(verifier)(torch.tensor([text])).logits[0, 119:-1, 10:18].softmax(1)
+    for count, p in enumerate(rows.detach()):
+        length, position = index.matches(reply.token_ids[:count])[0]
+        is_taken = length >= 2 and p[prompt[position] - 10] >= min(alpha * -(p * p.log()).sum() + beta, p.max())
+        assert reply.token_ids[count] == (prompt[position] if is_taken else 10 + p.argmax())
