@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+GROUP_SIZE = 32  # the channels that share a scale in the integer formats
+
 
 class Precision(StrEnum):
     """`wXaY` is X-bit weights times Y-bit activations."""

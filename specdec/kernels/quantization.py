@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-GROUP_SIZE = 32
+from specdec.precision import GROUP_SIZE
+
 CODEBOOK_UNIT = 2047  # a codebook holds multiples of its inverse: the most that int32 sums have room for
 
 _HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(GROUP_SIZE)] for i in range(GROUP_SIZE)])
