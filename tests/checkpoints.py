@@ -1,6 +1,8 @@
 """Small random checkpoints, written by transformers."""
 
+import json
 import shutil
+from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -51,6 +53,12 @@ def save_checkpoint(folder, family="llama", *, seed=0, jitter=0.0, tokenizer=Non
     model.save_pretrained(folder)
     (tokenizer or byte_tokenizer()).save_pretrained(folder)
     return str(folder)
+
+
+def edit_json(path, changes):
+    """Sets keys of a JSON file's object."""
+    path = Path(path)
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def save_quantized(original, folder, model_class=AutoModelForCausalLM, **settings):

@@ -1,16 +1,18 @@
-"""Reads a checkpoint's config into an `Architecture`. What the decoder cannot run faithfully is refused."""
+"""Reads a checkpoint's config into an `Architecture`. What the decoder cannot run faithfully is refused.
+
+torch and transformers are imported where they are used, since a cached architecture needs neither.
+"""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, PretrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from specdec.errors import ConfigError
 from specdec.models.architecture import Architecture
-from specdec.models.files import model_folder
+from specdec.models.disk_cache import load_or_compute
+from specdec.models.files import model_folder, read_json
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _VISION_FAMILIES = ("smolvlm", "llava_onevision", "qwen2_5_vl")
@@ -19,15 +21,23 @@ _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 def read_architecture(model: str) -> Architecture:
+    """Needs config.json alone."""
     folder = model_folder(model)
     if not (folder / "config.json").is_file():
         raise ConfigError(f"{model}: config.json is missing")
     try:
-        family = PretrainedConfig.get_config_dict(folder)[0].get("model_type")
-        _require_one_of("model_type", family, _FAMILIES + _VISION_FAMILIES)
-        return describe(AutoConfig.from_pretrained(folder, trust_remote_code=False))
-    except (ConfigError, OSError, ValueError, KeyError, StrictDataclassError) as error:
+        # config.json may defer to a file for this version of transformers, such as config.5.0.0.json.
+        return load_or_compute(Architecture, folder.glob("config*.json"), lambda: _read_config(folder))
+    except (ConfigError, OSError, ValueError, KeyError, TypeError, StrictDataclassError) as error:
         raise ConfigError(f"{model}: {error}") from error
+
+
+def _read_config(folder: Path) -> Architecture:
+    from transformers import AutoConfig
+
+    family = read_json(folder / "config.json").get("model_type")
+    _require_one_of("model_type", family, _FAMILIES + _VISION_FAMILIES)
+    return describe(AutoConfig.from_pretrained(folder, trust_remote_code=False))
 
 
 def describe(config: Any) -> Architecture:
@@ -40,10 +50,7 @@ def describe(config: Any) -> Architecture:
     _require_one_of("hidden_act", config.hidden_act, ("silu",))
 
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if rope["rope_type"] == "default":
-        frequencies, scale = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
-    else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    frequencies, scale = _rope(config, head_dim)
     return Architecture(
         num_layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
@@ -56,10 +63,24 @@ def describe(config: Any) -> Architecture:
         norm_eps=config.rms_norm_eps,
         has_qk_norm=config.model_type == "qwen3",
         ties_embeddings=getattr(config, "tie_word_embeddings", False),
-        rope_frequencies=tuple(frequencies.tolist()),
+        rope_frequencies=frequencies,
         rope_scale=scale,
         quantization=_quantization(config),
     )
+
+
+def _rope(config: Any, head_dim: int) -> tuple[tuple[float, ...], float]:
+    """The frequencies, and the factor on their cosines and sines. In torch, to have transformers' bits."""
+    import torch
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope = config.rope_parameters
+    if rope["rope_type"] == "default":
+        frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)
+        scale = 1.0
+    else:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    return tuple(frequencies.tolist()), scale
 
 
 def _describe_video_model(config: Any) -> Architecture:

@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
+import json
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -31,3 +32,19 @@ def model_folder(model: str, *, with_weights: bool = False) -> Path:
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise ConfigError(f"{model!r} is not a folder, and the hub did not supply it: {cause}") from error
+
+
+def small_files(folder: Path) -> list[Path]:
+    """All that transformers reads for a config, a tokenizer or a processor."""
+    patterns = [*_SMALL_FILES, "additional_chat_templates/*.jinja"]
+    return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path} cannot be read: {error}") from error
+    if not isinstance(fields, dict):
+        raise ConfigError(f"{path} does not hold a JSON object")
+    return fields

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from specdec.errors import ConfigError
-from specdec.kernels.quantization import GROUP_SIZE
 from specdec.models.architecture import Architecture
+from specdec.precision import GROUP_SIZE
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from tokenizers import Tokenizer
 
 from specdec.config import DrafterConfig, ModelConfig, ServerConfig, WorkerConfig
 from specdec.errors import ConfigError, UnknownModelError
 from specdec.models.architecture import Architecture
+from specdec.models.description import ModelDescription, describe_model
 from specdec.models.families import read_architecture
 from specdec.models.sharding import split
-from specdec.models.tokenizer import ModelTokenizer
 from specdec.precision import Precision
 
 
@@ -65,18 +66,58 @@ def read_architectures(config: ModelConfig) -> dict[str, Architecture]:
 def check_model(config: ModelConfig) -> None:
     """Refuses what only a model's small files can show to be wrong."""
     try:
-        verifier, tokenizer = read_architecture(config.verifier.model), ModelTokenizer(config.verifier.model)
-        if (config.context_length or 0) > verifier.context_length:
-            raise ConfigError(f"context_length is {config.context_length}, past the model's {verifier.context_length}")
-        precision, drafter = _checked_precision(config.verifier, verifier), config.drafter
-        is_quantized = precision.is_quantized or bool(drafter and drafter.is_self and drafter.precision.is_quantized)
-        split(verifier, config.verifier.tensor_parallel, is_quantized=is_quantized)
-        if drafter and not drafter.is_self:
-            _check_drafter(drafter, config.verifier.model, verifier, tokenizer)
-        elif drafter and precision.weight_bits == 4 and drafter.precision not in (Precision.W4A8, Precision.W4A4):
-            raise ConfigError("a self-drafter shares the verifier's 4-bit weights, so it is w4a8 or w4a4")
+        verifier = describe_model(config.verifier.model)
+        _check_verifier(config, verifier.architecture)
+        if config.drafter and not config.drafter.is_self:
+            _check_drafter(config.drafter, verifier)
     except ConfigError as error:
         raise ConfigError(f"{config.name}: {error}") from error
+
+
+def _check_verifier(config: ModelConfig, architecture: Architecture) -> None:
+    """With its self-drafter, which runs on the same shards."""
+    if config.context_length and config.context_length > architecture.context_length:
+        raise ConfigError(f"context_length is {config.context_length}, past the model's {architecture.context_length}")
+    precision = _checked_precision(config.verifier, architecture)
+    is_quantized = precision.is_quantized
+    if config.drafter and config.drafter.is_self:
+        if precision.weight_bits == 4 and config.drafter.precision not in (Precision.W4A8, Precision.W4A4):
+            raise ConfigError("a self-drafter shares the verifier's 4-bit weights, so it is w4a8 or w4a4")
+        is_quantized = is_quantized or config.drafter.precision.is_quantized
+    split(architecture, config.verifier.tensor_parallel, is_quantized=is_quantized)
+
+
+def _check_drafter(settings: DrafterConfig, verifier: ModelDescription) -> None:
+    drafter = describe_model(settings.model)
+    precision = _checked_precision(settings, drafter.architecture)
+    split(drafter.architecture, settings.tensor_parallel, is_quantized=precision.is_quantized)
+    _check_token_maps(settings.model, drafter, verifier)
+    if verifier.piece_shape and drafter.piece_shape and verifier.piece_shape != drafter.piece_shape:
+        raise ConfigError(
+            f"the drafter {settings.model} turns a frame into other tokens than the verifier does; "
+            "use a model of its family with the same frame size, a text model, or `self`"
+        )
+
+
+def _check_token_maps(drafter_name: str, drafter: ModelDescription, verifier: ModelDescription) -> None:
+    if drafter.tokenizer.backend_json == verifier.tokenizer.backend_json:
+        return
+    drafter_tokens = _tokens(drafter)
+    verifier_tokens = _tokens(verifier)
+    if verifier.architecture.vision_family and not drafter.architecture.vision_family:
+        # A video model adds tokens to those of the text model that it was made from.
+        verifier_tokens = {(token_id, token) for token_id, token in verifier_tokens if token_id < len(drafter_tokens)}
+    if differences := verifier_tokens ^ drafter_tokens:
+        token_id, token = min(differences)
+        raise ConfigError(
+            f"the drafter {drafter_name} has another token map than the verifier: "
+            f"only one of them has {token!r} as token {token_id}"
+        )
+
+
+def _tokens(description: ModelDescription) -> set[tuple[int, str]]:
+    token_map = Tokenizer.from_str(description.tokenizer.backend_json).get_vocab()
+    return {(token_id, token) for token, token_id in token_map.items()}
 
 
 def _checked_precision(settings: WorkerConfig, architecture: Architecture) -> Precision:
@@ -86,27 +127,3 @@ def _checked_precision(settings: WorkerConfig, architecture: Architecture) -> Pr
             f"{settings.model} is quantised as {saved_as} already, so leave out `precision: {settings.precision}`"
         )
     return architecture.precision(settings.precision)
-
-
-def _check_drafter(settings: DrafterConfig, model: str, verifier: Architecture, tokenizer: ModelTokenizer) -> None:
-    drafter = read_architecture(settings.model)
-    ours = tokenizer.token_map
-    theirs = ModelTokenizer(settings.model).token_map
-    split(drafter, settings.tensor_parallel, is_quantized=_checked_precision(settings, drafter).is_quantized)
-    if verifier.vision_family and not drafter.vision_family:
-        # A video model adds tokens to those of the text model that it was made from.
-        ours = {token: token_id for token, token_id in ours.items() if token_id < len(theirs)}
-    if differences := ours.items() ^ theirs.items():
-        token, token_id = min(differences, key=lambda entry: entry[::-1])
-        raise ConfigError(
-            f"the drafter {settings.model} has another token map than the verifier: "
-            f"only one of them has {token!r} as token {token_id}"
-        )
-    if verifier.vision_family and drafter.vision_family:
-        from specdec.models.vision.prompt import piece_shape
-
-        if piece_shape(settings.model) != piece_shape(model):
-            raise ConfigError(
-                f"the drafter {settings.model} turns a frame into other tokens than the verifier does; "
-                "use a model of its family with the same frame size, a text model, or `self`"
-            )

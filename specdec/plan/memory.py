@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from specdec.config import ModelConfig, WorkerConfig
-from specdec.kernels.quantization import GROUP_SIZE
 from specdec.models.architecture import Architecture
+from specdec.models.description import describe_model
 from specdec.models.families import read_architecture
 from specdec.models.sharding import Shard, split, width
-from specdec.precision import Precision
+from specdec.precision import GROUP_SIZE, Precision
 
 # Python, PyTorch and transformers, measured on a CPU. A GPU's context and workspace take about 2 GiB.
 _RUNTIME_BYTES = 490 << 20
@@ -63,7 +63,7 @@ def _model_bytes(settings: WorkerConfig) -> tuple[int, int]:
     precision, shards = architecture.precision(settings.precision), split(architecture, settings.tensor_parallel)
     weights = max(_decoder_bytes(architecture, shard, precision) for shard in shards)
     if architecture.vision_family:
-        weights += _bytes(_tower_weights(settings.model), precision.for_vocabulary)
+        weights += _bytes(describe_model(settings.model).num_tower_weights, precision.for_vocabulary)
     element_bytes = 4 if precision is Precision.FP32 else 2
     return weights, architecture.num_layers * 2 * max(width(shard.keys) for shard in shards) * element_bytes
 
@@ -72,18 +72,6 @@ def _decoder_bytes(architecture: Architecture, shard: Shard, precision: Precisio
     layer = architecture.hidden_size * (2 * width(shard.queries) + 2 * width(shard.keys) + 3 * width(shard.mlp))
     vocabulary = architecture.hidden_size * width(shard.vocabulary) * (1 if architecture.ties_embeddings else 2)
     return _bytes(architecture.num_layers * layer, precision) + _bytes(vocabulary, precision.for_vocabulary)
-
-
-def _tower_weights(model: str) -> int:
-    import torch
-    from transformers import AutoModel
-
-    from specdec.models.vision.families import load_adapter
-
-    adapter = load_adapter(model)
-    with torch.device("meta"):
-        skeleton = AutoModel.from_config(adapter.config)
-    return skeleton.num_parameters() - getattr(skeleton, adapter.decoder_module).num_parameters()
 
 
 def _bytes(num_weights: int, precision: Precision) -> int:

@@ -1,8 +1,6 @@
 """The decoder against transformers, and the checkpoints that it must refuse."""
 
 import json
-import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -108,11 +106,6 @@ def test_the_context_ends_at_a_sliding_window(tmp_path):
         assert engine.generate(prompt_token_ids=[5] * 30, ignore_eos=True).usage.total_tokens == 32
         with pytest.raises(InvalidRequestError, match="context of 32"):
             engine.generate(prompt_token_ids=[5] * 40)
-
-
-@pytest.fixture
-def copy(verifier, tmp_path):
-    return Path(shutil.copytree(verifier, tmp_path / "copy"))
 
 
 @pytest.mark.parametrize(

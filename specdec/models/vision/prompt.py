@@ -1,7 +1,6 @@
 """Turns a chat with clips and images into tokens."""
 
 import re
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -12,16 +11,10 @@ from specdec.models.vision.families import load_adapter
 from specdec.protocol.media import Media, MediaPrompt
 
 
-def piece_shape(model: str) -> Hashable:
-    """Equal for two models exactly when the pieces and the token layout of one suit the other."""
-    return load_adapter(model).piece_shape
-
-
 class PromptBuilder:
     def __init__(self, model: str, tokenizer: ModelTokenizer) -> None:
         self._adapter = adapter = load_adapter(model)
         self._tokenizer = tokenizer
-        tokenizer.reserve(adapter.markers)
         self._is_video = {adapter.processor.image_token: False, adapter.processor.video_token: True}
         self._marker = re.compile("|".join(map(re.escape, self._is_video)))
         placeholders = {adapter.placeholder(is_video) for is_video in (False, True)}

@@ -1,0 +1,40 @@
+"""What a model's small files say, as plain data. Once cached, it is read without torch or transformers."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from specdec.errors import ConfigError
+from specdec.models.architecture import Architecture
+from specdec.models.disk_cache import load_or_compute
+from specdec.models.files import model_folder, small_files
+
+
+@dataclass(frozen=True)
+class TokenizerDescription:
+    backend_json: str = field(repr=False)  # for `tokenizers.Tokenizer.from_str`, after transformers' adjustments
+    chat_template: str | None
+    special_tokens: dict[str, Any]  # the template's variables, such as `bos_token`
+    end_token_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    architecture: Architecture
+    tokenizer: TokenizerDescription
+    generation_defaults: dict[str, Any]  # by request field
+    digest: str  # of all that shapes the prompt or the sampling, apart from config.json's own fields
+    markers: tuple[str, ...] = ()  # the spellings that a video model reserves
+    piece_shape: str | None = None  # equal for two video models exactly when one's pieces suit the other
+    num_tower_weights: int = 0
+
+
+def describe_model(model: str) -> ModelDescription:
+    def compute() -> ModelDescription:
+        from specdec.models.introspection import introspect  # imports torch
+
+        return introspect(model)
+
+    try:
+        return load_or_compute(ModelDescription, small_files(model_folder(model)), compute)
+    except OSError as error:
+        raise ConfigError(f"{model}: {error}") from error

@@ -1,0 +1,103 @@
+"""Asks transformers what a model's small files say. That takes seconds, so `describe_model` caches the answer."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import AutoConfig, AutoModel, AutoTokenizer, GenerationConfig
+
+from specdec.errors import ConfigError
+from specdec.models.description import ModelDescription, TokenizerDescription
+from specdec.models.disk_cache import json_digest
+from specdec.models.families import read_architecture
+from specdec.models.files import model_folder, read_json
+
+if TYPE_CHECKING:
+    from specdec.models.vision.adapter import Adapter
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def introspect(model: str) -> ModelDescription:
+    architecture = read_architecture(model)
+    defaults = _generation_defaults(model_folder(model))
+    tokenizer = _describe_tokenizer(model)
+    text_settings = [asdict(tokenizer), defaults]
+    if not architecture.vision_family:
+        return ModelDescription(architecture, tokenizer, defaults, json_digest(text_settings))
+
+    # Imported here: transformers' vision code takes seconds more, which a text model need not wait.
+    from specdec.models.vision.families import load_adapter
+
+    adapter = load_adapter(model)
+    markers = tuple(sorted(set(adapter.markers)))
+    processor_settings = json.loads(adapter.processor.to_json_string())
+    return ModelDescription(
+        architecture,
+        tokenizer,
+        defaults,
+        digest=json_digest([text_settings, markers, processor_settings, adapter.video_template]),
+        markers=markers,
+        piece_shape=json.dumps(adapter.piece_shape),
+        num_tower_weights=_count_tower_weights(adapter),
+    )
+
+
+def _describe_tokenizer(model: str) -> TokenizerDescription:
+    folder = model_folder(model)
+    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
+        raise ConfigError(f"{model}: tokenizer.json is missing")
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        backend = tokenizer.backend_tokenizer
+        template = _chat_template(folder, tokenizer)
+        end_token_ids = _end_token_ids(folder, tokenizer)
+    except Exception as error:  # tokenizers raises a bare Exception for a file that it cannot parse
+        raise ConfigError(f"{model}: the tokenizer does not load: {error}") from error
+    backend.no_truncation()
+    backend.no_padding()
+    return TokenizerDescription(backend.to_str(), template, tokenizer.special_tokens_map, end_token_ids)
+
+
+def _chat_template(folder: Path, tokenizer: Any) -> str | None:
+    # Older video checkpoints keep the template that knows of media apart from their tokenizer's.
+    processor_file = folder / "chat_template.json"
+    if processor_file.is_file() and not (folder / "chat_template.jinja").is_file():
+        template = read_json(processor_file)["chat_template"] or tokenizer.chat_template
+    else:
+        template = tokenizer.chat_template
+    return template.get("default") if isinstance(template, dict) else template
+
+
+def _end_token_ids(folder: Path, tokenizer: Any) -> tuple[int, ...]:
+    config: Any
+    if (folder / "generation_config.json").is_file():
+        config = GenerationConfig.from_pretrained(folder)
+    else:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    configured = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    token_ids = {*configured, tokenizer.eos_token_id}
+    return tuple(sorted(int(token_id) for token_id in token_ids if token_id is not None))
+
+
+def _generation_defaults(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    saved = read_json(path) if path.is_file() else {}
+    defaults = {name: saved[name] for name in _SAMPLING_FIELDS if saved.get(name) is not None}
+    for name, value in defaults.items():
+        if not isinstance(value, int | float):
+            raise ConfigError(f"{path}: {name} is {value!r}, not a number")
+    # Only when it is explicit: a file that leaves it out says nothing, and OpenAI's API samples by default.
+    if saved.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults
+
+
+def _count_tower_weights(adapter: "Adapter") -> int:
+    with torch.device("meta"):
+        skeleton = AutoModel.from_config(adapter.config)
+    decoder = getattr(skeleton, adapter.decoder_module)
+    return skeleton.num_parameters() - decoder.num_parameters()

@@ -1,0 +1,192 @@
+"""A model's description, and the cache that spares other processes transformers."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from safetensors.torch import load_file
+from transformers import AutoConfig
+
+from specdec.errors import ConfigError
+from specdec.models import disk_cache, introspection
+from specdec.models.description import describe_model
+from specdec.models.families import describe
+from tests.checkpoints import byte_tokenizer, edit_json, save_checkpoint
+from tests.servers import write_config
+from tests.video.checkpoints import MEDIA_TOKENS
+
+WITHOUT_TORCH = """
+import sys
+from specdec.cli import main
+try:
+    main()
+except SystemExit as stop:
+    assert not stop.code, stop.code
+assert not {"torch", "transformers", "ray"} & sys.modules.keys()
+
+from specdec.models.tokenizer import ModelTokenizer
+print(ModelTokenizer(sys.stdin.read()).encode_chat([{"role": "user", "content": "Hi"}]))
+assert "torch" not in sys.modules
+"""
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "specdec"
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The models that transformers was asked about."""
+    models = []
+    introspect = introspection.introspect
+
+    def record(model):
+        models.append(model)
+        return introspect(model)
+
+    monkeypatch.setattr(introspection, "introspect", record)
+    return models
+
+
+def test_a_second_plan_and_the_tokenizer_import_no_torch(run, verifier, drafter, video_model, tmp_path):
+    video = video_model("smolvlm")
+    models = [
+        {"name": "text", "verifier": {"model": verifier}, "drafter": {"model": drafter}},
+        {"name": "video", "verifier": {"model": video}, "drafter": {"model": video}},
+        {"name": "blind", "verifier": {"model": video}, "drafter": {"model": drafter}},
+    ]
+    config = write_config(tmp_path, {"models": models})
+    status, first_plan = run("plan", config)
+    assert not status
+
+    command = [sys.executable, "-c", WITHOUT_TORCH, "plan", config]
+    second = subprocess.run(command, input=verifier, capture_output=True, text=True)
+    assert second.returncode == 0, second.stderr
+    expected = byte_tokenizer().apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True)
+    assert second.stdout == f"{first_plan}{expected.input_ids}\n"
+
+
+def test_a_cached_architecture_has_the_same_bits(tmp_path, computed):
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 3.0, "original_max_position_embeddings": 64}
+    folder = save_checkpoint(tmp_path / "model", "qwen2", rope_parameters=rope)
+    assert describe_model(folder) == describe_model(folder)
+    assert describe_model(folder).architecture == describe(AutoConfig.from_pretrained(folder))
+    assert computed == [folder]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:100],
+        lambda text: "[]",
+        lambda text: text.replace('"num_layers": 2', '"num_layers": 3'),
+    ],
+    ids=["cut short", "another shape", "another number"],
+)
+def test_a_damaged_entry_is_replaced(verifier, cache_folder, computed, damage):
+    expected = describe_model(verifier)
+    for path in cache_folder.iterdir():
+        path.write_text(damage(path.read_text()))
+    assert describe_model(verifier) == describe_model(verifier) == expected
+    assert len(computed) == 2
+
+
+def test_an_unwritable_cache_only_costs_time(verifier, cache_folder, computed):
+    cache_folder.parent.write_text("a file where the folder should be")
+    assert describe_model(verifier) == describe_model(verifier)
+    assert len(computed) == 2
+
+
+@pytest.mark.parametrize("library", ["torch", "transformers"])
+def test_an_upgrade_is_not_served_from_the_cache(verifier, computed, monkeypatch, library):
+    describe_model(verifier)
+    installed = disk_cache.version
+    monkeypatch.setattr(disk_cache, "_code_digest", disk_cache._code_digest.__wrapped__)
+    describe_model(verifier)
+    assert len(computed) == 1
+    monkeypatch.setattr(disk_cache, "version", lambda name: "99" if name == library else installed(name))
+    describe_model(verifier)
+    assert len(computed) == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda folder: byte_tokenizer(reverse=True).save_pretrained(folder),
+        lambda folder: (folder / "chat_template.jinja").write_text("{{ messages[0].content }}"),
+        lambda folder: edit_json(folder / "tokenizer_config.json", {"bos_token": "<|start|>"}),
+        lambda folder: edit_json(folder / "generation_config.json", {"eos_token_id": [1, 7]}),
+        lambda folder: edit_json(folder / "generation_config.json", {"repetition_penalty": 1.1}),
+        lambda folder: edit_json(folder / "generation_config.json", {"do_sample": False}),
+    ],
+    ids=["tokenizer", "template", "template's variable", "end tokens", "penalty", "greedy"],
+)
+def test_the_digest_follows_what_shapes_the_prompt_or_the_sampling(copy, change):
+    before = describe_model(str(copy)).digest
+    change(copy)
+    assert describe_model(str(copy)).digest != before
+
+
+def test_the_digest_leaves_the_architecture_out(copy):
+    before = describe_model(str(copy))
+    edit_json(copy / "config.json", {"rms_norm_eps": 0.5})
+    after = describe_model(str(copy))
+    assert after.architecture.norm_eps == 0.5
+    assert after.digest == before.digest
+
+
+def test_a_video_models_digest_follows_its_processor_and_not_its_path(video_model, family, tmp_path, cache_folder):
+    original = describe_model(video_model(family)).digest
+    folder = shutil.copytree(video_model(family), tmp_path / "elsewhere")
+    shutil.rmtree(cache_folder)
+    assert describe_model(str(folder)).digest == original
+
+    settings = json.loads((folder / "processor_config.json").read_text())["video_processor"]
+    edit_json(folder / "processor_config.json", {"video_processor": settings | {"image_mean": [0.1] * 3}})
+    assert describe_model(str(folder)).digest != original
+
+
+def test_only_a_video_model_has_markers_and_a_tower(video_model, family, verifier):
+    text = describe_model(verifier)
+    assert (text.markers, text.piece_shape, text.num_tower_weights) == ((), None, 0)
+
+    video = describe_model(video_model(family))
+    tensors = load_file(f"{video_model(family)}/model.safetensors")
+    tower_modules = ("vision", "visual", "connector", "projector", "image_newline")
+    sizes = [tensor.numel() for name, tensor in tensors.items() if any(module in name for module in tower_modules)]
+    assert video.num_tower_weights == sum(sizes)
+    assert set(MEDIA_TOKENS[family]) <= set(video.markers)
+
+
+@pytest.mark.parametrize(
+    ("saved", "defaults"),
+    [
+        ({}, {}),
+        ({"do_sample": True, "temperature": 0.6, "top_k": 20, "min_p": None}, {"temperature": 0.6, "top_k": 20}),
+        ({"do_sample": False}, {"temperature": 0}),
+        ({"do_sample": False, "temperature": 0.7, "top_p": 0.9}, {"temperature": 0, "top_p": 0.9}),
+    ],
+)
+def test_generation_defaults(copy, saved, defaults):
+    edit_json(copy / "generation_config.json", saved)
+    assert describe_model(str(copy)).generation_defaults == defaults
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "named"),
+    [
+        ("generation_config.json", '{"temperature": "hot"}', "temperature is 'hot'"),
+        ("generation_config.json", "{", r"generation_config\.json cannot be read"),
+        ("tokenizer.json", '{"added_tokens": []}', "the tokenizer does not load"),
+        ("config.json", "{", r"config\.json"),
+        ("config.json", "[]", r"config\.json"),
+    ],
+)
+def test_a_damaged_small_file_is_named(copy, name, text, named):
+    (copy / name).write_text(text)
+    with pytest.raises(ConfigError, match=named):
+        describe_model(str(copy))
