@@ -13,11 +13,12 @@ from safetensors.torch import load_file, save_file
 from specdec.errors import ConfigError, InvalidRequestError
 from specdec.kernels.cpu.backend import CpuKernels
 from specdec.models.checkpoint import Checkpoint
+from specdec.models.description import describe_model
 from specdec.models.families import read_architecture
 from specdec.models.tokenizer import ModelTokenizer
 from specdec.models.vision import layers
 from specdec.models.vision.families import load_adapter
-from specdec.models.vision.prompt import PromptBuilder, piece_shape
+from specdec.models.vision.prompt import PromptBuilder
 from specdec.models.vision.tensors import text_tensors
 from specdec.models.vision.tower import load_tower
 from specdec.models.weights import load_weights
@@ -243,5 +244,6 @@ def test_products_grow_with_the_piece(video_model, adapter_of):
 def test_piece_shapes_tell_which_models_can_share_pieces(tmp_path, video_model, family):
     smaller = save_video_checkpoint(tmp_path / "smaller", family, hidden_size=32, num_hidden_layers=1)
     coarser = save_video_checkpoint(tmp_path / "coarser", family, vision_config={"patch_size": 16})
-    assert piece_shape(smaller) == piece_shape(video_model(family)) != piece_shape(coarser)
-    assert len({piece_shape(video_model(other)) for other in FAMILIES}) == len(FAMILIES)
+    shape = describe_model(video_model(family)).piece_shape
+    assert describe_model(smaller).piece_shape == shape != describe_model(coarser).piece_shape
+    assert len({describe_model(video_model(other)).piece_shape for other in FAMILIES}) == len(FAMILIES)
