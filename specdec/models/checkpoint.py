@@ -9,7 +9,7 @@ from torch import Tensor
 
 from specdec.errors import ConfigError
 from specdec.models.bitsandbytes import CodebookMatrix, decode
-from specdec.models.files import model_folder
+from specdec.models.files import weight_files
 
 Part = Tensor | CodebookMatrix
 
@@ -39,9 +39,7 @@ class Checkpoint(TensorSource):
 
     def __init__(self, model: str) -> None:
         self.name = model
-        self._paths = sorted(model_folder(model, with_weights=True).glob("model*.safetensors"))
-        if not self._paths:
-            raise ConfigError(f"{model} has no model.safetensors; pickled weights are never loaded")
+        self._paths = weight_files(model)
         self._files = {name: path for path in self._paths for name in _tensor_names(path)}
         self._states: dict[str, list[str]] = {}  # what bitsandbytes saves beside each weight
         for name in self._files:

@@ -87,7 +87,8 @@ class ControlTokens:
             for token_id, token in self._tokens.items()
         ]
         tokenizer.add_tokens(aliases)
-        return tokenizer, {tokenizer.token_to_id(alias): token_id for token_id, alias in self._aliases.items()}
+        token_map = tokenizer.get_vocab()
+        return tokenizer, {token_map[alias]: token_id for token_id, alias in self._aliases.items()}
 
 
 def unescape(text: str, mark: str) -> str:
