@@ -1,13 +1,9 @@
-"""Reads and checks a Serve config without loading any weights."""
+"""Checks a model's settings against its small files, without loading any weights."""
 
-from pathlib import Path
-from typing import Any
-
-import yaml
 from tokenizers import Tokenizer
 
-from specdec.config import DrafterConfig, ModelConfig, ServerConfig, WorkerConfig
-from specdec.errors import ConfigError, UnknownModelError
+from specdec.config import DrafterConfig, ModelConfig, WorkerConfig
+from specdec.errors import ConfigError
 from specdec.models.architecture import Architecture
 from specdec.models.description import ModelDescription, describe_model
 from specdec.models.families import read_architecture
@@ -15,52 +11,12 @@ from specdec.models.sharding import split
 from specdec.precision import Precision
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a key that is written twice, of which YAML would silently keep the last."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key.value, str) and key.value in seen:
-                raise ConfigError(f"line {key.start_mark.line + 1}: the key {key.value!r} is written twice")
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def read_config(path: str | Path) -> ServerConfig:
-    """The `args` of the one application in a Serve config file, with its router's `user_config` applied."""
-    try:
-        with open(path, "rb") as file:
-            return parse_serve_config(yaml.load(file, _Loader))
-    except (OSError, yaml.YAMLError, ConfigError) as error:
-        raise ConfigError(f"{path}: {error}") from error
-
-
-def parse_serve_config(document: Any) -> ServerConfig:
-    match document:
-        case {"applications": [{"args": args} as application]}:
-            config = ServerConfig.parse(args)
-            for deployment in application.get("deployments") or ():
-                match deployment:
-                    case {"name": "router", "user_config": user_config} if user_config:
-                        config = config.with_user_config(user_config)
-            return config
-    raise ConfigError("expected `applications` to list one application, with `args`")
-
-
-def find_model(config: ServerConfig, name: str | None, *, needs_vision: bool = False) -> ModelConfig:
-    """With no name, the first model that will do."""
-    for model in config.models:
-        if model.name == name if name else not needs_vision or read_architecture(model.verifier.model).vision_family:
-            return model
-    wanted = f"model {name!r}" if name else "video model"
-    raise UnknownModelError(f"the config has no {wanted}, only {', '.join(model.name for model in config.models)}")
-
-
 def read_architectures(config: ModelConfig) -> dict[str, Architecture]:
     """Of its checkpoints, by their names."""
-    workers = [config.verifier, *([config.drafter] if config.drafter and not config.drafter.is_self else [])]
-    return {worker.model: read_architecture(worker.model) for worker in workers}
+    models = [config.verifier.model]
+    if config.drafter and not config.drafter.is_self:
+        models.append(config.drafter.model)
+    return {model: read_architecture(model) for model in models}
 
 
 def check_model(config: ModelConfig) -> None:

@@ -6,7 +6,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from specdec.config import ServerConfig
 from specdec.errors import ConfigError
-from specdec.plan.checks import read_config
+from specdec.plan.config_file import check_config_file, read_config
 
 ROOT = Path(__file__).parents[2]
 MODEL = {"name": "a", "verifier": {"model": "x"}}
@@ -15,7 +15,7 @@ MODEL = {"name": "a", "verifier": {"model": "x"}}
 @pytest.mark.parametrize("path", [ROOT / "serve_config.yaml", *ROOT.glob("deployments/configs/*.yaml")], ids=str)
 def test_shipped_configs_satisfy_ray_and_us(path):
     ServeDeploySchema.model_validate(yaml.safe_load(path.read_text()))
-    assert read_config(path).models
+    assert check_config_file(path).models
 
 
 @pytest.mark.parametrize(
