@@ -19,7 +19,7 @@ from specdec.api.reply import Reply, join
 from specdec.engine.engine import Engine
 from specdec.models.files import model_folder
 from specdec.models.vision.families import load_adapter
-from specdec.plan.checks import find_model, read_config
+from specdec.plan.config_file import find_model, read_config
 from specdec.protocol.media import MediaLimits, MediaRequest
 from specdec.video.decoding import decode
 

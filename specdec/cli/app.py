@@ -86,7 +86,7 @@ def generate(
     speculation: Speculation = None,
 ) -> None:
     """Answer a prompt, or a file of requests, without a server."""
-    from specdec.plan.checks import find_model, read_config
+    from specdec.plan.config_file import find_model, read_config
 
     fields = _given(max_tokens=max_tokens, temperature=temperature, seed=seed, speculation=speculation)
     fields["video"], media = _given(fps=fps, max_frames=max_frames, keep_ratio=keep_ratio), _media(video, image)
@@ -119,10 +119,11 @@ def generate(
 @app.command()
 def plan(config: Annotated[Path, Argument(help="A Serve config.")] = DEFAULT_CONFIG) -> None:
     """Check a config and estimate its memory, without loading any weights."""
-    from specdec.plan.checks import check_model, read_config
+    from specdec.plan.checks import check_model
+    from specdec.plan.config_file import check_config_file
     from specdec.plan.memory import describe
 
-    for model in read_config(config).models:
+    for model in check_config_file(config).models:
         check_model(model)
         print(model.name, *describe(model), sep="\n  ")
     print(f"{config} is valid")
@@ -142,7 +143,7 @@ def prune(
     """Draw a clip's frames with the tokens that each stage of pruning keeps."""
     from specdec.cli import picture
     from specdec.engine.inspection import score_clip
-    from specdec.plan.checks import find_model, read_config
+    from specdec.plan.config_file import find_model, read_config
     from specdec.router import token_selection as pruning
 
     video = _given(fps=fps, max_frames=max_frames, keep_ratio=keep_ratio)

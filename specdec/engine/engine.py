@@ -15,7 +15,8 @@ from specdec.config import ModelConfig, ServerConfig
 from specdec.engine.threaded_gang import load_in_process
 from specdec.errors import SpecdecError, UnavailableError
 from specdec.ingress.service import Service
-from specdec.plan.checks import check_model, find_model, read_config
+from specdec.plan.checks import check_model
+from specdec.plan.config_file import find_model, read_config
 from specdec.router.links import LocalWorker
 
 T = TypeVar("T")

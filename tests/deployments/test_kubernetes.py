@@ -13,7 +13,7 @@ from ray.serve.schema import DeploymentSchema, RayActorOptionsSchema, ServeAppli
 
 from deployments.app import _DRAIN_SECONDS
 from specdec.api.access import API_KEY_VARIABLE
-from specdec.plan.checks import parse_serve_config
+from specdec.plan.config_file import parse_serve_config
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "k8s/Dockerfile").read_text()
