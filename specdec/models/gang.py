@@ -15,36 +15,36 @@ import torch.distributed as dist
 from torch import Tensor
 
 # Idle ranks wait in a collective. Whether one hangs is for the router and the health check to say.
-_PATIENCE = timedelta(days=3650)
-_JOINING_PATIENCE = timedelta(minutes=10)
+_COLLECTIVE_TIMEOUT = timedelta(days=3650)
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 
 
-def open_meeting(host: str) -> tuple[dist.Store, int]:
+def open_rendezvous(host: str) -> tuple[dist.Store, int]:
     """Rank 0's store, and its port. Left to itself, a store would listen on every interface."""
     listener = socket.create_server((host, 0))
     port = listener.getsockname()[1]
     options: dict[str, Any] = {
-        "timeout": _JOINING_PATIENCE,
+        "timeout": _RENDEZVOUS_TIMEOUT,
         "wait_for_workers": False,
         "master_listen_fd": listener.detach(),
     }
     return dist.TCPStore(host, port, is_master=True, **options), port
 
 
-def join_meeting(host: str, port: int) -> dist.Store:
-    return dist.TCPStore(host, port, timeout=_JOINING_PATIENCE)
+def join_rendezvous(host: str, port: int) -> dist.Store:
+    return dist.TCPStore(host, port, timeout=_RENDEZVOUS_TIMEOUT)
 
 
 class Gang:
     def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, host: str = "127.0.0.1") -> None:
-        """`host` is the address on which this rank meets the others."""
+        """`host` is the address on which this rank listens for the others."""
         self.rank = rank
         self.size = size
         self._members: list[Any] = []
         self._is_broken = False
         if "GLOO_SOCKET_IFNAME" not in os.environ:
             os.environ["GLOO_SOCKET_IFNAME"] = _interface_of(host)
-        self._control: Any = dist.ProcessGroupGloo(dist.PrefixStore("control", store), rank, size, _PATIENCE)
+        self._control: Any = dist.ProcessGroupGloo(dist.PrefixStore("control", store), rank, size, _COLLECTIVE_TIMEOUT)
         self._data: Any = self._control
         if device.type == "cuda":
             options = dist.ProcessGroupNCCL.Options()
@@ -60,20 +60,21 @@ class Gang:
         if self._is_broken:
             raise RuntimeError("the ranks are out of step since an earlier failure")
         if self.rank == 0:
-            self._tell((self._members.index(member), method, arguments))
-        self._is_broken = True
+            self._send((self._members.index(member), method, arguments))
+        self._is_broken = True  # and stays so if the call raises, since the others are then left in a collective
         yield
         self._is_broken = False
 
     def follow(self) -> None:
-        """The life of every rank but the first, until that dismisses it."""
-        while order := self._tell(None):
-            index, method, arguments = order
+        """On the other ranks, runs the calls that rank 0 sends, until it dismisses them."""
+        while call := self._receive():
+            index, method, arguments = call
             getattr(self._members[index], method)(*arguments)
 
     def dismiss(self) -> None:
+        """On rank 0, ends the others' `follow`."""
         if not self._is_broken:
-            self._tell(None)
+            self._send(None)
 
     def broadcast(self, tensor: Tensor, root: int = 0) -> Tensor:
         self._data.broadcast(tensor, root).wait()
@@ -92,20 +93,27 @@ class Gang:
         return total
 
     def least(self, number: int) -> int:
+        """The smallest of the ranks' numbers."""
         numbers = [torch.tensor([number]) for _ in range(self.size)]
         self._control.allgather([numbers], [torch.tensor([number])]).wait()
         return int(min(numbers))
 
-    def _tell(self, order: Any) -> Any:
-        """Rank 0's `order`, on every rank."""
-        message = bytearray(pickle.dumps(order))
-        self._control.broadcast(length := torch.tensor([len(message)]), 0).wait()
-        if self.rank:
-            message = bytearray(int(length))
+    def _send(self, call: tuple[int, str, tuple[object, ...]] | None) -> None:
+        message = bytearray(pickle.dumps(call))
+        self._control.broadcast(torch.tensor([len(message)]), 0).wait()
         self._control.broadcast(torch.frombuffer(message, dtype=torch.uint8), 0).wait()
-        return pickle.loads(message) if self.rank else order
+
+    def _receive(self) -> Any:
+        length = torch.tensor([0])
+        self._control.broadcast(length, 0).wait()
+        message = bytearray(int(length))
+        self._control.broadcast(torch.frombuffer(message, dtype=torch.uint8), 0).wait()
+        return pickle.loads(message)
 
 
 def _interface_of(host: str) -> str:
     wanted = "127.0.0.1" if ipaddress.ip_address(host).is_loopback else host
-    return next(name for name, entries in psutil.net_if_addrs().items() if wanted in [e.address for e in entries])
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == wanted for entry in entries):
+            return name
+    raise RuntimeError(f"no network interface has the address {host}; set GLOO_SOCKET_IFNAME")
