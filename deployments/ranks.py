@@ -39,10 +39,10 @@ class Rank:
     def host(self) -> str:
         return ray.util.get_node_ip_address()
 
-    def open_meeting(self, host: str) -> int:
-        from specdec.models.gang import open_meeting
+    def open_rendezvous(self, host: str) -> int:
+        from specdec.models.gang import open_rendezvous
 
-        self._store, port = open_meeting(host)
+        self._store, port = open_rendezvous(host)
         return port
 
     def load(self, assignment: Assignment, rank: int, hosts: list[str], port: int) -> None:
@@ -52,12 +52,12 @@ class Rank:
         import torch
 
         from specdec.kernels.machine import default_threads
-        from specdec.models.gang import Gang, join_meeting
+        from specdec.models.gang import Gang, join_rendezvous
         from specdec.worker.loading import load_drafter, load_verifier, worker_kernels
 
         kernels, self._gang = worker_kernels(assignment.config.workers[assignment.role]), None
         if len(hosts) > 1:
-            store = join_meeting(hosts[0], port) if rank else self._store
+            store = join_rendezvous(hosts[0], port) if rank else self._store
             self._gang = Gang(store, rank, len(hosts), kernels.device, hosts[rank])
         torch.set_num_threads(max(1, default_threads() // hosts.count(hosts[rank])))
         load = load_verifier if assignment.role == "verifier" else load_drafter

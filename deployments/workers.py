@@ -33,7 +33,7 @@ class WorkerReplica:
         self._ranks = [_start_rank(self._name, bundle, gpus) for bundle in range(size)]
         hosts = ray.get([rank.host.remote() for rank in self._ranks])
         hosts = hosts if len(set(hosts)) > 1 else ["127.0.0.1"] * len(hosts)
-        port = ray.get(self._ranks[0].open_meeting.remote(hosts[0])) if len(hosts) > 1 else 0
+        port = ray.get(self._ranks[0].open_rendezvous.remote(hosts[0])) if len(hosts) > 1 else 0
         ray.get([rank.load.remote(assignment, n, hosts, port) for n, rank in enumerate(self._ranks)])
 
     async def roll_call(self, load: int) -> str:
