@@ -37,9 +37,12 @@ class Architecture:
     def rotation_rows(self, positions: np.ndarray) -> np.ndarray:
         """Rows like those of `rotation_table`, for M-RoPE's positions [3, rows]."""
         sections = self.rope_sections or (len(self.rope_frequencies),)
-        return self._rotations(positions[np.repeat(np.arange(len(sections)) % 3, sections)].T)
+        axis_of_frequency = np.repeat(np.arange(len(sections)) % 3, sections)
+        return self._rotations(positions[axis_of_frequency].T)
 
     def _rotations(self, positions: np.ndarray) -> np.ndarray:
         # The angles are fp32 products, as in training.
-        angles = (positions.astype(np.float32) * np.array(self.rope_frequencies, np.float32)).astype(np.float64, "C")
-        return (np.hstack([np.cos(angles), np.sin(angles)]) * self.rope_scale).astype(np.float32)
+        angles = positions.astype(np.float32) * np.array(self.rope_frequencies, np.float32)
+        angles = angles.astype(np.float64, order="C")
+        rotations = np.hstack([np.cos(angles), np.sin(angles)])
+        return (rotations * self.rope_scale).astype(np.float32)

@@ -32,7 +32,9 @@ def flatten(segments: Sequence[Segment], rows: int, spare_slot: int) -> np.ndarr
     write_slots: list[int] = []
     trunk_lengths: list[int] = []
     branch_slots: list[int] = []
-    branch_offsets, row_offsets, slot_offsets = [0], [0], [0]
+    branch_offsets = [0]
+    row_offsets = [0]
+    slot_offsets = [0]
     for segment in segments:
         count = len(segment.positions)
         positions += segment.positions
@@ -45,33 +47,39 @@ def flatten(segments: Sequence[Segment], rows: int, spare_slot: int) -> np.ndarr
         slot_offsets.append(slot_offsets[-1] + len(segment.slots))
 
     padding = rows - len(positions)
-    header = positions + [0] * padding + write_slots + [spare_slot] * padding + trunk_lengths + [0] * padding
-    for offsets in (branch_offsets, row_offsets, [len(branch_slots) + offset for offset in slot_offsets]):
+    header = positions + [0] * padding
+    header += write_slots + [spare_slot] * padding
+    header += trunk_lengths + [0] * padding
+    # The segments' slots follow the branches' in one array.
+    slot_offsets = [len(branch_slots) + offset for offset in slot_offsets]
+    for offsets in branch_offsets, row_offsets, slot_offsets:
         header += offsets + offsets[-1:] * (rows + 1 - len(offsets))
     return np.concatenate([header + branch_slots, *(segment.slots for segment in segments)], dtype=np.int32)
 
 
 def view_batch(buffer: Tensor, rows: int) -> AttentionBatch:
-    sizes = [rows] * 3 + [rows + 1] * 3
-    return AttentionBatch(*buffer.split([*sizes, len(buffer) - sum(sizes)]))
+    header_sizes = [rows] * 3 + [rows + 1] * 3  # three values for each row, then three lists of offsets
+    num_slots = len(buffer) - sum(header_sizes)
+    return AttentionBatch(*buffer.split([*header_sizes, num_slots]))
 
 
 def flat_size(max_rows: int, max_slots: int) -> int:
     """The longest array that `flatten` can return."""
-    return (6 + MAX_TREE_SIZE) * (max_rows + 1) + max_slots
+    per_row = 6 + MAX_TREE_SIZE  # its six entries in the header, and its branch
+    return per_row * (max_rows + 1) + max_slots
 
 
 def _visible_keys(segment: Segment) -> list[tuple[int, list[int]]]:
-    """Each row's trunk length and branch."""
-    count, stem = len(segment.positions), len(segment.slots) - len(segment.parents)
-    before_tree: list[tuple[int, list[int]]] = [
-        (length, []) for length in range(len(segment.slots) - count + 1, stem + 1)
-    ]
+    """What each row sees: a trunk, which is so many leading slots, and a branch, which lists its other ancestors."""
+    num_rows = len(segment.positions)
+    first_row = len(segment.slots) - num_rows
+    tree_start = len(segment.slots) - len(segment.parents)
+    before_tree: list[tuple[int, list[int]]] = [(index + 1, []) for index in range(first_row, tree_start)]
     nodes: list[tuple[int, list[int]]] = []
-    for index, parent in enumerate(segment.parents):
-        trunk_length, branch = nodes[parent] if parent >= 0 else (stem, [])
-        if trunk_length == stem + index:
+    for index, parent in enumerate(segment.parents, tree_start):
+        trunk_length, branch = nodes[parent] if parent >= 0 else (tree_start, [])
+        if trunk_length == index:  # the node directly follows its parent's trunk, and so extends it
             nodes.append((trunk_length + 1, []))
         else:
-            nodes.append((trunk_length, [*branch, int(segment.slots[stem + index])]))
-    return (before_tree + nodes)[-count:]
+            nodes.append((trunk_length, [*branch, int(segment.slots[index])]))
+    return (before_tree + nodes)[-num_rows:]

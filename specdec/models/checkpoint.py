@@ -43,9 +43,9 @@ class Checkpoint(TensorSource):
         self._files = {name: path for path in self._paths for name in _tensor_names(path)}
         self._states: dict[str, list[str]] = {}  # what bitsandbytes saves beside each weight
         for name in self._files:
-            weight, dot, last_name = name.partition(".weight.")
-            if dot:
-                self._states.setdefault(f"{weight}.weight", []).append(last_name)
+            module, separator, suffix = name.partition(".weight.")
+            if separator:
+                self._states.setdefault(f"{module}.weight", []).append(suffix)
 
     def names(self) -> set[str]:
         return {name for name in self._files if ".weight." not in name}
@@ -53,10 +53,12 @@ class Checkpoint(TensorSource):
     def read(self, name: str, *shape: int) -> Part:
         if name not in self._files:
             raise ConfigError(f"{self.name}: the tensor {name} is missing")
-        part: Part = (tensor := self._map(name))
+        tensor = self._map(name)
+        part: Part = tensor
         if name in self._states:
             try:
-                part = decode(tensor, {last: self._map(f"{name}.{last}") for last in self._states[name]})
+                state = {suffix: self._map(f"{name}.{suffix}") for suffix in self._states[name]}
+                part = decode(tensor, state)
             except (KeyError, StopIteration, RuntimeError, ValueError) as error:
                 raise ConfigError(f"{self.name}: the quantisation state of {name} is damaged: {error!r}") from error
         elif not tensor.is_floating_point() or tensor.itemsize < 2:
@@ -70,8 +72,9 @@ class Checkpoint(TensorSource):
         digest = hashlib.sha256()
         for path in self._paths:
             size = path.stat().st_size
+            stride = max(size // _SAMPLES_PER_FILE, _SAMPLE_BYTES)
             with path.open("rb", buffering=0) as file:
-                for offset in range(0, size, max(size // _SAMPLES_PER_FILE, _SAMPLE_BYTES)):
+                for offset in range(0, size, stride):
                     file.seek(offset)
                     digest.update(file.read(_SAMPLE_BYTES))
         return digest.hexdigest()

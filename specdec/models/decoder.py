@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,7 +44,8 @@ class Decoder:
         self.attention_sums: list[Tensor] = []  # by key, for each segment of the last pass that had scored rows
         self._passes: dict[int, list[Stage]] = {}
 
-        rows, first = kernels.padded_rows(max_rows), weights.layers[0]
+        rows = kernels.padded_rows(max_rows)
+        layer = weights.layers[0]
         integers = partial(torch.empty, dtype=torch.int32, device=kernels.device)
         floats = partial(torch.zeros, rows, dtype=torch.float32, device=kernels.device)
         # The entries past the context are for one pass's M-RoPE positions.
@@ -53,14 +53,15 @@ class Decoder:
         self._token_ids = integers(rows).zero_()
         self._batch = integers(flat_size(rows, max_sequences * (context_length + max_rows)))
         self._hidden = floats(architecture.hidden_size)
-        self._qkv = floats(first.qkv.weight.outputs)
-        self._attended = floats(first.attention_out.weight.inputs)
-        self._activated = floats(first.down.weight.inputs)
+        self._qkv = floats(layer.qkv.weight.outputs)
+        self._attended = floats(layer.attention_out.weight.inputs)
+        self._activated = floats(layer.down.weight.inputs)
 
     def forward(self, token_ids: Tensor, segments: Sequence[Segment], embeddings: Embeddings = ()) -> Tensor:
         """Caches the rows' keys and values, and returns hidden states that last until the next call."""
         count = len(token_ids)
-        rows, segments = self.kernels.padded_rows(count), self._place(segments)
+        rows = self.kernels.padded_rows(count)
+        segments = self._resolve_positions(segments)
         batch = self.kernels.upload(flatten(segments, rows, self.cache.spare_slot))
         self._batch[: len(batch)] = batch
         self._token_ids[:count] = token_ids
@@ -73,7 +74,7 @@ class Decoder:
         else:
             for stage in self._passes[rows]:
                 stage()
-                self._join(rows)
+                self._reduce(rows)
         return self._hidden[:count]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -90,13 +91,17 @@ class Decoder:
             hidden[row : row + len(values)] = values
 
     def _stages(self, rows: int) -> list[Stage]:
-        """Each layer's two halves."""
-        batch, layers = view_batch(self._batch, rows), range(len(self.weights.layers))
-        halves = partial(self._attend, batch), partial(self._feed_forward, rows)
-        return [partial(half, index) for index in layers for half in halves]
+        """Each layer's attention, then its MLP."""
+        batch = view_batch(self._batch, rows)
+        stages: list[Stage] = []
+        for index in range(len(self.weights.layers)):
+            stages.append(partial(self._attend, batch, index))
+            stages.append(partial(self._feed_forward, rows, index))
+        return stages
 
     def _attend(self, batch: AttentionBatch, index: int) -> None:
-        layer, rows = self.weights.layers[index], len(batch.positions)
+        layer = self.weights.layers[index]
+        rows = len(batch.positions)
         qkv = self._qkv[:rows]
         attended = self._attended[:rows]
         norms = {"query_norm": layer.query_norm, "key_norm": layer.key_norm}
@@ -105,7 +110,9 @@ class Decoder:
         self._add_to_hidden(attended, layer.attention_out)
 
     def _feed_forward(self, rows: int, index: int) -> None:
-        layer, hidden, activated = self.weights.layers[index], self._hidden[:rows], self._activated[:rows]
+        layer = self.weights.layers[index]
+        hidden = self._hidden[:rows]
+        activated = self._activated[:rows]
         gate_up = layer.gate_up
         self.kernels.linear(hidden, gate_up.weight, activated, bias=gate_up.bias, norm=layer.mlp_norm, gated=True)
         self._add_to_hidden(activated, layer.down)
@@ -113,8 +120,8 @@ class Decoder:
     def _add_to_hidden(self, x: Tensor, linear: Linear) -> None:
         self.kernels.linear(x, linear.weight, self._hidden[: len(x)], bias=linear.bias, accumulate=True)
 
-    def _join(self, rows: int) -> None:
-        """Where the ranks of a sharded decoder meet, after each stage."""
+    def _reduce(self, rows: int) -> None:
+        """After each stage, a sharded decoder adds up its ranks' partial sums here."""
 
     def _compile(self, stages: list[Stage], rows: int) -> list[Stage]:
         def run_all() -> None:
@@ -123,30 +130,42 @@ class Decoder:
 
         return [self.kernels.capture(run_all) if rows <= _MAX_CAPTURED_ROWS else run_all]
 
-    def _place(self, segments: Sequence[Segment]) -> list[Segment]:
-        """Turns M-RoPE's positions into places in the rotation table."""
-        placed, spare = [], self.context_length
+    def _resolve_positions(self, segments: Sequence[Segment]) -> list[Segment]:
+        """Turns M-RoPE's positions into rows of the rotation table."""
+        resolved = []
+        next_spare_row = self.context_length
         for segment in segments:
-            if (axes := segment.axes) is None:
-                placed.append(segment)
+            axes = segment.axes
+            if axes is None:
+                resolved.append(segment)
             elif (axes == axes[0]).all() and axes.max() < self.context_length:
-                placed.append(replace(segment, positions=axes[0].tolist()))
+                # Text: its three axes agree, so the table has its rows already.
+                resolved.append(replace(segment, positions=axes[0].tolist()))
             else:
-                start, spare = spare, spare + axes.shape[1]
-                self._rotation[start:spare] = self.kernels.upload(self.architecture.rotation_rows(axes))
-                placed.append(replace(segment, positions=range(start, spare)))
-        return placed
+                start = next_spare_row
+                next_spare_row += axes.shape[1]
+                self._rotation[start:next_spare_row] = self.kernels.upload(self.architecture.rotation_rows(axes))
+                resolved.append(replace(segment, positions=range(start, next_spare_row)))
+        return resolved
 
     def _run_and_score(self, segments: Sequence[Segment], rows: int) -> None:
-        starts = np.cumsum([0, *(len(segment.positions) for segment in segments)])
-        scored = [(start, segment) for start, segment in zip(starts, segments, strict=False) if segment.scored_rows]
-        self.attention_sums = [self._hidden.new_zeros(len(segment.slots)) for _, segment in scored]
-        for number, stage in enumerate(self._stages(rows)):
-            stage()
-            self._join(rows)
-            index, is_second_half = divmod(number, 2)
-            for (start, segment), total in zip(scored, self.attention_sums, strict=True):
-                if not is_second_half:
-                    queries = self._qkv[start : start + len(segment.positions), : self._attended.shape[1]]
-                    keys, norm = self.cache.layers[index, 0], self.weights.layers[index].query_norm
-                    total += attention_received(queries, keys, segment, self._rotation, norm)
+        """Runs uncaptured, since each layer's queries must be read before the next layer overwrites them."""
+        scored = []  # each segment with the view in which its queries will appear
+        first_row = 0
+        query_width = self._attended.shape[1]
+        for segment in segments:
+            end_row = first_row + len(segment.positions)
+            if segment.scored_rows:
+                scored.append((segment, self._qkv[first_row:end_row, :query_width]))
+            first_row = end_row
+        self.attention_sums = [self._hidden.new_zeros(len(segment.slots)) for segment, _ in scored]
+
+        batch = view_batch(self._batch, rows)
+        for index, layer in enumerate(self.weights.layers):
+            self._attend(batch, index)
+            self._reduce(rows)
+            keys = self.cache.layers[index, 0]
+            for (segment, queries), total in zip(scored, self.attention_sums, strict=True):
+                total += attention_received(queries, keys, segment, self._rotation, layer.query_norm)
+            self._feed_forward(rows, index)
+            self._reduce(rows)

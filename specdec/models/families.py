@@ -84,7 +84,8 @@ def _rope(config: Any, head_dim: int) -> tuple[tuple[float, ...], float]:
 
 
 def _describe_video_model(config: Any) -> Architecture:
-    text, sections = config.text_config, None
+    text = config.text_config
+    sections = None
     if config.model_type == "qwen2_5_vl":
         sections = tuple(text.rope_parameters.get("mrope_section", (16, 24, 24)))
     else:
@@ -105,7 +106,8 @@ def _describe_video_model(config: Any) -> Architecture:
 
 
 def _quantization(config: Any) -> str | None:
-    if not (settings := getattr(config, "quantization_config", None)):
+    settings = getattr(config, "quantization_config", None)
+    if not settings:
         return None
     method = settings.get("quant_method", "bitsandbytes")  # the oldest of its checkpoints do not say
     if method == "bitsandbytes" and settings.get("load_in_4bit"):
@@ -115,7 +117,8 @@ def _quantization(config: Any) -> str | None:
 
 
 def _context_length(config: Any) -> int:
-    length, rope = config.max_position_embeddings, config.rope_parameters
+    length = config.max_position_embeddings
+    rope = config.rope_parameters
     if rope["rope_type"] == "yarn" and rope.get("factor"):
         length = max(length, int(rope["original_max_position_embeddings"] * rope["factor"]))
     # Within its window, sliding attention is full attention.

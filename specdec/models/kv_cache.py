@@ -1,4 +1,4 @@
-"""The storage of keys and values. Who owns which slot is engine/pages.py's business."""
+"""The storage of keys and values. The runtime's page tables say who owns which slot."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,8 @@ def cache_dtype(precision: Precision) -> torch.dtype:
 
 def bytes_per_slot(architecture: Architecture, kernels: Kernels, precision: Precision) -> int:
     width = kernels.cache_width(architecture.head_dim)
-    return architecture.num_layers * 2 * architecture.num_kv_heads * width * cache_dtype(precision).itemsize
+    key_bytes = architecture.num_kv_heads * width * cache_dtype(precision).itemsize
+    return architecture.num_layers * 2 * key_bytes  # a value is as large as a key
 
 
 class KVCache:

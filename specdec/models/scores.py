@@ -17,19 +17,26 @@ def attention_received(queries: Tensor, keys: Tensor, segment: Segment, rotation
 
     `queries` are the segment's, before the rotation, and `keys` one layer's cache: [heads, slots, width].
     """
-    device, head_dim = queries.device, rotation.shape[1]
+    device = queries.device
+    head_dim = rotation.shape[1]
     keys = keys[:, torch.as_tensor(segment.slots, device=device), :head_dim].float()
     angles = rotation[torch.as_tensor(segment.positions, device=device)]
-    places = torch.arange(len(segment.slots), device=device)
-    total = keys.new_zeros(len(places))
+    key_indices = torch.arange(len(segment.slots), device=device)
+    num_earlier_keys = len(segment.slots) - len(queries)
+    total = keys.new_zeros(len(segment.slots))
     for rows in torch.as_tensor(segment.scored_rows, device=device).split(_ROWS_AT_ONCE):
-        query = queries[rows].view(len(rows), len(keys), -1, head_dim)
+        query = queries[rows].view(len(rows), len(keys), -1, head_dim)  # [rows, KV heads, group, head_dim]
         if norm:
             query = rms_norm(query, (head_dim,), norm.gain, norm.eps)
-        (first, second), (cos, sin) = query.chunk(2, -1), angles[rows, None, None].chunk(2, -1)
-        query = torch.cat([first * cos - second * sin, second * cos + first * sin], -1) / math.sqrt(head_dim)
-        is_later = places > (rows + len(places) - len(queries))[:, None]
-        total += (
-            torch.einsum("rkgd,ksd->kgrs", query, keys).masked_fill_(is_later, -math.inf).softmax(-1).sum((0, 1, 2))
-        )
+        query = _rotate(query, angles[rows, None, None]) / math.sqrt(head_dim)
+        scores = torch.einsum("rkgd,ksd->kgrs", query, keys)
+        is_future = key_indices > (num_earlier_keys + rows)[:, None]
+        scores.masked_fill_(is_future, -math.inf)
+        total += scores.softmax(-1).sum((0, 1, 2))
     return total
+
+
+def _rotate(query: Tensor, angles: Tensor) -> Tensor:
+    first, second = query.chunk(2, -1)
+    cos, sin = angles.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)

@@ -33,7 +33,8 @@ class ShardedDecoder(Decoder):
         with self._gang.leading(self, "follow_logits", len(hidden)):
             widths = [width(shard.vocabulary) for shard in self._shards]
             own = super().logits(self._gang.broadcast(hidden))
-            parts = self._gang.gather(pad(own, (0, max(widths) - own.shape[1])))
+            padded = pad(own, (0, max(widths) - own.shape[1]))  # a gather needs equal sizes
+            parts = self._gang.gather(padded)
             return torch.cat([part[:, :size] for part, size in zip(parts, widths, strict=True)], 1)
 
     def move_slots(self, moves: Sequence[tuple[int, int]]) -> None:
@@ -48,21 +49,29 @@ class ShardedDecoder(Decoder):
         self.logits(self._hidden.new_empty(count, self._hidden.shape[1]))
 
     def _embed(self, token_ids: Tensor, hidden: Tensor, embeddings: Embeddings) -> None:
-        vocabulary, own = self._shards[self._gang.rank].vocabulary, self._partial_sums[: len(hidden)]
+        vocabulary = self._shards[self._gang.rank].vocabulary
+        own = self._partial_sums[: len(hidden)]
         is_ours = (token_ids >= vocabulary.start) & (token_ids < vocabulary.stop)
-        super()._embed((token_ids - vocabulary.start) * is_ours, own, ())
-        self._gang.add_up(own.mul_(is_ours[:, None]), hidden.zero_())
+        # Another rank's token is looked up as token 0 and then zeroed, so the sum has each row once.
+        local_ids = torch.where(is_ours, token_ids - vocabulary.start, 0)
+        super()._embed(local_ids, own, ())
+        own.masked_fill_(~is_ours[:, None], 0)
+        hidden.zero_()
+        self._gang.add_up(own, hidden)
         for row, values in embeddings:
             hidden[row : row + len(values)] = values
         self._gang.broadcast(hidden)  # only rank 0 has `embeddings`
 
     def _add_to_hidden(self, x: Tensor, linear: Linear) -> None:
-        bias = None if self._gang.rank else linear.bias
+        bias = linear.bias if self._gang.rank == 0 else None  # the sum must hold it once
         self.kernels.linear(x, linear.weight, self._partial_sums[: len(x)], bias=bias)
 
-    def _join(self, rows: int) -> None:
+    def _reduce(self, rows: int) -> None:
         self._gang.add_up(self._partial_sums[:rows], self._hidden[:rows])
 
     def _compile(self, stages: list[Stage], rows: int) -> list[Stage]:
         """A collective cannot be captured, so each stage is captured alone."""
-        return [compiled for stage in stages for compiled in Decoder._compile(self, [stage], rows)]
+        compiled: list[Stage] = []
+        for stage in stages:
+            compiled += super()._compile([stage], rows)
+        return compiled

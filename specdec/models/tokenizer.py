@@ -65,8 +65,10 @@ class ModelTokenizer:
         if token_id in self.control_token_ids:
             return self._control_spellings[token_id].encode()
         if self._is_byte_level:
-            is_spelled_in_bytes = token_id not in self._added_token_ids and set(token) <= self._byte_of_character.keys()
-            return bytes(map(self._byte_of_character.__getitem__, token)) if is_spelled_in_bytes else token.encode()
+            # An added token is spelled as text, not in the alphabet of bytes.
+            if token_id in self._added_token_ids or not set(token) <= self._byte_of_character.keys():
+                return token.encode()
+            return bytes(self._byte_of_character[character] for character in token)
         fallback = _FALLBACK_BYTE.fullmatch(token)
         if fallback and self._has_byte_fallback:
             return bytes.fromhex(fallback[1])

@@ -1,5 +1,6 @@
 """What a video model family has to supply. The defaults suit a model that encodes each frame alone."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from functools import cached_property
@@ -61,14 +62,17 @@ class Adapter(ABC):
 
     def video_tokens(self, resized: np.ndarray, num_frames: int) -> int:
         rows, columns = self.frame_grid(resized)
-        return -(-num_frames // self.frames_per_piece) * rows * columns + self.closing_tokens
+        num_pieces = math.ceil(num_frames / self.frames_per_piece)
+        return num_pieces * rows * columns + self.closing_tokens
 
     def video_pieces(self, frames: list[np.ndarray]) -> list[Piece]:
-        size, grid = self.frames_per_piece, self.frame_grid(frames[0])
-        frames = frames + frames[-1:] * (-len(frames) % size)
+        size = self.frames_per_piece
+        grid = self.frame_grid(frames[0])
+        num_missing = -len(frames) % size
+        frames = frames + [frames[-1]] * num_missing  # the last frame fills the last piece
         pieces = []
         for start in range(0, len(frames), size):
-            pixels = np.stack(frames[start : start + size]) if size > 1 else frames[start][None]
+            pixels = np.stack(frames[start : start + size]) if size > 1 else frames[start][None]  # no copy
             extra_tokens = self.closing_tokens if start + size == len(frames) else 0
             pieces.append(Piece.of(pixels, grid, is_video=True, extra_tokens=extra_tokens))
         return pieces
@@ -98,12 +102,16 @@ class Adapter(ABC):
     # From pieces to embeddings
 
     def normalize(self, piece: Piece, device: torch.device) -> Tensor:
-        own = self.processor.video_processor if piece.is_video else self.processor.image_processor
-        mean, deviation = tuple(own.image_mean), tuple(own.image_std)
-        pixels = torch.tensor(piece.pixels, device=device)
-        return own.rescale_and_normalize(
-            pixels, own.do_rescale, own.rescale_factor, own.do_normalize, mean, deviation
-        ).float()
+        processor = self.processor.video_processor if piece.is_video else self.processor.image_processor
+        normalized = processor.rescale_and_normalize(
+            torch.tensor(piece.pixels, device=device),
+            processor.do_rescale,
+            processor.rescale_factor,
+            processor.do_normalize,
+            tuple(processor.image_mean),
+            tuple(processor.image_std),
+        )
+        return normalized.float()
 
     @abstractmethod
     def embed(self, model: Any, pixels: Tensor, piece: Piece) -> Tensor:
@@ -111,6 +119,7 @@ class Adapter(ABC):
 
     def patches(self, piece: Piece) -> tuple[int, float]:
         """How many patches the tower reads, and how many each attends to in an average layer."""
-        pictures, _, height, width = piece.pixels.shape
-        each = (height // self.config.vision_config.patch_size) * (width // self.config.vision_config.patch_size)
-        return pictures * each, each
+        num_pictures, _, height, width = piece.pixels.shape
+        patch_size = self.config.vision_config.patch_size
+        per_picture = (height // patch_size) * (width // patch_size)
+        return num_pictures * per_picture, per_picture

@@ -26,34 +26,50 @@ class LlavaOnevision(Adapter):
 
     @property
     def _side(self) -> int:
+        """Of a tile, in patches."""
         return self.config.vision_config.image_size // self.config.vision_config.patch_size
 
     def resize_frame(self, frame: Tensor, num_frames: int) -> np.ndarray:
-        own = self.processor.video_processor
-        return own.resize(frame[None], own.size, own.resample)[0].contiguous().numpy()
+        processor = self.processor.video_processor
+        return processor.resize(frame[None], processor.size, processor.resample)[0].contiguous().numpy()
 
     def frame_grid(self, resized: np.ndarray) -> tuple[int, int]:
-        return math.ceil(self._side / 2), math.ceil(self._side / 2)
+        pooled_side = math.ceil(self._side / 2)
+        return pooled_side, pooled_side
 
     def cut_image(self, image: Tensor) -> Media:
-        own, (_, height, width), grid = self.processor, image.shape, (self._side, self._side)
-        alone = own.image_processor([[image]], return_tensors="pt", **RESIZE_ONLY)
-        extra_tokens = own.replace_image_token(alone, 0).count(own.image_token) - self._side**2
-        tiles = alone["pixel_values"][0].numpy()
-        tiled = Piece.of(tiles, grid, is_video=False, extra_tokens=extra_tokens, source_size=(height, width))
+        _, height, width = image.shape
+        return Media(False, [self._tiled(image)], [], width, height, compact_pieces=[self._squared(image)])
 
-        # Among several, an image is not tiled but padded to a square, which is huge for a long, thin one.
-        longest = max(height, width, _MAX_SQUARE_SIDE)
-        if longest > _MAX_SQUARE_SIDE:
-            size = SizeDict(*(max(1, side * _MAX_SQUARE_SIDE // longest) for side in (height, width)))
-            image = own.image_processor.resize(image, size, own.image_processor.resample)
-        square = own.image_processor([[image, image[:, :1, :1]]], **RESIZE_ONLY)["pixel_values"][0].numpy()
-        compact = Piece.of(square, grid, is_video=False, extra_tokens=1)
-        return Media(False, [tiled], [], width, height, compact_pieces=[compact])
+    def _tiled(self, image: Tensor) -> Piece:
+        """How a prompt's only image is shown."""
+        _, height, width = image.shape
+        processed = self.processor.image_processor([[image]], return_tensors="pt", **RESIZE_ONLY)
+        num_tokens = self.processor.replace_image_token(processed, 0).count(self.processor.image_token)
+        tiles = processed["pixel_values"][0].numpy()
+        grid = self._side, self._side
+        extra_tokens = num_tokens - self._side**2
+        return Piece.of(tiles, grid, is_video=False, extra_tokens=extra_tokens, source_size=(height, width))
+
+    def _squared(self, image: Tensor) -> Piece:
+        """Among several, an image is not tiled but padded to a square."""
+        processor = self.processor.image_processor
+        _, height, width = image.shape
+        longest = max(height, width)
+        if longest > _MAX_SQUARE_SIDE:  # the square of a long, thin image would be huge
+            new_height = max(1, height * _MAX_SQUARE_SIDE // longest)
+            new_width = max(1, width * _MAX_SQUARE_SIDE // longest)
+            image = processor.resize(image, SizeDict(new_height, new_width), processor.resample)
+        second_image = image[:, :1, :1]  # one pixel, only to make them several
+        square = processor([[image, second_image]], **RESIZE_ONLY)["pixel_values"][0].numpy()
+        return Piece.of(square, (self._side, self._side), is_video=False, extra_tokens=1)
 
     def embed(self, model: Any, pixels: Tensor, piece: Piece) -> Tensor:
         if piece.is_video:
             # Every call ends in a newline, which only a clip's last frame keeps.
             return model.get_video_features(pixels[None]).pooler_output[0, : piece.num_tokens]
-        size, images_in_prompt = (piece.source_size, 1) if piece.source_size else (pixels.shape[2:], 2)
-        return model.get_image_features(pixels, [size], batch_num_images=[images_in_prompt]).pooler_output[0]
+        if piece.source_size:
+            features = model.get_image_features(pixels, [piece.source_size], batch_num_images=[1])
+        else:  # one of several images
+            features = model.get_image_features(pixels, [pixels.shape[2:]], batch_num_images=[2])
+        return features.pooler_output[0]

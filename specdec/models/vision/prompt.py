@@ -13,18 +13,20 @@ from specdec.protocol.media import Media, MediaPrompt
 
 class PromptBuilder:
     def __init__(self, model: str, tokenizer: ModelTokenizer) -> None:
-        self._adapter = adapter = load_adapter(model)
+        adapter = load_adapter(model)
+        self._adapter = adapter
         self._tokenizer = tokenizer
         self._is_video = {adapter.processor.image_token: False, adapter.processor.video_token: True}
         self._marker = re.compile("|".join(map(re.escape, self._is_video)))
-        placeholders = {adapter.placeholder(is_video) for is_video in (False, True)}
+        placeholders = {adapter.placeholder(is_video=False), adapter.placeholder(is_video=True)}
         if missing := placeholders - tokenizer.token_map.keys():
             raise ConfigError(f"{model}: the tokenizer lacks the token {min(missing)}")
         self._placeholder_ids = {tokenizer.token_map[placeholder] for placeholder in placeholders}
 
     def build(self, messages: list[dict[str, Any]], media: list[Media]) -> MediaPrompt:
         """`media` fills the messages' image and video parts, in order."""
-        images, videos = [item for item in media if not item.is_video], [item for item in media if item.is_video]
+        images = [item for item in media if not item.is_video]
+        videos = [item for item in media if item.is_video]
         if len(images) > 1:
             images = [replace(image, pieces=image.compact_pieces or image.pieces) for image in images]
         ordered: list[Media] = []  # a template may put a message's images before its videos
@@ -36,17 +38,20 @@ class PromptBuilder:
                     f"messages: they hold {len(images)} images and {len(videos)} videos, "
                     f"but the model's chat template places {kinds.count(False)} and {kinds.count(True)}"
                 )
-            waiting = iter(images), iter(videos)
-            ordered.extend(next(waiting[is_video]) for is_video in kinds)
+            next_images = iter(images)
+            next_videos = iter(videos)
+            for is_video in kinds:
+                ordered.append(next(next_videos if is_video else next_images))
             spellings = map(self._adapter.spell, ordered)
             return self._marker.sub(lambda _: next(spellings), text)
 
         template = self._adapter.video_template if videos else None
-        token_ids, placed = self._widen(self._tokenizer.encode_chat(messages, template, expand), ordered)
+        short_ids = self._tokenizer.encode_chat(messages, template, expand)
+        token_ids, placed = self._expand_placeholders(short_ids, ordered)
         pieces = [piece for _, own_pieces in placed for piece in own_pieces]
         return MediaPrompt(token_ids, pieces, self._adapter.positions(len(token_ids), placed))
 
-    def _widen(self, short_ids: list[int], media: list[Media]) -> tuple[list[int], list[Placed]]:
+    def _expand_placeholders(self, short_ids: list[int], media: list[Media]) -> tuple[list[int], list[Placed]]:
         """Repeats each piece's one placeholder for all its tokens."""
         placed: list[Placed] = [(item, []) for item in media]
         waiting = ((piece, own_pieces) for item, own_pieces in placed for piece in item.pieces)

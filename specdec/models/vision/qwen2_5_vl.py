@@ -25,24 +25,32 @@ class QwenVl(Adapter):
 
     @property
     def samples_frames(self) -> bool:
-        own = self.processor.video_processor
-        return super().samples_frames and bool(own.fps or own.num_frames)
+        processor = self.processor.video_processor
+        return super().samples_frames and bool(processor.fps or processor.num_frames)
 
     def resize_frame(self, frame: Tensor, num_frames: int) -> np.ndarray:
-        own = self.processor.video_processor
-        # The pixel cap shares a budget among a clip's frames, and this call sees only one of them.
-        cap = {"cap_pixels_per_frame": own.cap_pixels_per_frame, "max_video_tokens": own.max_video_tokens / num_frames}
-        resized = own.resize(frame[None, None], own.size, own.resample, self._token_side, self.frames_per_piece, **cap)
+        processor = self.processor.video_processor
+        resized = processor.resize(
+            frame[None, None],
+            processor.size,
+            processor.resample,
+            self._token_side,
+            self.frames_per_piece,
+            cap_pixels_per_frame=processor.cap_pixels_per_frame,
+            # The pixel cap shares a budget among a clip's frames, and this call sees only one of them.
+            max_video_tokens=processor.max_video_tokens / num_frames,
+        )
         return resized[0, 0].contiguous().numpy()
 
     def frame_grid(self, resized: np.ndarray) -> tuple[int, int]:
         return resized.shape[-2] // self._token_side, resized.shape[-1] // self._token_side
 
     def cut_image(self, image: Tensor) -> Media:
-        own = self.processor.image_processor
-        pixels = own.resize(image[None], own.size, own.resample, self._token_side).numpy()
+        processor = self.processor.image_processor
+        _, height, width = image.shape
+        pixels = processor.resize(image[None], processor.size, processor.resample, self._token_side).numpy()
         piece = Piece.of(pixels, self.frame_grid(pixels), is_video=False)
-        return Media(False, [piece], [], image.shape[2], image.shape[1])
+        return Media(False, [piece], [], width, height)
 
     @property
     def markers(self) -> list[str]:
@@ -51,11 +59,13 @@ class QwenVl(Adapter):
     def positions(self, num_tokens: int, placed: Sequence[Placed]) -> np.ndarray:
         positions = np.tile(np.arange(num_tokens, dtype=np.int32), (3, 1))
         for media, pieces in placed:
-            start, grid = pieces[0][0], pieces[0][1].grid
-            axes = np.meshgrid(self._times(media), *map(np.arange, grid), indexing="ij")
+            start, first_piece = pieces[0]
+            rows, columns = first_piece.grid
+            axes = np.meshgrid(self._times(media), np.arange(rows), np.arange(columns), indexing="ij")
             block = np.stack(axes).reshape(3, -1) + positions[0, start]
             stop = start + block.shape[1]
             positions[:, start:stop] = block
+            # What follows counts on from the block's largest position.
             positions[:, stop:] = block.max() + 1 + np.arange(num_tokens - stop)
         return positions
 
@@ -63,12 +73,15 @@ class QwenVl(Adapter):
         """The time position of each piece."""
         if not media.is_video:
             return np.zeros(1, int)
-        seconds = self.frames_per_piece * media.duration / len(media.timestamps)
-        steps, shown = np.arange(len(media.pieces)), np.array(media.timestamps[:: self.frames_per_piece])
+        seconds_per_piece = self.frames_per_piece * media.duration / len(media.timestamps)
+        indices = np.arange(len(media.pieces))
+        shown_at = np.array(media.timestamps[:: self.frames_per_piece])
         # The stock model assumes an even pace, which a variable frame rate can leave far behind.
-        if np.abs(shown - steps * seconds).max() > seconds:
-            return (shown * self._vision.tokens_per_second).astype(int)
-        return (steps.astype(np.float32) * (np.float32(seconds) * self._vision.tokens_per_second)).astype(int)
+        if np.abs(shown_at - indices * seconds_per_piece).max() > seconds_per_piece:
+            return (shown_at * self._vision.tokens_per_second).astype(int)
+        # In fp32, to round as transformers does.
+        stride = np.float32(seconds_per_piece) * self._vision.tokens_per_second
+        return (indices.astype(np.float32) * stride).astype(int)
 
     def embed(self, model: Any, pixels: Tensor, piece: Piece) -> Tensor:
         sizes = self._vision.patch_size, self._vision.spatial_merge_size, self.frames_per_piece
@@ -76,6 +89,8 @@ class QwenVl(Adapter):
         return model.visual(patches[0], grid_thw=torch.tensor([grid], device=pixels.device)).pooler_output
 
     def patches(self, piece: Piece) -> tuple[int, float]:
-        count, vision = piece.num_tokens * self._vision.spatial_merge_size**2, self._vision
+        vision = self._vision
+        count = piece.num_tokens * vision.spatial_merge_size**2
         in_window = min(count, (vision.window_size // vision.patch_size) ** 2)
+        # A few layers attend to all patches, and the others to a window.
         return count, in_window + (count - in_window) * len(vision.fullatt_block_indexes) / vision.depth

@@ -27,17 +27,19 @@ class SmolVlm(Adapter):
 
     @property
     def _grid(self) -> tuple[int, int]:
-        side = self.config.vision_config.image_size // self.config.vision_config.patch_size // self.config.scale_factor
+        vision = self.config.vision_config
+        side = vision.image_size // vision.patch_size // self.config.scale_factor
         return side, side
 
     @property
     def samples_frames(self) -> bool:
-        own = self.processor.video_processor
-        return bool(own.fps and own.num_frames)
+        processor = self.processor.video_processor
+        return bool(processor.fps and processor.num_frames)
 
     def resize_frame(self, frame: Tensor, num_frames: int) -> np.ndarray:
-        own = self.processor.video_processor
-        return own.resize(frame[None], SizeDict(**dict(own.size)), own.resample)[0].contiguous().numpy()
+        processor = self.processor.video_processor
+        size = SizeDict(**dict(processor.size))
+        return processor.resize(frame[None], size, processor.resample)[0].contiguous().numpy()
 
     def frame_grid(self, resized: np.ndarray) -> tuple[int, int]:
         return self._grid
@@ -45,30 +47,37 @@ class SmolVlm(Adapter):
     def cut_image(self, image: Tensor) -> Media:
         cut = self.processor.image_processor([[image]], return_row_col_info=True, do_pad=False, **RESIZE_ONLY)
         pieces = [Piece.of(tile[None].numpy(), self._grid, is_video=False) for tile in cut["pixel_values"][0]]
-        return Media(False, pieces, [], image.shape[2], image.shape[1], tile_columns=cut["cols"][0][0])
+        _, height, width = image.shape
+        return Media(False, pieces, [], width, height, tile_columns=cut["cols"][0][0])
 
     @property
     def markers(self) -> list[str]:
-        own, sides = self.processor, range(1, _MAX_TILES_PER_SIDE + 1)
-        tiles = [f"<row_{row}_col_{column}>" for row in sides for column in sides]
-        frames = [own.fake_image_token, own.global_image_token, own.end_of_utterance_token]
-        return [*super().markers, *frames, *own.tokenizer.get_added_vocab().keys() & tiles]
+        processor = self.processor
+        framing = [processor.fake_image_token, processor.global_image_token, processor.end_of_utterance_token]
+        numbers = range(1, _MAX_TILES_PER_SIDE + 1)
+        possible_tiles = {f"<row_{row}_col_{column}>" for row in numbers for column in numbers}
+        tiles = possible_tiles.intersection(processor.tokenizer.get_added_vocab())
+        return [*super().markers, *framing, *tiles]
 
     def placeholder(self, is_video: bool) -> str:
         return self.processor.image_token
 
     def spell(self, media: Media) -> str:
-        own, columns = self.processor, media.tile_columns
-        rows = (len(media.pieces) - 1) // columns if columns else 0
-        tokens = own.fake_image_token, own.image_token, own.global_image_token
+        processor = self.processor
+        columns = media.tile_columns
+        num_tiles = len(media.pieces) - 1  # the last piece is the whole image
+        rows = num_tiles // columns if columns else 0
+        tokens = processor.fake_image_token, processor.image_token, processor.global_image_token
         picture = wording.get_image_prompt_string(rows, columns, 1, *tokens)
         if not media.is_video:
             return picture
-        length = timedelta(seconds=math.floor(media.duration))
-        intro = wording.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(media.pieces)), video_duration=length)
-        clocks = (f"{int(time // 60):02d}:{int(time % 60):02d}" for time in media.timestamps)
-        frames = "".join(wording.FRAME_TIMESTAMP_MESSAGE.format(timestamp=clock) + picture for clock in clocks)
-        return intro + frames + wording.DEFAULT_MEDIA_OUTTRO
+        duration = timedelta(seconds=math.floor(media.duration))
+        text = wording.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(media.pieces)), video_duration=duration)
+        for timestamp in media.timestamps:
+            minutes, seconds = divmod(timestamp, 60)
+            text += wording.FRAME_TIMESTAMP_MESSAGE.format(timestamp=f"{int(minutes):02d}:{int(seconds):02d}")
+            text += picture
+        return text + wording.DEFAULT_MEDIA_OUTTRO
 
     def embed(self, model: Any, pixels: Tensor, piece: Piece) -> Tensor:
         return model.connector(model.vision_model(pixels).last_hidden_state)[0]

@@ -17,16 +17,24 @@ def text_tensors(source: TensorSource, architecture: Architecture) -> TensorSour
     """The decoder's tensors, under the names that a Llama checkpoint gives them."""
     if architecture.vision_family is None:
         return source
-    bare = {_DECODER_PREFIX.sub("", name): name for name in source.names() if not _TOWER.match(name)}
-    return _Renamed(source, {new if new.startswith("lm_head.") else f"model.{new}": old for new, old in bare.items()})
+    stored_names = {}
+    for stored_name in source.names():
+        if _TOWER.match(stored_name):
+            continue
+        bare_name = _DECODER_PREFIX.sub("", stored_name)
+        name = bare_name if bare_name.startswith("lm_head.") else f"model.{bare_name}"
+        stored_names[name] = stored_name
+    return _Renamed(source, stored_names)
 
 
 def tower_tensors(source: TensorSource) -> TensorSource:
     """The tower's tensors, under their names in transformers' model without a head."""
-    names = filter(_TOWER.match, source.names())
-    return _Renamed(
-        source, {name.removeprefix("model.").replace("tower.vision_model", "tower"): name for name in names}
-    )
+    stored_names = {}
+    for stored_name in source.names():
+        if _TOWER.match(stored_name):
+            name = stored_name.removeprefix("model.").replace("tower.vision_model", "tower")
+            stored_names[name] = stored_name
+    return _Renamed(source, stored_names)
 
 
 class _Renamed(TensorSource):
