@@ -1,7 +1,5 @@
 """The decoder against transformers, and the checkpoints that it must refuse."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -19,7 +17,7 @@ from specdec.models.files import model_folder
 from specdec.plan.checks import read_architectures
 from specdec.precision import Precision
 from specdec.worker.loading import load_verifier
-from tests.checkpoints import VOCAB_SIZE, save_checkpoint
+from tests.checkpoints import VOCAB_SIZE, edit_json, save_checkpoint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORT_WINDOW = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -123,8 +121,7 @@ def test_the_context_ends_at_a_sliding_window(tmp_path):
     ],
 )
 def test_a_config_that_cannot_run_faithfully_is_refused_by_name(copy, change, named):
-    path = copy / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    edit_json(copy / "config.json", change)
     with pytest.raises(ConfigError, match=named):
         Engine(copy)
 
@@ -144,7 +141,7 @@ def test_missing_and_damaged_files_are_named(copy):
         Engine(copy / "nothing" / "here")
 
 
-def test_the_fingerprint_follows_weights_and_precision_alone(verifier, drafter, copy):
+def test_the_fingerprint_follows_weights_and_precision_but_not_path_threads_or_drafter(verifier, drafter, copy):
     def fingerprint(*args, **settings):
         with Engine(*args, **settings) as engine:
             return engine.generate("Hi", max_tokens=1).system_fingerprint
@@ -152,6 +149,10 @@ def test_the_fingerprint_follows_weights_and_precision_alone(verifier, drafter, 
     original = fingerprint(verifier)
     assert fingerprint({"model": str(copy), "threads": 3}, drafter, max_rows=9) == original
     assert fingerprint({"model": verifier, "precision": "w8a8"}) != original
+    # Saved as transformers does, so that the weights are all that differs.
     tensors = load_file(copy / "model.safetensors")
-    save_file(tensors | {"model.norm.weight": tensors["model.norm.weight"] * 2}, copy / "model.safetensors")
+    save_file(tensors, copy / "model.safetensors", {"format": "pt"})
+    assert fingerprint(copy) == original
+    tensors["model.norm.weight"] = tensors["model.norm.weight"] * 2
+    save_file(tensors, copy / "model.safetensors", {"format": "pt"})
     assert fingerprint(copy) != original

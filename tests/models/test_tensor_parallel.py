@@ -1,4 +1,4 @@
-"""Gangs of threads, joined by gloo. tests/serving runs them as Ray actors."""
+"""Gangs of threads, joined by gloo. tests/deployments runs them as Ray actors."""
 
 from dataclasses import replace
 
@@ -48,7 +48,9 @@ def test_shards_give_what_the_whole_does(wide, precision, tolerance):
     for size in 1, 2, 4:
         with sharded(wide, size, precision) as engine:
             replies.append(engine.generate(**GREEDY))
-    assert all(distance(reply.prompt_logprobs, replies[0].prompt_logprobs) < tolerance for reply in replies)
+    whole, *in_shards = replies
+    for reply in in_shards:
+        assert distance(reply.prompt_logprobs, whole.prompt_logprobs) < tolerance
     assert len({reply.system_fingerprint for reply in replies}) == 3
 
 
@@ -88,9 +90,10 @@ def test_a_video_model_spreads_its_frames_over_the_ranks(tmp_path, is_quantized,
             assert content(replies[-1]) == content(ask(engine, speculation="off", fps=4, prompt_cache_key="plain"))
     assert len(towers) == 1 + size
     assert distance(replies[0].logprobs[:4], replies[1].logprobs[:4]) < (0.06 if is_quantized else 1e-4)
-    assert is_quantized or replies[0].specdec == replies[1].specdec  # the same scores kept the same tokens
 
-    if is_quantized:
+    if not is_quantized:
+        assert replies[0].specdec == replies[1].specdec  # the same scores kept the same tokens
+    else:
         model = load_dequantized(folder, AutoModelForImageTextToText, attn_implementation="eager")
         monkeypatch.setattr(oracle, "load_model", lambda _: model)
     messages = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "What happens here?"}]}]
@@ -124,9 +127,13 @@ def test_a_kv_head_with_an_odd_number_of_queries_is_shared_unevenly():
     ]
 
 
-@pytest.mark.parametrize(
-    ("size", "precision", "named"), [(3, None, "2 KV heads"), (8, None, "4 heads"), (4, None, "96 channels")]
-)
-def test_an_impossible_size_says_why(verifier, size, precision, named):
+@pytest.mark.parametrize(("size", "named"), [(3, "2 KV heads"), (8, "4 heads"), (4, "96 channels")])
+def test_an_impossible_size_says_why(verifier, size, named):
     with pytest.raises(ConfigError, match=f"tensor_parallel {size} does not suit this model.*{named}"):
-        sharded(verifier, size, precision)
+        sharded(verifier, size)
+
+
+def test_heads_may_not_cut_a_quantisation_group(tmp_path):
+    folder = save_checkpoint(tmp_path, **SHAPE | {"head_dim": 16})
+    with pytest.raises(ConfigError, match="heads of 16 channels would cut a quantisation group"):
+        sharded(folder, 4, "w8a8")

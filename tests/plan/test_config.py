@@ -15,7 +15,9 @@ MODEL = {"name": "a", "verifier": {"model": "x"}}
 @pytest.mark.parametrize("path", [ROOT / "serve_config.yaml", *ROOT.glob("deployments/configs/*.yaml")], ids=str)
 def test_shipped_configs_satisfy_ray_and_us(path):
     ServeDeploySchema.model_validate(yaml.safe_load(path.read_text()))
-    assert check_config_file(path).models
+    [application] = yaml.safe_load(path.read_text())["applications"]
+    names = [model["name"] for model in application["args"]["models"]]
+    assert [model.name for model in check_config_file(path).models] == names
 
 
 @pytest.mark.parametrize(
