@@ -1,1 +1,1 @@
-"""Decoding, frame sampling and token pruning."""
+"""Decodes clips and images, and samples frames."""

@@ -2,19 +2,21 @@
 
 import io
 from array import array
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
+from itertools import islice
 from typing import Any
 
 import av
 import numpy as np
-from av import FFmpegError, VideoFrame
+from av import FFmpegError
 from av.stream import Disposition
 
 from specdec.errors import InvalidRequestError
 from specdec.protocol.media import MediaLimits
-from specdec.video.display import check_size
+from specdec.video.frames import Frame, FrameDecoder, allocation_options, check_size, has_alpha_stream
 from specdec.video.sampling import TIME_TOLERANCE, Timeline
 
 # FFmpeg's name for each. Playlists and other formats that point at further files are absent on purpose.
@@ -30,151 +32,162 @@ _CONTAINERS = {
     "gif": "GIF",
     "apng": "APNG",
 }
-_UNKNOWN = -(2**63)
+_UNKNOWN = -(2**63)  # a timestamp before any other
+_DEFAULT_FPS = 25
 
 
-class MisleadingPacketsError(Exception):
-    """The frames that decode are not those that the packets announce."""
+class CannotSkimError(Exception):
+    """The packets alone do not tell which frames there are, or how to reach them."""
 
 
 class Clip:
-    """Decodes every frame once to learn the timeline, and again to fetch some."""
+    """Decodes every frame once to learn the timeline, and again to fetch some.
+
+    Timestamps and durations are in ticks of the stream's time base until they become a `Timeline`.
+    """
 
     def __init__(self, data: bytes, limits: MediaLimits) -> None:
         self._data = data
         self._limits = limits
         with self._open() as stream:
             check_size("video", stream.codec_context.width, stream.codec_context.height, limits.max_pixels)
-            self.pixel_aspect: Fraction | None = stream.sample_aspect_ratio
-            self._tick: Fraction = stream.time_base
-            self._usual_length = max(1, round(1 / (stream.guessed_rate or 25) / self._tick))
-            self.timeline = self._survey(stream)
+            self._time_base: Fraction = stream.time_base
+            frame_rate = stream.guessed_rate or _DEFAULT_FPS
+            self._usual_duration = max(1, round(1 / frame_rate / self._time_base))
+            self.timeline = self._read_timeline(stream)
 
-    def frames(self, indices: np.ndarray) -> Iterator[VideoFrame]:
+    def frames(self, indices: np.ndarray) -> Iterator[Frame]:
         """The frames at these rising indices of the timeline."""
         wanted = set(indices.tolist())
         with self._open() as stream:
-            for index, frame in zip(range(max(wanted) + 1), self._decode_all(stream), strict=False):
+            for index, frame in enumerate(islice(self._decode_all(stream), max(wanted) + 1)):
                 if index in wanted:
                     yield frame
 
-    def _survey(self, stream: Any) -> Timeline:
-        stamps, lengths = array("q"), array("q")
+    def _read_timeline(self, stream: Any) -> Timeline:
+        timestamps = array("q")
+        durations = array("q")
         for frame in self._decode_all(stream):
-            stamps.append(_UNKNOWN if frame.pts is None else frame.pts)
-            lengths.append(frame.duration)
-        if not stamps:
+            timestamps.append(_UNKNOWN if frame.picture.pts is None else frame.picture.pts)
+            durations.append(frame.picture.duration)
+        if not timestamps:
             raise InvalidRequestError("video: none of its frames decodes; the file is damaged or cut off")
-        if _UNKNOWN in stamps or len(np.unique(stamps)) < len(stamps):
-            # Like a player, show each frame for its own length.
-            known_lengths = np.where(np.asarray(lengths) > 0, lengths, self._usual_length)
-            return self._timeline(np.cumsum(known_lengths) - known_lengths, known_lengths[-1])
-        return self._timeline(np.sort(stamps), lengths[-1])
+        if _UNKNOWN in timestamps or _has_repeats(np.asarray(timestamps)):
+            # Like a player, show each frame for its own duration.
+            known_durations = np.where(np.asarray(durations) > 0, durations, self._usual_duration)
+            starts = np.cumsum(known_durations) - known_durations
+            return self._timeline(starts, known_durations[-1])
+        return self._timeline(np.sort(timestamps), durations[-1])
 
-    def _timeline(self, stamps: np.ndarray, last_length: int) -> Timeline:
-        ticks = stamps.astype(np.float64) - stamps[0]
-        if last_length <= 0:
-            last_length = np.median(np.diff(ticks)) if len(ticks) > 1 else self._usual_length
-        borders = np.append(ticks, ticks[-1] + last_length) * self._tick.numerator / self._tick.denominator
+    def _timeline(self, timestamps: np.ndarray, last_duration: int) -> Timeline:
+        ticks = timestamps.astype(np.float64) - timestamps[0]
+        if last_duration <= 0:
+            last_duration = np.median(np.diff(ticks)) if len(ticks) > 1 else self._usual_duration
+        borders = np.append(ticks, ticks[-1] + last_duration) * self._time_base.numerator / self._time_base.denominator
         duration = float(borders[-1])
         if duration > 0.5 and abs(duration - round(duration)) < 2 * TIME_TOLERANCE:
             duration = float(round(duration))  # prompts state whole seconds, rounded down
-        if duration > (limit := self._limits.max_seconds):
+        limit = self._limits.max_seconds
+        if duration > limit:
             raise InvalidRequestError(f"video: it lasts {duration:g} seconds, more than the limit of {limit:g}")
         return Timeline(borders[:-1], duration)
 
-    def _decode_all(self, stream: Any) -> Iterator[VideoFrame]:
+    def _decode_all(self, stream: Any) -> Iterator[Frame]:
+        decoder = FrameDecoder(stream, self._limits.max_pixels)
         for packet in _packets(stream):
-            yield from self._decode(stream, packet)
-        yield from self._decode(stream, None)
-
-    def _decode(self, stream: Any, packet: Any) -> Sequence[VideoFrame]:
-        """No frames for a damaged packet. `None` drains the decoder."""
-        try:
-            frames = stream.codec_context.decode(packet)
-        except FFmpegError:
-            return []
-        for frame in frames:
-            check_size("video", frame.width, frame.height, self._limits.max_pixels)
-        return frames
+            yield from decoder.decode(packet)
+        yield from decoder.drain()
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
-        guards = {"format_whitelist": ",".join(_CONTAINERS), "protocol_whitelist": "none"}
-        # Bounds what a decoder allocates. It counts its padding too, so `check_size` draws the exact line.
-        allocation = {"max_pixels": str(min(2 * self._limits.max_pixels + 2**20, 2**31 - 1))}
+        options = {"format_whitelist": ",".join(_CONTAINERS), "protocol_whitelist": "none"}
+        options |= allocation_options(self._limits.max_pixels)
         try:
-            container = av.open(io.BytesIO(self._data), "r", options=guards | allocation, metadata_errors="ignore")
+            container = av.open(io.BytesIO(self._data), "r", options=options, metadata_errors="ignore")
         except (FFmpegError, OSError, ValueError) as error:
             formats = ", ".join(_CONTAINERS.values())
             raise InvalidRequestError(f"video: the file is damaged, or in none of the formats {formats}") from error
         with container:
-            streams = [
-                stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic
-            ]
-            if not streams:
-                raise InvalidRequestError("video: the file holds no video stream")
-            stream = max(streams, key=lambda stream: bool(stream.disposition & Disposition.default))
-            if stream.codec_context is None:
-                raise InvalidRequestError("video: its codec is not supported")
-            stream.codec_context.options = allocation
-            stream.codec_context.thread_count = 1  # threads conceal damage differently from run to run
-            yield stream
+            yield _main_stream(container)
 
 
 class SkimmedClip(Clip):
     """Reads the timeline off the packets, and decodes only those that lead to a wanted frame.
 
-    That is far quicker for a long clip. It raises `MisleadingPacketsError` if a frame fails to bear them out.
+    That is far quicker for a long clip. It raises `CannotSkimError` if a frame fails to bear the packets out.
     """
 
-    def _survey(self, stream: Any) -> Timeline:
+    def _read_timeline(self, stream: Any) -> Timeline:
+        if has_alpha_stream(stream):
+            raise CannotSkimError  # that stream's key frames need not be the colours'
         records = array("q")
         for packet in _packets(stream):
             if packet.pts is None:
-                raise MisleadingPacketsError
+                raise CannotSkimError
             records.extend((packet.pts, packet.duration or 0, packet.is_keyframe, packet.is_discard))
-        self._stamps, lengths, is_key, is_hidden = np.asarray(records).reshape(-1, 4).T
-        self._keys = np.flatnonzero(is_key)
+        self._timestamps, durations, is_key, is_hidden = np.asarray(records).reshape(-1, 4).T
+        self._key_packets = np.flatnonzero(is_key)
         visible = np.flatnonzero(is_hidden == 0)
-        self._packet_of_frame = visible[np.argsort(self._stamps[visible])]
-        is_ordered = (np.diff(self._stamps[self._keys]) > 0).all() and len(np.unique(self._stamps)) == len(is_key)
-        if not (len(visible) and len(self._keys) and is_ordered):
-            raise MisleadingPacketsError
-        return self._timeline(self._stamps[self._packet_of_frame], lengths[self._packet_of_frame[-1]])
+        if len(visible) == 0 or len(self._key_packets) == 0:
+            raise CannotSkimError
+        keys_are_in_order = (np.diff(self._timestamps[self._key_packets]) > 0).all()
+        if not keys_are_in_order or _has_repeats(self._timestamps):
+            raise CannotSkimError
+        self._packet_of_frame = visible[np.argsort(self._timestamps[visible])]
+        return self._timeline(self._timestamps[self._packet_of_frame], durations[self._packet_of_frame[-1]])
 
-    def frames(self, indices: np.ndarray) -> Iterator[VideoFrame]:
-        wanted = set(self._stamps[self._packet_of_frame[indices]].tolist())
+    def frames(self, indices: np.ndarray) -> Iterator[Frame]:
+        wanted = set(self._timestamps[self._packet_of_frame[indices]].tolist())
         # The first and the last frame vouch for the timeline.
-        packets = self._packet_of_frame[np.union1d(indices, [0, len(self._packet_of_frame) - 1])]
-        awaited, previous = self._stamps[packets][::-1].tolist(), _UNKNOWN
+        last_index = len(self._packet_of_frame) - 1
+        packets = self._packet_of_frame[np.union1d(indices, [0, last_index])]
+        awaited = deque(self._timestamps[packets].tolist())
+        previous = _UNKNOWN
         with self._open() as stream:
             for frame in self._decode_towards(stream, packets):
-                if frame.pts is None or frame.pts <= previous or frame.pts > awaited[-1]:
+                timestamp = frame.picture.pts
+                if timestamp is None or not previous < timestamp <= awaited[0]:
                     break
-                if (previous := frame.pts) in wanted:
+                previous = timestamp
+                if timestamp in wanted:
                     yield frame
-                if frame.pts == awaited[-1]:
-                    awaited.pop()
+                if timestamp == awaited[0]:
+                    awaited.popleft()
                 if not awaited:
                     return
-        raise MisleadingPacketsError
+        raise CannotSkimError
 
-    def _decode_towards(self, stream: Any, packets: np.ndarray) -> Iterator[VideoFrame]:
+    def _decode_towards(self, stream: Any, packets: np.ndarray) -> Iterator[Frame]:
         # By display time, since a frame shown before its key frame needs the one before that.
-        keys = np.searchsorted(self._stamps[self._keys], self._stamps[packets], "right") - 1
-        is_needed = np.zeros(len(self._stamps) + 1, bool)
+        keys = np.searchsorted(self._timestamps[self._key_packets], self._timestamps[packets], "right") - 1
+        is_needed = np.zeros(len(self._timestamps) + 1, bool)
         for key, last in zip(keys, packets, strict=True):
-            is_needed[self._keys[key] if key >= 0 else 0 : last + 1] = True
+            first = self._key_packets[key] if key >= 0 else 0
+            is_needed[first : last + 1] = True
+        decoder = FrameDecoder(stream, self._limits.max_pixels)
         for index, packet in enumerate(_packets(stream)):
             if is_needed[index]:
-                yield from self._decode(stream, packet)
+                yield from decoder.decode(packet)
                 if not is_needed[index + 1]:
-                    yield from self._decode(stream, None)
-                    stream.codec_context.flush_buffers()
+                    yield from decoder.drain()
+
+
+def _main_stream(container: Any) -> Any:
+    streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+    if not streams:
+        raise InvalidRequestError("video: the file holds no video stream")
+    defaults = [stream for stream in streams if stream.disposition & Disposition.default]
+    stream = (defaults or streams)[0]
+    if stream.codec_context is None:
+        raise InvalidRequestError("video: its codec is not supported")
+    return stream
 
 
 def _packets(stream: Any) -> Iterator[Any]:
     """Up to where the file is cut off."""
     with suppress(FFmpegError):
         yield from (packet for packet in stream.container.demux(stream) if packet.size)
+
+
+def _has_repeats(values: np.ndarray) -> bool:
+    return len(np.unique(values)) < len(values)

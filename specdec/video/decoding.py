@@ -10,8 +10,9 @@ from transformers.video_utils import VideoMetadata
 from specdec.errors import InvalidRequestError
 from specdec.models.vision.adapter import Adapter
 from specdec.protocol.media import Media, MediaLimits, MediaRequest
-from specdec.video.clip import Clip, MisleadingPacketsError, SkimmedClip
-from specdec.video.display import Screen, show_image
+from specdec.video.clip import CannotSkimError, Clip, SkimmedClip
+from specdec.video.display import Screen
+from specdec.video.image import show_image
 from specdec.video.sampling import Timeline
 
 
@@ -25,8 +26,8 @@ def decode(data: bytes, request: MediaRequest, adapter: Adapter, limits: MediaLi
         return image
     try:
         return _decode_clip(SkimmedClip(data, limits), request, adapter, limits)
-    except MisleadingPacketsError:
-        pass  # and with the exception go the frames taken so far
+    except CannotSkimError:
+        pass  # leaving this block frees the frames taken so far
     return _decode_clip(Clip(data, limits), request, adapter, limits)
 
 
@@ -35,7 +36,7 @@ def _decode_clip(clip: Clip, request: MediaRequest, adapter: Adapter, limits: Me
     resized: list[np.ndarray] = []
     for frame in clip.frames(indices):
         if not resized:
-            screen = Screen(frame, clip.pixel_aspect, limits.max_pixels)
+            screen = Screen(frame, limits.max_pixels)
         with _processing(request):
             resized.append(adapter.resize_frame(_channels_first(screen.show(frame)), len(indices)))
         request.check_tokens(adapter.video_tokens(resized[0], len(indices)), len(indices))
@@ -57,12 +58,14 @@ def _choose_frames(timeline: Timeline, request: MediaRequest, adapter: Adapter, 
 
 
 def _processor_frames(timeline: Timeline, adapter: Adapter) -> np.ndarray:
-    count, own = len(timeline.times), adapter.processor.video_processor
+    """The frames that the model's own processor would take."""
+    count = len(timeline.times)
     if not adapter.samples_frames or count <= adapter.frames_per_piece:
         return np.arange(count)
     rate = count / timeline.duration
+    metadata = VideoMetadata(count, rate, duration=timeline.duration)
     try:
-        indices = np.asarray(own.sample_frames(VideoMetadata(count, rate, duration=timeline.duration)))
+        indices = np.asarray(adapter.processor.video_processor.sample_frames(metadata))
     except ValueError:  # it wants more frames than there are
         return np.arange(count)
     # The processor assumes a steady rate, so its indices stand for moments.

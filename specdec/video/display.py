@@ -1,72 +1,98 @@
-"""Turns decoded pictures into what a viewer shows: upright, opaque RGB with square pixels."""
+"""Turns a clip's frames into what a player shows: upright, opaque RGB with square pixels."""
 
-import io
-from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 from av import VideoFrame
 from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
-from specdec.errors import InvalidRequestError
+from specdec.video.frames import Frame, check_size
 
-_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
 _HDR_CURVES = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
 
 
-def check_size(kind: str, width: int, height: int, max_pixels: int) -> None:
-    if width * height > max_pixels:
-        raise InvalidRequestError(
-            f"{kind}: {width}x{height} is {width * height} pixels, more than the limit of {max_pixels}"
-        )
+class _Orientation(NamedTuple):
+    is_transposed: bool = False
+    mirrored_axes: tuple[int, ...] = ()  # after transposing
 
+    def turn_size(self, width: int, height: int) -> tuple[int, int]:
+        return (height, width) if self.is_transposed else (width, height)
 
-def show_image(data: bytes, max_pixels: int) -> np.ndarray:
-    """uint8 [height, width, 3]. Of an animation, the first frame."""
-    try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
-        check_size("image", *image.size, max_pixels)
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I;16"):  # which `convert` would clip to 255
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return _on_white(image) if image.has_transparency_data else np.array(image.convert("RGB"))
-    except UnidentifiedImageError as error:
-        raise InvalidRequestError(f"image: the data is in none of the formats {', '.join(_IMAGE_FORMATS)}") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InvalidRequestError(f"image: the file does not decode: {error}") from error
+    def turn(self, pixels: np.ndarray) -> np.ndarray:
+        if self.is_transposed:
+            pixels = pixels.swapaxes(0, 1)
+        return np.flip(pixels, self.mirrored_axes)
 
 
 class Screen:
-    """Shows a clip's frames at the size and in the orientation of its first."""
+    """As large as a clip's first frame. Frames of another shape are letterboxed."""
 
-    def __init__(self, first: VideoFrame, pixel_aspect: Fraction | None, max_pixels: int) -> None:
-        self._size = max(1, round(first.width * (pixel_aspect or 1))), first.height
-        check_size("video", *self._size, max_pixels)
-        matrix = first.side_data.get("DISPLAYMATRIX")
-        # A point (x, y) is shown at (a x + c y, b x + d y).
-        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
-        self._is_transposed = abs(b) > abs(a)
-        across, down = (c, b) if self._is_transposed else (a, d)
-        self._mirrored_axes = tuple(axis for axis, direction in enumerate((down, across)) if direction < 0)
-        self.width, self.height = self._size[::-1] if self._is_transposed else self._size
+    def __init__(self, first: Frame, max_pixels: int) -> None:
+        self._first_orientation = _read_orientation(first.picture) or _Orientation()
+        self.width, self.height = self._first_orientation.turn_size(*_square_pixel_size(first))
+        check_size("video", self.width, self.height, max_pixels)
         self._reformatter = VideoReformatter()
 
-    def show(self, frame: VideoFrame) -> np.ndarray:
+    def show(self, frame: Frame) -> np.ndarray:
         """uint8 [height, width, 3]."""
-        has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
-        is_hdr = frame.color_trc in _HDR_CURVES
+        orientation = _read_orientation(frame.picture) or self._first_orientation
+        width, height = self._fit(*orientation.turn_size(*_square_pixel_size(frame)))
+        pixels = self._opaque_rgb(frame, *orientation.turn_size(width, height))
+        left = (self.width - width) // 2
+        top = (self.height - height) // 2
+        screen = np.zeros((self.height, self.width, 3), np.uint8)
+        screen[top : top + height, left : left + width] = orientation.turn(pixels)
+        return screen
+
+    def _fit(self, width: int, height: int) -> tuple[int, int]:
+        """The largest size of this shape that the screen holds."""
+        scale = min(self.width / width, self.height / height)
+        return max(1, round(width * scale)), max(1, round(height * scale))
+
+    def _opaque_rgb(self, frame: Frame, width: int, height: int) -> np.ndarray:
+        picture = frame.picture
+        has_alpha = picture.format.has_palette or any(component.is_alpha for component in picture.format.components)
+        is_hdr = picture.color_trc in _HDR_CURVES
         pixels = self._reformatter.reformat(
-            frame,
-            *self._size,
+            picture,
+            width,
+            height,
             "rgba" if has_alpha else "rgb24",
             dst_color_trc=ColorTrc.BT709 if is_hdr else None,
             dst_color_primaries=ColorPrimaries.BT709 if is_hdr else None,
             threads=1,
         ).to_ndarray()
-        if has_alpha:
-            pixels = _on_white(Image.fromarray(pixels))
-        return np.flip(pixels.swapaxes(0, 1) if self._is_transposed else pixels, self._mirrored_axes).copy()
+        if frame.alpha is not None:
+            image = Image.fromarray(pixels)
+            image.putalpha(_luma(frame.alpha).resize(image.size))
+            return on_white(image)
+        return on_white(Image.fromarray(pixels)) if has_alpha else pixels
 
 
-def _on_white(image: Image.Image) -> np.ndarray:
-    return np.array(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB"))
+def on_white(image: Image.Image) -> np.ndarray:
+    """uint8 [height, width, 3]."""
+    white = Image.new("RGBA", image.size, "white")
+    return np.array(Image.alpha_composite(white, image.convert("RGBA")).convert("RGB"))
+
+
+def _square_pixel_size(frame: Frame) -> tuple[int, int]:
+    return max(1, round(frame.picture.width * frame.pixel_aspect)), frame.picture.height
+
+
+def _read_orientation(picture: VideoFrame) -> _Orientation | None:
+    matrix = picture.side_data.get("DISPLAYMATRIX")
+    if not matrix:
+        return None
+    # A point (x, y) is shown at (a x + c y, b x + d y).
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    is_transposed = abs(b) > abs(a)
+    down_and_across = (b, c) if is_transposed else (d, a)
+    mirrored_axes = tuple(axis for axis, direction in enumerate(down_and_across) if direction < 0)
+    return _Orientation(is_transposed, mirrored_axes)
+
+
+def _luma(picture: VideoFrame) -> Image.Image:
+    """The plane as it is stored. A conversion to grey would stretch it as though its range were limited."""
+    plane = picture.reformat(format="yuv420p", threads=1).planes[0]
+    return Image.frombytes("L", (plane.width, plane.height), bytes(plane), "raw", "L", plane.line_size)

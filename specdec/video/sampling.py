@@ -27,7 +27,12 @@ class Timeline:
         """At most `count` of `frames`, spread evenly in time from the first to the last."""
         if len(frames) <= count:
             return frames
-        times, steps = self.times[frames], np.arange(count)
-        picks = np.searchsorted(times, np.linspace(times[0], times[-1], count) + TIME_TOLERANCE, "right") - 1
-        # Where one frame stays up for several picks, its neighbours stand in.
-        return frames[np.minimum(np.maximum.accumulate(picks - steps), len(frames) - count) + steps]
+        times = self.times[frames]
+        moments = np.linspace(times[0], times[-1], count) + TIME_TOLERANCE
+        picks = np.searchsorted(times, moments, "right") - 1
+        # A frame that stays up for several moments is picked once, and its neighbours replace the repeats:
+        # picks are distinct if the number of frames skipped before each never falls, and leaves enough.
+        order = np.arange(count)
+        num_skipped = np.maximum.accumulate(picks - order)
+        num_skipped = np.minimum(num_skipped, len(frames) - count)
+        return frames[order + num_skipped]

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import av
 import numpy as np
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 FORMATS = {  # container, codec, pixel format, encoder options
     "mp4": ("mp4", "libx264", "yuv420p", {"preset": "veryfast", "g": "12", "sc_threshold": "0"}),
@@ -17,6 +17,11 @@ FORMATS = {  # container, codec, pixel format, encoder options
     "avi": ("avi", "libx264", "yuv420p", {"preset": "veryfast", "x264-params": "keyint=12:b-adapt=0"}),
     "ts": ("mpegts", "libx264", "yuv420p", {"preset": "veryfast", "g": "12"}),
     "lossless": ("matroska", "ffv1", "bgr0", {}),
+}
+ALPHA_FORMATS = {
+    "vp8 with alpha": ("webm", "libvpx", "yuva420p", {"auto-alt-ref": "0", "g": "12"}),
+    "vp9 with alpha": ("webm", "libvpx-vp9", "yuva420p", {"deadline": "realtime", "cpu-used": "8", "g": "12"}),
+    "prores 4444": ("mov", "prores_ks", "yuva444p10le", {}),
 }
 _BITS = 8
 
@@ -39,7 +44,7 @@ def make_clip(frames=8, *, fps=4, width=64, height=48, seed=0, kind="mp4", times
     """`frames` is a count or the frames themselves, and `times` when each appears. `setup` gets the stream."""
     if isinstance(frames, int):
         frames = make_frames(frames, width, height, seed)
-    container_format, codec, pixel_format, codec_options = FORMATS[kind]
+    container_format, codec, pixel_format, codec_options = (FORMATS | ALPHA_FORMATS)[kind]
     tick = Fraction(1, 1000) if times is not None else 1 / Fraction(fps)
     file = io.BytesIO()
     with av.open(file, "w", container_format, container_options=options or {}) as container:
@@ -53,7 +58,9 @@ def make_clip(frames=8, *, fps=4, width=64, height=48, seed=0, kind="mp4", times
         # Converted as the stream says it is.
         colours = {"dst_colorspace": "ITU709"} if stream.codec_context.colorspace == 1 else {}
         for index, pixels in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+            frame = av.VideoFrame.from_ndarray(
+                np.ascontiguousarray(pixels), "rgba" if kind in ALPHA_FORMATS else "rgb24"
+            )
             frame = frame.reformat(format=stream.pix_fmt, dst_color_range=stream.codec_context.color_range, **colours)
             frame.pts, frame.time_base = index if times is None else round(times[index] / tick), tick
             container.mux(stream.encode(frame))
@@ -69,6 +76,25 @@ def make_audio(container_format="mp4"):
         frame.sample_rate = 8000
         container.mux(stream.encode(frame) + stream.encode())
     return file.getvalue()
+
+
+def make_tiff(samples, *, bits=None, channels=1, white_is_zero=False):
+    """One row of samples, of any type. Pillow saves only a few of them."""
+    bits = bits or 8 * samples.itemsize
+    tags = TiffImagePlugin.ImageFileDirectory_v2()
+    tags[TiffImagePlugin.IMAGEWIDTH] = 8 * samples.nbytes // bits // channels
+    tags[TiffImagePlugin.IMAGELENGTH] = 1
+    tags[TiffImagePlugin.BITSPERSAMPLE] = (bits,) * channels
+    tags[TiffImagePlugin.SAMPLESPERPIXEL] = channels
+    tags[TiffImagePlugin.SAMPLEFORMAT] = {"u": 1, "i": 2, "f": 3}[samples.dtype.kind]
+    tags[TiffImagePlugin.PHOTOMETRIC_INTERPRETATION] = 2 if channels == 3 else int(not white_is_zero)
+    if channels == 2:
+        tags[TiffImagePlugin.EXTRASAMPLES] = 1  # premultiplied alpha
+    tags[TiffImagePlugin.STRIPOFFSETS] = 0  # from the end of the tags
+    tags[TiffImagePlugin.STRIPBYTECOUNTS] = samples.nbytes
+    file = io.BytesIO()
+    tags.save(file)
+    return file.getvalue() + samples.tobytes()
 
 
 def make_image(pixels=None, *, width=64, height=48, seed=0, kind="PNG", **options):

@@ -17,9 +17,20 @@ from transformers.video_utils import VideoMetadata
 from specdec.errors import InvalidRequestError
 from specdec.protocol.media import MediaLimits
 from specdec.video.clip import Clip, SkimmedClip
-from specdec.video.display import Screen, show_image
+from specdec.video.display import Screen
+from specdec.video.frames import FrameDecoder
+from specdec.video.image import show_image
 from specdec.video.sampling import Timeline
-from tests.video.clips import FORMATS, frame_number, make_audio, make_clip, make_frames, make_image
+from tests.video.clips import (
+    ALPHA_FORMATS,
+    FORMATS,
+    frame_number,
+    make_audio,
+    make_clip,
+    make_frames,
+    make_image,
+    make_tiff,
+)
 from tests.video.reading import read_clip, read_image
 
 
@@ -32,10 +43,15 @@ def numbers(media):
     return [frame_number(frame) for piece in media.pieces for frame in piece.pixels][: len(media.timestamps)]
 
 
-def first_picture(data):
+def pictures(data):
     clip = Clip(data, MediaLimits())
-    [frame] = clip.frames(np.array([0]))
-    return Screen(frame, clip.pixel_aspect, 10**6).show(frame)
+    frames = list(clip.frames(np.arange(len(clip.timeline.times))))
+    screen = Screen(frames[0], 10**6)
+    return np.stack([screen.show(frame) for frame in frames])
+
+
+def first_picture(data):
+    return pictures(data)[0]
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -54,10 +70,12 @@ def test_every_format_gives_the_same_moments(adapter, kind):
 @pytest.mark.parametrize("kind", ["mp4", "mkv", "webm", "av1", "ts"])
 def test_skimming_skips_packets_and_changes_no_pixel(kind, monkeypatch):
     data, indices, packets = make_clip(120, fps=10, height=64, kind=kind), np.array([11, 12, 47, 70]), []
-    expected = [frame.to_ndarray() for frame in Clip(data, MediaLimits()).frames(indices)]
-    monkeypatch.setattr(SkimmedClip, "_decode", lambda *call: packets.append(call) or Clip._decode(*call))
-    np.testing.assert_array_equal([f.to_ndarray() for f in SkimmedClip(data, MediaLimits()).frames(indices)], expected)
-    assert len(packets) < 90
+    expected = [frame.picture.to_ndarray() for frame in Clip(data, MediaLimits()).frames(indices)]
+    decode_packet = FrameDecoder.decode
+    monkeypatch.setattr(FrameDecoder, "decode", lambda *call: packets.append(call) or decode_packet(*call))
+    skimmed = [frame.picture.to_ndarray() for frame in SkimmedClip(data, MediaLimits()).frames(indices)]
+    np.testing.assert_array_equal(skimmed, expected)
+    assert len(indices) <= len(packets) < 90
 
 
 @pytest.mark.parametrize("count", [1, 3, 9])
@@ -115,9 +133,32 @@ def test_frames_that_an_edit_list_hides_stay_hidden(adapter):
 
 
 def test_joined_streams_play_in_turn_at_the_first_size(adapter):
-    parts = make_frames(24)[:12], make_frames(24, 128, 32)[12:]
+    parts = make_frames(24)[:12], make_frames(24, 128, 96)[12:]
     media = read_clip(adapter, b"".join(make_clip(part, kind="ts") for part in parts), fps=1)
     assert (numbers(media), media.width, media.height) == ([0, 4, 8, 12, 16, 20], 64, 48)
+
+
+@pytest.mark.parametrize(
+    ("width", "height", "pixel_aspect", "rows", "columns"),
+    [
+        (48, 64, 1, (0, 48), (14, 50)),
+        (128, 32, 1, (16, 32), (0, 64)),
+        (32, 24, 1, (0, 48), (0, 64)),
+        (32, 48, 2, (0, 48), (0, 64)),
+        (64, 48, 2, (12, 36), (0, 64)),
+    ],
+    ids=["portrait", "wider", "smaller", "same shape in wide pixels", "same size in wide pixels"],
+)
+def test_frames_of_another_shape_are_letterboxed(width, height, pixel_aspect, rows, columns):
+    def setup(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(pixel_aspect)
+
+    before = make_clip(np.full((12, 48, 64, 3), 200, np.uint8), kind="ts")
+    after = make_clip(np.full((12, height, width, 3), 200, np.uint8), kind="ts", setup=setup)
+    expected = np.full((24, 48, 64, 3), 200)
+    expected[12:] = 0
+    expected[12:, slice(*rows), slice(*columns)] = 200
+    np.testing.assert_allclose(pictures(before + after), expected, atol=4)
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
@@ -164,6 +205,21 @@ def test_transparent_frames_lie_on_white():
     pixels[8:] = 255, 0, 0, 255
     picture = first_picture(make_image(pixels, kind="GIF"))
     assert (picture[0, 0].tolist(), picture[-1, 0].tolist()) == ([255, 255, 255], [255, 0, 0])
+
+
+@pytest.mark.parametrize("kind", ALPHA_FORMATS)
+def test_a_clip_with_alpha_lies_on_white(adapter, kind):
+    frames = np.zeros((30, 48, 64, 4), np.uint8)
+    frames[..., 0] = 255
+    frames[:, :, 16:32, 3] = 128
+    frames[:, :, 32:48, 3] = 255
+    frames[20:, :, 48:, 3] = 255
+    data = make_clip(frames, kind=kind)
+    white, pink, red = (255, 255, 255), (255, 127, 127), (255, 0, 0)
+    expected = [[white, pink, red, white], [white, pink, red, red]]
+    np.testing.assert_allclose(pictures(data)[[0, -1], 24, 8::16], expected, atol=5)
+    last = read_clip(adapter, data, max_frames=2).pieces[-1].pixels[0]
+    np.testing.assert_allclose(last[:, 0, [0, -1]].T, [white, red], atol=5)
 
 
 @pytest.mark.parametrize(
@@ -239,14 +295,14 @@ def test_memory_follows_the_frames_taken(adapter, monkeypatch, kind):
             alive.append(len(frames))
             return decoded
 
-        monkeypatch.setattr(Clip, "_decode", watch)
+        monkeypatch.setattr(FrameDecoder, "decode", watch)
         tracemalloc.start()
         assert len(read_clip(adapter, data, max_frames=8).pieces) == 8
         traced = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return traced + max(alive) * 64 * 48 * 3  # FFmpeg's buffers are not traced
 
-    decode_packet = Clip._decode
+    decode_packet = FrameDecoder.decode
     assert peak(600) < 2 * peak(60)
 
 
@@ -297,6 +353,43 @@ def test_images_are_upright_and_opaque():
     assert show_image(make_image(np.uint16([[0x8000]])), 1).tolist() == [[[128] * 3]]
 
 
+@pytest.mark.parametrize(
+    ("samples", "tags", "levels"),
+    [
+        (np.float32([0.2, 0.4, 0.8]), {}, [51, 102, 204]),
+        (np.float32([0.2, 0.4, 0.8]), {"white_is_zero": True}, [204, 153, 51]),
+        (np.float32([-300, 100, 1700]), {}, [0, 51, 255]),
+        (np.float32([np.nan, -np.inf, 0.2, np.inf]), {}, [0, 0, 51, 255]),
+        (np.float32([90, 90]), {}, [90, 90]),
+        (np.int32([-(2**31), 2**30, 2**31 - 1]), {}, [0, 191, 255]),
+        (np.uint32([0, 2**30, 2**32 - 1]), {}, [0, 64, 255]),
+        (np.int16([-1000, 0, 4000]), {}, [0, 51, 255]),
+        (np.int8([-128, 0, 127]), {}, [0, 128, 255]),
+        (np.uint16([0, 0x4000, 0xFFFF]), {}, [0, 64, 255]),
+        (np.uint16([0, 0x4000, 0xFFFF]), {"white_is_zero": True}, [255, 191, 0]),
+        (np.uint8([0x80, 0x0F, 0xFF]), {"bits": 12}, [128, 255]),
+    ],
+)
+def test_wide_and_signed_samples_span_black_to_white(samples, tags, levels):
+    assert show_image(make_tiff(samples, **tags), 100).tolist() == [[[level] * 3 for level in levels]]
+
+
+def test_premultiplied_grey_lies_on_white():
+    np.testing.assert_allclose(show_image(make_tiff(np.uint8([64, 128]), channels=2), 1), [[[191] * 3]], atol=1)
+
+
+def test_the_transparent_level_of_a_16_bit_png_is_white():
+    assert show_image(make_image(np.uint16([[0x2000, 0x2001]]), transparency=0x2000), 2)[0, :, 0].tolist() == [255, 32]
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "P", "CMYK", "YCbCr", "LAB", "LA", "PA", "RGBA"])
+def test_tiffs_of_every_colour_mode(mode):
+    image = Image.fromarray(np.uint8([[[0] * 3, [255] * 3]]))
+    file = io.BytesIO()
+    image.convert(mode).save(file, "TIFF")
+    np.testing.assert_allclose(show_image(file.getvalue(), 2), image, atol=3)
+
+
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF"])
 def test_image_formats(adapter, kind):
     media = read_image(adapter, make_image(kind=kind))
@@ -313,12 +406,14 @@ def test_images_of_odd_sizes(adapter_of, family, size):
     [
         (b"", {}, "empty"),
         (b"%!PS-Adobe-3.0 EPSF-3.0", {}, "none of the formats JPEG"),
+        (make_tiff(np.float32([0, 0.5, 1]), channels=3), {}, "TIFF .* floating-point or 32-bit colour"),
+        (make_tiff(np.float32([np.nan])), {}, "floating-point samples is a finite number"),
         (make_image()[:100], {}, "does not decode"),
         (make_image(), {"limits": MediaLimits(max_pixels=100)}, "3072 pixels, more than the limit of 100"),
         (make_image(), {"max_tokens": 11}, "12 tokens, but the context has room for 11"),
         (make_image(width=300, height=1), {}, "aspect ratio"),
     ],
-    ids=["empty", "other format", "cut off", "pixels", "tokens", "thin"],
+    ids=["empty", "other format", "float colour", "no numbers", "cut off", "pixels", "tokens", "thin"],
 )
 def test_unusable_images_are_refused_by_cause(adapter_of, data, settings, message):
     with pytest.raises(InvalidRequestError, match=message):
