@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from specdec.kernels.fusion import block_height, fused_blocks, fused_shape
 from specdec.kernels.machine import available_memory
 from specdec.kernels.quantization import Coded
 from specdec.precision import Precision
@@ -138,6 +139,11 @@ class Kernels(ABC):
     @abstractmethod
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         """What turns each row's logits into log-probabilities."""
+
+    def pack_fused(self, parts: Sequence[Tensor], precision: Precision, *, gated: bool) -> Matrix:
+        """Packs `parts` as one matrix: stacked, or with `gated` row by row in turn."""
+        outputs, inputs = fused_shape(parts)
+        return self.pack(fused_blocks(parts, block_height(inputs), gated=gated), outputs, inputs, precision)
 
     def cache_width(self, head_dim: int) -> int:
         """The elements that one key or value takes in the cache."""

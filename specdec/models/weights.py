@@ -1,6 +1,6 @@
-"""Fuses, quantises and packs a checkpoint's tensors, a block of rows at a time."""
+"""Fuses, quantises and packs a checkpoint's tensors, one matrix at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from specdec.errors import ConfigError
+from specdec.kernels.fusion import block_height, fused_blocks, fused_rows, fused_shape
 from specdec.kernels.interface import Kernels, Matrix, Norm
 from specdec.kernels.quantization import GROUP_SIZE, rotate
 from specdec.models.architecture import Architecture
@@ -16,8 +17,6 @@ from specdec.models.checkpoint import Part, TensorSource
 from specdec.models.sharding import Shard, split
 from specdec.precision import Precision
 from specdec.progress import LoggedProgress
-
-_BLOCK_ELEMENTS = 1 << 20  # small enough to quantise inside the processor's cache
 
 
 @dataclass(frozen=True)
@@ -75,38 +74,34 @@ class Weights:
 
 def pack_matrix(kernels: Kernels, parts: Sequence[Part], precision: Precision, *, gated: bool = False) -> Matrix:
     """One matrix from `parts`: stacked, or with `gated` row by row in turn."""
-    outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
-    height = max(1, _BLOCK_ELEMENTS // inputs // 32) * 32
-
-    def blocks(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
-        return (_fused_rows(tensors, start, start + height, gated) for start in range(0, outputs, height))
-
     if precision is Precision.NF4:
         parts = [quantize_nf4(part) if isinstance(part, Tensor) else part for part in parts]
         coded = [part for part in parts if isinstance(part, CodebookMatrix)]
         if len(coded) == len(parts):
-            codes = map(as_coded, blocks([part.nibbles for part in coded]), blocks([part.scales for part in coded]))
-            return replace(kernels.pack(codes, outputs, inputs, Precision.W4A16), codebook=coded[0].codebook)
+            return _pack_codes(kernels, coded, gated=gated)
         precision = Precision.BF16
-    rows = blocks([dense(part) for part in parts])
-    is_rotated = precision.is_rotated and inputs % GROUP_SIZE == 0
-    matrix = kernels.pack(map(rotate, rows) if is_rotated else rows, outputs, inputs, precision)
-    return replace(matrix, is_rotated=is_rotated)
+
+    tensors = [dense(part) for part in parts]
+    outputs, inputs = fused_shape(tensors)
+    if precision.is_rotated and inputs % GROUP_SIZE == 0:
+        blocks = fused_blocks(tensors, block_height(inputs), gated=gated)
+        matrix = kernels.pack(map(rotate, blocks), outputs, inputs, precision)
+        return replace(matrix, is_rotated=True)
+    return kernels.pack_fused(tensors, precision, gated=gated)
 
 
 def dense(part: Part) -> Tensor:
     return part if isinstance(part, Tensor) else part.dense()
 
 
-def _fused_rows(parts: Sequence[Tensor], start: int, stop: int, gated: bool) -> Tensor:
-    if gated:
-        return torch.stack([part[start // 2 : stop // 2] for part in parts], 1).flatten(0, 1)
-    pieces = []
-    for part in parts:
-        if len(piece := part[max(start, 0) : max(stop, 0)]):
-            pieces.append(piece)
-        start, stop = start - len(part), stop - len(part)
-    return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+def _pack_codes(kernels: Kernels, parts: Sequence[CodebookMatrix], *, gated: bool) -> Matrix:
+    outputs = sum(len(part) for part in parts)
+    inputs = parts[0].shape[1]
+    height = block_height(inputs)
+    nibbles = fused_blocks([part.nibbles for part in parts], height, gated=gated)
+    scales = fused_blocks([part.scales for part in parts], height, gated=gated)
+    matrix = kernels.pack(map(as_coded, nibbles, scales), outputs, inputs, Precision.W4A16)
+    return replace(matrix, codebook=parts[0].codebook)
 
 
 def load_weights(
@@ -165,7 +160,7 @@ class _Loader:
         if not any(f"{prefix}.{name}.bias" in self._unread for name in outputs):
             return Linear(weight, None)
         biases = [self._read(f"{prefix}.{name}.bias", rows.total)[rows.own] for name, rows in outputs.items()]
-        return Linear(weight, self._vector(_fused_rows(biases, 0, weight.outputs, gated)))
+        return Linear(weight, self._vector(fused_rows(biases, 0, weight.outputs, gated=gated)))
 
     def _matrix(self, name: str, rows: _Channels, columns: _Channels) -> Part:
         part = self._read_part(name, rows.total, columns.total)[rows.own, :]

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from specdec.errors import ConfigError
-from specdec.kernels.cpu.packing import HugePageArena, pack
+from specdec.kernels.cpu.packing import HugePageArena, empty_matrix
+from specdec.kernels.fusion import fused_shape
 from specdec.kernels.interface import AttentionBatch, Draw, Kernels, Matrix, Norm
 from specdec.kernels.quantization import GROUP_SIZE, Coded
 from specdec.precision import Precision
@@ -37,7 +38,26 @@ class CpuKernels(Kernels):
         self._recording: Any = None
 
     def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, precision: Precision) -> Matrix:
-        return pack(blocks, outputs, inputs, precision, self._arena)
+        matrix = empty_matrix(outputs, inputs, precision, self._arena)
+        first_row = 0
+        for block in blocks:
+            if isinstance(block, Coded):
+                rows = block.codes.flatten(1).contiguous()
+                scales = block.scales.contiguous()
+            else:
+                rows = block if _is_packable(block) else block.float().contiguous()
+                scales = None
+            self._processor.pack([rows], scales, False, _describe(matrix), first_row)
+            first_row += len(rows)
+        return matrix
+
+    def pack_fused(self, parts: Sequence[Tensor], precision: Precision, *, gated: bool) -> Matrix:
+        """Reads the rows where they lie, which for a checkpoint's is in the page cache."""
+        if not all(_is_packable(part) and part.dtype == parts[0].dtype for part in parts):
+            return super().pack_fused(parts, precision, gated=gated)
+        matrix = empty_matrix(*fused_shape(parts), precision, self._arena)
+        self._processor.pack(parts, None, gated, _describe(matrix), 0)
+        return matrix
 
     def embed(self, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
         with self._program() as program:
@@ -74,16 +94,27 @@ class CpuKernels(Kernels):
     def unmasked_attention(self, query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
         """The kernel caches all keys before it reads any, so every row's trunk can be the whole sequence."""
         rows, heads, head_dim = query.shape
-        slots, zeros = torch.arange(rows, dtype=torch.int32), torch.zeros(rows + 1, dtype=torch.int32)
-        offsets = torch.tensor([0] + [rows] * rows, dtype=torch.int32)
-        batch = AttentionBatch(zeros[1:], slots, offsets[1:], zeros, offsets, offsets, slots)
-        no_turn = torch.tensor([[1.0, 0.0]]).repeat_interleave(head_dim // 2, 1)
-        qkv, out = torch.cat([query, key, value], 1).flatten(1), torch.empty(rows, heads * head_dim)
-        self.attention(qkv, self.new_cache(1, heads, rows, head_dim, dtype)[0], batch, no_turn, out)
+        slots = torch.arange(rows, dtype=torch.int32)
+        one_sequence = torch.tensor([0] + [rows] * rows, dtype=torch.int32)
+        batch = AttentionBatch(
+            positions=torch.zeros(rows, dtype=torch.int32),
+            write_slots=slots,
+            trunk_lengths=torch.full((rows,), rows, dtype=torch.int32),
+            branch_offsets=torch.zeros(rows + 1, dtype=torch.int32),
+            row_offsets=one_sequence,
+            slot_offsets=one_sequence,
+            slots=slots,
+        )
+        no_rotation = torch.tensor([[1.0, 0.0]]).repeat_interleave(head_dim // 2, 1)
+        qkv = torch.cat([query, key, value], 1).flatten(1)
+        cache = self.new_cache(1, heads, rows, head_dim, dtype)[0]
+        out = torch.empty(rows, heads * head_dim)
+        self.attention(qkv, cache, batch, no_rotation, out)
         return out.view(query.shape)
 
     def rank(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
-        tokens, scores = torch.empty(len(logits), count, dtype=torch.int32), torch.empty(len(logits), count)
+        tokens = torch.empty(len(logits), count, dtype=torch.int32)
+        scores = torch.empty(len(logits), count)
         self._processor.rank(logits, draws, tokens, scores)
         return tokens, scores
 
@@ -97,7 +128,8 @@ class CpuKernels(Kernels):
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         """Records the calls, so that a whole pass is one native call with the threads kept awake."""
-        self._recording = program = _native.Program()
+        program = _native.Program()
+        self._recording = program
         try:
             run()
         finally:
@@ -110,8 +142,14 @@ class CpuKernels(Kernels):
         if self._recording is not None:
             yield self._recording
         else:
-            yield (program := _native.Program())
+            program = _native.Program()
+            yield program
             self._processor.run(program)
+
+
+def _is_packable(rows: Tensor) -> bool:
+    """Whether the native code reads these rows as they are."""
+    return rows.dtype in (torch.float32, torch.bfloat16) and rows.stride(1) == 1
 
 
 def _describe(matrix: Matrix) -> tuple[Any, ...]:

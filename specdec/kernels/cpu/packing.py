@@ -7,14 +7,14 @@ out in turn to four planes, which a product reads front to back, as it does the 
 """
 
 import contextlib
+import math
 import mmap
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from specdec.kernels.interface import Matrix
-from specdec.kernels.quantization import GROUP_SIZE, Coded, quantize_weights, split_groups
+from specdec.kernels.quantization import GROUP_SIZE
 from specdec.precision import Precision
 
 _PANEL_SIZE = 32
@@ -36,41 +36,18 @@ class HugePageArena:
             with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every build
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(memory, dtype=torch.uint8)
-        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        taken = self._free[:size]
+        aligned_size = math.ceil(size / _CACHE_LINE) * _CACHE_LINE
+        self._free = self._free[aligned_size:]
         return taken
 
 
-def pack(
-    blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, precision: Precision, arena: HugePageArena
-) -> Matrix:
-    num_panels, num_groups = -(-outputs // _PANEL_SIZE), -(-inputs // GROUP_SIZE)
-    num_scales = num_panels * num_groups * _PANEL_SIZE
-    plane_bytes = num_scales * GROUP_SIZE * precision.weight_bits // 8 // _NUM_PLANES
+def empty_matrix(outputs: int, inputs: int, precision: Precision, arena: HugePageArena) -> Matrix:
+    """Room for a matrix, which csrc/pack.h fills."""
+    padded_outputs = math.ceil(outputs / _PANEL_SIZE) * _PANEL_SIZE
+    num_groups = padded_outputs * math.ceil(inputs / GROUP_SIZE)
+    plane_bytes = num_groups * GROUP_SIZE * precision.weight_bits // 8 // _NUM_PLANES
+    scale_bytes = num_groups * torch.bfloat16.itemsize if precision.is_quantized else 0
     planes = arena.allocate(_NUM_PLANES * (plane_bytes + _PLANE_GAP)).view(_NUM_PLANES, -1)
-    scales = arena.allocate(2 * num_scales * precision.is_quantized).view(torch.bfloat16)
-    lines = planes[:, :plane_bytes].view(torch.int32).unflatten(1, (num_panels, -1, _PANEL_SIZE))
-
-    start = 0
-    for block in blocks:
-        if isinstance(block, Coded) or precision.is_quantized:
-            values, block_scales = map(_panels, quantize_weights(block, precision.weight_bits))
-            scales.view(num_panels, -1, _PANEL_SIZE)[start : start + len(values)] = block_scales.mT
-        else:
-            values = _panels(split_groups(block.to(torch.float32 if precision is Precision.FP32 else torch.bfloat16)))
-        words = _words(values, precision).view(len(values), _PANEL_SIZE, -1, _NUM_PLANES)
-        lines[:, start : start + len(values)] = words.permute(3, 0, 2, 1)
-        start += len(values)
+    scales = arena.allocate(scale_bytes).view(torch.bfloat16)
     return Matrix(precision, outputs, inputs, (planes, scales))
-
-
-def _panels(rows: Tensor) -> Tensor:
-    if missing := -len(rows) % _PANEL_SIZE:
-        rows = torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])])
-    return rows.unflatten(0, (-1, _PANEL_SIZE))
-
-
-def _words(values: Tensor, precision: Precision) -> Tensor:
-    if precision.weight_bits > 4:
-        return values.contiguous().view(torch.int32)
-    quads = (values + 8).view(torch.int32)
-    return quads[..., 0::2] | quads[..., 1::2] << 4

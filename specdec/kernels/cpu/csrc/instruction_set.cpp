@@ -1,6 +1,7 @@
 // Compiled once per instruction set, with SPECDEC_ISA as its name.
 #include "attention.h"
 #include "linear.h"
+#include "pack.h"
 #include "sampling.h"
 
 #define SPECDEC_QUOTE(name) #name
@@ -8,6 +9,6 @@
 
 namespace specdec::SPECDEC_ISA {
 
-extern const InstructionSet kernels{SPECDEC_NAME(SPECDEC_ISA), linear, embed, attention, rank, log_sum_exp};
+extern const InstructionSet kernels{SPECDEC_NAME(SPECDEC_ISA), pack, linear, embed, attention, rank, log_sum_exp};
 
 }  // namespace specdec::SPECDEC_ISA

@@ -35,6 +35,7 @@ using Ints = Array<int32_t, nb::ndim<1>>;
 using CodebookArg = std::array<float, 16>;
 using MatrixArg =
     std::tuple<int, int, int, int, Array<uint8_t, nb::ndim<2>>, Array<>, bool, std::optional<CodebookArg>>;
+using Strided = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using NormArg = std::optional<std::tuple<Floats, float>>;
 using BatchArg = std::tuple<Ints, Ints, Ints, Ints, Ints, Ints, Ints>;
 using DrawArg = std::tuple<float, int, float, float, uint64_t>;
@@ -72,6 +73,33 @@ Codebook split_bytes(const CodebookArg& values) {
     codebook.high[i] = uint8_t((value >> 8) - codebook.low[0]);
   }
   return codebook;
+}
+
+Matrix describe(const MatrixArg& matrix) {
+  const auto& [weight_bits, activation_bits, outputs, inputs, planes, scales, rotated, codebook] = matrix;
+  return {planes.data(), int64_t(planes.shape(1)), static_cast<uint16_t*>(scales.data()), weight_bits, activation_bits,
+          outputs, inputs, rotated, codebook ? std::optional(split_bytes(*codebook)) : std::nullopt};
+}
+
+const uint8_t* row_of(const Strided& array, size_t row) {
+  return static_cast<const uint8_t*>(array.data()) + int64_t(row * array.itemsize()) * array.stride(0);
+}
+
+// The rows of `parts`, stacked or in turn, padded to whole panels.
+std::vector<SourceRow> list_rows(const std::vector<Strided>& parts, const std::optional<Strided>& scales, bool gated) {
+  size_t count = 0;
+  for (const Strided& part : parts) count += part.shape(0);
+  std::vector<SourceRow> rows((count + kPanel - 1) / kPanel * kPanel);
+  size_t first = 0;
+  for (const Strided& part : parts) {
+    const size_t step = gated ? parts.size() : 1;
+    for (size_t row = 0; row < part.shape(0); ++row) {
+      const auto* row_scales = scales ? reinterpret_cast<const uint16_t*>(row_of(*scales, row)) : nullptr;
+      rows[first + row * step] = {row_of(part, row), row_scales};
+    }
+    first += gated ? 1 : part.shape(0);
+  }
+  return rows;
 }
 
 // Kernel calls bound to their buffers, which it keeps alive.
@@ -126,9 +154,9 @@ class Program {
   }
 
   Matrix bind(const MatrixArg& matrix) {
-    const auto& [weight_bits, activation_bits, outputs, inputs, planes, scales, rotated, codebook] = matrix;
-    return {keep(planes), int64_t(planes.shape(1)), static_cast<uint16_t*>(keep(scales)), weight_bits, activation_bits,
-            outputs, inputs, rotated, codebook ? std::optional(split_bytes(*codebook)) : std::nullopt};
+    keep(std::get<4>(matrix));  // the planes
+    keep(std::get<5>(matrix));  // the scales
+    return describe(matrix);
   }
 
   Norm bind(const NormArg& norm) { return norm ? Norm{keep(std::get<0>(*norm)), std::get<1>(*norm)} : Norm{}; }
@@ -144,6 +172,31 @@ class Processor {
 
   void run(const Program& program) {
     exclusively([&] { program.run(set_, *runtime_); });
+  }
+
+  // `parts` hold floats or bfloat16 numbers; or one part holds codes, and `scales` their scales.
+  void pack(const std::vector<Strided>& parts, const std::optional<Strided>& scales, bool gated, const MatrixArg& target,
+            int first_row) {
+    const Matrix matrix = describe(target);
+    const size_t groups = (matrix.inputs + kGroup - 1) / kGroup, width = scales ? groups * kGroup : matrix.inputs;
+    require(!parts.empty() && first_row >= 0 && first_row % kPanel == 0, "pack: a block must start at a panel");
+    const int source_bits = 8 * parts[0].itemsize();
+    require(scales ? source_bits == 8 && matrix.weight_bits <= 8 : source_bits == 16 || source_bits == 32,
+            "pack: the types do not match");
+    size_t end = first_row;
+    for (const Strided& part : parts) {
+      require(part.dtype() == parts[0].dtype() && part.shape(1) == width && (width == 1 || part.stride(1) == 1) &&
+                  (!gated || part.shape(0) == parts[0].shape(0)),
+              "pack: the shapes do not match");
+      end += part.shape(0);
+    }
+    require(end <= size_t(matrix.outputs), "pack: there are more rows than outputs");
+    require(!scales || (parts.size() == 1 && scales->itemsize() == 2 && scales->shape(0) == parts[0].shape(0) &&
+                        scales->shape(1) == groups && (groups == 1 || scales->stride(1) == 1)),
+            "pack: the scales do not match the codes");
+    const std::vector<SourceRow> rows = list_rows(parts, scales, gated);
+    const Pack op{matrix, rows.data(), source_bits, first_row / kPanel, int(rows.size() / kPanel)};
+    exclusively([&] { set_.pack(op, *runtime_); });
   }
 
   void rank(const Rows& logits, const std::vector<DrawArg>& draws, const Array<int32_t, nb::ndim<2>>& tokens,
@@ -210,6 +263,7 @@ NB_MODULE(_specdec_cpu, module) {
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>())
       .def("run", &Processor::run)
+      .def("pack", &Processor::pack, "parts"_a, "scales"_a.none(), "gated"_a, "target"_a, "first_row"_a)
       .def("rank", &Processor::rank, "logits"_a, "draws"_a, "tokens"_a.noconvert(), "scores"_a.noconvert())
       .def("log_sum_exp", &Processor::log_sum_exp, "logits"_a, "out"_a.noconvert());
 }

@@ -24,7 +24,7 @@ struct Codebook {
 struct Matrix {
   uint8_t* planes;
   int64_t plane_stride;
-  const uint16_t* scales;
+  uint16_t* scales;
   int weight_bits, activation_bits;
   int outputs, inputs;
   bool rotated;
@@ -51,6 +51,19 @@ struct Embed {
   const int32_t* token_ids;
   float* out;
   int rows;
+};
+
+// Where one output's weights come from. Null past the matrix's last row.
+struct SourceRow {
+  const uint8_t* values;
+  const uint16_t* scales;  // if the values are codes
+};
+
+struct Pack {
+  Matrix matrix;
+  const SourceRow* rows;  // whole panels of them
+  int source_bits;        // 32 for floats, 16 for bfloat16, 8 for codes
+  int first_panel, panels;
 };
 
 struct Attention {
@@ -80,6 +93,7 @@ struct Ranking {
 
 struct InstructionSet {
   const char* name;
+  void (*pack)(const Pack&, Runtime&);
   void (*linear)(const Linear&, Runtime&);
   void (*embed)(const Embed&, Runtime&);
   void (*attention)(const Attention&, Runtime&);
