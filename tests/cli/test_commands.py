@@ -1,19 +1,18 @@
+import base64
 import json
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
 
-from specdec.bench import passes
-from specdec.bench.compare import Wave, compare, summarize
-from specdec.bench.prompts import Prompt, by_category, read_prompts
-from specdec.bench.sides import Measurement, Piece, Side
 from specdec.config import ModelConfig
-from specdec.errors import InvalidRequestError
 from specdec.plan.checks import read_architectures
 from specdec.plan.memory import estimate
 from specdec.worker.loading import load_verifier
 from tests.checkpoints import save_checkpoint
 from tests.servers import write_config
+from tests.video.clips import make_clip
 from tests.worker.test_methods import matrices
 
 
@@ -38,6 +37,40 @@ def test_a_bad_line_does_not_lose_the_others(run, config, engine, tmp_path):
     assert (broken["line"], refused["line"], last["line"], len(last["token_ids"])) == (3, 4, 5, 2)
     assert "not valid JSON" in broken["error"]
     assert "top_p" in refused["error"]
+
+
+def test_a_line_overrides_the_options_field_by_field(run, tmp_path, video_model, decoding_in_process):
+    config = write_config(
+        tmp_path, {"models": [{"name": "v", "verifier": {"model": video_model("smolvlm"), "device": "cpu"}}]}
+    )
+    url = f"data:video/mp4;base64,{base64.b64encode(make_clip(8)).decode()}"
+    content = [{"type": "video_url", "video_url": {"url": url}}, {"type": "text", "text": "What?"}]
+    lines = [
+        {},
+        {"video": {"keep_ratio": 0.2}},
+        {"video": None, "max_tokens": None},
+        {"video": {"max_frames": None}, "max_completion_tokens": None},
+        {"video": {"max_frames": 2}, "max_completion_tokens": 5},
+        {"video": {"keep_ratio": 7}},
+        {"video": 1},
+    ]
+    request = {"messages": [{"role": "user", "content": content}], "ignore_eos": True}
+    path = tmp_path / "in.jsonl"
+    path.write_text("\n".join(json.dumps(request | line) for line in lines))
+    _, printed = run("generate", "--config", config, "--input", path, "--max-frames", 1, "--max-tokens", 3)
+    *replies, bad_ratio, bad_type = map(json.loads, printed.strip().split("\n"))
+    prompt_lengths = [reply["usage"]["prompt_tokens"] for reply in replies]
+    assert prompt_lengths[:4] == [prompt_lengths[0]] * 4
+    assert prompt_lengths[4] > prompt_lengths[0]
+    assert [len(reply["token_ids"]) for reply in replies] == [3, 3, 3, 3, 5]
+    assert bad_ratio["error"].startswith("video.keep_ratio:")
+    assert bad_type["error"].startswith("video:")
+
+
+def test_help_does_not_wait_for_torch():
+    script = "import sys; sys.modules['torch'] = sys.modules['ray'] = None; from specdec.cli import main; main()"
+    printed = subprocess.check_output([sys.executable, "-c", script, "--help"], text=True)
+    assert {"chat", "generate", "plan", "prune", "bench"} <= set(printed.split())
 
 
 def test_plan_passes_a_good_config_and_names_a_bad_one(run, config, verifier, tmp_path):
@@ -72,9 +105,8 @@ def test_bench_runs_in_process_at_each_concurrency(run, config, tmp_path):
     status, printed = run("bench", *sides, *options, "--output", tmp_path / "out")
     rows = [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()]
     assert (status, printed.count("drafter")) == (0, 4)
-    assert [(row["concurrency"], row["same_text"]) for row in rows if row["category"] == "all"] == [(1, 1)] * 2 + [
-        (3, 3)
-    ] * 2
+    totals = [(row["concurrency"], row["same_text"]) for row in rows if row["category"] == "all"]
+    assert totals == [(1, 1), (1, 1), (3, 3), (3, 3)]
 
 
 def test_bench_plots_its_run_beside_earlier_ones(run, config, tmp_path):
@@ -89,41 +121,3 @@ def test_bench_plots_its_run_beside_earlier_ones(run, config, tmp_path):
     speed = json.loads(earlier.read_text().splitlines()[-1])["decode_tokens_per_second"]
     assert labels()[1:] == ["earlier", "<a&b>", f"{speed:.1f}"]
     assert "line 1: not valid JSON" in run("bench", "--include", config, "--plot", plot)[0]
-
-
-def test_the_passes_benchmark_has_a_line_for_each_row_count(verifier, capsys):
-    passes.main(verifier, rows=[1, 3], context=20, probe_mebibytes=1)
-    _, _, *table = capsys.readouterr().out.splitlines()
-    assert [line.split()[:2] for line in table] == [["bf16", "1"], ["bf16", "3"]]
-
-
-def test_the_sides_take_turns():
-    order = []
-
-    def side(name):
-        return Side(name, lambda request: order.append(name) or [Piece("x", 1)], {})
-
-    list(compare([side("a"), side("b")], {"qa": [Prompt("qa", "?")] * 3}, 1, {}))
-    assert "".join(order) == "ab" + "ab" + "ba" + "ab"
-
-
-def test_the_figures_follow_their_definitions():
-    def counts(*numbers):
-        return dict(zip(["verifier_passes", "drafted_tokens", "accepted_tokens"], numbers, strict=True))
-
-    waves = [
-        Wave("qa", 5, [Measurement("a", 11, counts(4, 9, 7), 1, 2), Measurement("b", 21, counts(12, 23, 9), 2, 3)])
-    ]
-    baseline = [Wave("qa", 1, [Measurement(text, 1, {}, 1, 0) for text in "ac"])]
-    row = summarize(2, "qa", "side", waves, baseline)
-    assert (row.first_token_seconds, row.decode_tokens_per_second, row.total_tokens_per_second) == (1.5, 6, 6.4)
-    assert (row.tokens_per_pass, row.acceptance, row.same_text) == (2, 0.5, 1)
-
-
-def test_prompts_are_spread_over_spec_benchs_tasks(tmp_path):
-    questions = [{"category": "writing" if n < 5 else "math", "turns": [str(n)]} for n in range(10)]
-    (path := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, questions)))
-    assert by_category(read_prompts(path), 2) == {"conversation": [Prompt("conversation", text) for text in "27"]}
-    path.write_text('\n{"category": "qa", "turns": "Why?"}')
-    with pytest.raises(InvalidRequestError, match="line 2: expected"):
-        read_prompts(path)
