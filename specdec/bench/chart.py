@@ -5,9 +5,13 @@ from xml.sax.saxutils import escape
 
 from specdec.bench.compare import Summary
 
-_WIDTH, _LABELS, _BARS, _LINE = 720, 210, 440, 22
+_WIDTH = 720
+_BARS_LEFT = 210  # labels lie to the left of this
+_LONGEST_BAR = 440
+_LINE = 22
 _STYLE = "text{font:13px sans-serif;fill:#1f2328}.title{font-weight:600}.side{text-anchor:end}"
-_OURS, _OTHERS = "#0b6bcb", "#a8b0b9"
+_OUR_COLOR = "#0b6bcb"
+_OTHERS_COLOR = "#a8b0b9"
 
 
 def draw(runs: Mapping[str, list[Summary]]) -> str:
@@ -20,15 +24,18 @@ def draw(runs: Mapping[str, list[Summary]]) -> str:
                 groups.setdefault(title, []).append((row, row.decode_tokens_per_second))
     fastest = max((speed for bars in groups.values() for _, speed in bars), default=1)
 
-    shapes, y = [_text("title", 12, _LINE, "Decoding, in tokens a second for each stream")], _LINE
+    y = _LINE
+    shapes = [_text("title", 12, y, "Decoding, in tokens a second for each stream")]
     for title, bars in groups.items():
         y += _LINE + 10
-        shapes.append(_text("title side", _LABELS - 8, y, title))
+        shapes.append(_text("title side", _BARS_LEFT - 8, y, title))
         for row, speed in bars:
-            y, length, color = y + _LINE, round(_BARS * speed / fastest), _OURS if row.tokens_per_pass else _OTHERS
-            shapes.append(_text("side", _LABELS - 8, y, row.side))
-            shapes.append(f'<rect x="{_LABELS}" y="{y - 13}" width="{length}" height="17" fill="{color}"/>')
-            shapes.append(_text("speed", _LABELS + length + 6, y, f"{speed:.1f}"))
+            y += _LINE
+            length = round(_LONGEST_BAR * speed / fastest)
+            color = _OUR_COLOR if row.tokens_per_pass else _OTHERS_COLOR
+            shapes.append(_text("side", _BARS_LEFT - 8, y, row.side))
+            shapes.append(f'<rect x="{_BARS_LEFT}" y="{y - 13}" width="{length}" height="17" fill="{color}"/>')
+            shapes.append(_text("speed", _BARS_LEFT + length + 6, y, f"{speed:.1f}"))
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{y + _LINE}">'
     background = '<rect width="100%" height="100%" fill="white"/>'
     return "\n".join([opening, f"<style>{_STYLE}</style>", background, *shapes, "</svg>\n"])

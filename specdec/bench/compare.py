@@ -40,32 +40,44 @@ def compare(
     sides: list[Side], groups: dict[str, list[Prompt]], concurrency: int, fields: dict[str, Any], *, warm: bool = False
 ) -> Iterator[Summary]:
     """With `warm`, every side finds its prompts in the prefix cache, so that decoding is measured alone."""
-    fields = fields | {"prompt_cache_key": "warm"} if warm else fields
+    if warm:
+        fields = fields | {"prompt_cache_key": "warm"}
     for side in sides:
         side.measure("Say hello.", fields | {"max_tokens": 8})
     batches = [(category, batch) for category, prompts in groups.items() for batch in _batches(prompts, concurrency)]
-    waves: list[list[Wave]] = [[] for _ in sides]
+    progress = LoggedProgress(batches, desc=f"{concurrency} at once", unit="waves")
+    waves_by_side: list[list[Wave]] = [[] for _ in sides]
     with ThreadPoolExecutor(concurrency) as pool:
-        for turn, (category, texts) in enumerate(LoggedProgress(batches, desc=f"{concurrency} at once", unit="waves")):
-            for side in sides if warm else ():
-                list(pool.map(partial(side.measure, fields=fields | {"max_tokens": 1}), texts))
-            for index in ((turn + offset) % len(sides) for offset in range(len(sides))):
-                started = time.perf_counter()
-                measurements = list(pool.map(partial(sides[index].measure, fields=fields), texts))
-                waves[index].append(Wave(category, time.perf_counter() - started, measurements))
-    for label, categories in [*((category, {category}) for category in groups), ("all", set(groups))]:
-        chosen = [[wave for wave in of_side if wave.category in categories] for of_side in waves]
-        for side, of_side in zip(sides, chosen, strict=True):
-            yield summarize(concurrency, label, side.name, of_side, chosen[0])
+        for turn, (category, texts) in enumerate(progress):
+            if warm:
+                for side in sides:
+                    _run_wave(pool, side, category, texts, fields | {"max_tokens": 1})
+            for offset in range(len(sides)):
+                index = (turn + offset) % len(sides)  # each side goes first in turn
+                waves_by_side[index].append(_run_wave(pool, sides[index], category, texts, fields))
+
+    for category in groups:
+        of_category = [[wave for wave in waves if wave.category == category] for waves in waves_by_side]
+        for side, waves in zip(sides, of_category, strict=True):
+            yield summarize(concurrency, category, side.name, waves, baseline=of_category[0])
+    for side, waves in zip(sides, waves_by_side, strict=True):
+        yield summarize(concurrency, "all", side.name, waves, baseline=waves_by_side[0])
+
+
+def _run_wave(pool: ThreadPoolExecutor, side: Side, category: str, texts: list[str], fields: dict[str, Any]) -> Wave:
+    started = time.perf_counter()
+    measurements = list(pool.map(partial(side.measure, fields=fields), texts))
+    return Wave(category, time.perf_counter() - started, measurements)
 
 
 def summarize(concurrency: int, category: str, side: str, waves: list[Wave], baseline: list[Wave]) -> Summary:
-    replies, expected = ([reply for wave in run for reply in wave.measurements] for run in (waves, baseline))
-    tokens, decode_seconds = sum(r.num_tokens for r in replies), sum(r.decode_seconds for r in replies)
-    passes, drafted, accepted = (
-        sum(reply.statistics.get(name, 0) for reply in replies)
-        for name in ("verifier_passes", "drafted_tokens", "accepted_tokens")
-    )
+    replies = [reply for wave in waves for reply in wave.measurements]
+    expected = [reply for wave in baseline for reply in wave.measurements]
+    tokens = sum(reply.num_tokens for reply in replies)
+    decode_seconds = sum(reply.decode_seconds for reply in replies)
+    passes = sum(reply.statistics.get("verifier_passes", 0) for reply in replies)
+    drafted = sum(reply.statistics.get("drafted_tokens", 0) for reply in replies)
+    accepted = sum(reply.statistics.get("accepted_tokens", 0) for reply in replies)
     return Summary(
         concurrency=concurrency,
         category=category,

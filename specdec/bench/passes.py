@@ -6,7 +6,6 @@ Run as `python -m specdec.bench.passes MODEL`.
 import statistics
 import time
 import timeit
-from collections.abc import Iterator
 from functools import partial
 from typing import Annotated
 
@@ -26,7 +25,9 @@ _REPEATS = 15
 _SPIN_SECONDS = 0.05  # PyTorch's threads keep the cores busy for a while after their work
 
 
-def time_in_turns(decoder: Decoder, row_counts: list[int], context: int, probe: torch.Tensor) -> Iterator[float]:
+def time_in_turns(
+    decoder: Decoder, row_counts: list[int], context: int, probe: torch.Tensor
+) -> tuple[float, list[float]]:
     """Median seconds of a read of the probe by all of PyTorch's threads, then of each pass.
 
     They take turns, so that the machine's drift hits them alike.
@@ -36,14 +37,15 @@ def time_in_turns(decoder: Decoder, row_counts: list[int], context: int, probe: 
         segment = Segment(np.arange(start + rows, dtype=np.int32), range(start, start + rows))
         decoder.logits(decoder.forward(torch.arange(rows, dtype=torch.int32), [segment]))
 
-    def read() -> float:
-        seconds = timeit.timeit(probe.sum, number=1)
-        time.sleep(_SPIN_SECONDS)
-        return seconds
-
     run(context, start=0)
-    turns = [[read(), *(timeit.timeit(partial(run, rows), number=1) for rows in row_counts)] for _ in range(_REPEATS)]
-    return map(statistics.median, zip(*turns, strict=True))
+    read_seconds = []
+    pass_seconds: list[list[float]] = [[] for _ in row_counts]
+    for _ in range(_REPEATS):
+        read_seconds.append(timeit.timeit(probe.sum, number=1))
+        time.sleep(_SPIN_SECONDS)
+        for rows, samples in zip(row_counts, pass_seconds, strict=True):
+            samples.append(timeit.timeit(partial(run, rows), number=1))
+    return statistics.median(read_seconds), [statistics.median(samples) for samples in pass_seconds]
 
 
 def main(
@@ -60,11 +62,12 @@ def main(
         worker = {"model": model, "precision": each, "device": "cpu", "cache_tokens": length}
         config = ModelConfig.parse({"name": model, "verifier": worker, "max_rows": length})
         decoder = load_verifier(config, read_architectures(config)).runner.decoder
-        read_seconds, *pass_seconds = time_in_turns(decoder, rows, context, probe)
+        read_seconds, pass_seconds = time_in_turns(decoder, rows, context, probe)
         bandwidth = probe.nbytes / read_seconds
         print(f"memory bandwidth: {bandwidth / 1e9:.1f} GB/s\nprecision rows      ms   GB/s  of bandwidth  GMAC/s")
         for count, seconds in zip(rows, pass_seconds, strict=True):
-            speed, products = decoder.weights.num_bytes / seconds, count * decoder.weights.num_products / seconds
+            speed = decoder.weights.num_bytes / seconds
+            products = count * decoder.weights.num_products / seconds
             rates = f"{speed / 1e9:6.1f} {speed / bandwidth:13.0%} {products / 1e9:7.0f}"
             print(f"{each:9} {count:4} {1000 * seconds:7.1f} {rates}")
 

@@ -18,7 +18,7 @@ class Prompt:
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """The first turn of each question. HumanEval's problems may stand among them."""
+    """The first turn of each question. HumanEval's problems may be mixed in."""
     prompts = []
     with path.open("rb") as file:
         for number, question in read_objects(file):
@@ -43,10 +43,13 @@ def by_category(
     groups: dict[str, list[Prompt]] = {}
     for prompt in prompts:
         groups.setdefault(prompt.category, []).append(prompt)
-    if unknown := set(categories or ()) - groups.keys():
+    unknown = set(categories or ()) - groups.keys()
+    if unknown:
         raise InvalidRequestError(f"the prompts have no category {min(unknown)!r}, only {', '.join(groups)}")
-    return {name: _spread(groups[name], min(count or len(prompts), len(groups[name]))) for name in categories or groups}
+    return {name: _spread(groups[name], count) for name in categories or groups}
 
 
-def _spread(group: list[Prompt], count: int) -> list[Prompt]:
+def _spread(group: list[Prompt], limit: int | None) -> list[Prompt]:
+    """The middle prompt of each of `limit` equal parts."""
+    count = min(limit or len(group), len(group))
     return [group[(2 * index + 1) * len(group) // (2 * count)] for index in range(count)]

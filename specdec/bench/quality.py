@@ -50,10 +50,14 @@ def q4_0_predictor(model: str) -> Predictor:
             bits, group_size = (6, 16) if layer is network.lm_head else (4, 32)
             for groups in layer.weight.view(-1, group_size).split(1 << 14):
                 groups.copy_(_peak_to_lowest_code(groups, bits))
-            layer.register_forward_pre_hook(
-                lambda _, x: dequantize(*quantize_activations(x[0][0]), x[0].shape[-1])[None]
-            )
+            layer.register_forward_pre_hook(_round_activations)
     return lambda token_ids, count: network(torch.tensor([token_ids]), logits_to_keep=count).logits[0]
+
+
+def _round_activations(_: torch.nn.Module, arguments: tuple[Tensor]) -> Tensor:
+    [rows] = arguments[0]  # a batch of one
+    codes, scales = quantize_activations(rows)
+    return dequantize(codes, scales, rows.shape[-1])[None]
 
 
 def _peak_to_lowest_code(groups: Tensor, bits: int) -> Tensor:
@@ -70,7 +74,8 @@ def main(
     max_tokens: int = 96,
 ) -> None:
     """Scores bf16's own greedy replies."""
-    tokenizer, groups = ModelTokenizer(model), by_category(read_prompts(prompts), per_category).values()
+    tokenizer = ModelTokenizer(model)
+    groups = by_category(read_prompts(prompts), per_category).values()
     questions = [tokenizer.encode_chat([{"role": "user", "content": p.text}]) for group in groups for p in group]
     with Engine(model) as engine:
         requests = [{"prompt_token_ids": ids, "temperature": 0, "max_tokens": max_tokens} for ids in questions]

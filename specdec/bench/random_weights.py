@@ -30,8 +30,10 @@ class RandomWeights(TensorSource):
     def read(self, name: str, *shape: int) -> Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         values = torch.randn(shape, generator=generator, device=self._device, dtype=torch.bfloat16)
-        # Products keep their inputs' size, and gains lie near 1.
-        return values.mul_(shape[-1] ** -0.5).add_("norm" in name)
+        values *= shape[-1] ** -0.5  # so that products keep their inputs' size
+        if "norm" in name:
+            values += 1  # gains lie near 1
+        return values
 
     def digest(self) -> str:
         return hashlib.sha256(repr((self.shapes, self._device.type)).encode()).hexdigest()
@@ -48,8 +50,10 @@ def save_random_checkpoint(config: PretrainedConfig, folder: Path, device: torch
 
 
 def _tensor_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    hidden, mlp = architecture.hidden_size, architecture.mlp_size
-    queries, keys = (heads * architecture.head_dim for heads in (architecture.num_heads, architecture.num_kv_heads))
+    hidden = architecture.hidden_size
+    mlp = architecture.mlp_size
+    queries = architecture.num_heads * architecture.head_dim
+    keys = architecture.num_kv_heads * architecture.head_dim
     layer: dict[str, tuple[int, ...]] = {
         "input_layernorm.weight": (hidden,),
         "self_attn.o_proj.weight": (hidden, queries),

@@ -47,14 +47,29 @@ class Side:
         }
         request |= fields | self.fields
         started = time.perf_counter()
-        timed = [(time.perf_counter() - started, piece) for piece in self.stream(request)]
-        totals = next((piece for _, piece in reversed(timed) if piece.num_tokens is not None), None)
+        texts = []
+        totals = None
+        first_token_seconds = None
+        last_seconds = 0.0
+        for chunk in self.stream(request):
+            last_seconds = time.perf_counter() - started
+            texts.append(chunk.text)
+            # Some servers send an empty chunk before they have a token.
+            if chunk.text and first_token_seconds is None:
+                first_token_seconds = last_seconds
+            if chunk.num_tokens is not None:
+                totals = chunk
         if totals is None or totals.num_tokens is None:
             raise SpecdecError(f"{self.name} did not report its usage, so its tokens cannot be counted")
-        # Some servers send an empty chunk before they have a token.
-        first = next((seconds for seconds, piece in timed if piece.text), timed[-1][0])
-        text = "".join(piece.text for _, piece in timed)
-        return Measurement(text, totals.num_tokens, totals.statistics or {}, first, timed[-1][0] - first)
+        if first_token_seconds is None:
+            first_token_seconds = last_seconds
+        return Measurement(
+            text="".join(texts),
+            num_tokens=totals.num_tokens,
+            statistics=totals.statistics or {},
+            first_token_seconds=first_token_seconds,
+            decode_seconds=last_seconds - first_token_seconds,
+        )
 
 
 def open_sides(urls: list[str], configs: list[str], api_key: str | None, resources: ExitStack) -> list[Side]:
@@ -71,7 +86,8 @@ def open_sides(urls: list[str], configs: list[str], api_key: str | None, resourc
     engines: dict[tuple[str, str | None], specdec.Engine] = {}
     for target in configs:
         path, name, fields = _parse(target)
-        if (key := (path, fields.get("model"))) not in engines:
+        key = (path, fields.get("model"))
+        if key not in engines:
             engines[key] = resources.enter_context(specdec.Engine.from_config(*key))
         sides.append(Side(name, partial(_stream_engine, engines[key]), fields))
     return sides
@@ -117,14 +133,16 @@ def _stream_http(http: httpx.Client, base: str, request: dict[str, Any]) -> Iter
                     f"{base} answered {response.status_code}: {response.read().decode(errors='replace')}"
                 )
             for line in response.iter_lines():
-                if line.startswith("data:") and (data := line.removeprefix("data:").strip()) != "[DONE]":
-                    yield _piece(json.loads(data), base)
+                field, _, data = line.partition(":")
+                if field == "data" and data.strip() not in ("", "[DONE]"):
+                    yield _parse_chunk(json.loads(data), base)
     except httpx.HTTPError as error:
         raise UnavailableError(f"{base}: {error}") from None
 
 
-def _piece(chunk: dict[str, Any], base: str) -> Piece:
+def _parse_chunk(chunk: dict[str, Any], base: str) -> Piece:
     if "error" in chunk:
         raise SpecdecError(f"{base} failed in mid-stream: {chunk['error']}")
     text = "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
-    return Piece(text, (chunk.get("usage") or {}).get("completion_tokens"), chunk.get("specdec"))
+    usage = chunk.get("usage") or {}
+    return Piece(text, usage.get("completion_tokens"), chunk.get("specdec"))

@@ -5,9 +5,9 @@ Run as `python -m specdec.bench.video CONFIG CLIP...`.
 
 import time
 import uuid
-from collections import Counter, defaultdict
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import typer
@@ -29,6 +29,7 @@ _QUESTIONS = (
     "Write a short story that is inspired by this video.",
 )
 _ONE_DRAFT = {"speculation": "drafter", "draft_tokens": 1}  # so that acceptance is that of a first token
+# Each way of decoding: its request fields, and its `video` fields.
 _SIDES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "off": ({"speculation": "off"}, {}),
     "auto": ({"speculation": "auto"}, {}),
@@ -40,18 +41,80 @@ _SIDES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 
 
-def ask(engine: Engine, clip: bytes, question: str, **fields: Any) -> tuple[Reply, float, float]:
-    """The reply, the seconds to its first token, and the seconds after that."""
+class _TimedReply(NamedTuple):
+    reply: Reply
+    first_token_seconds: float
+    decode_seconds: float
+
+
+@dataclass
+class _Totals:
+    """Of one way of decoding. Tokens and passes are those after each reply's first."""
+
+    requests: int = 0
+    first_token_seconds: float = 0
+    decode_seconds: float = 0
+    tokens: int = 0
+    passes: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    draft_steps: float = 0
+    draft_seconds: float = 0
+
+    def add(self, timed: _TimedReply) -> None:
+        statistics = timed.reply.specdec
+        assert statistics
+        self.requests += 1
+        self.first_token_seconds += timed.first_token_seconds
+        self.decode_seconds += timed.decode_seconds
+        self.tokens += len(timed.reply.token_ids) - 1
+        self.passes += statistics.verifier_passes - 1
+        self.drafted_tokens += statistics.drafted_tokens
+        self.accepted_tokens += statistics.accepted_tokens
+
+    def cells(self) -> str:
+        first_token_seconds = self.first_token_seconds / self.requests
+        speed = self.tokens / self.decode_seconds
+        per_pass = self.tokens / self.passes
+        step_ms = 1000 * self.draft_seconds / max(self.draft_steps, 1)
+        acceptance = self.accepted_tokens / max(self.drafted_tokens, 1)
+        speeds = f"{first_token_seconds:7.2f} {speed:7.2f} {per_pass:12.2f}"
+        return f"{speeds} {step_ms:14.1f} {acceptance:13.3f} {self.tokens:7}"
+
+
+def _ask(engine: Engine, clip: bytes, question: str, **fields: Any) -> _TimedReply:
     messages = [{"role": "user", "content": [{"type": "video", "video": clip}, {"type": "text", "text": question}]}]
+    chunks = []
+    arrival_times = []
     started = time.perf_counter()
-    timed = [(chunk, time.perf_counter() - started) for chunk in engine.stream(messages, temperature=0, **fields)]
-    return join([chunk for chunk, _ in timed]), timed[0][1], timed[-1][1] - timed[0][1]
+    for chunk in engine.stream(messages, temperature=0, **fields):
+        chunks.append(chunk)
+        arrival_times.append(time.perf_counter())
+    return _TimedReply(join(chunks), arrival_times[0] - started, arrival_times[-1] - arrival_times[0])
 
 
-def _draft_steps(engine: Engine) -> Counter[str]:
-    samples = [sample for family in text_string_to_metric_families(engine.metrics()) for sample in family.samples]
-    values: Any = {sample.name.removeprefix("specdec_drafter_pass_seconds_"): sample.value for sample in samples}
-    return Counter({"steps": values["count"], "step seconds": values["sum"]})
+def _draft_steps(engine: Engine) -> tuple[float, float]:
+    """How many passes the drafter has made so far, and their seconds."""
+    families = text_string_to_metric_families(engine.metrics())
+    values = {sample.name: sample.value for family in families for sample in family.samples}
+    return values["specdec_drafter_pass_seconds_count"], values["specdec_drafter_pass_seconds_sum"]
+
+
+def _time_sides(engine: Engine, clip: bytes, question: str, fields: dict[str, Any], totals: dict[str, _Totals]) -> None:
+    """Asks in each of the ways that `totals` names, which must all give the same reply."""
+    texts = set()
+    for name, total in totals.items():
+        speculation, pruning = _SIDES[name]
+        side_fields = fields | speculation | {"video": fields["video"] | pruning}
+        steps_before, seconds_before = _draft_steps(engine)
+        timed = _ask(engine, clip, question, **side_fields)
+        steps_after, seconds_after = _draft_steps(engine)
+        total.add(timed)
+        total.draft_steps += steps_after - steps_before
+        total.draft_seconds += seconds_after - seconds_before
+        texts.add(timed.reply.text)
+    if len(texts) > 1:
+        raise SystemExit(f"the replies to {question!r} differ: {texts}")
 
 
 def transformers_seconds(model: str, clip: bytes, frames: int, dtype: str) -> tuple[int, float]:
@@ -89,44 +152,29 @@ def main(
     ] = None,
     transformers: Annotated[list[str] | None, typer.Option(help="Time transformers too, in this dtype.")] = None,
 ) -> None:
-    model, totals = find_model(read_config(config), None, needs_vision=True), defaultdict[str, Counter[str]](Counter)
+    model = find_model(read_config(config), None, needs_vision=True)
+    totals = {name: _Totals() for name in side or _SIDES}
+    fields: dict[str, Any] = {"max_tokens": max_tokens, "video": {"max_frames": frames}}
     with Engine.from_config(config, model.name) as engine:
         for path in clips:
-            clip, video = path.read_bytes(), {"max_frames": frames}
-            ask(engine, clip, _QUESTIONS[0], video={"max_frames": 1}, max_tokens=1)  # starts the decoding process
+            clip = path.read_bytes()
+            _ask(engine, clip, _QUESTIONS[0], video={"max_frames": 1}, max_tokens=1)  # starts the decoding process
             for mode in cold or ["auto"]:
-                fields = {"prompt_cache_key": uuid.uuid4().hex, "max_tokens": max_tokens}
-                reply, first, rest = ask(engine, clip, _QUESTIONS[0], speculation=mode, video=video, **fields)
-                print(
-                    f"{path.name}, {mode}: first token {first:.2f} s, whole {first + rest:.2f} s, {reply.usage}",
-                    flush=True,
-                )
+                # A new key finds nothing cached. The questions below keep the last one, and so find the clip.
+                fields["prompt_cache_key"] = uuid.uuid4().hex
+                reply, first, rest = _ask(engine, clip, _QUESTIONS[0], speculation=mode, **fields)
+                times = f"first token {first:.2f} s, whole {first + rest:.2f} s"
+                print(f"{path.name}, {mode}: {times}, {reply.usage}", flush=True)
             for dtype in transformers or ():
                 tokens, seconds = transformers_seconds(model.verifier.model, clip, frames, dtype)
-                print(
-                    f"{path.name}, transformers in {dtype}: first token {seconds:.2f} s, {tokens} prompt tokens",
-                    flush=True,
-                )
+                figures = f"first token {seconds:.2f} s, {tokens} prompt tokens"
+                print(f"{path.name}, transformers in {dtype}: {figures}", flush=True)
             for question in _QUESTIONS:
-                texts = set()
-                for name in side or _SIDES:
-                    extras, pruning = _SIDES[name]
-                    before = _draft_steps(engine)
-                    reply, first, rest = ask(engine, clip, question, video=video | pruning, **fields | extras)
-                    totals[name].update(_draft_steps(engine) - before)
-                    assert reply.specdec
-                    counts: Any = {"tokens": len(reply.token_ids) - 1, "seconds": rest, "first": first, "requests": 1}
-                    counts |= {"right": reply.specdec.accepted_tokens, "drafted": reply.specdec.drafted_tokens}
-                    totals[name].update(counts, passes=reply.specdec.verifier_passes - 1)
-                    texts.add(reply.text)
-                if len(texts) > 1:
-                    raise SystemExit(f"the replies to {question!r} differ: {texts}")
+                _time_sides(engine, clip, question, fields, totals)
 
     print(f"{'with the clip cached':22} first s   tok/s  tokens/pass  ms/draft step  drafts right  tokens")
-    for name, t in totals.items():
-        speeds = f"{t['tokens'] / t['seconds']:7.2f} {t['tokens'] / t['passes']:12.2f}"
-        costs = f"{1000 * t['step seconds'] / max(t['steps'], 1):14.1f} {t['right'] / max(t['drafted'], 1):13.3f}"
-        print(f"{name:22} {t['first'] / t['requests']:7.2f} {speeds} {costs} {t['tokens']:7}")
+    for name, total in totals.items():
+        print(f"{name:22} {total.cells()}")
 
 
 if __name__ == "__main__":

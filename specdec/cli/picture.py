@@ -9,11 +9,15 @@ from PIL import Image, ImageDraw, ImageFont
 from specdec.protocol.media import Media, Piece
 from specdec.router.token_selection import Kept
 
-SCORE_COLOUR, SPREAD_COLOUR = (255, 150, 0), (0, 190, 255)
+SCORE_COLOUR = (255, 150, 0)
+SPREAD_COLOUR = (0, 190, 255)
 _FRAME_SIDE = 320
 _MARGIN = 8
 _LINE = 24
 _DROPPED_BRIGHTNESS = 0.3
+
+
+Colour = tuple[int, int, int]
 
 
 def draw_kept(media: Media, kept: Kept, path: str | Path) -> None:
@@ -24,12 +28,16 @@ def draw_kept(media: Media, kept: Kept, path: str | Path) -> None:
     ]
     colours = {int(index): colour for indices, colour, _ in stages for index in indices}
     scale = _FRAME_SIDE / max(media.width, media.height)
-    size = max(1, round(media.width * scale)), max(1, round(media.height * scale))
-    cell_width, cell_height = max(size[0], 3 * _LINE) + _MARGIN, size[1] + _LINE + _MARGIN
+    frame_width = max(1, round(media.width * scale))
+    frame_height = max(1, round(media.height * scale))
+    cell_width = max(frame_width, 3 * _LINE) + _MARGIN  # a narrow frame's caption still fits
+    cell_height = frame_height + _LINE + _MARGIN
     columns = math.ceil(math.sqrt(len(media.pieces)))
-    rows, legend_height = math.ceil(len(media.pieces) / columns), len(stages) * _LINE + 2 * _MARGIN
+    rows = math.ceil(len(media.pieces) / columns)
+    legend_height = len(stages) * _LINE + 2 * _MARGIN
     sheet = Image.new("RGB", (max(columns * cell_width, _FRAME_SIDE) + _MARGIN, legend_height + rows * cell_height))
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(15)
+    pen = ImageDraw.Draw(sheet)
+    font = ImageFont.load_default(15)
 
     total = sum(piece.num_tokens for piece in media.pieces)
     for line, (indices, colour, name) in enumerate(stages):
@@ -39,19 +47,24 @@ def draw_kept(media: Media, kept: Kept, path: str | Path) -> None:
 
     first_token = 0
     for index, piece in enumerate(media.pieces):
-        left, top = _MARGIN + index % columns * cell_width, legend_height + index // columns * cell_height
+        row, column = divmod(index, columns)
+        left = _MARGIN + column * cell_width
+        top = legend_height + row * cell_height
         token_colours = [colours.get(first_token + token) for token in range(math.prod(piece.grid))]
-        sheet.paste(_draw_frame(piece, size, token_colours), (left, top))
-        pen.text((left, top + size[1] + 2), f"{media.timestamps[index * len(piece.pixels)]:.2f} s", font=font)
+        sheet.paste(_draw_frame(piece, frame_width, frame_height, token_colours), (left, top))
+        timestamp = media.timestamps[index * len(piece.pixels)]
+        pen.text((left, top + frame_height + 2), f"{timestamp:.2f} s", font=font)
         first_token += piece.num_tokens
     sheet.save(path)
 
 
-def _draw_frame(piece: Piece, size: tuple[int, int], colours: list[tuple[int, int, int] | None]) -> Image.Image:
-    bright = Image.fromarray(piece.pixels[0].transpose(1, 2, 0)).resize(size)
+def _draw_frame(piece: Piece, width: int, height: int, colours: list[Colour | None]) -> Image.Image:
+    bright = Image.fromarray(piece.pixels[0].transpose(1, 2, 0)).resize((width, height))
     frame = bright.point(lambda level: round(level * _DROPPED_BRIGHTNESS))
-    pen, (rows, columns) = ImageDraw.Draw(frame), piece.grid
-    xs, ys = np.linspace(0, size[0], columns + 1, dtype=int), np.linspace(0, size[1], rows + 1, dtype=int)
+    pen = ImageDraw.Draw(frame)
+    rows, columns = piece.grid
+    xs = np.linspace(0, width, columns + 1, dtype=int)
+    ys = np.linspace(0, height, rows + 1, dtype=int)
     for token, colour in enumerate(colours):
         if colour:
             row, column = divmod(token, columns)

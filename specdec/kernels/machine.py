@@ -12,20 +12,28 @@ _CGROUP = Path("/sys/fs/cgroup")
 def default_threads() -> int:
     """One for each physical core."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota, period = _numbers("cpu.max") or (allowed, 1)
-    return min(allowed, psutil.cpu_count(logical=False) or allowed, math.ceil(quota / period))
+    threads = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    limit = _cgroup_limit("cpu.max")
+    if not limit:
+        return threads
+    quota, period = limit
+    return min(threads, math.ceil(quota / period))
 
 
 def available_memory() -> int:
     available = psutil.virtual_memory().available
-    if limit := _numbers("memory.max"):
-        # Not `memory.current`: that counts the checkpoint's cached pages, which give way.
-        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())["anon"]
-        return min(available, limit[0] - int(used))
-    return available
+    limit = _cgroup_limit("memory.max")
+    if not limit:
+        return available
+    # Not `memory.current`: that counts the checkpoint's cached pages, which give way.
+    statistics = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+    return min(available, limit[0] - int(statistics["anon"]))
 
 
-def _numbers(name: str) -> list[int]:
-    """Empty where there is no limit."""
-    words = (_CGROUP / name).read_text().split() if (_CGROUP / name).exists() else ["max"]
-    return [] if words[0] == "max" else list(map(int, words))
+def _cgroup_limit(name: str) -> list[int]:
+    """The file's numbers; none where there is no limit."""
+    path = _CGROUP / name
+    if not path.exists():
+        return []
+    words = path.read_text().split()
+    return [] if words[0] == "max" else [int(word) for word in words]

@@ -21,7 +21,8 @@ class Coded(NamedTuple):
 
 def split_groups(rows: Tensor) -> Tensor:
     """[rows, channels] as [rows, groups, GROUP_SIZE], padded with zeros."""
-    if missing := -rows.shape[1] % GROUP_SIZE:
+    missing = -rows.shape[1] % GROUP_SIZE
+    if missing:
         rows = pad(rows, (0, missing))
     return rows.reshape(len(rows), -1, GROUP_SIZE)
 
@@ -36,11 +37,15 @@ def rotate(rows: Tensor) -> Tensor:
 
 
 def quantize_weights(weight: Tensor | Coded, bits: int) -> Coded:
-    """No group depends on another, so a shard cut at group borders holds the same numbers as the whole."""
+    """No group depends on another, so a shard cut at group borders holds the same numbers as the whole.
+
+    cpu/csrc/pack.h gives the same bits.
+    """
     if isinstance(weight, Coded):
         return weight
     groups = split_groups(weight).to(torch.float32, copy=True)
-    lowest, highest = groups.amin(-1), groups.amax(-1)
+    lowest = groups.amin(-1)
+    highest = groups.amax(-1)
     peaks = torch.where(highest > -lowest, highest, lowest)
     # Four bits have a code to spare, -8, so the peak takes that whatever its sign.
     smallest, largest = (-8, 7) if bits == 4 else (-127, 127)
@@ -52,7 +57,9 @@ def quantize_weights(weight: Tensor | Coded, bits: int) -> Coded:
 def quantize_activations(x: Tensor, bits: int = 8) -> Coded:
     groups = split_groups(x)
     scales = groups.abs().amax(-1) / (2 ** (bits - 1) - 1)
-    return Coded((groups / torch.where(scales == 0, 1, scales)[..., None]).round().to(torch.int8), scales)
+    divisors = torch.where(scales == 0, 1, scales)
+    codes = (groups / divisors[..., None]).round()
+    return Coded(codes.to(torch.int8), scales)
 
 
 def dequantize(codes: Tensor, scales: Tensor, channels: int, codebook: tuple[float, ...] | None = None) -> Tensor:

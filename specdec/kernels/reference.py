@@ -22,7 +22,9 @@ class ReferenceKernels(Kernels):
     def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, precision: Precision) -> Matrix:
         if precision.is_quantized:
             coded = [quantize_weights(block, precision.weight_bits) for block in blocks]
-            return Matrix(precision, outputs, inputs, tuple(map(torch.cat, zip(*coded, strict=True))))
+            codes = torch.cat([block.codes for block in coded])
+            scales = torch.cat([block.scales for block in coded])
+            return Matrix(precision, outputs, inputs, (codes, scales))
         weight = torch.cat(cast(list[Tensor], list(blocks)))
         return Matrix(precision, outputs, inputs, (weight.bfloat16() if precision is Precision.BF16 else weight,))
 
@@ -65,8 +67,8 @@ class ReferenceKernels(Kernels):
             heads = qkv[row].view(-1, head_dim)
             query, key, value = heads.split([len(heads) - 2 * kv_heads, kv_heads, kv_heads])
             angles = rotation[batch.positions[row]]
-            query = _turn(_normalize(query, query_norm), angles).view(kv_heads, -1, 1, head_dim)
-            key = _turn(_normalize(key, key_norm), angles)
+            query = _apply_rope(_normalize(query, query_norm), angles).view(kv_heads, -1, 1, head_dim)
+            key = _apply_rope(_normalize(key, key_norm), angles)
             cache[:, :, int(batch.write_slots[row])] = torch.stack([key, value]).to(cache.dtype)
 
             keys, values = cache[:, :, None, _visible_slots(batch, row)].float()
@@ -97,19 +99,22 @@ def _dense(matrix: Matrix) -> Tensor:
 
 def _encode(row: Tensor, weight: Matrix) -> Tensor:
     """The activations as the product sees them."""
-    row, bits = rotate(row) if weight.is_rotated else row, weight.precision.activation_bits
+    if weight.is_rotated:
+        row = rotate(row)
+    bits = weight.precision.activation_bits
     if bits <= 8:
         return dequantize(*quantize_activations(row[None], bits), len(row))[0]
     return row.bfloat16().float() if bits == 16 else row
 
 
-def _turn(x: Tensor, angles: Tensor) -> Tensor:
-    (first, second), (cos, sin) = x.chunk(2, -1), angles.chunk(2)
+def _apply_rope(x: Tensor, angles: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    cos, sin = angles.chunk(2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
 def _visible_slots(batch: AttentionBatch, row: int) -> Tensor:
-    sequence = int((batch.row_offsets <= row).sum()) - 1
+    sequence = int(torch.count_nonzero(batch.row_offsets <= row)) - 1
     start = batch.slot_offsets[sequence]
     trunk = batch.slots[start : start + batch.trunk_lengths[row]]
     return torch.cat([trunk, batch.slots[batch.branch_offsets[row] : batch.branch_offsets[row + 1]]])
@@ -123,8 +128,9 @@ def _scores(logits: Tensor, draw: Draw) -> Tensor:
         scaled[scaled < scaled.topk(draw.top_k).values[-1]] = -math.inf
     if draw.top_p < 1:
         falling = scaled.sort(descending=True).values
-        needed = int((falling.double().softmax(0).cumsum(0)[:-1] < draw.top_p).sum())
-        scaled[scaled < falling[needed]] = -math.inf
+        cumulative = falling.double().softmax(0).cumsum(0)
+        last_kept = int(torch.count_nonzero(cumulative[:-1] < draw.top_p))
+        scaled[scaled < falling[last_kept]] = -math.inf
     if draw.min_p > 0:
         scaled[scaled < math.log(draw.min_p)] = -math.inf
     return scaled + torch.from_numpy(gumbel_noise(draw.noise_key, len(scaled)))

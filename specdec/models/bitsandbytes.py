@@ -32,7 +32,8 @@ class CodebookMatrix:
         return len(self.nibbles), 2 * self.nibbles.shape[1]
 
     def __getitem__(self, index: tuple[slice, slice]) -> "CodebookMatrix | Tensor":
-        rows, (start, stop, _) = index[0], index[1].indices(self.shape[1])
+        rows, channels = index
+        start, stop, _ = channels.indices(self.shape[1])
         if start % GROUP_SIZE or stop % GROUP_SIZE:
             return self.dense()[index]
         scales = self.scales[rows, start // GROUP_SIZE : stop // GROUP_SIZE]
@@ -52,8 +53,11 @@ def decode(packed: Tensor, state: Mapping[str, Tensor]) -> CodebookMatrix | Tens
 
     A matrix whose rows do not end at a group's border comes out dense.
     """
-    settings = json.loads(next(t for name, t in state.items() if name.startswith("quant_state")).numpy().tobytes())
-    (rows, channels), block_size, peaks = settings["shape"], settings["blocksize"], state["absmax"]
+    settings_bytes = next(tensor for name, tensor in state.items() if name.startswith("quant_state"))
+    settings = json.loads(settings_bytes.numpy().tobytes())
+    rows, channels = settings["shape"]
+    block_size = settings["blocksize"]
+    peaks = state["absmax"]
     if "nested_absmax" in state:  # double quantisation
         outer = state["nested_absmax"].repeat_interleave(settings["nested_blocksize"])[: len(peaks)]
         peaks = state["nested_quant_map"][peaks.int()] * outer + settings["nested_offset"]
@@ -70,10 +74,12 @@ def quantize_nf4(weight: Tensor) -> CodebookMatrix | Tensor:
     """What transformers makes of a matrix with `load_in_4bit` and `bnb_4bit_quant_type="nf4"`."""
     height = max(1, _ELEMENTS_AT_ONCE // weight.shape[1] // _NF4_BLOCK_SIZE) * _NF4_BLOCK_SIZE
     quantize = _functional().quantize_4bit
-    pieces = [quantize(rows.contiguous(), blocksize=_NF4_BLOCK_SIZE, quant_type="nf4") for rows in weight.split(height)]
-    state = pieces[0][1]
-    state.shape, state.absmax = weight.shape, torch.cat([piece_state.absmax for _, piece_state in pieces])
-    return decode(torch.cat([packed for packed, _ in pieces]), state.as_dict(packed=True))
+    blocks = [quantize(rows.contiguous(), blocksize=_NF4_BLOCK_SIZE, quant_type="nf4") for rows in weight.split(height)]
+    packed, states = zip(*blocks, strict=True)
+    state = states[0]
+    state.shape = weight.shape
+    state.absmax = torch.cat([block_state.absmax for block_state in states])
+    return decode(torch.cat(packed), state.as_dict(packed=True))
 
 
 def _unpack(nibbles: Tensor) -> Tensor:

@@ -36,6 +36,10 @@ class Layer:
     gate_up: Linear
     down: Linear
 
+    @property
+    def linears(self) -> dict[str, Linear]:
+        return {name: part for name, part in vars(self).items() if isinstance(part, Linear)}
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -46,30 +50,30 @@ class Weights:
 
     @property
     def num_bytes(self) -> int:
-        """That a pass reads."""
+        """The bytes that a pass reads."""
         return sum(tensor.nbytes for matrix in self._multiplied() for tensor in matrix.tensors)
 
     @property
     def num_products(self) -> int:
-        """That a pass takes for each row."""
+        """The multiplications that a pass takes for each row."""
         return sum(matrix.outputs * matrix.inputs for matrix in self._multiplied())
 
     def with_activations(self, precision: Precision) -> "Weights":
         """The very same tensors, whose 4-bit matrices take their activations in another width."""
 
         def relabel(linear: Linear) -> Linear:
-            has_4_bits = linear.weight.precision.weight_bits == 4
-            return replace(linear, weight=replace(linear.weight, precision=precision)) if has_4_bits else linear
+            if linear.weight.precision.weight_bits != 4:
+                return linear
+            return replace(linear, weight=replace(linear.weight, precision=precision))
 
-        def relabel_all(layer: Layer) -> Layer:
-            linears: Any = {name: relabel(part) for name, part in vars(layer).items() if isinstance(part, Linear)}
-            return replace(layer, **linears)
-
-        return replace(self, layers=list(map(relabel_all, self.layers)))
+        layers = []
+        for layer in self.layers:
+            relabelled: dict[str, Any] = {name: relabel(linear) for name, linear in layer.linears.items()}
+            layers.append(replace(layer, **relabelled))
+        return replace(self, layers=layers)
 
     def _multiplied(self) -> list[Matrix]:
-        linears = [part for layer in self.layers for part in vars(layer).values() if isinstance(part, Linear)]
-        return [self.head, *(linear.weight for linear in linears)]
+        return [self.head, *(linear.weight for layer in self.layers for linear in layer.linears.values())]
 
 
 def pack_matrix(kernels: Kernels, parts: Sequence[Part], precision: Precision, *, gated: bool = False) -> Matrix:
@@ -107,10 +111,14 @@ def _pack_codes(kernels: Kernels, parts: Sequence[CodebookMatrix], *, gated: boo
 def load_weights(
     source: TensorSource, architecture: Architecture, kernels: Kernels, precision: Precision, shard: Shard | None = None
 ) -> Weights:
-    return _Loader(source, architecture, kernels, precision, shard or split(architecture, 1)[0]).load()
+    """Of one shard, or else of the whole decoder."""
+    shard = shard or split(architecture, 1)[0]
+    return _Loader(source, architecture, kernels, precision, shard).load()
 
 
 class _Channels(NamedTuple):
+    """One side of a matrix: its size in the checkpoint, and this shard's part of it."""
+
     total: int
     own: slice
 
@@ -137,10 +145,13 @@ class _Loader:
         return Weights(embedding, layers, final_norm, head)
 
     def _layer(self, prefix: str) -> Layer:
-        shape, shard, attention, mlp = self._architecture, self._shard, f"{prefix}.self_attn", f"{prefix}.mlp"
-        hidden, inner = _Channels(shape.hidden_size, slice(None)), _Channels(shape.mlp_size, shard.mlp)
-        queries = _Channels(shape.num_heads * shape.head_dim, shard.queries)
-        keys = _Channels(shape.num_kv_heads * shape.head_dim, shard.keys)
+        shape = self._architecture
+        attention = f"{prefix}.self_attn"
+        mlp = f"{prefix}.mlp"
+        hidden = _Channels(shape.hidden_size, slice(None))
+        inner = _Channels(shape.mlp_size, self._shard.mlp)
+        queries = _Channels(shape.num_heads * shape.head_dim, self._shard.queries)
+        keys = _Channels(shape.num_kv_heads * shape.head_dim, self._shard.keys)
         return Layer(
             attention_norm=self._norm(f"{prefix}.input_layernorm", hidden.total),
             qkv=self._linear(attention, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, hidden),
@@ -154,10 +165,12 @@ class _Loader:
 
     def _linear(self, prefix: str, outputs: dict[str, _Channels], inputs: _Channels, *, gated: bool = False) -> Linear:
         parts = [self._matrix(f"{prefix}.{name}.weight", rows, inputs) for name, rows in outputs.items()]
-        # What bitsandbytes has left dense stays so.
-        is_dense = self._precision is Precision.NF4 and any(isinstance(part, Tensor) for part in parts)
-        weight = pack_matrix(self._kernels, parts, Precision.BF16 if is_dense else self._precision, gated=gated)
-        if not any(f"{prefix}.{name}.bias" in self._unread for name in outputs):
+        precision = self._precision
+        if precision is Precision.NF4 and any(isinstance(part, Tensor) for part in parts):
+            precision = Precision.BF16  # what bitsandbytes has left dense stays so
+        weight = pack_matrix(self._kernels, parts, precision, gated=gated)
+        has_bias = any(f"{prefix}.{name}.bias" in self._unread for name in outputs)
+        if not has_bias:
             return Linear(weight, None)
         biases = [self._read(f"{prefix}.{name}.bias", rows.total)[rows.own] for name, rows in outputs.items()]
         return Linear(weight, self._vector(fused_rows(biases, 0, weight.outputs, gated=gated)))
@@ -169,7 +182,9 @@ class _Loader:
         return part[:, columns.own]
 
     def _vocabulary(self) -> tuple[Matrix, Matrix]:
-        shape, own = (self._architecture.vocab_size, self._architecture.hidden_size), self._shard.vocabulary
+        """The embedding and the output layer, which are one matrix if they are tied or equal."""
+        shape = (self._architecture.vocab_size, self._architecture.hidden_size)
+        own = self._shard.vocabulary
         table = self._read("model.embed_tokens.weight", *shape)[own]
         embedding = pack_matrix(self._kernels, [table], self._precision.for_vocabulary)
         if self._architecture.ties_embeddings and "lm_head.weight" not in self._unread:

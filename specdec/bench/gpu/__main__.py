@@ -31,7 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error("Triton's interpreter would take days at real sizes; add --tiny")
 
     print(f"{kernels.name}, {kernels.build}")
-    sizes, failed = TINY if options.tiny else REAL, []
+    sizes = TINY if options.tiny else REAL
+    failed = []
     for section in options.only:
         print(f"\n## {section}\n")
         started = time.monotonic()
@@ -54,7 +55,8 @@ def _print_checks(results: Iterable[checks.Check]) -> bool:
     all_passed = True
     for name, passed, evidence in results:
         print(f"- {'ok' if passed else 'FAILED'}: {name} ({evidence})", flush=True)
-        all_passed &= passed
+        if not passed:
+            all_passed = False
     return all_passed
 
 

@@ -64,10 +64,14 @@ def _check_linear(
     kernels: Kernels, sizes: Sizes, precision: Precision, codebook: tuple[float, ...] | None = None
 ) -> Iterator[Check]:
     randn = partial(torch.randn, device=kernels.device)
-    values, matches = [], []
-    for name, (outputs, inputs) in (item for shape in sizes.shapes.values() for item in matrix_shapes(shape).items()):
-        dense, x = randn(outputs, inputs) / inputs**0.5, randn(sizes.max_rows, inputs)
-        ours, exact = (replace(pack_matrix(k, [dense], precision), codebook=codebook) for k in (kernels, _REFERENCE))
+    products = [product for shape in sizes.shapes.values() for product in matrix_shapes(shape).items()]
+    values = []
+    matches = []
+    for name, (outputs, inputs) in products:
+        dense = randn(outputs, inputs) / inputs**0.5
+        x = randn(sizes.max_rows, inputs)
+        ours = replace(pack_matrix(kernels, [dense], precision), codebook=codebook)
+        exact = replace(pack_matrix(_REFERENCE, [dense], precision), codebook=codebook)
         multiply = partial(_multiply, name=name, norm=Norm(randn(inputs), 1e-6), bias=randn(outputs))
         together = multiply(kernels, ours, x)
         values.append((together[-_REFERENCE_ROWS:].clone(), multiply(_REFERENCE, exact, x[-_REFERENCE_ROWS:])))
@@ -81,8 +85,10 @@ def _check_linear(
 
 def _multiply(kernels: Kernels, weight: Matrix, x: Tensor, name: str, norm: Norm, bias: Tensor) -> Tensor:
     """With what the decoder fuses into the product of this name."""
-    gated, accumulate = name == "gate_up", name in ("out", "down")
-    out = x.new_full((len(x), weight.outputs // 2 if gated else weight.outputs), 0.1 if accumulate else torch.nan)
+    gated = name == "gate_up"
+    accumulate = name in ("out", "down")
+    width = weight.outputs // 2 if gated else weight.outputs
+    out = x.new_full((len(x), width), 0.1 if accumulate else torch.nan)
     kernels.linear(
         x,
         weight,
@@ -100,21 +106,25 @@ def _check_embed(kernels: Kernels, sizes: Sizes) -> Check:
     token_ids = kernels.upload(np.array([len(table) - 1, 0, 33], np.int32))
     pairs = []
     for precision in {precision.for_vocabulary for precision in sizes.precisions}:
-        pairs.append((torch.zeros_like(table[:3]), torch.ones_like(table[:3])))
-        for back_end, out in zip((kernels, _REFERENCE), pairs[-1], strict=True):
-            back_end.embed(token_ids, pack_matrix(back_end, [table], precision), out)
+        actual = torch.zeros_like(table[:3])
+        expected = torch.ones_like(table[:3])
+        kernels.embed(token_ids, pack_matrix(kernels, [table], precision), actual)
+        _REFERENCE.embed(token_ids, pack_matrix(_REFERENCE, [table], precision), expected)
+        pairs.append((actual, expected))
     return compare_bits("embed", pairs)
 
 
 def _attend(kernels: Kernels, sizes: Sizes, shape: Architecture, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """A branch's rows after a long context: within a tree, decoded in turn, and by the reference."""
-    stem, spare = sizes.long_context, sizes.cache_slots
+    stem = sizes.long_context
+    spare = sizes.cache_slots
     randn = partial(torch.randn, device=kernels.device)
     slots = np.random.default_rng(0).choice(spare, stem + 4, replace=False).astype(np.int32)
     cache = kernels.new_cache(1, shape.num_kv_heads, spare + 1, shape.head_dim, dtype)[0].fill_(torch.nan)
     cache[:, :, kernels.upload(slots[:stem])] = randn(2, shape.num_kv_heads, stem, shape.head_dim, dtype=dtype)
     rotation = kernels.upload(shape.rotation_table(stem + 4))
-    qkv, norm = randn(5, matrix_shapes(shape)["qkv"][0]), Norm(randn(shape.head_dim), 1e-6)
+    qkv = randn(5, matrix_shapes(shape)["qkv"][0])
+    norm = Norm(randn(shape.head_dim), 1e-6)
 
     def run(back_end: Kernels, rows: Tensor, segment: Segment) -> Tensor:
         batch = view_batch(kernels.upload(flatten([segment], len(rows), spare)), len(rows))
@@ -123,7 +133,8 @@ def _attend(kernels: Kernels, sizes: Sizes, shape: Architecture, dtype: torch.dt
         return out
 
     # The fifth row is padding.
-    tree, branch = Segment(slots, [stem, stem, stem + 1, stem + 1], [-1, -1, 0, 1]), [1, 3]
+    tree = Segment(slots, [stem, stem, stem + 1, stem + 1], [-1, -1, 0, 1])
+    branch = [1, 3]
     in_tree = run(kernels, qkv, tree)[branch]
     steps = [Segment(slots[: stem + depth + 1], [stem + depth]) for depth in range(len(branch))]
     in_turn = torch.cat([run(kernels, qkv[[node]], step) for node, step in zip(branch, steps, strict=True)])
@@ -136,7 +147,8 @@ def _check_sampling(kernels: Kernels, sizes: Sizes) -> Iterator[Check]:
     on_host = 3 * torch.randn(len(draws), sizes.model.vocab_size)
     on_host[::3].round_()  # ties
     logits = kernels.upload(on_host.numpy())
-    (tokens, scores), totals = kernels.rank(logits, draws, 2), kernels.log_sum_exp(logits)
+    tokens, scores = kernels.rank(logits, draws, 2)
+    totals = kernels.log_sum_exp(logits)
 
     exact_tokens, exact_scores = _REFERENCE.rank(on_host, draws, 2)
     yield compare_bits("rank: tokens", zip(tokens.cpu(), exact_tokens, strict=True))

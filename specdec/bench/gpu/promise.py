@@ -33,14 +33,13 @@ _SETTINGS: list[dict[str, Any]] = [
 
 def check_logits(kernels: Kernels, sizes: Sizes) -> Iterator[Check]:
     """Plain decoding without graphs gives the logits that every other way must give."""
-    whole, length = describe(sizes.model), sizes.prompt_length + _DEPTH
+    whole = describe(sizes.model)
+    length = sizes.prompt_length + _DEPTH
     shape = replace(whole, num_layers=min(whole.num_layers, _LAYERS))
     token_ids = np.random.default_rng(0).integers(shape.vocab_size, size=length).tolist()
     for precision in sizes.precisions:
-        eager, graphed = (
-            random_decoder(back_end, shape, precision, 2 * length, 2 * length)
-            for back_end in (TritonKernels(graphs=False), kernels)
-        )
+        eager = random_decoder(TritonKernels(graphs=False), shape, precision, rows=2 * length, slots=2 * length)
+        graphed = random_decoder(kernels, shape, precision, rows=2 * length, slots=2 * length)
         expected = _decode(eager, token_ids)
         for way, logits in {
             "chunks and a tree, without graphs": _speculate(eager, token_ids),
@@ -53,10 +52,9 @@ def check_logits(kernels: Kernels, sizes: Sizes) -> Iterator[Check]:
 def _decode(decoder: Decoder, token_ids: list[int]) -> Tensor:
     """The prompt in one pass, and then a token at a time."""
     decoder.cache.layers.fill_(torch.nan)
-    slots, borders = np.arange(len(token_ids)), [0, *range(len(token_ids) - _DEPTH, len(token_ids) + 1)]
-    return torch.cat(
-        [logits_of(decoder, token_ids[a:b], Segment(slots[:b], range(a, b))) for a, b in pairwise(borders)]
-    )
+    stem = len(token_ids) - _DEPTH
+    borders = [0, *range(stem, len(token_ids) + 1)]
+    return _run_chunks(decoder, token_ids, np.arange(len(token_ids)), borders)
 
 
 def _speculate(decoder: Decoder, token_ids: list[int]) -> Tensor:
@@ -65,9 +63,19 @@ def _speculate(decoder: Decoder, token_ids: list[int]) -> Tensor:
     stem = len(token_ids) - _DEPTH
     slots = np.random.default_rng(1).permutation(decoder.cache.spare_slot)
     borders = sorted({0, stem // 50, stem // 10, stem // 3, stem // 2, stem})
-    logits = [logits_of(decoder, token_ids[a:b], Segment(slots[:b], range(a, b))) for a, b in pairwise(borders)]
+    prompt_logits = _run_chunks(decoder, token_ids, slots, borders)
     tree = Segment(slots[: stem + 3], [stem, stem, stem + 1], [-1, -1, 1])
-    return torch.cat([*logits, logits_of(decoder, [0, 1, *token_ids[stem:]], Segment(slots[-1:], [0]), tree)[-_DEPTH:]])
+    other_sequence = Segment(slots[-1:], [0])
+    tree_logits = logits_of(decoder, [0, 1, *token_ids[stem:]], other_sequence, tree)
+    return torch.cat([prompt_logits, tree_logits[-_DEPTH:]])
+
+
+def _run_chunks(decoder: Decoder, token_ids: list[int], slots: np.ndarray, borders: list[int]) -> Tensor:
+    """The logits of a pass from each border to the next."""
+    logits = []
+    for start, stop in pairwise(borders):
+        logits.append(logits_of(decoder, token_ids[start:stop], Segment(slots[:stop], range(start, stop))))
+    return torch.cat(logits)
 
 
 def check_replies(kernels: Kernels, sizes: Sizes) -> Iterator[Check]:
@@ -88,7 +96,8 @@ def check_replies(kernels: Kernels, sizes: Sizes) -> Iterator[Check]:
     with tempfile.TemporaryDirectory() as folder:
         save_random_checkpoint(sizes.engine_model, Path(folder), kernels.device)
         model = {"model": folder, "cache_tokens": len(requests) * (sizes.prompt_length + sizes.reply_length + 32)}
-        verifier, drafter = model | {"device": "cuda"}, model | {"precision": "w8a8", "placement": "colocated"}
+        verifier = model | {"device": "cuda"}
+        drafter = model | {"precision": "w8a8", "placement": "colocated"}
         with specdec.Engine(verifier, drafter, max_rows=sizes.max_rows) as engine:
             plain = [engine.generate(**request, speculation="off") for request in requests]
             batched = list(engine.generate_many(request | {"speculation": "drafter"} for request in requests))

@@ -80,7 +80,9 @@ TINY = Sizes(
 
 def matrix_shapes(architecture: Architecture) -> dict[str, tuple[int, int]]:
     """Each product's outputs and inputs."""
-    hidden, mlp, head_dim = architecture.hidden_size, architecture.mlp_size, architecture.head_dim
+    hidden = architecture.hidden_size
+    mlp = architecture.mlp_size
+    head_dim = architecture.head_dim
     return {
         "qkv": ((architecture.num_heads + 2 * architecture.num_kv_heads) * head_dim, hidden),
         "out": (hidden, architecture.num_heads * head_dim),

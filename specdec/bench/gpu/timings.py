@@ -1,5 +1,6 @@
 """What products and whole steps cost, beside cuBLAS, transformers and the memory's bandwidth."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -32,9 +33,11 @@ def time_products(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
             theirs = _copies(Matrix(Precision.BF16, outputs, inputs, (dense,)), sizes)
             ours = [_copies(pack_matrix(kernels, [dense], precision), sizes) for precision in precisions]
             for rows in (*sizes.timed_rows, sizes.max_rows):
-                x, out = (torch.randn(rows, width, device=kernels.device) for width in (inputs, outputs))
-                short_x, short_out = x.bfloat16(), out.bfloat16()
-                cublas = [partial(torch.mm, short_x, copy.tensors[0].T, out=short_out) for copy in theirs]
+                x = torch.randn(rows, inputs, device=kernels.device)
+                out = torch.randn(rows, outputs, device=kernels.device)
+                bf16_x = x.bfloat16()
+                bf16_out = out.bfloat16()
+                cublas = [partial(torch.mm, bf16_x, copy.tensors[0].T, out=bf16_out) for copy in theirs]
                 triton = [[partial(kernels.linear, x, copy, out) for copy in copies] for copies in ours]
                 laps = 1 if rows == sizes.max_rows else sizes.repeats
                 baseline = _seconds_per_call(kernels, sizes, cublas * laps)
@@ -44,21 +47,25 @@ def time_products(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
 
 def time_steps(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
     """A step runs from token ids on the host to the greedy tokens back on it."""
-    bandwidth, baseline = _copy_bandwidth(kernels, sizes), _transformers_step(kernels, sizes)
-    (one, draft), prefill = sizes.timed_rows[:2], sizes.max_rows
-    short, long = sizes.prompt_length, sizes.long_context
-    architecture, precisions = describe(sizes.model), _timed_precisions(sizes)
+    bandwidth = _copy_bandwidth(kernels, sizes)
+    baseline = _transformers_step(kernels, sizes)
+    one, draft = sizes.timed_rows[:2]
+    prefill = sizes.max_rows
+    short = sizes.prompt_length
+    long = sizes.long_context
+    architecture = describe(sizes.model)
+    precisions = _timed_precisions(sizes)
     columns = []
     for precision in precisions:
         decoder = random_decoder(kernels, architecture, precision, prefill, long + prefill)
         decoder.cache.layers.normal_()
         step = partial(_time_step, decoder, sizes)
-        decoding, verifying = step(one, short), step(draft, short)
+        decoding = step(one, short)
+        verifying = step(draft, short)
+        bytes_per_second = decoder.weights.num_bytes / decoding
         figures = {
             f"rows {one}, cached {short}: ms": 1e3 * decoding,
-            f"its share of the bandwidth ({bandwidth / 1e9:.0f} GB/s)": decoder.weights.num_bytes
-            / decoding
-            / bandwidth,
+            f"its share of the bandwidth ({bandwidth / 1e9:.0f} GB/s)": bytes_per_second / bandwidth,
             f"its speed over transformers' in bf16 ({1e3 * baseline:.2f} ms)": baseline / decoding,
             f"the cost of {draft} rows over its cost": verifying / decoding,
         }
@@ -84,7 +91,8 @@ def _timed_precisions(sizes: Sizes) -> list[Precision]:
 
 def _seconds(kernels: Kernels, sizes: Sizes, run: Callable[[], object]) -> float:
     """The median. A first run, which may compile and capture, is left out."""
-    wait, samples = torch.get_device_module(kernels.device).synchronize, []
+    wait = torch.get_device_module(kernels.device).synchronize
+    samples = []
     for _ in range(1 + sizes.repeats):
         started = time.perf_counter()
         run()
@@ -104,7 +112,7 @@ def _seconds_per_call(kernels: Kernels, sizes: Sizes, calls: Sequence[Callable[[
 
 
 def _copies(matrix: Matrix, sizes: Sizes) -> list[Matrix]:
-    count = -(-sizes.working_set // sum(tensor.nbytes for tensor in matrix.tensors))
+    count = math.ceil(sizes.working_set / sum(tensor.nbytes for tensor in matrix.tensors))
     return [replace(matrix, tensors=tuple(tensor.clone() for tensor in matrix.tensors)) for _ in range(count)]
 
 
@@ -115,7 +123,8 @@ def _copy_bandwidth(kernels: Kernels, sizes: Sizes) -> float:
 
 
 def _time_step(decoder: Decoder, sizes: Sizes, rows: int, cached: int, wanted: int | None = None) -> float:
-    kernels, wanted = decoder.kernels, wanted or rows
+    kernels = decoder.kernels
+    wanted = wanted or rows
     token_ids = np.random.default_rng(0).integers(decoder.architecture.vocab_size, size=rows, dtype=np.int32)
     segment = Segment(np.arange(cached + rows, dtype=np.int32), range(cached, cached + rows))
 
@@ -132,8 +141,6 @@ def _transformers_step(kernels: Kernels, sizes: Sizes) -> float:
     with kernels.device:
         model = AutoModelForCausalLM.from_config(sizes.model, dtype=torch.bfloat16).eval()
         prompt = torch.randint(sizes.model.vocab_size, (1, sizes.prompt_length))
-    first, whole = (
-        _seconds(kernels, sizes, partial(model.generate, prompt, max_new_tokens=count))
-        for count in (1, sizes.reply_length)
-    )
+    first = _seconds(kernels, sizes, partial(model.generate, prompt, max_new_tokens=1))
+    whole = _seconds(kernels, sizes, partial(model.generate, prompt, max_new_tokens=sizes.reply_length))
     return (whole - first) / (sizes.reply_length - 1)

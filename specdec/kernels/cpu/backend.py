@@ -1,6 +1,7 @@
 """Binds tensors to the native kernels."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -124,7 +125,7 @@ class CpuKernels(Kernels):
         return totals
 
     def cache_width(self, head_dim: int) -> int:
-        return head_dim + -head_dim % GROUP_SIZE
+        return math.ceil(head_dim / GROUP_SIZE) * GROUP_SIZE
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         """Records the calls, so that a whole pass is one native call with the threads kept awake."""
