@@ -1,5 +1,6 @@
 import base64
 import json
+import socket
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -95,7 +96,10 @@ def test_the_estimate_is_what_the_tensors_take(tmp_path, precision):
 
 
 def test_chat_says_when_there_is_no_server(run):
-    assert "the server at 127.0.0.1:1 is unavailable" in run("chat", "Hi", "--address", "127.0.0.1:1")[0]
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{not_listening.getsockname()[1]}"
+        assert f"the server at {address} is unavailable" in run("chat", "Hi", "--address", address)[0]
 
 
 def test_bench_runs_in_process_at_each_concurrency(run, config, tmp_path):

@@ -73,10 +73,18 @@ def test_prompt_positions_and_embeddings_match_transformers(video_model, adapter
     messages = chat("Look: ", *(kind for kind, _ in SCENES[scene]), "What is 1 < 2?")
     prompt = build(folder, messages, media)
     assert prompt.token_ids == oracle.processor_inputs(folder, messages, raw)["input_ids"][0].tolist()
+    tower = tower_of(folder)
     if (family, scene) == ("smolvlm", "clip and image"):
-        return  # transformers' model gets the pixels of only one of them
+        # transformers' model gets the pixels of only one of them, so it sees each alone.
+        expected = []
+        for (kind, _), medium, raw_medium in zip(SCENES[scene], media, raw, strict=True):
+            alone = oracle.model_outputs(folder, chat(kind), [raw_medium]).embeddings
+            placed = build(folder, chat(kind), [medium]).pieces
+            expected += [alone[start : start + piece.num_tokens] for start, piece in placed]
+        torch.testing.assert_close([tower.encode(piece) for _, piece in prompt.pieces], expected, atol=2e-4, rtol=2e-4)
+        return
 
-    expected, tower = oracle.model_outputs(folder, messages, raw), tower_of(folder)
+    expected = oracle.model_outputs(folder, messages, raw)
     np.testing.assert_array_equal(prompt.positions, expected.positions)
     embeddings = oracle.load_model(folder).get_input_embeddings().weight.detach()[prompt.token_ids]
     for start, piece in prompt.pieces:

@@ -392,13 +392,17 @@ def test_tiffs_of_every_colour_mode(mode):
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF"])
 def test_image_formats(adapter, kind):
-    media = read_image(adapter, make_image(kind=kind))
+    media = read_image(adapter, make_image(make_frames(78)[77], kind=kind))
     assert (media.is_video, media.width, media.height) == (False, 64, 48)
+    assert frame_number(media.pieces[-1].pixels[0]) == 77
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (2, 300), (20_000, 100)])
 def test_images_of_odd_sizes(adapter_of, family, size):
-    assert read_image(adapter_of(family), make_image(width=size[0], height=size[1])).min_tokens > 0
+    media = read_image(adapter_of(family), make_image(np.full((size[1], size[0], 3), 200, np.uint8)))
+    assert (media.width, media.height) == size
+    assert media.min_tokens > 0
+    assert media.pieces[0].pixels.max() == 200
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Compiles what the back end launches, for a GPU that is not there. Tensors on the meta device stand in."""
+"""Compiles what the back end launches, for a GPU that is not there. Meta tensors are the placeholders."""
 
 import re
 import subprocess

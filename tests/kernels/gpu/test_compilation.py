@@ -83,13 +83,16 @@ def test_products_and_attention_use_tensor_cores(capability, precision):
 
 
 def test_fp32_stays_off_the_tensor_cores(capability):
-    assert not any("mma" in binary.ptx for binary in compile_passes(capability, Precision.FP32, [1]))
+    binaries = compile_passes(capability, Precision.FP32, [1])
+    assert {"_product", "_attend_body"} <= {binary.name for binary in binaries}
+    assert not any("mma" in binary.ptx for binary in binaries)
 
 
 @pytest.mark.parametrize("precision", REAL.precisions)
 def test_only_a_products_tile_follows_the_row_count(capability, precision):
     """Another binary may sum in another order. A product's tiles must hand the tensor cores channels alike."""
     one, many = (compile_passes(capability, precision, counts) for counts in ([1], (3, 16, 17, 64, 257, 2048)))
+    assert named(many, "_product")
     assert {binary.name for binary in set(many) - set(one)} <= {"_product"}
     if precision.activation_bits == 16:
         products = [binary for binary in named(many, "_product") if binary.constants["bits"] == precision.weight_bits]
