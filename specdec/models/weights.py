@@ -1,6 +1,6 @@
-"""Fuses, quantises and packs a checkpoint's tensors, a block of rows at a time."""
+"""Fuses, quantises and packs a checkpoint's tensors, one matrix at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from specdec.errors import ConfigError
+from specdec.kernels.fusion import block_height, fused_blocks, fused_rows, fused_shape
 from specdec.kernels.interface import Kernels, Matrix, Norm
 from specdec.kernels.quantization import GROUP_SIZE, rotate
 from specdec.models.architecture import Architecture
@@ -16,8 +17,6 @@ from specdec.models.checkpoint import Part, TensorSource
 from specdec.models.sharding import Shard, split
 from specdec.precision import Precision
 from specdec.progress import LoggedProgress
-
-_BLOCK_ELEMENTS = 1 << 20  # small enough to quantise inside the processor's cache
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,10 @@ class Layer:
     gate_up: Linear
     down: Linear
 
+    @property
+    def linears(self) -> dict[str, Linear]:
+        return {name: part for name, part in vars(self).items() if isinstance(part, Linear)}
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -47,75 +50,75 @@ class Weights:
 
     @property
     def num_bytes(self) -> int:
-        """That a pass reads."""
+        """The bytes that a pass reads."""
         return sum(tensor.nbytes for matrix in self._multiplied() for tensor in matrix.tensors)
 
     @property
     def num_products(self) -> int:
-        """That a pass takes for each row."""
+        """The multiplications that a pass takes for each row."""
         return sum(matrix.outputs * matrix.inputs for matrix in self._multiplied())
 
     def with_activations(self, precision: Precision) -> "Weights":
         """The very same tensors, whose 4-bit matrices take their activations in another width."""
 
         def relabel(linear: Linear) -> Linear:
-            has_4_bits = linear.weight.precision.weight_bits == 4
-            return replace(linear, weight=replace(linear.weight, precision=precision)) if has_4_bits else linear
+            if linear.weight.precision.weight_bits != 4:
+                return linear
+            return replace(linear, weight=replace(linear.weight, precision=precision))
 
-        def relabel_all(layer: Layer) -> Layer:
-            linears: Any = {name: relabel(part) for name, part in vars(layer).items() if isinstance(part, Linear)}
-            return replace(layer, **linears)
-
-        return replace(self, layers=list(map(relabel_all, self.layers)))
+        layers = []
+        for layer in self.layers:
+            relabelled: dict[str, Any] = {name: relabel(linear) for name, linear in layer.linears.items()}
+            layers.append(replace(layer, **relabelled))
+        return replace(self, layers=layers)
 
     def _multiplied(self) -> list[Matrix]:
-        linears = [part for layer in self.layers for part in vars(layer).values() if isinstance(part, Linear)]
-        return [self.head, *(linear.weight for linear in linears)]
+        return [self.head, *(linear.weight for layer in self.layers for linear in layer.linears.values())]
 
 
 def pack_matrix(kernels: Kernels, parts: Sequence[Part], precision: Precision, *, gated: bool = False) -> Matrix:
     """One matrix from `parts`: stacked, or with `gated` row by row in turn."""
-    outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
-    height = max(1, _BLOCK_ELEMENTS // inputs // 32) * 32
-
-    def blocks(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
-        return (_fused_rows(tensors, start, start + height, gated) for start in range(0, outputs, height))
-
     if precision is Precision.NF4:
         parts = [quantize_nf4(part) if isinstance(part, Tensor) else part for part in parts]
         coded = [part for part in parts if isinstance(part, CodebookMatrix)]
         if len(coded) == len(parts):
-            codes = map(as_coded, blocks([part.nibbles for part in coded]), blocks([part.scales for part in coded]))
-            return replace(kernels.pack(codes, outputs, inputs, Precision.W4A16), codebook=coded[0].codebook)
+            return _pack_codes(kernels, coded, gated=gated)
         precision = Precision.BF16
-    rows = blocks([dense(part) for part in parts])
-    is_rotated = precision.is_rotated and inputs % GROUP_SIZE == 0
-    matrix = kernels.pack(map(rotate, rows) if is_rotated else rows, outputs, inputs, precision)
-    return replace(matrix, is_rotated=is_rotated)
+
+    tensors = [dense(part) for part in parts]
+    outputs, inputs = fused_shape(tensors)
+    if precision.is_rotated and inputs % GROUP_SIZE == 0:
+        blocks = fused_blocks(tensors, block_height(inputs), gated=gated)
+        matrix = kernels.pack(map(rotate, blocks), outputs, inputs, precision)
+        return replace(matrix, is_rotated=True)
+    return kernels.pack_fused(tensors, precision, gated=gated)
 
 
 def dense(part: Part) -> Tensor:
     return part if isinstance(part, Tensor) else part.dense()
 
 
-def _fused_rows(parts: Sequence[Tensor], start: int, stop: int, gated: bool) -> Tensor:
-    if gated:
-        return torch.stack([part[start // 2 : stop // 2] for part in parts], 1).flatten(0, 1)
-    pieces = []
-    for part in parts:
-        if len(piece := part[max(start, 0) : max(stop, 0)]):
-            pieces.append(piece)
-        start, stop = start - len(part), stop - len(part)
-    return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+def _pack_codes(kernels: Kernels, parts: Sequence[CodebookMatrix], *, gated: bool) -> Matrix:
+    outputs = sum(len(part) for part in parts)
+    inputs = parts[0].shape[1]
+    height = block_height(inputs)
+    nibbles = fused_blocks([part.nibbles for part in parts], height, gated=gated)
+    scales = fused_blocks([part.scales for part in parts], height, gated=gated)
+    matrix = kernels.pack(map(as_coded, nibbles, scales), outputs, inputs, Precision.W4A16)
+    return replace(matrix, codebook=parts[0].codebook)
 
 
 def load_weights(
     source: TensorSource, architecture: Architecture, kernels: Kernels, precision: Precision, shard: Shard | None = None
 ) -> Weights:
-    return _Loader(source, architecture, kernels, precision, shard or split(architecture, 1)[0]).load()
+    """Of one shard, or else of the whole decoder."""
+    shard = shard or split(architecture, 1)[0]
+    return _Loader(source, architecture, kernels, precision, shard).load()
 
 
 class _Channels(NamedTuple):
+    """One side of a matrix: its size in the checkpoint, and this shard's part of it."""
+
     total: int
     own: slice
 
@@ -142,10 +145,13 @@ class _Loader:
         return Weights(embedding, layers, final_norm, head)
 
     def _layer(self, prefix: str) -> Layer:
-        shape, shard, attention, mlp = self._architecture, self._shard, f"{prefix}.self_attn", f"{prefix}.mlp"
-        hidden, inner = _Channels(shape.hidden_size, slice(None)), _Channels(shape.mlp_size, shard.mlp)
-        queries = _Channels(shape.num_heads * shape.head_dim, shard.queries)
-        keys = _Channels(shape.num_kv_heads * shape.head_dim, shard.keys)
+        shape = self._architecture
+        attention = f"{prefix}.self_attn"
+        mlp = f"{prefix}.mlp"
+        hidden = _Channels(shape.hidden_size, slice(None))
+        inner = _Channels(shape.mlp_size, self._shard.mlp)
+        queries = _Channels(shape.num_heads * shape.head_dim, self._shard.queries)
+        keys = _Channels(shape.num_kv_heads * shape.head_dim, self._shard.keys)
         return Layer(
             attention_norm=self._norm(f"{prefix}.input_layernorm", hidden.total),
             qkv=self._linear(attention, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, hidden),
@@ -159,13 +165,15 @@ class _Loader:
 
     def _linear(self, prefix: str, outputs: dict[str, _Channels], inputs: _Channels, *, gated: bool = False) -> Linear:
         parts = [self._matrix(f"{prefix}.{name}.weight", rows, inputs) for name, rows in outputs.items()]
-        # What bitsandbytes has left dense stays so.
-        is_dense = self._precision is Precision.NF4 and any(isinstance(part, Tensor) for part in parts)
-        weight = pack_matrix(self._kernels, parts, Precision.BF16 if is_dense else self._precision, gated=gated)
-        if not any(f"{prefix}.{name}.bias" in self._unread for name in outputs):
+        precision = self._precision
+        if precision is Precision.NF4 and any(isinstance(part, Tensor) for part in parts):
+            precision = Precision.BF16  # what bitsandbytes has left dense stays so
+        weight = pack_matrix(self._kernels, parts, precision, gated=gated)
+        has_bias = any(f"{prefix}.{name}.bias" in self._unread for name in outputs)
+        if not has_bias:
             return Linear(weight, None)
         biases = [self._read(f"{prefix}.{name}.bias", rows.total)[rows.own] for name, rows in outputs.items()]
-        return Linear(weight, self._vector(_fused_rows(biases, 0, weight.outputs, gated)))
+        return Linear(weight, self._vector(fused_rows(biases, 0, weight.outputs, gated=gated)))
 
     def _matrix(self, name: str, rows: _Channels, columns: _Channels) -> Part:
         part = self._read_part(name, rows.total, columns.total)[rows.own, :]
@@ -174,7 +182,9 @@ class _Loader:
         return part[:, columns.own]
 
     def _vocabulary(self) -> tuple[Matrix, Matrix]:
-        shape, own = (self._architecture.vocab_size, self._architecture.hidden_size), self._shard.vocabulary
+        """The embedding and the output layer, which are one matrix if they are tied or equal."""
+        shape = (self._architecture.vocab_size, self._architecture.hidden_size)
+        own = self._shard.vocabulary
         table = self._read("model.embed_tokens.weight", *shape)[own]
         embedding = pack_matrix(self._kernels, [table], self._precision.for_vocabulary)
         if self._architecture.ties_embeddings and "lm_head.weight" not in self._unread:
