@@ -16,7 +16,7 @@ logger = logging.getLogger("specdec")
 async def announce_when_serving() -> None:
     name = serve.get_replica_context().app_name
     while (await asyncio.to_thread(serve.status)).applications[name].status != "RUNNING":
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(0.2)
     logger.info("ready. %s", await asyncio.to_thread(_directions, name))
 
 
@@ -27,7 +27,12 @@ def _directions(application: str) -> str:
         details = ServeSubmissionClient(dashboard).get_serve_details()
     except (OSError, RuntimeError, ValueError):
         return 'The ports are those of the Serve config. Try: specdec chat "Hello"'
-    grpc_address, http = f"127.0.0.1:{details['grpc_options']['port']}", details["http_options"]
-    url = f"http://{http['host']}:{http['port']}{details['applications'][application]['route_prefix'].rstrip('/')}/v1"
+    http = details["http_options"]
+    prefix = details["applications"][application]["route_prefix"].rstrip("/")
+    url = f"http://{http['host']}:{http['port']}{prefix}/v1"
+    grpc_options = details.get("grpc_options") or {}
+    if not grpc_options.get("grpc_servicer_functions"):
+        return f"OpenAI API on {url}. gRPC is off, since the config's grpc_options name no servicer."
+    grpc_address = f"127.0.0.1:{grpc_options['port']}"
     option = "" if grpc_address == DEFAULT_ADDRESS else f" --address {grpc_address}"
     return f'gRPC on {grpc_address}, OpenAI API on {url}. Try: specdec chat{option} "Hello"'

@@ -1,23 +1,27 @@
 """Builds the Serve application from a config's `args`."""
 
-import re
 from typing import Any
 
 from ray import serve
 
+from deployments.ingress import IngressReplica
+from deployments.launch import DRAIN_SECONDS
 from deployments.placement import check_room, gpus_per_rank
 from deployments.ranks import Assignment
-from deployments.router import Router
+from deployments.router import RouterReplica
 from deployments.workers import WorkerReplica
 from specdec.config import ModelConfig, ServerConfig, WorkerConfig
 from specdec.plan.checks import check_model, read_architectures
+from specdec.plan.serve_names import worker_deployment_name
 
 # Ray counts these as taken, and processes on one machine take turns on its cores anyway.
-_ROUTER_CPUS = 0.05
-# The router bounds its own queue, and refuses with a clearer error.
+_FEW_CPUS = {"num_cpus": 0.05}
+_ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+# Ingress bounds its own queue, and refuses with a clearer error.
 _MAX_OPEN_REQUESTS = 100_000
-_DRAIN_SECONDS = 600
+_WORKER_DRAIN_SECONDS = 60
 _HEALTH_PERIOD_SECONDS = 3
+_HEALTH_TIMEOUT_SECONDS = 15
 _COMMON: dict[str, Any] = {"max_constructor_retry_count": 2, "logging_config": {"enable_access_log": False}}
 
 
@@ -27,39 +31,53 @@ def build(args: dict[str, Any]) -> serve.Application:
         check_model(model)
     check_room(config)
     workers = {model.name: {role: _worker(config, model, role) for role in model.workers} for model in config.models}
-    return bind_router(config, workers)
+    return bind_front(config, workers)
 
 
-def bind_router(config: ServerConfig, workers: dict[str, dict[str, Any]]) -> serve.Application:
-    options: dict[str, Any] = {
-        "name": "router",
-        "ray_actor_options": {"num_cpus": _ROUTER_CPUS},
-        "max_ongoing_requests": _MAX_OPEN_REQUESTS,
-        "graceful_shutdown_timeout_s": _DRAIN_SECONDS,
-    }
-    return serve.deployment(Router, **options | _COMMON).bind(config, workers)
+def bind_front(config: ServerConfig, workers: dict[str, dict[str, Any]]) -> serve.Application:
+    """Ingress, and the router behind it."""
+    router = serve.deployment(
+        name="router",
+        ray_actor_options=_FEW_CPUS,
+        user_config={},  # without one of its own, Serve would not say that a config's has been removed
+        health_check_period_s=_HEALTH_PERIOD_SECONDS,
+        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        **_COMMON,
+    )(RouterReplica)
+    ingress = serve.deployment(
+        name="ingress",
+        num_replicas=config.ingress.replicas,
+        # A stream ends with its ingress, so the only one stays on the node that is never scaled away.
+        ray_actor_options=_ON_THE_HEAD if config.ingress.replicas == 1 else _FEW_CPUS,
+        max_ongoing_requests=_MAX_OPEN_REQUESTS,
+        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        **_COMMON,
+    )(IngressReplica)
+    return ingress.bind(config, router.bind(config, workers))
 
 
 def _worker(config: ServerConfig, model: ModelConfig, role: str) -> serve.Application:
     settings = model.workers[role]
     gpus = gpus_per_rank(config, settings)
-    options: dict[str, Any] = {
-        "name": re.sub(r"[^\w.-]", "-", f"{role}-{config.models.index(model)}-{model.name}"),
-        "ray_actor_options": {"num_cpus": settings.cpus},
-        "placement_group_bundles": [{"CPU": settings.cpus} | ({"GPU": gpus} if gpus else {})]
-        * settings.tensor_parallel,
-        "placement_group_strategy": "PACK" if settings.spans_nodes else "STRICT_PACK",
-        "health_check_period_s": _HEALTH_PERIOD_SECONDS,
-        "health_check_timeout_s": min(30, config.limits.max_step_seconds),
-    }
+    bundle = {"CPU": settings.cpus, "GPU": gpus} if gpus else {"CPU": settings.cpus}
+    deployment = serve.deployment(
+        name=worker_deployment_name(config, model, role),
+        ray_actor_options={"num_cpus": settings.cpus},
+        placement_group_bundles=[bundle] * settings.tensor_parallel,
+        placement_group_strategy="PACK" if settings.spans_nodes else "STRICT_PACK",
+        health_check_period_s=_HEALTH_PERIOD_SECONDS,
+        health_check_timeout_s=_HEALTH_TIMEOUT_SECONDS,
+        graceful_shutdown_timeout_s=_WORKER_DRAIN_SECONDS,
+        **_scaling(settings),
+        **_COMMON,
+    )(WorkerReplica)
     memory_share = 1 if gpus == 1 else model.memory_share(role) / len(config.models) / settings.min_replicas
-    deployment = serve.deployment(WorkerReplica, **options | _COMMON | _scaling(settings))
-    assignment = Assignment(role, model, read_architectures(model), memory_share)
-    return deployment.bind(assignment, gpus, config.limits.max_step_seconds)
+    return deployment.bind(Assignment(role, model, read_architectures(model), memory_share), gpus)
 
 
 def _scaling(settings: WorkerConfig) -> dict[str, Any]:
-    if isinstance(replicas := settings.replicas, int):
+    replicas = settings.replicas
+    if isinstance(replicas, int):
         return {"num_replicas": replicas}
     autoscaling = {
         "min_replicas": replicas.min,

@@ -1,4 +1,4 @@
-"""The router's ceiling: its real front and loops, over verifiers that only sleep.
+"""The ceiling of ingress and the router: the real proxy and both, over verifiers that only sleep.
 
 Run as `python -m deployments.ceiling`.
 """
@@ -9,42 +9,66 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+import psutil
 import ray
 import typer
 from ray import serve
 
-from deployments.app import bind_router
-from deployments.workers import NAMESPACE, LeasedLink
+from deployments.app import bind_front
 from specdec.api.client import AsyncClient
 from specdec.config import ServerConfig
+from specdec.protocol.channel import Address
 from specdec.protocol.costs import CostModel
-from specdec.protocol.steps import Outcome, Step, StepResult, VerifierInfo
-from specdec.router.links import Link
+from specdec.protocol.outputs import VERIFIER, Output
+from specdec.protocol.steps import Step, StepResult, VerifierInfo
+from specdec.router.links import Link, SocketLink
+from specdec.worker.server import WorkerServer
 
-_TOKENS_PER_PASS = 3
+_SOURCES = ["drafter", "drafter", VERIFIER]  # of the tokens that a pass gives each stream
 _SERVICER = "deployments.proxy.add_grpc_service"
+_FRONT = {"proxy": "ProxyActor", "ingress": ":ingress", "router": ":router"}  # by their processes' titles
 
 
 class SleepingVerifier:
+    """Each step is one round, however long its slice."""
+
     def __init__(self, step_seconds: float) -> None:
         self._step_seconds = step_seconds
+        self._tokens_left: dict[int, int] = {}
 
-    def lease(self, lease: int) -> VerifierInfo:
+    def listen(self) -> Address:
+        return WorkerServer(self, "127.0.0.1").address
+
+    def reset(self) -> VerifierInfo:
         costs = CostModel([1, 2048], [self._step_seconds] * 2, 0, 0)
-        return VerifierInfo("stand-in", "none", 1000, 8192, 100_000, 2048, 256, costs, None)
+        return VerifierInfo("asleep", "none", 8192, 100_000, 2048, 256, costs)
 
-    def step(self, lease: int, step: Step) -> StepResult:
+    def step(self, step: Step) -> StepResult:
+        for new in step.admitted:
+            assert new.request
+            self._tokens_left[new.id] = new.request.max_length - len(new.request.prompt)
         time.sleep(self._step_seconds)
-        outcome = Outcome([500] * _TOKENS_PER_PASS, sources=["drafter"] * (_TOKENS_PER_PASS - 1))
-        return StepResult(dict.fromkeys(step.rows, outcome), 0)
+        result = StepResult()
+        for sequence_id in step.rows:
+            count = min(len(_SOURCES), self._tokens_left[sequence_id])
+            self._tokens_left[sequence_id] -= count
+            result.outputs[sequence_id] = Output([500] * count, _SOURCES[-count:], [count - 1])
+            if not self._tokens_left[sequence_id]:
+                result.outputs[sequence_id].finish_reason = "length"
+            result.statistics.num_tokens += count
+            result.statistics.accepted.update(("drafter", depth) for depth in range(1, count))
+        result.statistics.drafted = result.statistics.accepted
+        result.statistics.batches.append((len(step.rows), result.statistics.num_tokens))
+        result.statistics.verifier_seconds.append(self._step_seconds)
+        return result
 
 
 @dataclass
 class _Directory:
-    size: int
+    addresses: list[Address]
 
-    async def links(self, load: int) -> Mapping[str, Link]:
-        return {str(index): LeasedLink(str(index), 0) for index in range(self.size)}
+    async def roll_call(self, load: int) -> Mapping[str, Link]:
+        return {str(index): SocketLink(address, 0) for index, address in enumerate(self.addresses)}
 
 
 async def _measure(model: str, streams: int, tokens: int) -> str:
@@ -54,11 +78,23 @@ async def _measure(model: str, streams: int, tokens: int) -> str:
             fields: Any = {"model": model, "prompt_token_ids": [index % 1000] * 4, "max_tokens": tokens}
             return len([chunk async for chunk in client.stream(**fields)])
 
+        cpu_before = _cpu_seconds()
         started = time.perf_counter()
         chunks = sum(await asyncio.gather(*map(count_chunks, range(streams))))
-    return (
-        f"{streams * tokens / (time.perf_counter() - started):7.0f} tokens/s, {streams * tokens / chunks:5.1f} a chunk"
-    )
+        seconds = time.perf_counter() - started
+    total = streams * tokens
+    cpu = ", ".join(f"{name} {(spent - cpu_before[name]) / total * 1e6:.0f}" for name, spent in _cpu_seconds().items())
+    return f"{total / seconds:7.0f} tokens/s, {total / chunks:5.1f} a chunk, CPU µs a token: {cpu}"
+
+
+def _cpu_seconds() -> dict[str, float]:
+    seconds = dict.fromkeys(_FRONT, 0.0)
+    ours = {process.pid for process in psutil.Process().children(recursive=True)}
+    for process in psutil.process_iter(["cmdline", "cpu_times"]):
+        for name, title in _FRONT.items():
+            if process.pid in ours and title in str(process.info["cmdline"]):
+                seconds[name] += process.info["cpu_times"].user + process.info["cpu_times"].system
+    return seconds
 
 
 def main(
@@ -68,22 +104,21 @@ def main(
     step_seconds: float = 0.05,
     tokens: int = 384,
 ) -> None:
-    replicas = replicas or [1, 4, 32]
     ray.init("local", include_dashboard=False, log_to_driver=False)
     serve.start(grpc_options={"grpc_servicer_functions": [_SERVICER]})
-    actor: Any = ray.remote(SleepingVerifier)
-    actors = [
-        actor.options(name=str(n), namespace=NAMESPACE, num_cpus=0).remote(step_seconds) for n in range(max(replicas))
-    ]
-    ray.get([actor.lease.remote(0) for actor in actors])
-    config = ServerConfig.parse(
-        {"models": [{"name": str(count), "verifier": {"model": tokenizer}} for count in replicas]}
-    )
-    serve.run(bind_router(config, {str(count): {"verifier": _Directory(count)} for count in replicas}))
-    for count in replicas:
+    # A verifier obeys one connection, so each model has its own.
+    verifier: Any = ray.remote(SleepingVerifier).options(num_cpus=0)
+    fleets = {str(count): [verifier.remote(step_seconds) for _ in range(count)] for count in replicas or [1, 4, 32]}
+    directories = {
+        name: {"verifier": _Directory(ray.get([actor.listen.remote() for actor in actors]))}
+        for name, actors in fleets.items()
+    }
+    config = ServerConfig.parse({"models": [{"name": name, "verifier": {"model": tokenizer}} for name in fleets]})
+    serve.run(bind_front(config, directories))
+    for name in fleets:
         for width in streams or [32, 256]:
-            offered = f"{width * _TOKENS_PER_PASS / step_seconds:.0f} offered"
-            print(f"{count:3} replicas {width:4} streams {asyncio.run(_measure(str(count), width, tokens))}, {offered}")
+            offered = f"{width * len(_SOURCES) / step_seconds:.0f} offered"
+            print(f"{name:>3} replicas {width:4} streams {asyncio.run(_measure(name, width, tokens))}; {offered}")
     serve.shutdown()
 
 

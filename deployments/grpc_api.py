@@ -1,62 +1,75 @@
-"""The methods of `specdec.v1.Inference`, which Serve finds on the router by name."""
+"""The methods of `specdec.v1.Inference`, which Serve finds on ingress by name."""
 
-import asyncio
 from collections.abc import AsyncIterator
-from contextlib import aclosing
+from typing import Any
 
+import grpc
 from ray.serve.grpc_util import RayServegRPCContext
 
 from specdec.api import inference_pb2 as pb
 from specdec.api.access import Gate, grpc_peer_host
-from specdec.api.protobuf import STATUS_CODES, decode_request, encode_reply
-from specdec.api.request import Request
+from specdec.api.protobuf import STATUS_CODES, encode_reply
 from specdec.errors import SpecdecError
+from specdec.ingress.call import Call, write_out
+from specdec.ingress.parser import read_grpc
 from specdec.ingress.service import Service
+
+Context = RayServegRPCContext
 
 
 class GrpcMethods:
+    """`deployments.proxy.add_grpc_service` has the proxy pass each message on as bytes, unparsed."""
+
     service: Service
     gate: Gate
 
-    async def Generate(self, request: pb.GenerateRequest, grpc_context: RayServegRPCContext) -> pb.GenerateReply:
+    async def Generate(self, request: Any, grpc_context: Context) -> pb.GenerateReply:
         try:
-            return encode_reply(await self.service.generate(await self._admit(request, grpc_context)))
+            with Call(self.service, _request_id(grpc_context)) as call:
+                await self._start(call, request, grpc_context)
+                return await write_out(encode_reply, await call.whole())
         except SpecdecError as error:
             _set_status(grpc_context, error)
             return pb.GenerateReply()
 
-    async def GenerateStream(
-        self, request: pb.GenerateRequest, grpc_context: RayServegRPCContext
-    ) -> AsyncIterator[pb.GenerateReply]:
+    async def GenerateStream(self, request: Any, grpc_context: Context) -> AsyncIterator[pb.GenerateReply]:
         try:
-            async with aclosing(self.service.stream(await self._admit(request, grpc_context))) as chunks:
-                async for chunk in chunks:
-                    yield encode_reply(chunk)
+            with Call(self.service, _request_id(grpc_context)) as call:
+                await self._start(call, request, grpc_context)
+                async for chunks in call.chunks():
+                    for chunk in chunks:
+                        yield await write_out(encode_reply, chunk)
         except SpecdecError as error:
             _set_status(grpc_context, error)
             yield pb.GenerateReply()
 
-    async def ListModels(self, request: pb.ListModelsRequest, grpc_context: RayServegRPCContext) -> pb.ListModelsReply:
+    async def ListModels(self, request: Any, grpc_context: Context) -> pb.ListModelsReply:
         try:
-            self._authenticate(grpc_context)
+            with Call(self.service, _request_id(grpc_context), counts_success=False):
+                self._authenticate(grpc_context)
         except SpecdecError as error:
             _set_status(grpc_context, error)
             return pb.ListModelsReply()
         return pb.ListModelsReply(models=[pb.Model(**model) for model in self.service.list_models()])
 
-    async def _admit(self, request: pb.GenerateRequest, context: RayServegRPCContext) -> Request:
+    async def _start(self, call: Call, request: Any, context: Context) -> None:
         self._authenticate(context)
-        with self.service.screening():
-            self.service.check_size(request.ByteSize())
-            return await asyncio.to_thread(decode_request, request)
+        # A config may name the generated servicer function instead, and then the proxy parses.
+        body = request if isinstance(request, bytes) else request.SerializeToString()
+        call.reserve_body(len(body))
+        await call.start([await call.parse(read_grpc, body)], keeps_body=True)
 
-    def _authenticate(self, context: RayServegRPCContext) -> None:
+    def _authenticate(self, context: Context) -> None:
         authorization = dict(context.invocation_metadata()).get("authorization", "")
-        with self.service.screening():
-            self.gate.check(authorization, grpc_peer_host(context.peer()))
+        self.gate.check(authorization, grpc_peer_host(context.peer()))
 
 
-def _set_status(context: RayServegRPCContext, error: SpecdecError) -> None:
+def _request_id(context: Context) -> str | None:
+    """The client's, or else the proxy's. Either way the client gets it back."""
+    return dict(context.trailing_metadata() or ()).get("request_id")
+
+
+def _set_status(context: Context, error: SpecdecError) -> None:
     """An empty reply then carries it to the proxy. Raising would have Ray log a traceback for every refusal."""
-    context.set_code(STATUS_CODES[type(error)])
+    context.set_code(STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL))
     context.set_details(str(error))

@@ -1,35 +1,36 @@
 """The OpenAI-compatible routes, the metrics and the health probe."""
 
-import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from specdec.api.access import Gate
 from specdec.api.openai import ChatExchange, Exchange, TextExchange, error_body, error_response, event
-from specdec.api.reply import Reply
-from specdec.errors import SpecdecError, UnavailableError
+from specdec.errors import SpecdecError
+from specdec.ingress.call import Call, write_out
+from specdec.ingress.parser import read_http
 from specdec.ingress.service import Service
-from specdec.jsonl import parse_object
+
+_EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8")]
 
 
-def http_app(service: Service, gate: Gate) -> FastAPI:
+def http_app(service: Service, gate: Callable[[], Gate]) -> FastAPI:
     async def authenticate(request: Request) -> None:
-        with service.screening():
-            gate.check(request.headers.get("authorization", ""), request.client.host if request.client else "")
+        with Call(service, request.headers.get("x-request-id"), counts_success=False):
+            _check_key(request, gate())
 
     app = FastAPI(openapi_url=None)
-    api = APIRouter(dependencies=[Depends(authenticate)])
+    guarded = APIRouter(dependencies=[Depends(authenticate)])
 
     @app.exception_handler(SpecdecError)
     async def refuse(_: Request, error: SpecdecError) -> Response:
-        status, body = error_response(error)
-        return JSONResponse(body, status)
+        return _refusal(error)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(_: Request, error: HTTPException) -> Response:
@@ -37,64 +38,73 @@ def http_app(service: Service, gate: Gate) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        if not service.is_ready:
-            raise UnavailableError("no verifier is available")
+        service.check_ready()
         return JSONResponse({"status": "ok"})
 
-    @api.get("/metrics")
+    @guarded.get("/metrics")
     async def metrics() -> Response:
-        return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+        return Response(await service.router.metrics(), media_type=CONTENT_TYPE_LATEST)
 
-    @api.get("/v1/models")
+    @guarded.get("/v1/models")
     async def models() -> Response:
         return JSONResponse({"object": "list", "data": list(_models(service).values())})
 
-    @api.get("/v1/models/{name:path}")
+    @guarded.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return JSONResponse(_models(service)[service.find(name).name])
+        return JSONResponse(_models(service)[service.find(name).config.name])
 
-    @api.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await _answer(ChatExchange, request, service)
-
-    @api.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await _answer(TextExchange, request, service)
-
-    app.include_router(api)
+    app.add_route("/v1/chat/completions", _Completions(ChatExchange, service, gate), methods=["POST"])  # type: ignore[arg-type]
+    app.add_route("/v1/completions", _Completions(TextExchange, service, gate), methods=["POST"])  # type: ignore[arg-type]
+    app.include_router(guarded)
     return app
+
+
+class _Completions:
+    """A plain ASGI application, so that one call spans a request from its body to its last event."""
+
+    def __init__(self, kind: type[Exchange], service: Service, gate: Callable[[], Gate]) -> None:
+        self._kind = kind
+        self._service = service
+        self._gate = gate
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        is_streaming = False
+        try:
+            with Call(self._service, request.headers.get("x-request-id")) as call:
+                _check_key(request, self._gate())
+                exchange = await self._read(call, request)
+                await call.start(exchange.take_requests())
+                if not exchange.is_streamed:
+                    body = await write_out(exchange.whole, await call.whole())
+                    return await Response(body, media_type="application/json")(scope, receive, send)
+                is_streaming = True
+                await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
+                async for chunks in call.chunks():
+                    for chunk in chunks:
+                        events = await write_out(exchange.events, chunk, call.generation.usage)
+                        await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+            await send({"type": "http.response.body"})
+        except ClientDisconnect:
+            pass
+        except SpecdecError as error:
+            if not is_streaming:
+                return await _refusal(error)(scope, receive, send)
+            await send({"type": "http.response.body", "body": event(error_response(error)[1]).encode()})
+
+    async def _read(self, call: Call, request: Request) -> Exchange:
+        body = await call.receive_json(request.stream(), int(request.headers.get("content-length", 0)))
+        return await call.parse(read_http, body, self._kind, self._service.limits.max_choices)
+
+
+def _check_key(request: Request, gate: Gate) -> None:
+    gate.check(request.headers.get("authorization", ""), request.client.host if request.client else "")
+
+
+def _refusal(error: SpecdecError) -> Response:
+    status, body = error_response(error)
+    return JSONResponse(body, status, {"retry-after": "1"} if status == 429 else None)
 
 
 def _models(service: Service) -> dict[str, dict[str, Any]]:
     return {m["id"]: {"object": "model", "created": 0, "owned_by": "specdec", **m} for m in service.list_models()}
-
-
-async def _answer(kind: type[Exchange], request: Request, service: Service) -> Response:
-    with service.screening():
-        body = await _read_body(request, service)
-        exchange = await asyncio.to_thread(lambda: kind(parse_object(body), service.limits.max_choices))
-    body.clear()
-    if not exchange.is_streamed:
-        return JSONResponse(exchange.whole(await service.generate(*exchange.requests)))
-    # The first chunk is awaited here, so that a refusal still gets its own status.
-    chunks = service.stream(*exchange.requests)
-    return StreamingResponse(_events(exchange, await anext(chunks), chunks), media_type="text/event-stream")
-
-
-async def _read_body(request: Request, service: Service) -> bytearray:
-    service.check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        service.check_size(len(body))
-    return body
-
-
-async def _events(exchange: Exchange, first: Reply, rest: AsyncGenerator[Reply, None]) -> AsyncIterator[str]:
-    async with aclosing(rest):
-        yield exchange.events(first)
-        try:
-            async for chunk in rest:
-                yield exchange.events(chunk)
-        except SpecdecError as error:
-            yield event(error_response(error)[1])

@@ -16,26 +16,31 @@ def gpus_per_rank(config: ServerConfig, settings: WorkerConfig) -> float:
     workers = [worker for model in config.models for worker in model.workers.values() if worker.device != "cpu"]
     wanted = sum(worker.tensor_parallel * worker.min_replicas for worker in workers)
     # NCCL cannot put two ranks on one GPU.
-    if wanted <= available or config.cluster_autoscales or any(worker.tensor_parallel > 1 for worker in workers):
+    has_gang = any(worker.tensor_parallel > 1 for worker in workers)
+    if wanted <= available or not available or config.cluster_autoscales or has_gang:
         return 1
-    return math.floor(100 / math.ceil(wanted / available)) / 100 if available else 1
+    ranks_per_gpu = math.ceil(wanted / available)
+    return math.floor(100 / ranks_per_gpu) / 100
 
 
 def check_room(config: ServerConfig) -> None:
     """Ray would wait for ever for a placement that cannot be."""
     if config.cluster_autoscales:
         return
-    nodes, totals = [node["Resources"] for node in ray.nodes() if node["Alive"]], {"CPU": 0.0, "GPU": 0.0}
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    totals = {"CPU": 0.0, "GPU": 0.0}
     for model in config.models:
         for role, settings in model.workers.items():
             for resource, each in ("CPU", settings.cpus), ("GPU", gpus_per_rank(config, settings)):
                 together = each * (1 if settings.spans_nodes else settings.tensor_parallel)
-                if together > (largest := max(node.get(resource, 0) for node in nodes)):
+                largest = max(node.get(resource, 0) for node in nodes)
+                if together > largest:
                     raise ConfigError(
                         f"{model.name}: the {role} needs {together:g} {resource}s on one node, but the largest has "
                         f"{largest:g}; change tensor_parallel, or set spans_nodes or cluster_autoscales"
                     )
                 totals[resource] += each * settings.tensor_parallel * settings.min_replicas
     for resource, wanted in totals.items():
-        if wanted > (available := sum(node.get(resource, 0) for node in nodes)):
+        available = sum(node.get(resource, 0) for node in nodes)
+        if wanted > available:
             raise ConfigError(f"the workers need {wanted:g} {resource}s in all, but the cluster has {available:g}")

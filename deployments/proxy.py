@@ -16,7 +16,7 @@ import grpc
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from specdec.api.inference_pb2_grpc import add_InferenceServicer_to_server
+from specdec.api import inference_pb2
 
 # A reader is given up when it is past both, so that neither one large chunk nor a short pause is held against it.
 _MAX_UNREAD_BYTES = 2 << 20
@@ -34,7 +34,13 @@ def add_grpc_service(servicer: object, server: Any) -> None:
         return partial(_serve_grpc_stream, handler) if inspect.isasyncgenfunction(handler) else handler
 
     server.service_handler_factory = make_relayed_handler
-    add_InferenceServicer_to_server(servicer, server)
+    # With no deserialiser a message stays bytes here. Parsing a crafted one would stall every stream.
+    service = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
+    handlers = {}
+    for method in service.methods:
+        kind = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
+        handlers[method.name] = kind(getattr(servicer, method.name))
+    server.add_generic_rpc_handlers((grpc.method_handlers_generic_handler(service.full_name, handlers),))
 
 
 def http_middleware() -> list[Middleware]:

@@ -1,55 +1,68 @@
-"""The ingress deployment: both protocols in front of one service."""
+"""The router's deployment. Ingress replicas ask it where it listens, and then talk to it directly."""
 
 import asyncio
+import gc
 import logging
 import os
 import time
 from typing import Any
 
-from ray import serve
+import ray
 from ray.serve.handle import DeploymentHandle
 
 from deployments.announce import announce_when_serving
-from deployments.grpc_api import GrpcMethods
-from deployments.http_api import http_app
 from deployments.workers import ReplicaDirectory
 from specdec.api.access import API_KEY_VARIABLE, Gate
 from specdec.config import ServerConfig
 from specdec.errors import ConfigError
-from specdec.ingress.service import Service
 from specdec.progress import show_log
+from specdec.protocol.channel import Address, accept_channels
+from specdec.router.router import Router
 
 logger = logging.getLogger("specdec")
 
 
-@serve.ingress()
-class Router(GrpcMethods):
+class RouterReplica:
     async def __init__(self, config: ServerConfig, workers: dict[str, dict[str, Any]]) -> None:  # type: ignore[misc]
-        """`workers` holds each model's deployments by role, or directories that stand in for them."""
-        show_log(requests=True)
-        lease, self._config = time.time_ns(), config
+        """`workers` holds each model's deployments by role, or directories in their place."""
+        show_log()
+        lease = time.time_ns()
         directories = {
-            name: {
-                role: ReplicaDirectory(w, lease) if isinstance(w, DeploymentHandle) else w for role, w in roles.items()
-            }
+            name: {role: _directory(deployment, lease) for role, deployment in roles.items()}
             for name, roles in workers.items()
         }
-        self.service = Service(config, directories)
-        self.gate = Gate(os.environ.get(API_KEY_VARIABLE), allow_remote=config.allow_remote_clients_without_api_key)
-        await self.service.start()
+        self._config = config
+        self._has_user_config = False
+        # The key is read here alone, so that ingress replicas on other nodes need not have it.
+        self._gate = Gate(os.environ.get(API_KEY_VARIABLE), allow_remote=config.allow_remote_clients_without_api_key)
+        self._router = Router(config, directories)
+        await self._router.start()
+        self._listener, self._address = await accept_channels(ray.util.get_node_ip_address(), self._router.attach)
         self._announcement = asyncio.create_task(announce_when_serving())
+        gc.freeze()
+
+    async def directions(self) -> tuple[Address, Gate]:
+        return self._address, self._gate
 
     async def reconfigure(self, user_config: Any) -> None:
         try:
-            self.service.reconfigure(self._config.with_user_config(user_config))
-            logger.info("user_config is applied")
+            self._router.reconfigure(self._config.with_user_config(user_config))
         except ConfigError as error:
-            # Raising would have Serve replace the router, and end its streams.
+            # Raising would have Serve replace the router again and again.
             logger.error("user_config is ignored: %s", error)
+            return
+        if user_config or self._has_user_config:
+            logger.info("user_config is %s", "applied" if user_config else "removed")
+        self._has_user_config = bool(user_config)
 
     async def check_health(self) -> None:
-        if not self.service.is_alive:
-            raise RuntimeError("the router has stopped looking after its workers")
+        self._router.check_health()
 
-    def __serve_build_asgi_app__(self) -> object:
-        return http_app(self.service, self.gate)
+    async def __del__(self) -> None:
+        """Serve sees none of its requests. It goes on until they have ended, or its successor has taken over."""
+        while hasattr(self, "_router") and not self._router.is_idle:
+            await asyncio.sleep(0.2)
+
+
+def _directory(deployment: Any, lease: int) -> Any:
+    return ReplicaDirectory(deployment, lease) if isinstance(deployment, DeploymentHandle) else deployment

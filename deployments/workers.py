@@ -1,67 +1,88 @@
 """Verifier and drafter deployments, and the router's view of them.
 
-A replica owns a gang of plain actors that hold the model, and names the first to the router. Steps then skip
-Serve's routing, which would double the cost of a hop and could not keep a sequence on one replica.
+A replica owns a gang of plain actors that hold the model, and tells the router where the first one listens. Steps
+then skip Serve's routing, which costs milliseconds and could not keep a sequence on one replica.
 """
 
 import asyncio
 import math
 import statistics
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.config import AutoscalingContext
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deployments.ranks import Assignment, Rank
-from specdec.router.links import Link
+from specdec.protocol.channel import Address
+from specdec.router.links import Link, SocketLink
 
-NAMESPACE = "specdec"
 _ROLL_CALL_SECONDS = 5
+_QUIET_SECONDS = 1
 
 
 class WorkerReplica:
-    def __init__(self, assignment: Assignment, gpus: float, max_step_seconds: float) -> None:
-        self._max_step_seconds = max_step_seconds
+    def __init__(self, assignment: Assignment, gpus: float) -> None:
         self._load = 0
+        self._is_healthy = False
         self._name = serve.get_replica_context().replica_id.unique_id
         size = assignment.config.workers[assignment.role].tensor_parallel
-        self._ranks = [_start_rank(self._name, bundle, gpus) for bundle in range(size)]
+        self._ranks = [_start_rank(bundle, gpus) for bundle in range(size)]
         hosts = ray.get([rank.host.remote() for rank in self._ranks])
-        hosts = hosts if len(set(hosts)) > 1 else ["127.0.0.1"] * len(hosts)
-        port = ray.get(self._ranks[0].open_rendezvous.remote(hosts[0])) if len(hosts) > 1 else 0
-        ray.get([rank.load.remote(assignment, n, hosts, port) for n, rank in enumerate(self._ranks)])
+        if len(set(hosts)) == 1:
+            hosts = ["127.0.0.1"] * size
+        port = ray.get(self._ranks[0].open_rendezvous.remote(hosts[0])) if size > 1 else 0
+        loaded = [rank.load.remote(assignment, number, hosts, port) for number, rank in enumerate(self._ranks)]
+        self._address: Address = ray.get(loaded)[0]
+        self._is_healthy = True
 
-    async def roll_call(self, load: int) -> str:
-        """Not a handle: Ray's reference counting can abort a process that borrows and drops one again and again."""
+    async def roll_call(self, load: int) -> tuple[str, Address] | None:
+        """Serve takes several failed health checks to drop a replica. The router need not wait for them."""
         self._load = load
-        return f"{self._name}-0"
+        return (self._name, self._address) if self._is_healthy else None
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {"sequences": self._load}
 
     async def check_health(self) -> None:
         """Raises if a rank has died or is stuck. Serve's own time limit catches one that cannot answer."""
-        await asyncio.gather(*(rank.check_health.remote(self._max_step_seconds) for rank in self._ranks))
+        try:
+            await asyncio.gather(*(rank.check_health.remote() for rank in self._ranks))
+        except BaseException:
+            self._is_healthy = False
+            raise
+        self._is_healthy = True
+
+    async def __del__(self) -> None:
+        """Serve sees no steps, so it would stop a busy replica at once. This one waits until the router has left."""
+        with suppress(RayError, TimeoutError):
+            while self._is_healthy and await self._idle_seconds() < _QUIET_SECONDS:
+                await asyncio.sleep(_QUIET_SECONDS / 2)
+
+    async def _idle_seconds(self) -> float:
+        return await asyncio.wait_for(self._ranks[0].idle_seconds.remote(), _ROLL_CALL_SECONDS)
 
 
-def _start_rank(replica: str, bundle: int, gpus: float) -> Any:
+def _start_rank(bundle: int, gpus: float) -> Any:
     group = ray.util.get_current_placement_group()
     assert group
     placement = PlacementGroupSchedulingStrategy(group, bundle)
-    options = {"name": f"{replica}-{bundle}", "namespace": NAMESPACE, "num_cpus": 0, "num_gpus": gpus}
-    return Rank.options(scheduling_strategy=placement, **options).remote()  # type: ignore[attr-defined]
+    return Rank.options(scheduling_strategy=placement, num_cpus=0, num_gpus=gpus).remote()  # type: ignore[attr-defined]
 
 
 def follow_sequences(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
     """The autoscaling policy. Serve sees no steps, so each replica reports what the router has told it."""
-    if not (loads := (context.aggregated_metrics or {}).get("sequences")) or not context.config:
+    loads = (context.aggregated_metrics or {}).get("sequences")
+    if not (loads and context.config):
         return context.target_num_replicas, {}
-    return max(1, math.ceil(statistics.mean(loads.values()) / context.config.target_ongoing_requests)), {}
+    num_sequences = statistics.mean(loads.values())
+    return max(1, math.ceil(num_sequences / context.config.target_ongoing_requests)), {}
 
 
 class ReplicaDirectory:
@@ -69,23 +90,11 @@ class ReplicaDirectory:
         self._deployment = deployment
         self._lease = lease
 
-    async def links(self, load: int) -> Mapping[str, Link]:
+    async def roll_call(self, load: int) -> Mapping[str, Link]:
         try:
-            roll_call = self._deployment.broadcast("roll_call", load)
-            answers = await roll_call.results_async(timeout_s=_ROLL_CALL_SECONDS, return_exceptions=True)
+            broadcast = self._deployment.broadcast("roll_call", load)
+            answers = await broadcast.results_async(timeout_s=_ROLL_CALL_SECONDS, return_exceptions=True)
         except (RayServeException, TimeoutError):  # it has no replica just now
             return {}
-        return {name: LeasedLink(name, self._lease) for name in answers if isinstance(name, str)}
-
-
-class LeasedLink:
-    def __init__(self, name: str, lease: int) -> None:
-        self._name = name
-        self._lease = lease
-
-    async def connect(self) -> Any:
-        self._rank: Any = await asyncio.to_thread(ray.get_actor, self._name, NAMESPACE)
-        return await self._rank.lease.remote(self._lease)
-
-    async def step(self, step: Any) -> Any:
-        return await self._rank.step.remote(self._lease, step)
+        present = [answer for answer in answers if isinstance(answer, tuple)]
+        return {name: SocketLink(address, self._lease) for name, address in present}

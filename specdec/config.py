@@ -13,6 +13,8 @@ DraftShape = Literal["chain", "tree"]
 DraftTokens = Annotated[int, Field(ge=1, le=32)]
 Count = Annotated[int, Field(ge=1, strict=True)]
 Seconds = Annotated[float, Field(gt=0)]
+FrameRate = Annotated[float, Field(ge=1e-6, le=1000)]
+FrameCount = Annotated[int, Field(ge=1)]
 
 # What `user_config` may change in a running server, besides the limits.
 _LIVE_SETTINGS = {"speculation", "draft_tokens", "draft_shape", "alignment_sampling", "conditional_threshold", "video"}
@@ -88,8 +90,8 @@ class ConditionalThreshold(Schema):
 
 
 class VideoSettings(Schema):
-    fps: Annotated[float, Field(ge=1e-6, le=1000)] | None = None
-    max_frames: Annotated[int, Field(ge=1)] | None = None
+    fps: FrameRate | None = None
+    max_frames: FrameCount | None = None
     keep_ratio: float = Field(0.1, ge=0, le=1)
     guided: bool = True  # by the verifier's attention; otherwise the kept tokens are an even spread
 
@@ -120,30 +122,33 @@ class ModelConfig(Schema):
             raise ValueError("speculation is 'drafter', but no drafter is set")
         if self.verifier.precision is Precision.W4A4:
             raise ValueError("verifier.precision: w4a4 is for drafters only")
-        if (drafter := self.drafter_at("colocated")) and drafter.tensor_parallel not in (
-            1,
-            self.verifier.tensor_parallel,
-        ):
+        drafter = self.drafter_at("colocated")
+        if drafter and drafter.tensor_parallel not in (1, self.verifier.tensor_parallel):
             raise ValueError("drafter.tensor_parallel: a colocated drafter has one rank, or all of the verifier's")
         return self
 
     @property
     def workers(self) -> dict[str, WorkerConfig]:
         """Those that have replicas of their own, by role."""
-        drafter = self.drafter_at("replica")
-        return {"verifier": self.verifier} | ({"drafter": drafter} if drafter else {})
+        workers = {"verifier": self.verifier}
+        if drafter := self.drafter_at("replica"):
+            workers["drafter"] = drafter
+        return workers
 
     def drafter_at(self, placement: str) -> DrafterConfig | None:
         return self.drafter if self.drafter and self.drafter.placement == placement else None
 
     def memory_share(self, role: str) -> float:
         """One rank's part of this model's memory for KV caches, on a device that all its ranks use."""
-        drafter_share, worker = 0.2 if self.drafter_at("replica") else 0, self.workers[role]
-        return (drafter_share if role == "drafter" else 1 - drafter_share) / worker.tensor_parallel
+        drafter_share = 0.2 if self.drafter_at("replica") else 0
+        share = drafter_share if role == "drafter" else 1 - drafter_share
+        return share / self.workers[role].tensor_parallel
 
 
 class Limits(Schema):
     max_request_bytes: Count = 256 << 20
+    max_buffered_bytes: Count = 1 << 30  # of bodies and decoded media, with their copies, for each ingress replica
+    max_upload_pause_seconds: Seconds = 30
     max_queued_requests: Count = 1024
     max_choices: Count = 128  # `n` times the prompts of one request
     max_unread_tokens: Count = 16_384
@@ -151,14 +156,20 @@ class Limits(Schema):
     max_video_seconds: Seconds = 7200
     max_video_frames: Count = 768
     max_decode_seconds: Seconds = 300
+    max_schema_seconds: Seconds = 20  # to compile a schema, or to find the tokens that it allows in one round
     max_step_seconds: Seconds = 120  # after which a verifier counts as hung
     max_failover_seconds: Seconds = 900  # that a request waits for a replacement
+
+
+class IngressConfig(Schema):
+    replicas: Count = 1
 
 
 class ServerConfig(Schema):
     error_type = ConfigError
 
     models: list[ModelConfig] = Field(min_length=1)
+    ingress: IngressConfig = IngressConfig()
     limits: Limits = Limits()
     allow_remote_clients_without_api_key: bool = False
     cluster_autoscales: bool = False  # so a worker that finds no room waits for a node
@@ -172,7 +183,8 @@ class ServerConfig(Schema):
         return models
 
     def with_user_config(self, user_config: Any) -> Self:
-        changes, fields = _UserConfig.parse(user_config), self.model_dump(exclude_unset=True)
+        changes = _UserConfig.parse(user_config)
+        fields = self.model_dump(exclude_unset=True)
         models = {model["name"]: model for model in fields["models"]}
         for name, settings in changes.models.items():
             if name not in models:

@@ -13,6 +13,10 @@ class InvalidRequestError(SpecdecError):
     """A bad field, or a prompt past the context."""
 
 
+class UploadTimeoutError(InvalidRequestError):
+    """A body that stopped arriving."""
+
+
 class AuthenticationError(SpecdecError):
     """A missing or wrong API key."""
 
@@ -26,7 +30,7 @@ class RequestTooLargeError(SpecdecError):
 
 
 class QueueFullError(SpecdecError):
-    """Too many requests are waiting."""
+    """Too many requests are waiting, or they hold too much memory."""
 
 
 class UnavailableError(SpecdecError):

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from specdec.errors import InvalidRequestError, SpecdecError
 
+_MAX_FIELDS = 200
 _MAX_REPORTED = 5
 _MAX_QUOTED = 80
 _MAX_PROBLEM = 300
@@ -29,6 +30,8 @@ class Schema(BaseModel):
     def _null_means_unset(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
+        if len(fields) > _MAX_FIELDS:  # each would get an error of its own
+            raise ValueError(f"{len(fields)} fields are more than there can be")
         return {key: value for key, value in fields.items() if value is not None}
 
 

@@ -1,18 +1,22 @@
+import os
 import sys
 from functools import cache
 
 import pytest
 import torch
+from huggingface_hub.constants import HF_HOME
+from PIL import Image
 
 from specdec import Engine
 from specdec.cli import main
-from specdec.ingress.media_reader import MediaReader
+from specdec.ingress.media_decoder import MediaDecoder
 from specdec.kernels.cpu.backend import CpuKernels, instruction_sets
 from specdec.models.vision.families import load_adapter
-from specdec.protocol.trees import Prices
-from specdec.video.decoding import decode
+from specdec.protocol.prices import Prices
+from specdec.router import scheduler
+from specdec.sandbox import SandboxPool
 from specdec.worker import loading
-from specdec.worker.planner import Controller
+from specdec.worker.planner import Planner
 from tests.checkpoints import save_checkpoint
 from tests.video.checkpoints import FAMILIES, save_video_checkpoint
 
@@ -30,6 +34,13 @@ def pytest_collection_modifyitems(items):
                 "ray" if item.path.parent.name in ("cluster", "serving") else item.nodeid.split("::")[0]
             )
         )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    """For the descriptions of the tests' models. The hub's cache stays where it is."""
+    os.environ.setdefault("HF_HOME", HF_HOME)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture
@@ -70,22 +81,31 @@ def engine(verifier, drafter):
 
 @pytest.fixture(scope="module")
 def decoding_in_process():
-    """Spares each engine the seconds that a decoding process takes to start."""
+    """Spares each engine the seconds that a video model's sandboxes take to start."""
+    run_in_sandbox = SandboxPool.run
 
-    async def decode_here(reader, data, request):
-        return decode(data, request, load_adapter(reader._folder), reader.limits)
+    async def run_here(pool, method, *arguments, seconds):
+        if pool.server.build_host.func is not MediaDecoder:
+            return await run_in_sandbox(pool, method, *arguments, seconds=seconds)
+        return method(decoder_for(*pool.server.build_host.args), *arguments)
 
+    decoder_for = cache(MediaDecoder)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(MediaReader, "start", lambda _: None)
-        patch.setattr(MediaReader, "_decode", decode_here)
+        patch.setattr(SandboxPool, "run", run_here)
+        patch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)  # which a decoder changes
         yield
 
 
 @pytest.fixture
 def free_drafts(monkeypatch):
-    """Makes drafting cost nothing, so that trees grow as wide as they may."""
-    monkeypatch.setattr(Controller, "_costs", lambda *_: Prices([0] * 300, 0, 0))
-    monkeypatch.setattr(Controller, "observe_hop", lambda *_: None)
+    """Makes a draft's passes and rows cost nothing, so that trees grow as wide as they may."""
+    monkeypatch.setattr(Planner, "_prices_in_seconds", lambda *_: Prices([0] * 300, 0, 0))
+
+
+@pytest.fixture
+def one_round_a_step(monkeypatch):
+    """A tiny model would finish a whole reply within a few time slices."""
+    monkeypatch.setattr(scheduler, "SLICE_SECONDS", 0)
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,7 @@ class _Connection:
             yield
         except grpc.RpcError as error:
             kind = next((kind for kind, code in STATUS_CODES.items() if code == error.code()), SpecdecError)
-            if kind is QueueFullError and re.search("bytes|larger than max", error.details()):
+            if kind is QueueFullError and re.search("the request has at least|larger than max", error.details()):
                 kind = RequestTooLargeError  # gRPC has one code for both
             where = f"the server at {self._address} is unavailable: " if kind is UnavailableError else ""
             raise kind(f"{where}{error.details()}") from None

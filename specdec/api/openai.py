@@ -5,14 +5,13 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from dataclasses import asdict
-from itertools import accumulate
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from specdec import errors
 from specdec.api.messages import NO_TOOLS
-from specdec.api.reply import Reply, TokenLogprob, total
+from specdec.api.reply import Reply, TokenLogprob, Usage, total
 from specdec.api.request import Conversation, Request
 from specdec.validation import Schema
 
@@ -22,6 +21,7 @@ _ERRORS: dict[type[errors.SpecdecError], tuple[int, str]] = {
     errors.InvalidRequestError: (400, "invalid_request_error"),
     errors.AuthenticationError: (401, "authentication_error"),
     errors.UnknownModelError: (404, "not_found_error"),
+    errors.UploadTimeoutError: (408, "invalid_request_error"),
     errors.RequestTooLargeError: (413, "invalid_request_error"),
     errors.QueueFullError: (429, "rate_limit_error"),
     errors.UnavailableError: (503, "server_error"),
@@ -41,6 +41,7 @@ _TOOL_FIELDS = ("tools", "tool_choice", "functions", "function_call")
 _NEUTRAL_VALUES: dict[str, list[Any]] = {"modalities": [["text"]], "best_of": [1], "suffix": [""]}
 _NEUTRAL_VALUES |= {name: [[], "none", "auto"] for name in _TOOL_FIELDS}
 _DEFAULT_COMPLETION_TOKENS = 16
+_DONE = "data: [DONE]\n\n"
 
 
 class _StreamOptions(Schema):
@@ -78,26 +79,40 @@ class Exchange(ABC):
             raise errors.InvalidRequestError(f"{tools[0]}: {NO_TOOLS}")
         self._delivery = _Delivery.parse({name: fields.pop(name, None) for name in _Delivery.model_fields})
         self.is_streamed = self._delivery.stream
-        self.requests = self._read(fields, max_choices)
-        self._settings = self.requests[0]
+        self._requests = self._read(fields, max_choices)
+        self._n = self._requests[0].n
+        self._num_choices = len(self._requests) * self._n
+        self._wants_logprobs = self._requests[0].logprobs
         self._identity = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
-        self._lengths: dict[int, int] = {}  # of the text sent so far, by choice
+        self._started: set[int] = set()  # choices
         self._finished: list[Reply] = []
 
-    def whole(self, reply: Reply) -> Json:
-        return self._body(self.kinds[0], reply, reply.choices or [reply]) | _totals(reply)
+    def take_requests(self) -> list[Request]:
+        """Once only, so that their media do not stay in memory while the reply is written."""
+        requests = self._requests
+        self._requests = []
+        return requests
 
-    def events(self, chunk: Reply) -> str:
+    def whole(self, reply: Reply) -> str:
+        """The JSON text. A choice at a time, so that a thread that writes a large reply lets others run."""
+        choices = ", ".join(json.dumps(self._choice(choice)) for choice in reply.choices or [reply])
+        rest = json.dumps(self._envelope(self.kinds[0], reply) | _totals(reply))
+        return f'{rest.removesuffix("}")}, "choices": [{choices}]}}'
+
+    def events(self, chunk: Reply, usage_so_far: Usage) -> str:
         """The server-sent events for a stream's next chunk."""
-        body = self._body(self.kinds[1], chunk, [chunk])
+        options = self._delivery.stream_options
+        body = self._envelope(self.kinds[1], chunk) | {"choices": [self._choice(chunk)]}
+        if options.continuous_usage_stats:
+            body["usage"] = asdict(usage_so_far)
         if chunk.finish_reason:
             self._finished.append(chunk)
-        if len(self._finished) < len(self.requests) * self._settings.n:
+        if len(self._finished) < self._num_choices:
             return event(body)
-        totals = _totals(total(self._finished, self._settings.n))
-        if self._delivery.stream_options.include_usage:
-            return event(body) + event(body | {"choices": []} | totals) + "data: [DONE]\n\n"
-        return event(body | {"specdec": totals["specdec"]}) + "data: [DONE]\n\n"
+        totals = _totals(total(self._finished, self._n))
+        if options.include_usage:
+            return event(body) + event(body | {"choices": []} | totals) + _DONE
+        return event(body | {"specdec": totals["specdec"]}) + _DONE
 
     @abstractmethod
     def _read(self, fields: Json, max_choices: int) -> list[Request]: ...
@@ -108,30 +123,31 @@ class Exchange(ABC):
     @abstractmethod
     def _logprobs(self, choice: Reply) -> Json: ...
 
-    def _body(self, kind: str, reply: Reply, choices: list[Reply]) -> Json:
-        origin = {"model": reply.model, "system_fingerprint": reply.system_fingerprint}
-        return {**self._identity, "object": kind, **origin, "choices": list(map(self._choice, choices))}
+    def _envelope(self, kind: str, reply: Reply) -> Json:
+        return {**self._identity, "object": kind, "model": reply.model, "system_fingerprint": reply.system_fingerprint}
 
     def _choice(self, choice: Reply) -> Json:
-        logprobs = self._logprobs(choice) if self._settings.logprobs else None
         entry = {
             "index": choice.index,
             **self._content(choice),
-            "logprobs": logprobs,
+            "logprobs": self._logprobs(choice) if self._wants_logprobs else None,
             "finish_reason": choice.finish_reason,
         }
-        self._lengths[choice.index] = self._lengths.get(choice.index, 0) + len(choice.text)
-        return entry | {"token_origins": list(map(asdict, choice.token_origins))} if choice.token_origins else entry
+        if choice.token_origins:
+            entry["token_origins"] = list(map(asdict, choice.token_origins))
+        self._started.add(choice.index)
+        return entry
 
 
 class ChatExchange(Exchange):
-    id_prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    id_prefix = "chatcmpl"
+    kinds = ("chat.completion", "chat.completion.chunk")
 
     def _read(self, fields: Json, max_choices: int) -> list[Request]:
         return [_ChatRequest.parse(fields)]
 
     def _content(self, choice: Reply) -> Json:
-        role = {} if choice.index in self._lengths else {"role": "assistant"}
+        role = {} if choice.index in self._started else {"role": "assistant"}
         return {"delta" if self.is_streamed else "message": role | {"content": choice.text}}
 
     def _logprobs(self, choice: Reply) -> Json:
@@ -141,7 +157,8 @@ class ChatExchange(Exchange):
 
 
 class TextExchange(Exchange):
-    id_prefix, kinds = "cmpl", ("text_completion", "text_completion")
+    id_prefix = "cmpl"
+    kinds = ("text_completion", "text_completion")
 
     def _read(self, fields: Json, max_choices: int) -> list[Request]:
         count = _TextFields.parse({"logprobs": fields.pop("logprobs", None)}).logprobs
@@ -151,9 +168,9 @@ class TextExchange(Exchange):
         prompts = [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
         if len(prompts) > max_choices:
             raise errors.InvalidRequestError(f"prompt: {len(prompts)} prompts are past the limit of {max_choices}")
-        fields = (
-            {"max_tokens": _DEFAULT_COMPLETION_TOKENS} | fields | {"logprobs": count is not None, "top_logprobs": count}
-        )
+        fields.setdefault("max_tokens", _DEFAULT_COMPLETION_TOKENS)
+        fields["logprobs"] = count is not None
+        fields["top_logprobs"] = count
         return [
             Request.parse(fields | {"prompt" if isinstance(one, str) else "prompt_token_ids": one}) for one in prompts
         ]
@@ -162,12 +179,12 @@ class TextExchange(Exchange):
         return {"text": choice.text}
 
     def _logprobs(self, choice: Reply) -> Json:
-        entries, start = choice.prompt_logprobs + choice.logprobs, self._lengths.get(choice.index, 0)
+        entries = choice.prompt_logprobs + choice.logprobs
         return {
             "tokens": [entry.token for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
             "top_logprobs": [None if entry.logprob is None else _by_spelling(entry) for entry in entries],
-            "text_offset": list(accumulate((len(entry.token) for entry in entries), initial=start))[:-1],
+            "text_offset": [entry.text_offset for entry in entries],
         }
 
 
@@ -194,8 +211,7 @@ def _totals(reply: Reply) -> Json:
 
 
 def _spelled(entry: TokenLogprob) -> Json:
-    is_whole = "\ufffd" not in entry.token
-    return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.token.encode()) if is_whole else None}
+    return {"token": entry.token, "logprob": entry.logprob, "bytes": entry.bytes}
 
 
 def _by_spelling(entry: TokenLogprob) -> Json:

@@ -1,16 +1,18 @@
 """Requests, replies and errors in their gRPC form."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import grpc
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from pydantic import TypeAdapter
 
 from specdec import errors
 from specdec.api import inference_pb2 as pb
-from specdec.api.messages import MediaPart
-from specdec.api.reply import Reply
+from specdec.api.messages import MediaPart, TextPart
+from specdec.api.reply import Reply, TokenLogprob
 from specdec.api.request import Request
 
 STATUS_CODES: dict[type[errors.SpecdecError], grpc.StatusCode] = {
@@ -22,6 +24,8 @@ STATUS_CODES: dict[type[errors.SpecdecError], grpc.StatusCode] = {
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
 }
 _REPLY = TypeAdapter(Reply)
+_MAX_PARTS = 100_000
+_MAX_REPEATS = 1 << 21
 
 
 def encode_request(request: Request) -> pb.GenerateRequest:
@@ -29,11 +33,7 @@ def encode_request(request: Request) -> pb.GenerateRequest:
     if schema := fields.get("response_format", {}).get("json_schema"):
         schema["schema"] = json.dumps(schema.get("schema", {}))
     fields["messages"] = [
-        {
-            "role": message.role,
-            "name": message.name,
-            "parts": [{p.type: p.data if isinstance(p, MediaPart) else p.text} for p in message.content],
-        }
+        {"role": message.role, "name": message.name, "parts": list(map(_encode_part, message.content))}
         for message in request.messages or ()
     ]
     try:
@@ -42,33 +42,82 @@ def encode_request(request: Request) -> pb.GenerateRequest:
         raise errors.InvalidRequestError(f"a number does not fit its gRPC field: {error}") from None
 
 
-def decode_request(request: pb.GenerateRequest) -> Request:
+def decode_request(data: bytes) -> Request:
+    try:
+        request = pb.GenerateRequest.FromString(data)
+    except DecodeError:
+        raise errors.InvalidRequestError("the message is no GenerateRequest, or has far too many fields") from None
+    if len(request.messages) > _MAX_PARTS or sum(len(message.parts) for message in request.messages) > _MAX_PARTS:
+        raise errors.InvalidRequestError(f"messages: they have more than {_MAX_PARTS} parts")
+    for field, value in request.ListFields():
+        if field.is_repeated and len(value) > _MAX_REPEATS:
+            raise errors.InvalidRequestError(f"{field.name}: it has more than {_MAX_REPEATS} items")
     fields = _as_dict(request, with_defaults=False)
     for message in fields.get("messages", ()):
-        # A part's one key is its type.
+        # A part's first key is its type.
         message["content"] = [{"type": next(iter(part), None), **part} for part in message.pop("parts", ())]
     return Request.parse(fields)
 
 
 def encode_reply(reply: Reply) -> pb.GenerateReply:
-    return pb.GenerateReply(**_REPLY.dump_python(reply))
+    """An entry at a time, so that a thread that writes a large reply lets others run."""
+    encoded = pb.GenerateReply(
+        model=reply.model,
+        system_fingerprint=reply.system_fingerprint,
+        text=reply.text,
+        token_ids=reply.token_ids,
+        finish_reason=reply.finish_reason,
+        usage=asdict(reply.usage) if reply.usage else None,
+        specdec=asdict(reply.specdec) if reply.specdec else None,
+        index=reply.index,
+    )
+    _add_logprobs(encoded.logprobs, reply.logprobs)
+    _add_logprobs(encoded.prompt_logprobs, reply.prompt_logprobs)
+    for origin in reply.token_origins:
+        encoded.token_origins.add(source=origin.source, text=origin.text)
+    for choice in reply.choices:
+        encoded.choices.append(encode_reply(choice))
+    return encoded
 
 
 def decode_reply(reply: pb.GenerateReply) -> Reply:
     return _REPLY.validate_python(_as_dict(reply, with_defaults=True))
 
 
+def _encode_part(part: TextPart | MediaPart) -> dict[str, Any]:
+    if isinstance(part, TextPart):
+        return {"text": part.text}
+    return {part.type: part.data, "fps": part.fps, "max_frames": part.max_frames}
+
+
+def _add_logprobs(encoded: Any, entries: list[TokenLogprob]) -> None:
+    for entry in entries:
+        added = encoded.add(
+            token_id=entry.token_id,
+            token=entry.token,
+            logprob=entry.logprob,
+            bytes=entry.bytes,
+            text_offset=entry.text_offset,
+        )
+        if entry.top_logprobs:
+            _add_logprobs(added.top_logprobs, entry.top_logprobs)
+
+
 def _as_dict(message: Message, *, with_defaults: bool) -> dict[str, Any]:
     """Unlike protobuf's own, it leaves bytes and numbers as they are. An unset optional field is None."""
-
-    def convert(value: Any) -> Any:
-        return _as_dict(value, with_defaults=with_defaults) if isinstance(value, Message) else value
-
+    present = [field for field, _ in message.ListFields()]
     fields: dict[str, Any] = {}
-    for field in message.DESCRIPTOR.fields if with_defaults else (field for field, _ in message.ListFields()):
+    for field in message.DESCRIPTOR.fields if with_defaults else present:
         value = getattr(message, field.name)
-        if not field.is_repeated:
-            fields[field.name] = None if field.has_presence and not message.HasField(field.name) else convert(value)
-        else:
-            fields[field.name] = dict(value) if hasattr(value, "items") else list(map(convert, value))
+        if field.has_presence and field not in present:
+            value = None
+        elif isinstance(value, Message):
+            value = _as_dict(value, with_defaults=with_defaults)
+        elif isinstance(value, Mapping):
+            value = dict(value)
+        elif field.is_repeated and field.message_type:
+            value = [_as_dict(item, with_defaults=with_defaults) for item in value]
+        elif field.is_repeated:
+            value = list(value)
+        fields[field.name] = value
     return fields

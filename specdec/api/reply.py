@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 _COUNTS = ("verifier_passes", "drafted_tokens", "accepted_tokens")
+_MANY_ENTRIES = 200
 
 
 @dataclass(frozen=True)
@@ -12,9 +13,11 @@ class TokenLogprob:
     """A token's log-probability under the model itself: before penalties, temperature and filters."""
 
     token_id: int
-    token: str
+    token: str  # the text that it adds: a character in several tokens belongs to the last of them
     logprob: float | None  # None for a prompt's first token
     top_logprobs: list["TokenLogprob"] = field(default_factory=list)
+    bytes: list[int] = field(default_factory=list)  # its own, which may be part of a character
+    text_offset: int = field(default=0, compare=False)  # in characters of the choice's text
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,13 @@ class Reply:
     choices: list["Reply"] = field(default_factory=list)  # of an unstreamed reply that has several
 
 
+def is_large(reply: Reply) -> bool:
+    """Whether writing it out would hold up an event loop."""
+    choices = reply.choices or [reply]
+    num_entries = sum(len(c.logprobs) + len(c.prompt_logprobs) + len(c.token_origins) for c in choices)
+    return num_entries > _MANY_ENTRIES
+
+
 def join(chunks: Sequence[Reply]) -> Reply:
     """The chunks of one choice as one."""
     if len(chunks) == 1:
@@ -96,13 +106,16 @@ def total(choices: Sequence[Reply], n: int) -> Reply:
     """The first of these finished choices, with the counts of all. Each run of `n` has one prompt."""
     if len(choices) == 1:
         return choices[0]
-    ends = [(c.usage, c.specdec) for c in sorted(choices, key=lambda choice: choice.index) if c.usage and c.specdec]
-    prompt_tokens = sum(usage.prompt_tokens for usage, _ in ends[::n])
-    completion_tokens = sum(usage.completion_tokens for usage, _ in ends)
-    counts: dict[str, Any] = {name: sum(getattr(statistics, name) for _, statistics in ends) for name in _COUNTS}
+    in_order = sorted(choices, key=lambda choice: choice.index)
+    usages = [choice.usage for choice in in_order if choice.usage]
+    statistics = [choice.specdec for choice in in_order if choice.specdec]
+    prompt_tokens = sum(usage.prompt_tokens for usage in usages[::n])
+    completion_tokens = sum(usage.completion_tokens for usage in usages)
+    counts: dict[str, Any] = {name: sum(getattr(each, name) for each in statistics) for name in _COUNTS}
+    counts["cached_tokens"] = sum(each.cached_tokens for each in statistics[::n])
     return replace(
         choices[0],
         usage=Usage(prompt_tokens, completion_tokens, prompt_tokens + completion_tokens),
-        specdec=replace(ends[0][1], cached_tokens=sum(s.cached_tokens for _, s in ends[::n]), **counts),
+        specdec=replace(statistics[0], **counts),
         choices=list(choices),
     )

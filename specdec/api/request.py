@@ -11,7 +11,11 @@ from specdec.validation import Schema
 
 TokenId = Annotated[int, Field(ge=0, strict=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Conversation = Annotated[list[Message], Field(min_length=1, max_length=16_384)]
+Conversation = Annotated[list[Message], Field(min_length=1, max_length=16_384, fail_fast=True)]
+
+MAX_SCHEMA_CHARACTERS = 100_000
+_MAX_BIASES = 1024
+_MAX_SCHEMA_TEXT = 20 * MAX_SCHEMA_CHARACTERS  # with its indentation
 
 
 class JsonSchema(Schema):
@@ -24,8 +28,12 @@ class JsonSchema(Schema):
     @classmethod
     def _from_text(cls, body: Any) -> Any:
         """As gRPC sends it."""
+        if not isinstance(body, str):
+            return body
+        if len(body) > _MAX_SCHEMA_TEXT:
+            raise ValueError(f"it has {len(body)} characters, past the limit of {MAX_SCHEMA_CHARACTERS}")
         try:
-            return json.loads(body) if isinstance(body, str) else body
+            return json.loads(body)
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
 
@@ -47,14 +55,14 @@ class Request(Schema):
     model: str | None = None
     messages: Conversation | None = None
     prompt: Text | None = None
-    prompt_token_ids: Annotated[list[TokenId], Field(max_length=1 << 21)] | None = None
+    prompt_token_ids: Annotated[list[TokenId], Field(max_length=1 << 21, fail_fast=True)] | None = None
     video: VideoSettings = VideoSettings()
 
     n: int = Field(1, ge=1, le=2**31 - 1)
     max_tokens: Annotated[int, Field(ge=1, le=2**31 - 1)] | None = None
     min_tokens: int = Field(0, ge=0, le=2**31 - 1)
-    stop: list[Annotated[Text, Field(min_length=1, max_length=256)]] = Field([], max_length=32)
-    stop_token_ids: list[TokenId] = Field([], max_length=1024)
+    stop: list[Annotated[Text, Field(min_length=1, max_length=256)]] = Field([], max_length=32, fail_fast=True)
+    stop_token_ids: list[TokenId] = Field([], max_length=1024, fail_fast=True)
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
 
@@ -67,7 +75,7 @@ class Request(Schema):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = Field({})
 
     echo: bool = False
     logprobs: bool = False
@@ -97,6 +105,14 @@ class Request(Schema):
     @classmethod
     def _string_is_one_stop(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _counted_first(cls, bias: Any) -> Any:
+        """Pydantic would check every entry, and describe every bad one, before it counts them."""
+        if isinstance(bias, dict) and len(bias) > _MAX_BIASES:
+            raise ValueError(f"it should have at most {_MAX_BIASES} items, not {len(bias)}")
+        return bias
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -53,7 +53,7 @@ def generate(
     speculation: Speculation = None,
 ) -> None:
     """Answer a prompt, or a file of requests, without a server."""
-    from specdec.plan.checks import find_model, read_config
+    from specdec.plan.config_file import find_model, read_config
 
     fields = given(
         max_tokens=max_tokens,

@@ -24,7 +24,7 @@ def prune(
     """Draw a clip's frames with the tokens that each stage of pruning keeps."""
     from specdec.cli import picture
     from specdec.engine.inspection import score_clip
-    from specdec.plan.checks import find_model, read_config
+    from specdec.plan.config_file import find_model, read_config
     from specdec.router import token_selection
 
     video = given(fps=fps, max_frames=max_frames, keep_ratio=keep_ratio)

@@ -1,9 +1,9 @@
-"""`specdec.Engine`: the router's service and the workers in one process, without Ray."""
+"""`specdec.Engine`: ingress, the router and the workers in one process, without Ray."""
 
 import asyncio
 import atexit
 import threading
-from collections.abc import Coroutine, Iterable, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,10 +14,13 @@ from specdec.api.request import Messages, Request, make_request
 from specdec.config import ModelConfig, ServerConfig
 from specdec.engine.threaded_gang import load_in_process
 from specdec.errors import SpecdecError, UnavailableError
+from specdec.ingress.call import Call
 from specdec.ingress.service import Service
 from specdec.plan.checks import check_model
 from specdec.plan.config_file import find_model, read_config
+from specdec.protocol.channel import Channel, LocalChannel
 from specdec.router.links import LocalWorker
+from specdec.router.router import Router
 
 T = TypeVar("T")
 WorkerSettings = str | Path | dict[str, Any]
@@ -39,18 +42,20 @@ class Engine:
         self.config: ModelConfig = server.models[0]
         check_model(self.config)
 
-        self._resources, directories = ExitStack(), {}
-        for role in self.config.workers:
-            worker, dismiss = load_in_process(self.config, role)
-            self._resources.callback(dismiss)
-            executor = self._resources.enter_context(ThreadPoolExecutor(1, f"specdec-{role}"))
-            directories[role] = LocalWorker(worker, executor)
-        self._service = Service(server, {self.config.name: directories})
+        self._server_config = server
+        self._resources = ExitStack()
+        self._router: Router | None = None
+        self._service = Service(server, self._connect)
+        self._workers = {role: self._load(role) for role in self.config.workers}
         self._event_loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._event_loop.run_forever, name="specdec-router", daemon=True)
         self._thread.start()
-        self._submit(self._service.start()).result()
         atexit.register(self.close)
+        try:
+            self._submit(self._service.start()).result()
+        except BaseException:
+            self.close()
+            raise
 
     @classmethod
     def from_config(cls, path: str | Path, model: str | None = None) -> Self:
@@ -60,11 +65,11 @@ class Engine:
 
     def generate(self, messages: Messages = None, **fields: Any) -> Reply:
         """A string is one user message. `fields` are those of the HTTP API."""
-        return _wait(self._submit(self._service.generate(make_request(messages, fields))))
+        return _wait(self._submit(self._generate(make_request(messages, fields))))
 
     def stream(self, messages: Messages = None, **fields: Any) -> Iterator[Reply]:
         """Like `generate`, in chunks. Closing the iterator cancels the request."""
-        chunks = self._service.stream(make_request(messages, fields))
+        chunks = self._stream(make_request(messages, fields))
 
         async def read() -> Reply | None:
             return await anext(chunks, None)
@@ -80,7 +85,7 @@ class Engine:
         async def answer(fields: dict[str, Any]) -> Reply | SpecdecError:
             try:
                 async with seats:
-                    return await self._service.generate(Request.parse(fields))
+                    return await self._generate(Request.parse(fields))
             except SpecdecError as error:
                 return error
 
@@ -93,7 +98,7 @@ class Engine:
 
     def metrics(self) -> str:
         """What a server shows at `/metrics`."""
-        return self._service.metrics.exposition().decode()
+        return _wait(self._submit(self._service.router.metrics())).decode()
 
     def close(self) -> None:
         """Fails the requests in flight and frees the model."""
@@ -105,7 +110,8 @@ class Engine:
         self._event_loop.close()
         self._resources.close()
         atexit.unregister(self.close)
-        self._service.models.clear()
+        self._workers.clear()
+        self._router = None
 
     def __enter__(self) -> Self:
         return self
@@ -113,8 +119,37 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _load(self, role: str) -> LocalWorker:
+        worker, dismiss = load_in_process(self.config, role)
+        self._resources.callback(dismiss)
+        self._resources.callback(worker.close)
+        executor = self._resources.enter_context(ThreadPoolExecutor(1, f"specdec-{role}"))
+        return LocalWorker(worker, executor)
+
+    async def _connect(self) -> Channel:
+        """Nobody else would replace a router that has failed."""
+        self._router = Router(self._server_config, {self.config.name: self._workers})
+        await self._router.start()
+        ours, theirs = LocalChannel.pair()
+        self._router.attach(theirs)
+        return ours
+
+    async def _generate(self, request: Request) -> Reply:
+        with Call(self._service) as call:
+            await call.start([request])
+            return await call.whole()
+
+    async def _stream(self, request: Request) -> AsyncIterator[Reply]:
+        with Call(self._service) as call:
+            await call.start([request])
+            async for chunks in call.chunks():
+                for chunk in chunks:
+                    yield chunk
+
     async def _shut_down(self) -> None:
-        await self._service.stop()
+        self._service.stop()
+        if self._router:
+            self._router.stop()
         others = asyncio.all_tasks() - {asyncio.current_task()}
         if others:
             await asyncio.wait(others, timeout=1)

@@ -7,43 +7,53 @@ import numpy as np
 from specdec.api.request import Request
 from specdec.config import Limits, ModelConfig
 from specdec.engine.threaded_gang import load_in_process
+from specdec.errors import InvalidRequestError
 from specdec.ingress.admission import Admission
+from specdec.ingress.budget import ByteBudget
+from specdec.ingress.parser import Parser
+from specdec.ingress.schemas import SchemaCompiler
 from specdec.progress import LoggedProgress
 from specdec.protocol.media import Media
-from specdec.protocol.steps import Prefill
+from specdec.protocol.requests import TokenizedRequest
+from specdec.protocol.steps import NewSequence, Step
 from specdec.router.pruning import video_positions
-from specdec.router.scheduler import Scheduler, Sequence
+from specdec.sandbox import ForkServer, SandboxPool
 from specdec.worker.verifier import Verifier
 
 
 def score_clip(config: ModelConfig, limits: Limits, request: Request) -> tuple[Media, np.ndarray]:
     """The request's one clip, and the verifier's attention to each of its tokens."""
     config = config.model_copy(update={"drafter": None, "speculation": "off"})
-    admission = Admission(config, limits)
     verifier, dismiss = load_in_process(config, "verifier")
     try:
-        media, sequence = asyncio.run(_admit(admission, request, verifier))
-        sequence.scored_from = int(video_positions(sequence)[-1]) + 1
-        scores = _prefill(verifier, sequence).scores
+        clip, tokenized = asyncio.run(_admit(config, limits, request, verifier.reset().context_length))
+        positions = video_positions(tokenized.prompt)
+        return clip, _attention(verifier, tokenized, scored_from=int(positions[-1]) + 1)[positions]
     finally:
         dismiss()
-    assert scores is not None
-    return media, scores[video_positions(sequence)]
 
 
-async def _admit(admission: Admission, request: Request, verifier: Verifier) -> tuple[Media, Sequence]:
+async def _admit(
+    config: ModelConfig, limits: Limits, request: Request, context_length: int
+) -> tuple[Media, TokenizedRequest]:
+    schemas = SchemaCompiler(SandboxPool(ForkServer(Parser), 1))
+    admission = Admission(config, schemas, ByteBudget(limits.max_buffered_bytes), lambda: limits)
     try:
-        sequence, _ = await admission.admit(request, info := verifier.reset())
-        return (await admission.read_media(admission.with_defaults(request), info.context_length))[0], sequence
+        admitted = await admission.admit(request, context_length, owner=None)
     finally:
-        admission.close()
+        if admission.reader:
+            admission.reader.decoders.server.close()
+    return admitted.media[0], admitted.tokenized
 
 
-def _prefill(verifier: Verifier, sequence: Sequence) -> Prefill:
-    scheduler = Scheduler(verifier.runner.pages.num_pages, verifier.runner.max_rows, 1)
-    scheduler.add(sequence)
-    progress = LoggedProgress(total=sequence.num_prompt_tokens, desc="reading the clip", unit="tokens")
-    while not (result := verifier.step(step := scheduler.schedule())).outcomes:
-        scheduler.commit(step, result)
-        progress.update(step.rows[sequence.id])
-    return result.outcomes[sequence.id].prefill or Prefill()
+def _attention(verifier: Verifier, request: TokenizedRequest, scored_from: int) -> np.ndarray:
+    rows = {0: verifier.runner.max_rows}
+    progress = LoggedProgress(total=len(request.prompt), desc="reading the clip", unit="tokens")
+    result = verifier.step(Step(admitted=[NewSequence(0, 0, request, scored_from=scored_from)], rows=rows))
+    while not result.outputs:
+        progress.update(result.num_computed_tokens[0] - progress.n)
+        result = verifier.step(Step(rows=rows))
+    scores = result.prefills[0].scores if result.prefills else None
+    if scores is None:
+        raise InvalidRequestError("the prompt has no token after the clip, so nothing attends to it")
+    return scores

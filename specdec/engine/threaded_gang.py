@@ -18,13 +18,16 @@ _PARTING_SECONDS = 5
 
 def load_in_process(config: ModelConfig, role: str) -> tuple[Any, Callable[[], None]]:
     """The worker, and what to call when it is no longer needed."""
-    load, settings = load_verifier if role == "verifier" else load_drafter, config.workers[role]
+    load = load_verifier if role == "verifier" else load_drafter
+    settings = config.workers[role]
+    size = settings.tensor_parallel
     architectures = read_architectures(config)
-    if (size := settings.tensor_parallel) == 1:
+    if size == 1:
         return load(config, architectures, config.memory_share(role)), lambda: None
-    store, loaded = dist.HashStore(), Future[tuple[Any, Gang]]()
+    store = dist.HashStore()
+    loaded = Future[tuple[Any, Gang]]()
 
-    def live(rank: int) -> None:
+    def run_rank(rank: int) -> None:
         try:
             if settings.device != "cpu" and torch.cuda.is_available():
                 torch.cuda.set_device(rank)
@@ -45,7 +48,7 @@ def load_in_process(config: ModelConfig, role: str) -> tuple[Any, Callable[[], N
         for thread in threads:
             thread.join(_PARTING_SECONDS)
 
-    threads = [Thread(target=live, args=(rank,), name=f"specdec-rank-{rank}", daemon=True) for rank in range(size)]
+    threads = [Thread(target=run_rank, args=(rank,), name=f"specdec-rank-{rank}", daemon=True) for rank in range(size)]
     for thread in threads:
         thread.start()
     worker, gang = loaded.result()

@@ -1,146 +1,168 @@
-"""Turns a request into a sequence, or refuses it."""
+"""Turns a request into tokens and settings, or refuses it. Nothing here blocks the event loop."""
 
 import asyncio
 import hashlib
-import json
 import secrets
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
+from specdec.api.messages import TextPart
 from specdec.api.reply import VideoStatistics
 from specdec.api.request import Request
 from specdec.config import Limits, ModelConfig
 from specdec.errors import InvalidRequestError
+from specdec.ingress.budget import ByteBudget
 from specdec.ingress.media_reader import MediaReader
+from specdec.ingress.schemas import SchemaCompiler
+from specdec.ingress.spelling import Speller
+from specdec.models.description import describe_model
 from specdec.models.families import read_architecture
-from specdec.models.files import model_folder
 from specdec.models.tokenizer import ModelTokenizer
-from specdec.protocol.media import Media, MediaLimits, MediaPrompt
-from specdec.protocol.steps import Sampling, VerifierInfo
-from specdec.router.pruning import plan_pruning
-from specdec.router.scheduler import Sequence
+from specdec.protocol.media import Media, MediaPrompt
+from specdec.protocol.pages import prompt_page_hashes
+from specdec.protocol.requests import DraftSettings, PlacedInput, Prompt, Sampling, TokenizedRequest
 from specdec.validation import quote
 
-_DEFAULTED_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_SHORT_PROMPT = 1000  # characters or tokens, which take less time than a change of threads
+
+
+@dataclass(frozen=True)
+class Admitted:
+    """One prompt: what the router needs of it, and what its reply does."""
+
+    tokenized: TokenizedRequest
+    page_hashes: list[bytes]
+    stop: list[str]
+    is_chat: bool
+    wants_origins: bool
+    echo: str | None  # the text with which the reply begins
+    media: list[Media]
+
+    @property
+    def video(self) -> VideoStatistics | None:
+        clips = [item for item in self.media if item.is_video]
+        if not clips:
+            return None
+        tokens = sum(clip.min_tokens for clip in clips)
+        return VideoStatistics(clips[0].timestamps, clips[0].width, clips[0].height, tokens, kept_tokens=tokens)
 
 
 class Admission:
-    def __init__(self, config: ModelConfig, limits: Limits) -> None:
-        model, drafter = config.verifier.model, config.drafter
+    """For one model."""
+
+    def __init__(
+        self, config: ModelConfig, schemas: SchemaCompiler, budget: ByteBudget, limits: Callable[[], Limits]
+    ) -> None:
+        model = config.verifier.model
+        description = describe_model(model)
+        drafter = config.drafter
         self.config = config
         self.tokenizer = ModelTokenizer(model)
-        self._defaults = _generation_defaults(model)
-        self._is_drafter_blind = bool(
-            drafter and not drafter.is_self and not read_architecture(drafter.model).vision_family
-        )
-        self.reader: MediaReader | None = None
-        if read_architecture(model).vision_family:
-            # Imported here: transformers' vision code takes seconds, which a text model need not wait.
-            from specdec.models.vision.prompt import PromptBuilder
+        self.speller = Speller(self.tokenizer)
+        self.reader = MediaReader(model, budget, limits) if description.architecture.vision_family else None
+        self._schemas = schemas
+        self._limits = limits
+        self._vocab_size = description.architecture.vocab_size
+        self._defaults = description.generation_defaults
+        self._drafter_sees_video = bool(drafter and (drafter.is_self or read_architecture(drafter.model).vision_family))
 
-            self._prompts = PromptBuilder(model, self.tokenizer)
-            self.reader = MediaReader(model, _media_limits(limits))
+    def max_characters(self, context_length: int) -> int:
+        return context_length * self.tokenizer.longest_token
 
-    async def admit(self, request: Request, info: VerifierInfo) -> tuple[Sequence, VideoStatistics | None]:
-        """The sequence has the id 0. Nothing here blocks the event loop."""
-        if (request.speculation or self.config.speculation) == "drafter" and not self.config.drafter:
-            raise InvalidRequestError(f"speculation: {self.config.name} has no drafter")
-        for field, token_ids in ("stop_token_ids", request.stop_token_ids), ("logit_bias", request.logit_bias):
-            _check_token_ids(field, token_ids, info.vocab_size)
-        characters = len(request.prompt or "") + sum(len(m.text) + len(m.name or "") for m in request.messages or ())
-        # Tokenising a huge prompt only to refuse it would take minutes.
-        if characters > info.context_length * self.tokenizer.longest_token:
-            raise InvalidRequestError(
-                f"the prompt has {characters} characters, past the context of {info.context_length} tokens"
+    async def admit(self, request: Request, context_length: int, owner: object) -> Admitted:
+        """The budget holds the decoded media for `owner`."""
+        size = _prompt_size(request)
+        self._check_early(request, size, context_length)
+        request = self._with_defaults(request)
+        tenant = hashlib.sha256(request.prompt_cache_key.encode()).digest()
+        grammar = await self._grammar(request, tenant)
+
+        media: list[Media] = []
+        media_prompt = None
+        if request.media:
+            if not self.reader:
+                raise InvalidRequestError(f"messages: {self.config.name} takes text only, no {request.media[0].type}")
+            media = await self.reader.read(request, tenant, context_length - 1, owner)
+            messages = [message.for_template(in_parts=True) for message in request.messages or ()]
+            media_prompt = await self.reader.build_prompt(messages, media)
+
+        def finish() -> Admitted:
+            prompt = self._prompt(request, media_prompt, tenant, context_length)
+            max_length = min(len(prompt) + (request.max_tokens or context_length), context_length)
+            sampling = self._sampling(request, grammar)
+            return Admitted(
+                tokenized=TokenizedRequest(prompt, sampling, self._draft_settings(request), max_length, request.n),
+                page_hashes=prompt_page_hashes(prompt),
+                stop=request.stop,
+                is_chat=bool(request.messages),
+                wants_origins=request.token_origins,
+                echo=self._echo(request, prompt) if request.echo else None,
+                media=media,
             )
 
-        request = self.with_defaults(request)
-        media = await self.read_media(request, info.context_length)
-        sequence = await asyncio.to_thread(self._sequence, request, media, info)
-        if not (clips := [item for item in media if item.is_video]):
-            return sequence, None
-        tokens = sum(clip.min_tokens for clip in clips)
-        return sequence, VideoStatistics(clips[0].timestamps, clips[0].width, clips[0].height, tokens, tokens)
+        return finish() if size <= _SHORT_PROMPT and not media else await asyncio.to_thread(finish)
 
-    def with_defaults(self, request: Request) -> Request:
+    def _with_defaults(self, request: Request) -> Request:
         """What the request leaves out comes from the config, and from the model's generation_config.json."""
         video = self.config.video.model_copy(update=request.video.model_dump(exclude_unset=True))
         defaults = {name: value for name, value in self._defaults.items() if name not in request.model_fields_set}
         return request.model_copy(update=defaults | {"video": video})
 
-    def reconfigure(self, config: ModelConfig, limits: Limits) -> None:
-        self.config = config
-        if self.reader:
-            self.reader.limits = _media_limits(limits)
+    def _check_early(self, request: Request, size: int, context_length: int) -> None:
+        if (request.speculation or self.config.speculation) == "drafter" and not self.config.drafter:
+            raise InvalidRequestError(f"speculation: {self.config.name} has no drafter")
+        self._check_token_ids("stop_token_ids", request.stop_token_ids)
+        self._check_token_ids("logit_bias", request.logit_bias)
+        # Tokenising a huge prompt only to refuse it would take minutes.
+        if request.prompt_token_ids is None and size > self.max_characters(context_length):
+            raise InvalidRequestError(f"the prompt has {size} characters, past the context of {context_length} tokens")
+        if len(request.messages or ()) >= context_length:
+            raise InvalidRequestError(f"the messages are more than the context of {context_length} tokens can hold")
 
-    def close(self) -> None:
-        if self.reader:
-            self.reader.close()
+    async def _grammar(self, request: Request, tenant: bytes) -> str | None:
+        if request.response_format.type == "text":
+            return None
+        if not self.tokenizer.end_token_ids:
+            raise InvalidRequestError(f"response_format: {self.config.name} has no end token to finish a value with")
+        given = request.response_format.json_schema
+        schema = given.body if given else {"type": "object"}
+        return await self._schemas.compile(schema, tenant, self._limits().max_schema_seconds)
 
-    async def read_media(self, request: Request, context_length: int) -> list[Media]:
-        media, room, video = [], context_length - 1, request.video
-        for part in request.media:
-            if not self.reader:
-                raise InvalidRequestError(f"messages: {self.config.name} takes text only, no {part.type}")
-            settings: Any = {"is_video": part.type == "video", "fps": video.fps, "max_frames": video.max_frames}
-            media.append(await self.reader.read(part.data, max_tokens=room, **settings))
-            room -= media[-1].min_tokens
-        return media
-
-    def _sequence(self, request: Request, media: list[Media], info: VerifierInfo) -> Sequence:
-        config, prompt = self.config, self._prompt(request, media)
-        length = len(prompt.token_ids)
-        if not length:
+    def _prompt(self, request: Request, media_prompt: MediaPrompt | None, tenant: bytes, context_length: int) -> Prompt:
+        token_ids = media_prompt.token_ids if media_prompt else self._tokenize(request)
+        if not token_ids:
             raise InvalidRequestError("the prompt is empty")
-        if length >= info.context_length:
+        if len(token_ids) >= context_length:
             raise InvalidRequestError(
-                f"the prompt has {length} tokens, but it and the reply must fit a context of {info.context_length}"
+                f"the prompt has {len(token_ids)} tokens, but it and the reply must fit a context of {context_length}"
             )
-        _check_token_ids("prompt", prompt.token_ids, info.vocab_size)
+        self._check_token_ids("prompt", token_ids)
+        cache_key = tenant if self.config.prefix_cache else None
+        if not cache_key and request.n > 1:  # choices still share their prompt, under a key that nobody else has
+            cache_key = secrets.token_bytes(len(tenant))
+        if not media_prompt:
+            return Prompt(token_ids, cache_key, tenant=tenant)
+        inputs = [PlacedInput(start, content) for start, content in media_prompt.pieces]
+        return Prompt(token_ids, cache_key, inputs, media_prompt.positions, tenant=tenant)
 
-        speculation = (
-            "retrieval" if request.verification == "conditional" else request.speculation or config.speculation
-        )
-        aligns = config.alignment_sampling if speculation in ("auto", "retrieval") else False
-        aligns = next(x for x in (request.alignment_sampling, aligns, speculation == "retrieval") if x is not None)
-        sequence = Sequence(
-            id=0,
-            token_ids=prompt.token_ids,
-            num_prompt_tokens=length,
-            sampling=self._sampling(request, info.vocab_size),
-            max_length=min(length + (request.max_tokens or info.context_length), info.context_length),
-            speculation=speculation,
-            draft_tokens=request.draft_tokens or config.draft_tokens,
-            draft_shape=request.draft_shape or config.draft_shape,
-            keep_ratio=0 if self._is_drafter_blind else request.video.keep_ratio,
-            cache_key=hashlib.sha256(request.prompt_cache_key.encode()).digest() if config.prefix_cache else None,
-            aligns=aligns,
-            wants_prompt_logprobs=request.echo and request.logprobs,
-            pieces=prompt.pieces,
-            axes=prompt.positions if prompt.pieces else None,
-        )
-        if config.drafter and speculation in ("auto", "drafter"):
-            plan_pruning(sequence, guided=request.video.guided)
-        return sequence
-
-    def _prompt(self, request: Request, media: list[Media]) -> MediaPrompt:
-        if request.messages and self.reader:
-            return self._prompts.build([message.for_template(in_parts=True) for message in request.messages], media)
+    def _tokenize(self, request: Request) -> list[int]:
         if request.messages:
-            token_ids = self.tokenizer.encode_chat([message.for_template() for message in request.messages])
-        elif request.prompt is None:
-            token_ids = list(request.prompt_token_ids or ())
-        else:
-            token_ids = self.tokenizer.encode(request.prompt)
-        return MediaPrompt(token_ids, [], None)
+            in_parts = self.reader is not None
+            return self.tokenizer.encode_chat([message.for_template(in_parts=in_parts) for message in request.messages])
+        if request.prompt is not None:
+            return self.tokenizer.encode(request.prompt)
+        return list(request.prompt_token_ids or ())
 
-    def _sampling(self, request: Request, vocab_size: int) -> Sampling:
+    def _echo(self, request: Request, prompt: Prompt) -> str:
+        return request.prompt or self.tokenizer.backend.decode(prompt.token_ids, skip_special_tokens=False)
+
+    def _sampling(self, request: Request, grammar: str | None) -> Sampling:
         end_token_ids = frozenset() if request.ignore_eos else self.tokenizer.end_token_ids
         threshold = self.config.conditional_threshold
         return Sampling(
             seed=secrets.randbits(53) if request.seed is None else request.seed,  # what a JSON number holds exactly
             temperature=request.temperature,
-            top_k=request.top_k if 0 < request.top_k < vocab_size else 0,
+            top_k=request.top_k if 0 < request.top_k < self._vocab_size else 0,
             top_p=request.top_p,
             min_p=request.min_p,
             presence_penalty=request.presence_penalty,
@@ -149,34 +171,47 @@ class Admission:
             logit_bias=request.logit_bias,
             min_tokens=request.min_tokens,
             stop_token_ids=end_token_ids.union(request.stop_token_ids),
-            top_logprobs=min(request.top_logprobs, vocab_size) if request.logprobs else None,
+            top_logprobs=min(request.top_logprobs, self._vocab_size) if request.logprobs else None,
             conditional=(threshold.alpha, threshold.beta) if request.verification == "conditional" else None,
-            grammar=self._grammar(request),
+            grammar=grammar,
         )
 
-    def _grammar(self, request: Request) -> str | None:
-        if request.response_format.type == "text":
-            return None
-        from specdec.runtime.grammar import compile_schema
+    def _draft_settings(self, request: Request) -> DraftSettings:
+        config = self.config
+        speculation = request.speculation or config.speculation
+        if request.verification == "conditional":
+            speculation = "retrieval"
 
-        if not self.tokenizer.end_token_ids:
-            raise InvalidRequestError(f"response_format: {self.config.name} has no end token to finish a value with")
-        schema = request.response_format.json_schema
-        return compile_schema(schema.body if schema else {"type": "object"})
+        aligns = request.alignment_sampling
+        if aligns is None and speculation in ("auto", "retrieval"):
+            aligns = config.alignment_sampling
+        if aligns is None:
+            aligns = speculation == "retrieval"
+
+        keep_ratio = 1.0
+        if config.drafter and speculation in ("auto", "drafter"):
+            keep_ratio = request.video.keep_ratio if self._drafter_sees_video else 0
+        return DraftSettings(
+            speculation=speculation,
+            draft_tokens=request.draft_tokens or config.draft_tokens,
+            draft_shape=request.draft_shape or config.draft_shape,
+            aligns=aligns,
+            keep_ratio=keep_ratio,
+            is_guided=request.video.guided,
+        )
+
+    def _check_token_ids(self, field: str, token_ids: Iterable[int]) -> None:
+        largest = max(token_ids, default=0)
+        if largest >= self._vocab_size:
+            raise InvalidRequestError(
+                f"{field}: token id {quote(largest)} is past the vocabulary of {self._vocab_size}"
+            )
 
 
-def _media_limits(limits: Limits) -> MediaLimits:
-    return MediaLimits(
-        limits.max_frame_pixels, limits.max_video_seconds, limits.max_video_frames, limits.max_decode_seconds
-    )
-
-
-def _generation_defaults(model: str) -> dict[str, Any]:
-    path = model_folder(model) / "generation_config.json"
-    saved = json.loads(path.read_bytes()) if path.is_file() else {}
-    return {name: saved[name] for name in _DEFAULTED_FIELDS if saved.get(name) is not None}
-
-
-def _check_token_ids(field: str, token_ids: Iterable[int], vocab_size: int) -> None:
-    if (largest := max(token_ids, default=0)) >= vocab_size:
-        raise InvalidRequestError(f"{field}: token id {quote(largest)} is past the vocabulary of {vocab_size}")
+def _prompt_size(request: Request) -> int:
+    """In characters, or in tokens if it has no text."""
+    size = len(request.prompt or request.prompt_token_ids or ())
+    for message in request.messages or ():
+        size += len(message.name or "")
+        size += sum(len(part.text) + 1 for part in message.content if isinstance(part, TextPart))
+    return size

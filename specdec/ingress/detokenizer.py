@@ -30,20 +30,23 @@ class Detokenizer:
             return self.flush()
         if text is None:
             return self.flush() if len(self._pending) >= _MAX_PENDING_TOKENS else ""
-        self._shown, self._pending = self._pending, []
+        self._shown = self._pending
+        self._pending = []
         return text
 
     def flush(self) -> str:
         """What was held back, with U+FFFD for a broken character."""
         decode = self._tokenizer.backend.decode
-        shown, whole = decode(self._shown), decode(self._shown + self._pending)
+        shown = decode(self._shown)
+        whole = decode(self._shown + self._pending)
         text = whole[len(shown) :] if whole.startswith(shown) else decode(self._pending)
         self._restart(self._pending[-1:])
         return text
 
     def _restart(self, preceding_ids: Sequence[int]) -> None:
         """Starts after some whole text, since a tokenizer may drop the space before the first word it sees."""
-        backend, self._stream = self._tokenizer.backend, DecodeStream(skip_special_tokens=True)
+        backend = self._tokenizer.backend
+        self._stream = DecodeStream(skip_special_tokens=True)
         self._shown = [] if "\ufffd" in backend.decode(preceding_ids) else list(preceding_ids)
         self._pending = []
         if self._shown:
@@ -60,16 +63,18 @@ class StopStrings:
 
     def add(self, text: str) -> str:
         """The text that is now safe to send. Once a stop is found, that is all before it."""
-        text, self._held = self._held + text, ""
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+        text = self.flush() + text
+        starts = [text.index(stop) for stop in self._stops if stop in text]
+        if starts:
             self.found = True
             return text[: min(starts)]
-        for start in range(len(text) if self._stops else 0):
+        for start in range(len(text)):
             if any(stop.startswith(text[start:]) for stop in self._stops):
-                text, self._held = text[:start], text[start:]
-                break
+                self._held = text[start:]
+                return text[:start]
         return text
 
     def flush(self) -> str:
-        text, self._held = self._held, ""
+        text = self._held
+        self._held = ""
         return text

@@ -1,178 +1,109 @@
-"""Admits requests and streams their replies: the router without its protocols."""
+"""An ingress replica without its protocols: the state that its calls share."""
 
-import itertools
-import logging
-import time
-from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import aclosing, contextmanager
-from dataclasses import replace
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from specdec.api.reply import Reply, join_by_choice, total
-from specdec.api.request import Request
-from specdec.config import Limits, ModelConfig, ServerConfig
-from specdec.errors import InvalidRequestError, QueueFullError, RequestTooLargeError, UnknownModelError
+from specdec.config import Limits, ServerConfig
+from specdec.errors import UnavailableError, UnknownModelError
 from specdec.ingress.admission import Admission
-from specdec.ingress.choice import Generation, Inbox
-from specdec.router.links import Directory
-from specdec.router.metrics import Metrics, ModelMetrics
-from specdec.router.placement import Fleet
+from specdec.ingress.budget import ByteBudget
+from specdec.ingress.parser import Parser
+from specdec.ingress.router_client import RouterClient
+from specdec.ingress.schemas import SchemaCompiler
+from specdec.protocol.channel import Channel
+from specdec.protocol.submissions import ModelStatus, Status
+from specdec.sandbox import ForkServer, SandboxPool
 from specdec.validation import quote
 
-request_log = logging.getLogger("specdec.requests")
-
-# A chunk costs Ray far more than a token costs us, so under load each stream gets fewer, larger ones.
-_CHUNKS_PER_SECOND = 400
-_UNPACED_STREAMS = 4
-
-
-class ServedModel:
-    def __init__(self, config: ModelConfig, workers: Mapping[str, Directory], limits: Limits, metrics: Metrics) -> None:
-        self.name = config.name
-        self.admission = Admission(config, limits)
-        self.metrics = ModelMetrics(metrics, config.name)
-        self.fleet = fleet = Fleet(workers["verifier"], workers.get("drafter"), limits, self.metrics)
-        self.num_arriving = 0  # requests whose media are being decoded, or whose text tokenised
-        self.metrics.waiting.set_function(lambda: fleet.num_waiting + self.num_arriving)
-        self.metrics.running.set_function(lambda: sum(len(loop.scheduler.running) for loop in fleet.loops))
-        self.metrics.verifiers.set_function(lambda: len(fleet.loops))
-        self.metrics.drafters.set_function(lambda: fleet.num_drafters)
-        self.metrics.cache_use.set_function(self._cache_use)
-
-    def _cache_use(self) -> float:
-        num_pages = sum(loop.info.num_pages for loop in self.fleet.loops)
-        return 1 - sum(loop.num_free_pages for loop in self.fleet.loops) / num_pages if num_pages else 0
+_MAX_PARSERS = 4
+_JSON_BYTES_PER_CHARACTER = 12  # at worst: two escaped surrogates
+_MIN_TEXT_BYTES = 16 << 20
 
 
 class Service:
-    """Lives on one event loop."""
+    """Lives on one event loop. All that it knows of a request lasts only as long as the call."""
 
-    def __init__(self, config: ServerConfig, workers: Mapping[str, Mapping[str, Directory]]) -> None:
-        """`workers` holds each model's verifiers and, if they are apart, its drafters."""
-        self.limits = config.limits
-        self.metrics = Metrics()
-        self.models = {m.name: ServedModel(m, workers[m.name], config.limits, self.metrics) for m in config.models}
-        self._ids = itertools.count()
-        self._num_streams = 0
-
-    @property
-    def is_ready(self) -> bool:
-        return all(model.fleet.loops for model in self.models.values())
-
-    @property
-    def is_alive(self) -> bool:
-        return all(model.fleet.is_alive for model in self.models.values())
+    def __init__(self, config: ServerConfig, connect: Callable[[], Awaitable[Channel]]) -> None:
+        self.limits: Limits = config.limits
+        self.budget = ByteBudget(config.limits.max_buffered_bytes)
+        self.parsers = SandboxPool(ForkServer(Parser), _MAX_PARSERS)
+        self.router = RouterClient(connect, self._apply)
+        schemas = SchemaCompiler(self.parsers)
+        self.models = {m.name: Admission(m, schemas, self.budget, lambda: self.limits) for m in config.models}
+        self.statuses: dict[str, ModelStatus] = {}
+        self.is_draining = False
+        # Of the calls.
+        self.num_open = 0
+        self.num_arriving: Counter[str] = Counter()  # by model: not yet submitted
+        self.num_waiting: Counter[str] = Counter()  # by model: without a first token
+        self.num_live_streams = 0
 
     async def start(self) -> None:
-        """Workers time themselves when they are taken over, so nothing else may be loading then."""
-        for model in self.models.values():
-            await model.fleet.wait_for_workers()
-        for model in self.models.values():
-            await model.fleet.start()
-        for model in self.models.values():
-            if model.admission.reader:
-                model.admission.reader.start()
+        await self.router.start()
 
-    async def stop(self) -> None:
-        for model in self.models.values():
-            await model.fleet.stop()
-            model.admission.close()
+    def warm_up(self) -> None:
+        """Otherwise the first large body, schema or clip waits for its sandbox's imports."""
+        for pool in self._pools():
+            pool.server.start()
 
-    def reconfigure(self, config: ServerConfig) -> None:
-        """For requests that arrive from now on."""
-        self.limits = config.limits
-        for settings in config.models:
-            model = self.models[settings.name]
-            model.admission.reconfigure(settings, config.limits)
-            model.fleet.limits = config.limits
+    async def drain(self, seconds: float) -> None:
+        """Refuses new calls, and gives the open ones this long before they end with an error."""
+        self.is_draining = True
+        await self._wait_until_idle(seconds)
+        self.router.fail_all(UnavailableError("the server is shutting down"))
+        await self._wait_until_idle(1)
+
+    def stop(self) -> None:
+        self.is_draining = True
+        self.router.stop(UnavailableError("the server is shutting down"))
+        for pool in self._pools():
+            pool.server.close()
+
+    def check_ready(self) -> None:
+        if self.is_draining:
+            raise UnavailableError("the server is shutting down")
+        if not self.router.is_connected:
+            raise UnavailableError("the router is being replaced")
+        if not all(status.has_verifier for status in self.statuses.values()):
+            raise UnavailableError("no verifier is available")
 
     def list_models(self) -> list[dict[str, Any]]:
-        return [{"id": name, "context_length": model.fleet.info.context_length} for name, model in self.models.items()]
+        return [{"id": name, "context_length": status.context_length} for name, status in self.statuses.items()]
 
-    def find(self, name: str | None, *, needs_vision: bool = False) -> ServedModel:
+    def find(self, name: str | None, *, needs_vision: bool = False) -> Admission:
         """With no name, the first model that can take the request."""
-        if name and name not in self.models:
-            raise UnknownModelError(f"model {quote(name)} is not served, only {', '.join(self.models)}")
-        able = [model for model in self.models.values() if model.admission.reader or not needs_vision]
-        return self.models[name] if name else [*able, *self.models.values()][0]
+        if name and name not in self.statuses:
+            raise UnknownModelError(f"model {quote(name)} is not served, only {', '.join(self.statuses)}")
+        if name:
+            return self.models[name]
+        able = [model for model in self.models.values() if model.reader or not needs_vision]
+        return [*able, *self.models.values()][0]
 
-    def check_size(self, num_bytes: int) -> None:
-        if num_bytes > (limit := self.limits.max_request_bytes):
-            raise RequestTooLargeError(f"the request has at least {num_bytes} bytes, past the limit of {limit}")
+    def max_text_bytes(self) -> int:
+        """The longest JSON string that could be any model's prompt."""
+        lengths = [self.models[name].max_characters(status.context_length) for name, status in self.statuses.items()]
+        return max(_MIN_TEXT_BYTES, _JSON_BYTES_PER_CHARACTER * max(lengths))
 
-    @contextmanager
-    def screening(self) -> Iterator[None]:
-        """Counts and logs a request that its protocol refuses."""
-        try:
-            yield
-        except Exception as error:
-            self._record(type(error).__name__, "")
-            raise
+    def _apply(self, status: Status) -> None:
+        """For requests that arrive from now on."""
+        self.limits = status.config.limits
+        self.budget.max_bytes = self.limits.max_buffered_bytes
+        for settings in status.config.models:
+            model = self.models.get(settings.name)
+            # During a rolling update the router may have other models than this replica's tokenizers are for.
+            if model and model.config.verifier.model == settings.verifier.model:
+                model.config = settings
+        for name, model in self.models.items():
+            unknown = ModelStatus(0, has_verifier=False)
+            is_served = any(model.config is settings for settings in status.config.models)
+            self.statuses[name] = status.models[name] if is_served else unknown
 
-    async def generate(self, *requests: Request) -> Reply:
-        async with aclosing(self.stream(*requests)) as chunks:
-            return total(join_by_choice([chunk async for chunk in chunks]), requests[0].n)
+    def _pools(self) -> list[SandboxPool]:
+        return [self.parsers, *(model.reader.decoders for model in self.models.values() if model.reader)]
 
-    async def stream(self, *requests: Request) -> AsyncGenerator[Reply, None]:
-        """The requests differ in their prompts alone. A refusal comes before the first chunk. Closing cancels."""
-        inbox, generations, status = Inbox(self.limits.max_unread_tokens), list[Generation](), "cancelled"
-        with self.screening():
-            model = self.find(requests[0].model, needs_vision=bool(requests[0].media))
-        self._num_streams += 1
-        try:
-            generations = await self._admit(model, requests, inbox)
-            for generation in generations:
-                model.fleet.submit(generation.sequence, generation)
-            num_open = len(generations)
-            while num_open:
-                for chunk in await inbox.read():
-                    num_open -= chunk.finish_reason is not None
-                    status = status if num_open else str(chunk.finish_reason)
-                    yield chunk
-                if num_open and self._num_streams > _UNPACED_STREAMS:
-                    await inbox.gather(self._num_streams / _CHUNKS_PER_SECOND)
-        except Exception as error:
-            status = type(error).__name__
-            raise
-        finally:
-            self._num_streams -= 1
-            for generation in generations:
-                model.fleet.cancel(generation.sequence)
-            self._record(status, f" model={model.name!r} {_summary(generations, inbox)}")
-
-    async def _admit(self, model: ServedModel, requests: tuple[Request, ...], inbox: Inbox) -> list[Generation]:
-        if (choices := len(requests) * requests[0].n) > self.limits.max_choices:
-            raise InvalidRequestError(f"n: {choices} choices in all are past the limit of {self.limits.max_choices}")
-        if (waiting := model.fleet.num_waiting + model.num_arriving) >= self.limits.max_queued_requests:
-            raise QueueFullError(f"the queue is full: {waiting} requests are waiting")
-        generations: list[Generation] = []
-        model.num_arriving += 1
-        try:
-            for request in requests:
-                first, video = await model.admission.admit(request, model.fleet.info)
-                for choice in range(request.n):
-                    sampling = replace(first.sampling, choice=choice)
-                    blank = Reply(model.name, "", "", [], [], index=len(generations))
-                    sequence = replace(first, id=next(self._ids), token_ids=first.token_ids.copy(), sampling=sampling)
-                    generations.append(
-                        Generation(request, sequence, blank, video, model.admission.tokenizer, inbox, model.metrics)
-                    )
-        finally:
-            model.num_arriving -= 1
-        return generations
-
-    def _record(self, status: str, details: str) -> None:
-        self.metrics.requests.labels(status).inc()
-        request_log.info("request status=%s%s", status, details)
-
-
-def _summary(generations: list[Generation], inbox: Inbox) -> str:
-    """Counts and times. Never a word of the prompt or the reply."""
-    firsts = [g.first_token_seconds for g in generations if g.first_token_seconds is not None]
-    return (
-        f"prompt_tokens={sum(g.sequence.num_prompt_tokens for g in generations)} "
-        f"cached_tokens={sum(g.statistics.cached_tokens for g in generations)} "
-        f"completion_tokens={sum(g.num_tokens for g in generations)} "
-        f"verifier_passes={sum(g.statistics.verifier_passes for g in generations)} "
-        f"first_token_seconds={min(firsts, default=0):.3f} seconds={time.monotonic() - inbox.opened:.3f}"
-    )
+    async def _wait_until_idle(self, seconds: float) -> None:
+        deadline = asyncio.get_running_loop().time() + seconds
+        while self.num_open and asyncio.get_running_loop().time() < deadline:
+            await asyncio.sleep(0.05)

@@ -1,16 +1,19 @@
 """How long a model's pass takes on this machine: measured at start-up, corrected by every pass."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
-
-import numpy as np
 
 _DRIFT_RATE = 0.2
 _SHAPE_RATE = 0.1
-_FORGIVENESS = 0.003  # a row count that once looked dear is never tried, so it gets cheaper until it is
+_MIN_OPTIMISM = 0.003  # a row count that once looked dear is never tried, so it gets cheaper until it is
 _MEMORY_BOUND = 1.25  # a pass's time over that of its multiplications
 _DOUBT = 0.97
 _LARGEST_SURPRISE = 1.5  # one stall says little about the next pass
+
+# What one long job may add to the wait between another client's tokens, unless passes are slow anyway.
+SHARED_STEP_SECONDS = 0.25
 
 
 class Timing(NamedTuple):
@@ -35,46 +38,84 @@ class CostModel:
         pair_seconds: float,
         product_seconds: float = 0,
     ) -> None:
-        self._rows = np.array(rows)
-        self._seconds = np.array(seconds, dtype=float)
-        self._tries = np.zeros(len(rows))
+        self._rows = [int(count) for count in rows]
+        self._seconds = [float(value) for value in seconds]
+        self._tries = [0.0] * len(rows)
         self._key_seconds = key_seconds
         self._pair_seconds = pair_seconds
         self._drift = 1.0
         self.product_seconds = product_seconds  # of one multiplication in a large pass
+        self._smooth()
 
-    def seconds(self, rows: np.ndarray | float, keys: float = 0, pairs: np.ndarray | float = 0) -> np.ndarray:
-        # More rows are never faster, so a point above a later one is noise.
-        return self._along(np.minimum.accumulate(self._seconds[::-1])[::-1], rows, keys, pairs)
+    def seconds(self, rows: float, keys: float = 0, pairs: float = 0) -> float:
+        return self._along(self._smoothed, rows, keys, pairs)
 
-    @property
-    def row_seconds(self) -> float:
-        """What a row adds to a large pass."""
-        return self._drift * float(np.min(self._seconds / self._rows))
+    def added_seconds(self, rows: int, most_rows: int, keys_each: float) -> list[float]:
+        """What 0, 1, 2... more rows add to a pass, each of which sees this many keys."""
+        totals = range(rows, most_rows + 1)
+        seconds = [self._along(self._smoothed, total, 0, total * keys_each) for total in totals]
+        return [value - seconds[0] for value in seconds]
+
+    def row_seconds(self, keys: int = 0) -> float:
+        """What a row that sees this many keys adds to a large pass."""
+        return self._drift * (self._fastest_row + keys * self._pair_seconds)
+
+    def sequence_seconds(self, keys: int) -> float:
+        """What a sequence's first row adds to a large pass, which has to read its keys too."""
+        return self.row_seconds(keys) + self._drift * keys * self._key_seconds
 
     def observe(self, timing: Timing) -> None:
-        surprise = timing.seconds / float(self._along(self._seconds, timing.rows, timing.keys, timing.pairs))
-        surprise = min(max(surprise, 1 / _LARGEST_SURPRISE), _LARGEST_SURPRISE)
-        points = np.arange(len(self._rows))
-        nearness = np.maximum(0, 1 - abs(points - np.interp(timing.rows, self._rows, points)))
-        self._tries = self._tries + nearness  # arrays that came from another process are read-only
+        expected = self._along(self._seconds, timing.rows, timing.keys, timing.pairs)
+        surprise = min(max(timing.seconds / expected, 1 / _LARGEST_SURPRISE), _LARGEST_SURPRISE)
         self._drift *= surprise**_DRIFT_RATE
-        self._seconds = self._seconds * surprise ** (nearness * np.maximum(_SHAPE_RATE, 1 / (1 + self._tries)))
-        self._forgive(nearness == 0)
+        neighbours = self._neighbours(timing.rows)
+        for point, weight in neighbours.items():
+            self._tries[point] += weight
+            rate = max(_SHAPE_RATE, 1 / (1 + self._tries[point]))
+            self._seconds[point] *= surprise ** (weight * rate)
+        self._favour_untried(set(neighbours))
+        self._smooth()
 
-    def _along(self, curve: np.ndarray, rows: np.ndarray | float, keys: float, pairs: np.ndarray | float) -> np.ndarray:
-        # Past the last point, arithmetic is the limit.
-        products = np.interp(rows, self._rows, curve) * np.maximum(1, rows / self._rows[-1])
+    def _neighbours(self, rows: float) -> dict[int, float]:
+        """The one or two points of the curve that this row count lies between, and their weights."""
+        below = max(0, bisect_right(self._rows, rows) - 1)
+        if rows <= self._rows[below] or below == len(self._rows) - 1:
+            return {below: 1}
+        fraction = (rows - self._rows[below]) / (self._rows[below + 1] - self._rows[below])
+        return {below: 1 - fraction, below + 1: fraction}
+
+    def _along(self, curve: list[float], rows: float, keys: float, pairs: float) -> float:
+        above = bisect_right(self._rows, rows)
+        if above == len(curve):  # past the last point, arithmetic is the limit
+            products = curve[-1] * rows / self._rows[-1]
+        elif above == 0:
+            products = curve[0]
+        else:
+            slope = (curve[above] - curve[above - 1]) / (self._rows[above] - self._rows[above - 1])
+            products = curve[above] - slope * (self._rows[above] - rows)
         return self._drift * (products + keys * self._key_seconds + pairs * self._pair_seconds)
 
-    def _forgive(self, is_idle: np.ndarray) -> None:
-        """Moves idle points towards their best case: the fewer their tries, the faster."""
-        is_tried = self._tries >= 1
-        is_known = is_tried.copy()
-        is_known[[0, -1]], is_idle[[0, -1]] = True, False
-        multiplying = self._rows * np.min((self._seconds / self._rows)[is_known])
-        if not is_tried[0] and not np.any(is_tried & (self._seconds > _MEMORY_BOUND * multiplying)):
-            # No pass has shown what reading the weights takes, so smaller ones are worth a try.
-            self._seconds[0] = max(multiplying[0], _DOUBT * self._seconds[0])
-        best_case = np.maximum(self._seconds[is_known].min(), multiplying)
-        self._seconds += is_idle * np.maximum(_FORGIVENESS, (1 + 4 * self._tries) ** -2) * (best_case - self._seconds)
+    def _smooth(self) -> None:
+        # More rows are never faster, so a point above a later one is noise.
+        self._smoothed = list(accumulate(reversed(self._seconds), min))[::-1]
+        self._fastest_row = min(seconds / rows for seconds, rows in zip(self._seconds, self._rows, strict=True))
+
+    def _favour_untried(self, just_tried: set[int]) -> None:
+        """Moves the other points towards their best case: the fewer their tries, the faster."""
+        last = len(self._rows) - 1
+        tried = [point for point, tries in enumerate(self._tries) if tries >= 1]
+        known = [0, *tried, last]
+        row_seconds = min(self._seconds[point] / self._rows[point] for point in known)
+
+        has_seen_reading = 0 in tried or any(
+            self._seconds[point] > _MEMORY_BOUND * row_seconds * self._rows[point] for point in tried
+        )
+        if not has_seen_reading:  # nothing has shown what reading the weights takes, so smaller passes are worth a try
+            self._seconds[0] = max(row_seconds * self._rows[0], _DOUBT * self._seconds[0])
+
+        reading_seconds = min(self._seconds[point] for point in known)
+        for point in range(1, last):
+            if point not in just_tried:
+                best_case = max(reading_seconds, row_seconds * self._rows[point])
+                optimism = max(_MIN_OPTIMISM, 1 / (1 + 4 * self._tries[point]) ** 2)
+                self._seconds[point] += optimism * (best_case - self._seconds[point])

@@ -18,7 +18,6 @@ class Piece:
     is_video: bool
     grid: tuple[int, int]  # the rows and columns in which its first tokens cover the first picture
     source_size: tuple[int, int] | None = None  # the height and width before tiling, if the tower joins the tiles
-    scores: list[float] = field(default_factory=list, repr=False)  # of its tokens, under the last question that asked
 
     @classmethod
     def of(
@@ -35,6 +34,9 @@ class Piece:
         digest = hashlib.sha256(repr((pixels.shape, num_tokens, is_video, grid, source_size)).encode())
         digest.update(pixels.data)
         return cls(digest.digest(), pixels, num_tokens, is_video, grid, source_size)
+
+
+EncoderInput = Piece
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,6 @@ class MediaLimits:
     max_pixels: int = 7680 * 4320  # of a frame or an image
     max_seconds: float = 7200
     max_frames: int = 768  # taken from one clip
-    decode_seconds: float = 300  # after which the decoding process is ended
 
 
 @dataclass(frozen=True)

@@ -1,106 +1,133 @@
 """A model's drafter replicas, as the router sees them. Decoding never depends on them, and seldom waits."""
 
 import asyncio
-import logging
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
-from specdec.protocol.steps import DrafterInfo, DraftRequest, DraftResult, DraftStep
-from specdec.protocol.trees import Prices
-from specdec.router.links import Link
-from specdec.router.scheduler import Sequence
-
-logger = logging.getLogger("specdec")
+from specdec.config import Limits
+from specdec.protocol.steps import DrafterInfo, DraftPlan, DraftRequest, DraftStep, RemoteDrafts
+from specdec.router.jobs import Job, Sequence
+from specdec.router.membership import Member, Membership
 
 _PATIENCE_SECONDS = 5
+
+Call = asyncio.Task[RemoteDrafts]
 
 
 @dataclass(eq=False)
 class _Replica:
-    link: Link
-    hardware: str
-    num_sent: dict[int, int] = field(default_factory=dict)  # tokens of each sequence that it holds
+    member: Member
+    num_sent: dict[int, int] = field(default_factory=dict)  # output tokens of each sequence that it holds
+    num_choices: Counter[Job] = field(default_factory=Counter)  # that it holds of each prompt
     released: list[int] = field(default_factory=list)
-    overdue: set[asyncio.Task[DraftResult | None]] = field(default_factory=set)  # it is left alone until they end
+    limits: Limits | None = None  # that it has been told
+    overdue: set[Call] = field(default_factory=set)  # it is left alone until they end
 
 
 class DrafterPool:
     """A sequence stays on one replica, which is sent only the tokens that it lacks."""
 
-    def __init__(self) -> None:
+    def __init__(self, membership: Membership, limits: Callable[[], Limits]) -> None:
         self.info: DrafterInfo | None = None  # of the first replica
-        self.replicas: dict[str, _Replica] = {}
-        self._calls: set[asyncio.Task[DraftResult | None]] = set()
+        self._membership = membership
+        self._limits = limits
+        self._replicas: dict[Member, _Replica] = {}
+        self._calls: set[Call] = set()
 
-    def add(self, name: str, link: Link, info: DrafterInfo) -> None:
-        self.info = self.info or info
-        self.replicas[name] = _Replica(link, info.hardware)
+    @property
+    def is_available(self) -> bool:
+        return any(not replica.overdue for replica in self._replicas.values())
+
+    def on_join(self, member: Member) -> None:
+        self.info = self.info or member.info
+        self._replicas[member] = _Replica(member)
+
+    def on_loss(self, member: Member) -> None:
+        del self._replicas[member]
+
+    def is_needed(self, member: Member) -> bool:
+        return False
 
     def shares(self, hardware: str) -> bool:
-        return any(replica.hardware == hardware for replica in self.replicas.values())
+        return any(member.info.hardware == hardware for member in self._replicas)
 
-    def release(self, sequence_id: int) -> None:
+    def release(self, sequence: Sequence) -> None:
         """The news waits for the replica's next request, unless none is to come."""
-        for replica in self.replicas.values():
-            if replica.num_sent.pop(sequence_id, None):
-                replica.released.append(sequence_id)
+        for replica in self._replicas.values():
+            if replica.num_sent.pop(sequence.id, None) is not None:
+                replica.released.append(sequence.id)
+                replica.num_choices -= Counter([sequence.job])
                 if not replica.num_sent:
-                    self._send(replica, [], None)
+                    self._send(replica, None, {})
 
-    def draft(
-        self, wanted: Iterable[tuple[Sequence, DraftRequest]], prices: Prices
-    ) -> "asyncio.Task[list[DraftResult]]":
-        """Sends the requests at once. The task gives the answers that come in time."""
-        groups: dict[_Replica, list[tuple[Sequence, DraftRequest]]] = {}
-        for sequence, request in wanted if self.replicas else ():
-            home = min(
-                self.replicas.values(),
-                key=lambda r: (
-                    sequence.id not in r.num_sent,
-                    bool(r.overdue),
-                    len(r.num_sent) + len(groups.get(r, ())),
-                ),
-            )
-            if not home.overdue:
-                groups.setdefault(home, []).append((sequence, request))
-        calls = {}
-        for replica, group in groups.items():
-            call = self._send(replica, group, prices)
-            if any(sequence.drafter_products for sequence, _ in group):
-                replica.overdue.add(call)  # nobody waits for a vision tower
+    def draft(self, plan: DraftPlan, sequences: Mapping[int, Sequence]) -> dict[Call, Member]:
+        """Sends the requests at once. `collect` waits for the answers."""
+        groups: dict[_Replica, list[DraftRequest]] = {}
+        for request in plan.requests:
+            replica = self._home_of(sequences[request.sequence_id], groups)
+            if replica and not replica.overdue:
+                groups.setdefault(replica, []).append(request)
+        return {
+            self._send(replica, replace(plan, requests=requests), sequences): replica.member
+            for replica, requests in groups.items()
+        }
+
+    async def collect(self, calls: dict[Call, Member]) -> RemoteDrafts:
+        """The answers that come in time, as one."""
+        drafts = RemoteDrafts()
+        if calls:
+            await asyncio.wait(calls, timeout=_PATIENCE_SECONDS)
+        for call, member in calls.items():
+            if call.done():
+                answer = call.result()
+                drafts.requests += answer.requests
+                drafts.trees |= answer.trees
+                drafts.timings += answer.timings
+                drafts.hop_seconds = answer.hop_seconds
+            elif replica := self._replicas.get(member):
+                replica.overdue.add(call)
+        return drafts
+
+    def _home_of(self, sequence: Sequence, groups: dict[_Replica, list[DraftRequest]]) -> _Replica | None:
+        """The replica that holds it, or else the least busy."""
+        for replica in self._replicas.values():
+            if sequence.id in replica.num_sent:
+                return replica
+        answering = [replica for replica in self._replicas.values() if not replica.overdue]
+        return min(answering, key=lambda replica: len(replica.num_sent) + len(groups.get(replica, ())), default=None)
+
+    def _send(self, replica: _Replica, plan: DraftPlan | None, sequences: Mapping[int, Sequence]) -> Call:
+        admitted = []
+        new_token_ids = {}
+        for request in plan.requests if plan else ():
+            sequence = sequences[request.sequence_id]
+            if sequence.id in replica.num_sent:
+                new_token_ids[sequence.id] = sequence.output_token_ids[replica.num_sent[sequence.id] :]
             else:
-                calls[call] = replica
-        return asyncio.create_task(self._collect(calls))
-
-    async def _collect(self, calls: dict[asyncio.Task[DraftResult | None], _Replica]) -> list[DraftResult]:
-        if not calls:
-            return []
-        done, late = await asyncio.wait(calls, timeout=_PATIENCE_SECONDS)
-        for call in late:
-            calls[call].overdue.add(call)
-        return [result for call in done if (result := call.result())]
-
-    def _send(
-        self, replica: _Replica, group: list[tuple[Sequence, DraftRequest]], prices: Prices | None
-    ) -> asyncio.Task[DraftResult | None]:
-        sequences, num_sent = [sequence for sequence, _ in group], replica.num_sent
-        admitted = [sequence.copy() for sequence in sequences if sequence.id not in num_sent]
-        new_token_ids = {s.id: s.token_ids[num_sent[s.id] :] for s in sequences if s.id in num_sent}
-        num_sent |= {sequence.id: len(sequence.token_ids) for sequence in sequences}
-        step = DraftStep(replica.released, admitted, new_token_ids, [request for _, request in group], prices)
+                admitted.append(sequence.for_worker(has_sibling_there=sequence.job in replica.num_choices))
+                replica.num_choices[sequence.job] += 1
+            replica.num_sent[sequence.id] = len(sequence.output_token_ids)
+        limits = self._limits()
+        step = DraftStep(replica.released, admitted, new_token_ids, plan, None if limits is replica.limits else limits)
         replica.released = []
-        self._calls.add(call := asyncio.create_task(self._call(replica, step, sequences)))
+        replica.limits = limits
+
+        call = asyncio.create_task(self._call(replica.member, step))
+        self._calls.add(call)
         call.add_done_callback(self._calls.discard)
         call.add_done_callback(replica.overdue.discard)
         return call
 
-    async def _call(self, replica: _Replica, step: DraftStep, sequences: list[Sequence]) -> DraftResult | None:
+    async def _call(self, member: Member, step: DraftStep) -> RemoteDrafts:
+        started = time.perf_counter()
         try:
-            result: DraftResult = await replica.link.step(step)
+            result = await member.link.step(step)
         except Exception as error:
-            logger.warning("a drafter failed, and decoding goes on without it: %r", error)
-            self.replicas = {name: other for name, other in self.replicas.items() if other is not replica}
-            return None
-        for sequence in sequences:
-            sequence.drafter_products *= sequence.id in result.encoding
-        return result
+            self._membership.drop(member, f"{error}; decoding goes on without it")
+            return RemoteDrafts()
+        hop_seconds = max(0, time.perf_counter() - started - result.busy_seconds)
+        asked = step.plan.requests if step.plan else []
+        answered = [request for request in asked if request.sequence_id in result.trees]
+        return RemoteDrafts(answered, result.trees, result.timings, hop_seconds)

@@ -1,138 +1,118 @@
-"""The router's loop for one verifier: schedule, draft, verify, commit."""
+"""The router's loop for one verifier: fetch its drafts, schedule a time slice, run it, commit."""
 
 import asyncio
-import time
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from specdec.protocol.costs import Timing
-from specdec.protocol.steps import DraftRequest, DraftResult, Outcome, Prefill, Step, VerifierInfo
-from specdec.protocol.trees import Prices
-from specdec.router.drafters import DrafterPool
-from specdec.router.links import Link
-from specdec.router.metrics import ModelMetrics
-from specdec.router.pruning import prune_by_scores
-from specdec.router.scheduler import Scheduler, Sequence
-from specdec.worker.planner import Controller
+from specdec.config import Limits
+from specdec.protocol.steps import DraftPlan, RemoteDrafts, Step, StepResult, VerifierInfo
+from specdec.router.drafters import Call, DrafterPool
+from specdec.router.jobs import Job
+from specdec.router.membership import Member
+from specdec.router.scheduler import Scheduler
 
 
-@dataclass
-class _Drafting:
-    """Requests that the drafters' replicas are at work on."""
+class _Drafting(NamedTuple):
+    """Sequences that the drafters' replicas are at work on."""
 
-    requests: list[DraftRequest]
-    prices: Prices
-    answers: asyncio.Task[list[DraftResult]]
+    sequence_ids: set[int]
+    calls: dict[Call, Member]
 
 
-class DecodingLoop:
+class VerifierLoop:
     def __init__(
         self,
-        verifier: Link,
-        info: VerifierInfo,
+        member: Member,
         drafters: DrafterPool | None,
-        metrics: ModelMetrics,
-        deliver: Callable[[Sequence, Outcome], None],
+        limits: Callable[[], Limits],
+        on_result: Callable[["VerifierLoop", StepResult], None],
     ) -> None:
-        self.info = info
-        self.scheduler = Scheduler(info.num_pages, info.max_rows, info.max_sequences)
-        self.num_free_pages = info.num_pages
-        self._verifier = verifier
+        self.member = member
+        self.info: VerifierInfo = member.info
+        self.scheduler = Scheduler(self.info)
+        self.seats = self.scheduler.seats
+        self.num_free_pages = self.info.num_pages
         self._drafters = drafters
-        self._drafter_info = drafters.info if drafters else info.drafter
-        self._controller = Controller(info.costs, self._drafter_info, info.max_rows)
-        self._metrics = metrics
-        self._deliver = deliver
+        self._limits = limits
+        self._on_result = on_result
         self._has_work = asyncio.Event()
-        self._ahead: _Drafting | None = None
+        self._drafting: deque[_Drafting] = deque()
         self._pruned: dict[int, np.ndarray] = {}
+        self._sent_limits: Limits | None = None
+        self._has_sent_drafter = False
 
-    def add(self, sequence: Sequence) -> None:
-        self.scheduler.add(sequence)
+    def add(self, job: Job) -> None:
+        for sequence in job.sequences:
+            self.seats.add(sequence)
         self._has_work.set()
 
-    async def run(self, max_step_seconds: Callable[[], float]) -> None:
+    async def run(self) -> None:
         """Serves until the verifier fails or hangs."""
         while True:
             await self._has_work.wait()
             while self.scheduler.has_work:
-                async with asyncio.timeout(max_step_seconds()):
-                    await self._round()
+                await self._run_step()
             self._has_work.clear()
 
-    async def _round(self) -> None:
-        started, ready = time.perf_counter(), self._ahead
-        self._ahead = self._draft_ahead(ready)
-        step = self.scheduler.schedule(_ids(self._ahead))
-        step.visible, self._pruned = self._pruned, {}
-        drafter_timings = await self._draft(step, ready)
-        result = await self._verifier.step(step)
+    async def _run_step(self) -> None:
+        drafts = await self._next_drafts()
+        resting = {sequence_id for drafting in self._drafting for sequence_id in drafting.sequence_ids}
+        step = self.scheduler.schedule(resting)
+        step.drafts = drafts
+        self._add_news(step)
 
-        result = replace(result, drafter_timings=result.drafter_timings + drafter_timings)
-        self._controller.observe(step.draft_requests, result, time.perf_counter() - started)
+        seconds = self._limits().max_step_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                result = await self.member.link.step(step)
+        except TimeoutError:
+            raise TimeoutError(f"a step took more than max_step_seconds ({seconds:g})") from None
+
         self.num_free_pages = result.num_free_pages
-        self.scheduler.commit(step, result)
-        self._metrics.observe_round(step, result, self.scheduler.running)
-        for sequence_id, outcome in result.outcomes.items():
-            if sequence := self.scheduler.running.get(sequence_id):
-                sequence.fingerprint = self.info.fingerprint
-                if outcome.prefill:
-                    self._take_prefill(sequence, outcome.prefill)
-                self._deliver(sequence, outcome)
+        self.scheduler.commit(result)
+        self._prune(result)
+        self._on_result(self, result)
+        if result.plan:
+            self._start_drafting(result.plan, result.prefers_halves)
 
-    async def _draft(self, step: Step, ready: _Drafting | None) -> list[Timing]:
-        """Adds the requests for drafts to the step, and the answers of the drafters' replicas."""
-        running = self.scheduler.running
-        decoding = [running[sequence_id] for sequence_id in step.rows if running[sequence_id].is_decoding]
-        if ready:
-            still_here = {sequence.id for sequence in decoding}
-            wishes, step.prices = [r for r in ready.requests if r.sequence_id in still_here], ready.prices
-        else:
-            wishes, step.prices = self._controller.plan(decoding, sum(step.rows.values()))
-        step.draft_requests = self.scheduler.grant(step, wishes)
-        started = time.perf_counter()
-        if not (drafting := ready or self._ask(step.draft_requests, step.prices)):
-            return []
+    def _add_news(self, step: Step) -> None:
+        """What the verifier has yet to be told."""
+        step.visible = {key: visible for key, visible in self._pruned.items() if key in self.seats.running}
+        self._pruned = {}
+        if self._limits() is not self._sent_limits:
+            step.limits = self._sent_limits = self._limits()
+        if step.drafts and self._drafters and not self._has_sent_drafter:
+            step.drafter = self._drafters.info
+            self._has_sent_drafter = True
 
-        answers = await drafting.answers
-        if answers and not ready:
-            passes_seconds = max(sum(timing.seconds for timing in answer.timings) for answer in answers)
-            self._controller.observe_hop(time.perf_counter() - started - passes_seconds)
-        trees = {sequence_id: tree for answer in answers for sequence_id, tree in answer.drafts.items()}
-        step.draft_requests = [replace(r, uses_model=r.sequence_id in trees) for r in step.draft_requests]
-        for request in step.draft_requests:
-            if (tree := trees.get(request.sequence_id)) is not None:
-                step.drafts[request.sequence_id] = tree.subtree(range(min(len(tree), request.max_nodes)))
-        return [timing for answer in answers for timing in answer.timings]
+    def _prune(self, result: StepResult) -> None:
+        for sequence_id, prefill in result.prefills.items():
+            sequence = self.seats.running.get(sequence_id)
+            if sequence and prefill.scores is not None:
+                self._pruned[sequence_id] = sequence.job.pruning.use_scores(prefill.scores)
 
-    def _draft_ahead(self, ready: _Drafting | None) -> _Drafting | None:
-        """Has half of the streams drafted while the other half is verified, where that is faster."""
-        if not self._drafters or self._drafters.shares(self.info.hardware):
+    def _start_drafting(self, plan: DraftPlan, prefers_halves: bool) -> None:
+        """Where that is faster, half of the streams are drafted while the other half is verified."""
+        assert self._drafters
+        requests = [request for request in plan.requests if request.sequence_id in self.seats.running]
+        overlaps = prefers_halves and not self._drafters.shares(self.info.hardware)
+        middle = len(requests) // 2
+        groups = [requests[:middle], requests[middle:]] if overlaps and not self._drafting else [requests]
+        for group in filter(None, groups):
+            calls = self._drafters.draft(replace(plan, requests=group), self.seats.running)
+            sequence_ids = {request.sequence_id for request in group}
+            if overlaps or not self._drafting:
+                self._drafting.append(_Drafting(sequence_ids, calls))
+            else:  # the halves become one batch again
+                self._drafting[-1].sequence_ids.update(sequence_ids)
+                self._drafting[-1].calls.update(calls)
+
+    async def _next_drafts(self) -> RemoteDrafts | None:
+        if not self._drafters:
             return None
-        decoding = [sequence for sequence in self.scheduler.running.values() if sequence.is_decoding]
-        if len(decoding) < 2 or not self._controller.prefers_halves(decoding):
-            return None
-        drafted = _ids(ready)
-        half = [sequence for sequence in decoding if sequence.id not in drafted][: -(-len(decoding) // 2)]
-        return self._ask(*self._controller.plan(half, len(half)))
-
-    def _ask(self, requests: list[DraftRequest], prices: Prices | None) -> _Drafting | None:
-        wanted = [(self.scheduler.running[request.sequence_id], request) for request in requests if request.uses_model]
-        for sequence, _ in wanted:
-            sequence.num_drafter_tokens = len(sequence.token_ids)
-            sequence.drafter_products *= self._drafters is not None  # a colocated one has begun, and will go on
-        if not (self._drafters and wanted and prices):
-            return None
-        return _Drafting(requests, prices, self._drafters.draft(wanted, prices))
-
-    def _take_prefill(self, sequence: Sequence, prefill: Prefill) -> None:
-        if prefill.scores is not None:
-            self._pruned[sequence.id] = prune_by_scores(sequence, prefill.scores)
-        if self._drafter_info and self._drafter_info.has_tower:
-            sequence.drafter_products = prefill.tower_products
-
-
-def _ids(drafting: _Drafting | None) -> set[int]:
-    return {request.sequence_id for request in drafting.requests} if drafting else set()
+        drafts = await self._drafters.collect(self._drafting.popleft().calls if self._drafting else {})
+        return drafts if drafts.trees or self._drafters.is_available else None

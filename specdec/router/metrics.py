@@ -1,13 +1,11 @@
 """Prometheus metrics. The one router sees everything, so it keeps them itself."""
 
-from collections import Counter as Tally
-from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from specdec.protocol.steps import Step, StepResult
-from specdec.router.scheduler import Sequence
+from specdec.protocol.steps import StepStatistics
 
 _SECONDS = [round(0.001 * 2**power, 3) for power in range(19)]
 _SIZES = [2**power for power in range(12)]
@@ -34,14 +32,16 @@ class ModelMetrics:
         def plain(kind: Any, name: str, description: str, **options: Any) -> Any:
             return metrics.family(kind, name, description, ["model"], **options).labels(model)
 
-        def counter(name: str, description: str, *labels: str) -> Any:
-            return metrics.family(Counter, name, description, ["model", *labels])
+        def seconds(name: str, description: str) -> Any:
+            return plain(Histogram, name, description, buckets=_SECONDS)
 
-        self._model = model
-        self.first_token = plain(Histogram, "first_token_seconds", "From arrival to the first token.", buckets=_SECONDS)
-        self.between_tokens = plain(
-            Histogram, "inter_token_seconds", "A round's time over its tokens.", buckets=_SECONDS
-        )
+        def counters(name: str, description: str, *labels: str) -> Any:
+            """A function from the labels' values to their counter."""
+            family = metrics.family(Counter, name, description, ["model", *labels])
+            return cache(lambda *values: family.labels(model, *values))
+
+        self.first_token = seconds("first_token_seconds", "From arrival to the first token.")
+        self.between_tokens = seconds("inter_token_seconds", "A time slice's length over its tokens.")
         self.prompt_tokens = plain(Counter, "prompt_tokens", "Tokens of the prompts.")
         self.cached_tokens = plain(Counter, "cached_tokens", "Prompt tokens that the prefix cache held.")
         self.moves = plain(Counter, "moved_sequences", "Sequences that lost their verifier.")
@@ -51,27 +51,28 @@ class ModelMetrics:
         self.verifiers = plain(Gauge, "verifiers", "Connected verifier replicas.")
         self.drafters = plain(Gauge, "drafters", "Connected drafter replicas.")
         self._generated = plain(Counter, "generated_tokens", "Tokens that the verifiers chose.")
-        self._drafter_pass = plain(Histogram, "drafter_pass_seconds", "One pass of the draft model.", buckets=_SECONDS)
+        self._steps = plain(Counter, "steps", "Time slices that the verifiers ran, each of one round or more.")
+        self._verifier_pass = seconds("verifier_pass_seconds", "One pass of the verifier.")
+        self._drafter_pass = seconds("drafter_pass_seconds", "One pass of the draft model.")
         self._batch = plain(Histogram, "batch_sequences", "Sequences in a verifier pass.", buckets=_SIZES)
         self._rows = plain(Histogram, "batch_rows", "Rows in a verifier pass, drafts included.", buckets=_SIZES)
-        self._drafted = counter("drafted_tokens", "Draft tokens that were verified.", "source", "depth")
-        self._accepted = counter("accepted_tokens", "Draft tokens that were right.", "source", "depth")
-        self._choices = counter("auto_rounds", "What `auto` chose, for each sequence and round.", "choice")
+        self._drafted = counters("drafted_tokens", "Draft tokens that were verified.", "source", "depth")
+        self._accepted = counters("accepted_tokens", "Draft tokens that were right.", "source", "depth")
+        self._choices = counters("auto_rounds", "What `auto` chose, for each sequence and round.", "choice")
 
-    def observe_round(self, step: Step, result: StepResult, sequences: Mapping[int, Sequence]) -> None:
-        outcomes = result.outcomes.values()
-        drafted = Tally(node for outcome in outcomes for node in outcome.drafted)
-        accepted = Tally((source, depth) for outcome in outcomes for depth, source in enumerate(outcome.sources, 1))
-        for family, tally in (self._drafted, drafted), (self._accepted, accepted):
-            for (source, depth), count in tally.items():
-                family.labels(self._model, source, min(depth, _DEEPEST_LABEL)).inc(count)
-        chosen = {r.sequence_id: "drafter" if r.uses_model else "retrieval" for r in step.draft_requests}
-        automatic = (key for key in result.outcomes if key in sequences and sequences[key].speculation == "auto")
-        for choice, count in Tally(chosen.get(key, "off") for key in automatic).items():
-            self._choices.labels(self._model, choice).inc(count)
-        for timing in result.drafter_timings:
-            self._drafter_pass.observe(timing.seconds)
-        if step.rows:
-            self._generated.inc(len(outcomes) + accepted.total())
-            self._batch.observe(len(step.rows))
-            self._rows.observe(sum(step.rows.values()) + drafted.total())
+    def observe_step(self, statistics: StepStatistics) -> None:
+        self._steps.inc()
+        self._generated.inc(statistics.num_tokens)
+        for (source, depth), count in statistics.drafted.items():
+            self._drafted(source, min(depth, _DEEPEST_LABEL)).inc(count)
+        for (source, depth), count in statistics.accepted.items():
+            self._accepted(source, min(depth, _DEEPEST_LABEL)).inc(count)
+        for choice, count in statistics.auto_choices.items():
+            self._choices(choice).inc(count)
+        for seconds in statistics.verifier_seconds:
+            self._verifier_pass.observe(seconds)
+        for seconds in statistics.drafter_seconds:
+            self._drafter_pass.observe(seconds)
+        for num_sequences, num_rows in statistics.batches:
+            self._batch.observe(num_sequences)
+            self._rows.observe(num_rows)

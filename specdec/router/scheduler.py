@@ -1,146 +1,116 @@
-"""Decides which sequences run in a round, and how many rows each gets. Integers and lists only."""
+"""Forms a verifier's steps: how many rows each running sequence gets, and for how long. Integers and lists only."""
 
-from collections import deque
 from collections.abc import Container
-from dataclasses import dataclass, replace
 
-from specdec.config import DraftShape, Speculation
-from specdec.protocol.steps import PAGE_SIZE, DraftRequest, SequenceState, Step, StepResult, pages_for
+from specdec.protocol.costs import SHARED_STEP_SECONDS
+from specdec.protocol.steps import Step, StepResult, VerifierInfo
+from specdec.router.jobs import Client, Sequence
+from specdec.router.seats import Seats
 
-_ROWS_PER_PIECE = 128  # a step's share of the vision tower, which takes longer than all its rows
-
-
-@dataclass(eq=False)
-class Sequence(SequenceState):
-    max_length: int  # of the prompt and output together; it must fit the cache alone
-    speculation: Speculation = "off"
-    draft_tokens: int | None = None
-    draft_shape: DraftShape = "chain"
-    keep_ratio: float = 1
-    num_computed_tokens: int = 0  # by the verifier
-    num_cached_tokens: int | None = None  # of the prompt, when it was first admitted
-    num_drafter_tokens: int = 0  # that the drafter has been shown
-    drafter_products: int = 0  # that the drafter's vision tower has yet to do
-    fingerprint: str | None = None  # of the verifier that gave its first token; no other kind may give the rest
-
-    @property
-    def num_pending_tokens(self) -> int:
-        return len(self.token_ids) - self.num_computed_tokens
-
-    @property
-    def is_decoding(self) -> bool:
-        return self.num_pending_tokens == 1 and self.num_computed_tokens > 0 and self.num_output_tokens > 0
-
-    @property
-    def num_pruned_tokens(self) -> int:
-        return 0 if self.visible is None else self.num_prompt_tokens - len(self.visible)
+SLICE_SECONDS = 0.04
+_MIN_DRAFT_ROWS = 16
 
 
 class Scheduler:
-    """First come, first served. A running sequence counts as holding the pages for all its tokens, shared or not.
+    """Every client that decodes gets a row in every step. Prompts, further choices and drafts share the rest.
 
-    When they outgrow the cache the newest steps back, so the oldest always moves and nobody starves.
+    While other clients stream, each of those three has a budget in seconds too, since a row's cost grows with its
+    context.
     """
 
-    def __init__(self, num_pages: int, max_rows: int, max_sequences: int) -> None:
-        self._num_pages = num_pages
-        self._max_rows = max_rows
-        self._max_sequences = min(max_sequences, max_rows)
-        self.waiting: deque[Sequence] = deque()
-        self.running: dict[int, Sequence] = {}  # oldest first
-        self._released: list[int] = []
+    def __init__(self, info: VerifierInfo) -> None:
+        self.seats = Seats(min(info.max_sequences, info.max_rows), info.num_pages)
+        self._max_rows = info.max_rows
+        self._costs = info.costs
+        self._budget_seconds = max(SHARED_STEP_SECONDS, 2 * info.costs.seconds(1))
+        self._shortest_goes_first = False
 
     @property
     def has_work(self) -> bool:
-        return bool(self.waiting or self.running or self._released)
-
-    @property
-    def sequences(self) -> list[Sequence]:
-        return [*self.running.values(), *self.waiting]
-
-    def has_room_for(self, sequence: Sequence) -> bool:
-        if len(self.running) + len(self.waiting) >= self._max_sequences:
-            return False
-        return sum(pages_for(len(other.token_ids)) for other in (sequence, *self.waiting)) <= self._free_pages()
-
-    def add(self, sequence: Sequence) -> None:
-        sequence.num_computed_tokens = 0
-        self.waiting.append(sequence)
-
-    def remove(self, sequence: Sequence) -> None:
-        """Takes out a finished or cancelled sequence, even in the middle of a round."""
-        if self.running.pop(sequence.id, None):
-            self._released.append(sequence.id)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+        return bool(self.seats.num_clients or self.seats.released)
 
     def schedule(self, resting: Container[int] = ()) -> Step:
-        """A row for each decoding sequence that is not resting, and the rest for prompts, oldest first."""
-        free_pages = self._free_pages()
-        while free_pages < 0:
-            free_pages += self._preempt_newest()
-        step, self._released = Step(released=self._released), []
+        """A sequence that is `resting` gets no row, since its next draft is being made."""
+        seats = self.seats
+        admitted = seats.assign()
+        for admission in admitted:
+            seats.running[admission.id].num_computed_tokens = 0
+            seats.running[admission.id].is_decoding = False
+        step = Step(seats.released, admitted, spare_pages=seats.free_pages())
+        seats.released = []
 
-        step.rows = {key: 1 for key, sequence in self.running.items() if sequence.is_decoding and key not in resting}
-        spare_rows, spare_pieces = self._max_rows - len(step.rows), max(1, self._max_rows // _ROWS_PER_PIECE)
-        prefilling = deque(sequence for sequence in self.running.values() if not sequence.is_decoding)
-        while spare_rows and (prefilling or self._can_admit(free_pages)):
-            sequence = (prefilling or self.waiting)[0]
-            rows, pieces = _chunk(sequence, spare_rows, spare_pieces)
-            if not rows:
-                break
-            if (prefilling or self.waiting).popleft().id not in self.running:
-                self.running[sequence.id] = sequence
-                step.admitted.append(sequence.copy())
-                free_pages -= pages_for(len(sequence.token_ids))
-            step.rows[sequence.id], spare_rows, spare_pieces = rows, spare_rows - rows, spare_pieces - pieces
+        running = seats.running.values()
+        decoding = [sequence for sequence in running if sequence.is_decoding and sequence.id not in resting]
+        prefilling = [sequence for sequence in running if not sequence.is_decoding]
+        step.is_shared = seats.num_clients > 1 and len(prefilling) < len(running)
+        if step.is_shared and len(running) > seats.num_clients:
+            decoding = self._affordable_choices(decoding)
+        step.rows = {sequence.id: 1 for sequence in decoding}
+        if prefilling:
+            self._add_prefills(step, prefilling, decoding)
+        elif len(decoding) == len(running):
+            step.seconds = SLICE_SECONDS
+
+        step.spare_rows = self._max_rows - sum(step.rows.values())
+        if step.is_shared and decoding:
+            longest = max(sequence.num_computed_tokens for sequence in decoding)
+            affordable = int(self._budget_seconds / self._costs.row_seconds(longest))
+            step.spare_rows = min(step.spare_rows, max(affordable, _MIN_DRAFT_ROWS))
         return step
 
-    def grant(self, step: Step, wishes: list[DraftRequest]) -> list[DraftRequest]:
-        """Cuts drafts down to the rows and pages that the step leaves over. A draft never preempts."""
-        spare_rows, free_pages, granted = self._max_rows - sum(step.rows.values()), self._free_pages(), []
-        for index, wish in enumerate(wishes):
-            length = len(self.running[wish.sequence_id].token_ids)
-            room = (pages_for(length) + free_pages) * PAGE_SIZE - length
-            fair_share = -(-spare_rows // (len(wishes) - index))
-            if nodes := min(wish.max_nodes, room, fair_share):
-                granted.append(replace(wish, max_nodes=nodes, min_nodes=min(wish.min_nodes, nodes)))
-                spare_rows -= nodes
-                free_pages -= pages_for(length + nodes) - pages_for(length)
-        return granted
+    def commit(self, result: StepResult) -> None:
+        running = self.seats.running
+        for sequence_id, num_computed_tokens in result.num_computed_tokens.items():
+            if sequence := running.get(sequence_id):
+                sequence.num_computed_tokens = num_computed_tokens
+                if not sequence.output_token_ids:
+                    sequence.num_cached_tokens = result.num_cached_tokens[sequence_id]
+        for sequence_id, output in result.outputs.items():
+            if sequence := running.get(sequence_id):
+                sequence.output_token_ids += output.token_ids
+                sequence.num_computed_tokens = sequence.length - 1
+                if not sequence.is_decoding:
+                    sequence.is_decoding = True
+                    self.seats.mark_prefilled(sequence.job)
 
-    def commit(self, step: Step, result: StepResult) -> None:
-        for sequence_id, rows in step.rows.items():
-            if sequence := self.running.get(sequence_id):
-                if (cached := result.num_cached_tokens.get(sequence_id)) is not None:
-                    sequence.num_computed_tokens = cached
-                    if sequence.num_cached_tokens is None:
-                        sequence.num_cached_tokens = cached
-                        # The drafter has most likely seen the same text.
-                        sequence.num_drafter_tokens = 0 if sequence.pieces else cached
-                sequence.num_computed_tokens += rows
-                if outcome := result.outcomes.get(sequence_id):
-                    sequence.token_ids += outcome.token_ids
-                    sequence.num_computed_tokens = len(sequence.token_ids) - 1
+    def _affordable_choices(self, decoding: list[Sequence]) -> list[Sequence]:
+        """One for each client, and others within the budget. Those that are behind go first, so all take turns."""
+        firsts, others = _first_of_each_client(sorted(decoding, key=lambda sequence: len(sequence.output_token_ids)))
+        seconds = self._budget_seconds
+        for count, sequence in enumerate(others):
+            seconds -= self._costs.sequence_seconds(sequence.length)
+            if seconds < 0:
+                return firsts + others[:count]
+        return decoding
 
-    def _free_pages(self) -> int:
-        return self._num_pages - sum(pages_for(len(sequence.token_ids)) for sequence in self.running.values())
+    def _add_prefills(self, step: Step, prefilling: list[Sequence], decoding: list[Sequence]) -> None:
+        """The shortest prompt goes first in one step, so that it passes long ones, and the oldest in the next."""
+        self._shortest_goes_first = not self._shortest_goes_first
+        if self._shortest_goes_first:
+            firsts, others = _first_of_each_client(sorted(prefilling, key=lambda sequence: sequence.num_pending_tokens))
+            prefilling = firsts + others
+        decoding_seconds = sum(self._costs.sequence_seconds(sequence.length) for sequence in decoding)
+        seconds = max(self._budget_seconds, decoding_seconds)
+        spare_rows = self._max_rows - len(decoding)
+        for sequence in prefilling:
+            rows = min(sequence.num_pending_tokens, spare_rows)
+            if step.is_shared:
+                row_seconds = self._costs.row_seconds(sequence.num_computed_tokens)
+                rows = min(rows, max(1, int(seconds / row_seconds)))
+                seconds -= self._costs.sequence_seconds(sequence.num_computed_tokens) + (rows - 1) * row_seconds
+            step.rows[sequence.id] = rows
+            spare_rows -= rows
+            if not spare_rows or seconds <= 0:
+                return
 
-    def _can_admit(self, free_pages: int) -> bool:
-        has_seat = bool(self.waiting) and len(self.running) < self._max_sequences
-        return has_seat and pages_for(len(self.waiting[0].token_ids)) <= free_pages
 
-    def _preempt_newest(self) -> int:
-        """Returns the pages that this frees. The sequence is prefilled again when there is room."""
-        _, sequence = self.running.popitem()
-        self._released.append(sequence.id)
-        sequence.num_computed_tokens = sequence.num_drafter_tokens = 0
-        self.waiting.appendleft(sequence)
-        return pages_for(len(sequence.token_ids))
-
-
-def _chunk(sequence: Sequence, max_rows: int, max_pieces: int) -> tuple[int, int]:
-    """The rows of a prompt's next chunk, and the pieces that begin in it."""
-    start, rows = sequence.num_computed_tokens, min(max_rows, sequence.num_pending_tokens)
-    firsts = [first for i in sequence.pieces_within(start, start + rows) if (first := sequence.pieces[i][0]) >= start]
-    return (firsts[max_pieces] - start, max_pieces) if len(firsts) > max_pieces else (rows, len(firsts))
+def _first_of_each_client(sequences: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+    """And the others, both in the given order."""
+    firsts: dict[Client, Sequence] = {}
+    others = []
+    for sequence in sequences:
+        if sequence.job.client in firsts:
+            others.append(sequence)
+        else:
+            firsts[sequence.job.client] = sequence
+    return list(firsts.values()), others

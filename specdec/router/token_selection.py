@@ -22,10 +22,13 @@ class Kept:
 def prune(scores: np.ndarray, keep_ratio: float) -> Kept:
     """Keeps the best tokens until they hold 0.4 of the total score, then fills the budget evenly from the rest."""
     # The product is rounded first, or 0.29 of 100 tokens would be 28.
-    budget = max(int(round(len(scores) * keep_ratio, 6)), int(len(scores) * keep_ratio > 0))
+    budget = int(round(len(scores) * keep_ratio, 6))
+    if len(scores) and keep_ratio > 0:
+        budget = max(budget, 1)
     ranking = np.argsort(-scores, kind="stable")
     held = np.concatenate([[0], np.cumsum(scores[ranking], dtype=np.float64)])
     num_best = min(budget, int(np.searchsorted(held, _SCORE_SHARE * held[-1])))
-    rest, num_spread = np.sort(ranking[num_best:]), budget - num_best
+    rest = np.sort(ranking[num_best:])
+    num_spread = budget - num_best
     middles = (2 * np.arange(num_spread) + 1) * len(rest) // max(2 * num_spread, 1)
     return Kept(np.sort(ranking[:num_best]), rest[middles])

@@ -1,26 +1,8 @@
-"""Which full pages of the KV cache hold which prefix."""
+"""Which pages of the KV cache hold which prefix."""
 
-import hashlib
-from array import array
-
-import numpy as np
-
-from specdec.protocol.steps import PAGE_SIZE, SequenceState
+from specdec.runtime.sequences import SequenceState
 
 _MIN_SCORED_ROWS = 32
-
-
-def page_key(sequence: SequenceState, index: int, previous_key: bytes) -> bytes:
-    """Names all that decides the keys and values of a sequence's page."""
-    start, stop = index * PAGE_SIZE, (index + 1) * PAGE_SIZE
-    key = hashlib.blake2b(previous_key + array("i", sequence.token_ids[start:stop]).tobytes(), digest_size=16)
-    if sequence.pieces:
-        positions = sequence.original_positions(np.arange(start, stop))
-        if pieces := sequence.pieces_within(positions[0], positions[-1] + 1):
-            key.update(b"".join(sequence.pieces[piece][1].digest for piece in pieces) + positions.tobytes())
-            if (axes := sequence.axes_at(np.arange(start, stop))) is not None:
-                key.update(axes.tobytes())
-    return key.digest()
 
 
 def reusable_length(sequence: SequenceState) -> int:
@@ -33,20 +15,24 @@ def reusable_length(sequence: SequenceState) -> int:
 
 
 class PrefixIndex:
+    """A page has a hash for all its tokens, and may have another for those that end a prompt."""
+
     def __init__(self) -> None:
         self._pages: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
+        self._hashes: dict[int, list[bytes]] = {}
 
     def __contains__(self, page: int) -> bool:
-        return page in self._keys
+        return page in self._hashes
 
-    def find(self, key: bytes) -> int | None:
-        return self._pages.get(key)
+    def find(self, page_hash: bytes) -> int | None:
+        return self._pages.get(page_hash)
 
-    def add(self, key: bytes, page: int) -> None:
+    def add(self, page_hash: bytes, page: int) -> None:
         """Of two sequences that computed the same page, the first one's is kept."""
-        if self._pages.setdefault(key, page) == page:
-            self._keys[page] = key
+        if page_hash not in self._pages:
+            self._pages[page_hash] = page
+            self._hashes.setdefault(page, []).append(page_hash)
 
     def remove(self, page: int) -> None:
-        del self._pages[self._keys.pop(page)]
+        for page_hash in self._hashes.pop(page):
+            del self._pages[page_hash]

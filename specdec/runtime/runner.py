@@ -4,64 +4,26 @@ import math
 import socket
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from specdec.kernels.interface import Draw
 from specdec.models.batch import Segment
 from specdec.models.decoder import Decoder
 from specdec.protocol.costs import Timing
-from specdec.protocol.steps import SequenceState
-from specdec.protocol.trees import DraftTree
 from specdec.runtime import sampler
-from specdec.runtime.pages import PageAllocator, PageTable
+from specdec.runtime.batch import BatchEntry
+from specdec.runtime.pages import Move, PageAllocator
+from specdec.runtime.sequences import SequenceState
 from specdec.runtime.transfers import Transfers
 
 if TYPE_CHECKING:
     from specdec.runtime.vision import Vision
 
 _RIVALS = 16  # best tokens that share a drafter's confidence
-
-
-@dataclass
-class Feed:
-    """One sequence's share of a pass: its next `num_tokens` uncached tokens, then a tree's nodes.
-
-    The nodes before `first_new_node` were run earlier, and their keys follow the committed ones.
-    """
-
-    sequence: SequenceState
-    table: PageTable
-    num_tokens: int
-    tree: DraftTree = field(default_factory=DraftTree)
-    first_new_node: int = 0
-    favoured: Sequence[int | None] = ()  # after each path, by conditional verification
-    barred: np.ndarray | None = None  # [paths, vocabulary], by a grammar
-    scored_rows: Sequence[int] = ()
-    first_row: int = 0  # in the pass, once it has run
-
-    def __post_init__(self) -> None:
-        start, stop = self.table.length, self.table.length + self.num_tokens
-        self.start = start
-        node_paths = [self.tree.path(node) for node in range(self.first_new_node, len(self.tree))]
-        self.reaches_end = self.num_tokens > 0 and stop == len(self.sequence.token_ids)
-        # Of the rows that need logits, which are the feed's last.
-        self.paths: list[list[int]] = [[], *node_paths] if self.reaches_end else node_paths
-        self.token_ids = self.sequence.token_ids[start:stop] + self.tree.token_ids[self.first_new_node :]
-        self.positions = [*range(start, stop), *(stop - 1 + len(path) for path in node_paths)]
-        self.num_keys = stop + len(self.tree)
-
-    def segment(self) -> Segment:
-        axes = None if self.sequence.axes is None else self.sequence.axes_at(np.array(self.positions))
-        slots = self.table.attended_slots(self.num_keys)
-        return Segment(slots, self.positions, self.tree.parents, axes, self.scored_rows)
-
-    @property
-    def has_media(self) -> bool:
-        return bool(self.sequence.pieces and self.num_tokens) and self.start < self.sequence.num_prompt_tokens
 
 
 class ModelRunner:
@@ -88,86 +50,132 @@ class ModelRunner:
         device = self.kernels.device
         return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else socket.gethostname()
 
-    def forward(self, feeds: Sequence[Feed]) -> Tensor:
+    def forward(self, batch: Sequence[BatchEntry]) -> Tensor:
         """Runs one pass, for which the pages must be reserved. The hidden states last until the next."""
         token_ids: list[int] = []
         embeddings: list[tuple[int, Tensor]] = []
-        for feed in feeds:
-            feed.first_row = len(token_ids)
-            if self.vision and feed.has_media:
-                runs = self.vision.embeddings(feed.sequence, feed.start, feed.start + feed.num_tokens)
-                embeddings += [(feed.first_row + offset, values) for offset, values in runs]
-            token_ids += feed.token_ids
-            feed.table.length += feed.num_tokens
-        uploaded, vocab_size = self.transfers.upload(token_ids), self.decoder.architecture.vocab_size
+        for entry in batch:
+            entry.first_row = len(token_ids)
+            if self.vision and entry.has_media:
+                runs = self.vision.embeddings(entry.sequence, entry.start, entry.start + entry.num_tokens)
+                embeddings += [(entry.first_row + offset, values) for offset, values in runs]
+            token_ids += entry.token_ids
+            entry.table.length += entry.num_tokens
+        uploaded = self.transfers.upload(token_ids)
+        vocab_size = self.decoder.architecture.vocab_size
         if vocab_size < self._verifier_vocab_size:
             uploaded = uploaded.clamp(max=vocab_size - 1)
-        return self.decoder.forward(uploaded, [feed.segment() for feed in feeds], embeddings)
+        return self.decoder.forward(uploaded, [entry.segment() for entry in batch], embeddings)
 
-    def logits(self, feeds: Sequence[Feed], hidden: Tensor) -> Tensor:
-        """A row for each path of these feeds."""
-        ends = [feed.first_row + len(feed.positions) for feed in feeds]
-        wanted = [row for feed, end in zip(feeds, ends, strict=True) for row in range(end - len(feed.paths), end)]
+    def logits(self, batch: Sequence[BatchEntry], hidden: Tensor) -> Tensor:
+        """A row for each path of these entries."""
+        wanted: list[int] = []
+        for entry in batch:
+            end = entry.first_row + len(entry.positions)
+            wanted += range(end - len(entry.paths), end)
         if len(wanted) < len(hidden):
             hidden = hidden.index_select(0, self.transfers.upload(wanted))
         return self.decoder.logits(hidden)
 
-    def rank(self, feeds: Sequence[Feed], logits: Tensor, count: int = 1) -> tuple[Tensor, Tensor]:
+    def sample(self, batch: Sequence[BatchEntry], logits: Tensor, count: int = 1) -> tuple[Tensor, Tensor]:
         """Each row's best tokens and their scores under its sequence's settings. Overwrites `logits`."""
-        if logits.shape[1] > self._verifier_vocab_size:
+        vocab_size = logits.shape[1]
+        if vocab_size > self._verifier_vocab_size:
             logits[:, self._verifier_vocab_size :] = -math.inf
-        draws = []
-        for feed, rows in zip(feeds, logits.split([len(feed.paths) for feed in feeds]), strict=True):
-            if feed.paths:
-                sampler.adjust(rows, feed.sequence, feed.paths, self.kernels, self.transfers)
-                if feed.barred is not None:
-                    rows.masked_fill_(self.kernels.upload(feed.barred), -math.inf)
-                sampler.favour(rows, feed.sequence, feed.favoured)
-                draws += sampler.draws(feed.sequence, feed.paths)
-        return self.kernels.rank(logits, draws, min(count, logits.shape[1]))
+        draws: list[Draw] = []
+        for entry in batch:
+            if entry.paths and sampler.changes_logits(entry.sequence):
+                rows = logits[len(draws) : len(draws) + len(entry.paths)]
+                sampler.adjust(rows, entry.sequence, entry.paths, self.kernels, self.transfers)
+                if entry.barred is not None:
+                    rows.masked_fill_(self.kernels.upload(entry.barred), -math.inf)
+                sampler.favour(rows, entry.sequence, entry.favoured)
+            draws += sampler.draws(entry.sequence, entry.paths)
+        return self.kernels.rank(logits, draws, min(count, vocab_size))
 
-    def guess(self, feeds: Sequence[Feed], count: int) -> list[list[tuple[int, float]]]:
+    def guess(self, batch: Sequence[BatchEntry], count: int) -> list[list[tuple[int, float]]]:
         """Runs one pass. For each path, up to `count` next tokens and the model's confidence in each.
 
-        Where reading them would stall the device, there is one stand-in for each path.
+        Where reading them would stall the device, there is one placeholder for each path.
         """
         started = time.perf_counter()
-        hidden = self.forward(feeds)
-        if not any(feed.paths for feed in feeds):
+        hidden = self.forward(batch)
+        if not any(entry.paths for entry in batch):
+            if not self.kernels.is_asynchronous:
+                self.record_timing(batch, started)
             return []
-        logits = self.logits(feeds, hidden)
+        logits = self.logits(batch, hidden)
         if self.kernels.is_asynchronous:
-            return [[(stand_in, 1.0)] for stand_in in self.transfers.hold(self.rank(feeds, logits)[0].flatten())]
-        token_ids, scores = self.rank(feeds, logits, _RIVALS)
-        # Two models differ by about as much in their logits at any temperature.
-        temperatures = [[feed.sequence.sampling.temperature or 1.0] for feed in feeds for _ in feed.paths]
-        confidences = (scores * torch.tensor(temperatures)).softmax(1).nan_to_num()
-        rows = zip(token_ids[:, :count].tolist(), confidences[:, :count].tolist(), strict=True)
-        guesses = [[guess for guess in zip(*row, strict=True) if guess[1] > 0] for row in rows]
-        self.record_timing(feeds, started)
+            token_ids, _ = self.sample(batch, logits)
+            return [[(placeholder, 1.0)] for placeholder in self.transfers.hold(token_ids.flatten())]
+        token_ids, scores = self.sample(batch, logits, _RIVALS)
+        temperatures = [entry.sequence.sampling.temperature for entry in batch for _ in entry.paths]
+        rows = zip(token_ids.tolist(), scores.tolist(), temperatures, strict=True)
+        guesses = [_confidences(*row)[:count] for row in rows]
+        self.record_timing(batch, started)
         return guesses
+
+    def claim_cached(self, sequences: Sequence[SequenceState]) -> list[Move]:
+        """Gives these sequences what the prefix cache holds of them. Returns the slots that it had to copy."""
+        # All claim their full pages before anyone takes a fresh one, which may evict them.
+        for sequence in sequences:
+            self.pages.claim_cached_pages(sequence)
+        moves = [move for sequence in sequences for move in self.pages.claim_end_of_prompt(sequence)]
+        self.decoder.move_slots(moves)
+        return moves
 
     def commit(self, paths: Sequence[tuple[SequenceState, Sequence[int]]]) -> None:
         """Keeps the keys of a path of tree nodes for each sequence, frees the rest, and shares its full pages."""
         moves = []
         for sequence, nodes in paths:
             table = self.pages.table(sequence)
-            slots = table.slots[table.length :]
-            moves += [(slots[node], slots[depth]) for depth, node in enumerate(nodes) if node != depth]
+            for depth, node in enumerate(nodes):
+                if node != depth:
+                    moves.append((table.slots[table.length + node], table.slots[table.length + depth]))
+        # If this fails, nothing has been published.
+        self.decoder.move_slots(moves)
+        for sequence, nodes in paths:
+            table = self.pages.table(sequence)
             table.length += len(nodes)
             self.pages.reserve(table, table.length)
             self.pages.publish(sequence)
-        self.decoder.move_slots(moves)
 
-    def record_timing(self, feeds: Sequence[Feed], started: float) -> None:
-        if not any(feed.has_media for feed in feeds):
-            rows, keys = np.array(
-                [(len(feed.positions), len(feed.table.attended_slots(feed.num_keys))) for feed in feeds]
-            ).T
-            self._timings.append(
-                Timing(int(rows.sum()), int(keys.sum()), int(rows @ keys), time.perf_counter() - started)
-            )
+    def release(self, sequence_id: int) -> None:
+        self.pages.release(sequence_id)
+        if self.vision:
+            self.vision.release(sequence_id)
+
+    def record_timing(self, batch: Sequence[BatchEntry], started: float) -> None:
+        if any(entry.has_media for entry in batch):
+            return
+        rows = sum(len(entry.positions) for entry in batch)
+        keys = sum(entry.num_attended_keys for entry in batch)
+        pairs = sum(len(entry.positions) * entry.num_attended_keys for entry in batch)
+        self._timings.append(Timing(rows, keys, pairs, time.perf_counter() - started))
 
     def take_timings(self) -> list[Timing]:
-        timings, self._timings = self._timings, []
+        timings = self._timings
+        self._timings = []
         return timings
+
+    def warm_up(self) -> None:
+        """Runs one row, so that a machine that cannot run the model says so at start-up. The cache must be empty."""
+        logits = self.logits_of_blank_rows(1)
+        token_ids, _ = self.kernels.rank(logits, [Draw()])
+        self.transfers.fetch(token_ids)
+
+    def logits_of_blank_rows(self, rows: int) -> Tensor:
+        """Overwrites the first slots of the cache."""
+        segment = Segment(np.arange(rows, dtype=np.int32), range(rows))
+        hidden = self.decoder.forward(self.transfers.upload([0] * rows), [segment])
+        return self.decoder.logits(hidden)
+
+
+def _confidences(token_ids: list[int], scores: list[float], temperature: float) -> list[tuple[int, float]]:
+    """A softmax over the best scores, without the temperature: two models differ by about as much at any."""
+    scale = temperature or 1.0
+    weights = [math.exp((score - scores[0]) * scale) for score in scores]
+    total = sum(weights)
+    guesses = [(token_id, weight / total) for token_id, weight in zip(token_ids, weights, strict=True)]
+    # A comparison with NaN is false, so a row with no finite score gives no guess.
+    return [(token_id, confidence) for token_id, confidence in guesses if confidence > 0]

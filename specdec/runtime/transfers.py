@@ -8,7 +8,7 @@ from specdec.kernels.interface import Kernels
 
 
 class Transfers:
-    """Tokens left on the device are known to the host as negative stand-ins until the next `fetch`."""
+    """Tokens left on the device are known to the host as negative placeholders until the next `fetch`."""
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
@@ -16,17 +16,17 @@ class Transfers:
         self._watched: list[list[int]] = []
 
     @property
-    def has_stand_ins(self) -> bool:
+    def has_placeholders(self) -> bool:
         return bool(self._held)
 
     def hold(self, token_ids: Tensor) -> list[int]:
-        """Stand-ins for these tokens."""
+        """Placeholders for these tokens."""
         start = sum(map(len, self._held))
         self._held.append(token_ids)
         return [-1 - index for index in range(start, start + len(token_ids))]
 
     def watch(self, *lists: list[int]) -> None:
-        """Has the next `fetch` replace the stand-ins in these lists."""
+        """Has the next `fetch` replace the placeholders in these lists."""
         if self._held:
             self._watched += lists
 
@@ -35,18 +35,23 @@ class Transfers:
         uploaded = self._kernels.upload(array)
         if not self._held or array.min(initial=0) >= 0:
             return uploaded
-        return torch.where(uploaded < 0, torch.cat(self._held)[(-1 - uploaded).clamp(min=0)], uploaded)
+        places = (-1 - uploaded).clamp(min=0)
+        return torch.where(uploaded < 0, torch.cat(self._held)[places], uploaded)
 
     def fetch(self, *tensors: Tensor) -> list[np.ndarray]:
         """int32 and fp32 tensors as arrays, in one copy."""
         parts = [tensor.flatten().view(torch.int32) for tensor in (*tensors, *self._held)]
         if not parts:
             return []
-        *arrays, held = np.split(torch.cat(parts).cpu().numpy(), np.cumsum([t.numel() for t in tensors], dtype=int))
+        joined = parts[0] if len(parts) == 1 else torch.cat(parts)
+        rest = joined.cpu().numpy()
+        arrays = []
+        for tensor in tensors:
+            dtype = np.float32 if tensor.is_floating_point() else np.int32
+            arrays.append(rest[: tensor.numel()].view(dtype).reshape(tensor.shape))
+            rest = rest[tensor.numel() :]
         for token_ids in self._watched:
-            token_ids[:] = [token_id if token_id >= 0 else int(held[-1 - token_id]) for token_id in token_ids]
-        self._held, self._watched = [], []
-        return [
-            array.view(np.float32 if tensor.is_floating_point() else np.int32).reshape(tensor.shape)
-            for array, tensor in zip(arrays, tensors, strict=True)
-        ]
+            token_ids[:] = [token_id if token_id >= 0 else int(rest[-1 - token_id]) for token_id in token_ids]
+        self._held = []
+        self._watched = []
+        return arrays

@@ -1,66 +1,151 @@
-"""Turns the pieces of a prompt's media into rows of embeddings, as its prefill reaches them."""
+"""Turns a prompt's media into rows of embeddings, as its prefill reaches them.
 
-from collections import OrderedDict
+One frame can take a CPU many seconds. So the tower pauses between its layers, and goes on in the next step.
+"""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from specdec.kernels.interface import Kernels
 from specdec.models.gang import Gang
 from specdec.models.vision.tower import VisionTower
-from specdec.protocol.media import Piece
-from specdec.protocol.steps import SequenceState
+from specdec.protocol.media import EncoderInput
+from specdec.runtime.pausable import Pausable, pause_if_due
+from specdec.runtime.sequences import SequenceState
 
-CACHE_BYTES = 256 << 20
+_CACHE_BYTES = 256 << 20
+
+Key = tuple[bytes, bytes]  # the tenant, and the input's digest
+
+
+@dataclass
+class _Encoding:
+    """What the ranks are at work on, one input each."""
+
+    sequence_id: int
+    keys: list[Key]
 
 
 class Vision:
-    """Remembers the latest pieces, for a clip that comes back after its prefix has changed or gone."""
+    """Remembers the latest embeddings, for a clip that comes back after its prefix has changed or gone."""
 
     def __init__(self, tower: VisionTower, kernels: Kernels, hidden_size: int, gang: Gang | None) -> None:
         self._tower = tower
         self._kernels = kernels
         self._hidden_size = hidden_size
         self._gang = gang
-        self._encoded: OrderedDict[tuple[bytes | None, bytes], Tensor] = OrderedDict()
-        self._num_bytes = 0
+        self._num_ranks = gang.size if gang else 1
+        # However large they are, all the results of one encoding have to fit.
+        largest_entry = _CACHE_BYTES // self._num_ranks
+        self._encoded = LRUCache[Key, Tensor](_CACHE_BYTES, getsizeof=lambda rows: min(rows.nbytes, largest_entry))
+        self._encoding: _Encoding | None = None  # known to rank 0 alone
+        self._inputs: list[EncoderInput] = []
+        self._own_share: Pausable[Tensor] | None = None
+        tower.before_each_product(pause_if_due)
         if gang:
             gang.enrol(self)
 
     def products(self, sequence: SequenceState) -> int:
-        """The multiplications that all its pieces take."""
-        return sum(self._tower.products(piece) for _, piece in sequence.pieces)
+        """The multiplications that all its encoder inputs take."""
+        return sum(self._tower.products(placed.content) for placed in sequence.prompt.encoder_inputs)
+
+    def encode_until(self, sequence: SequenceState, start: int, stop: int, deadline: float) -> int:
+        """Works on the inputs among these rows, and returns the row up to which they are ready."""
+        for index, rows in _inputs_among(sequence, start, stop):
+            if not self._encode(sequence, index, deadline):
+                return start + rows.start
+        return stop
 
     def embeddings(self, sequence: SequenceState, start: int, stop: int) -> list[tuple[int, Tensor]]:
         """The runs of visual rows among these of the sequence, each by its distance from `start`."""
-        runs, positions = [], sequence.original_positions(np.arange(start, stop))
-        for index in sequence.pieces_within(int(positions[0]), int(positions[-1]) + 1):
-            first_position, piece = sequence.pieces[index]
-            first, last = np.searchsorted(positions, [first_position, first_position + piece.num_tokens])
-            if first < last:
-                tokens = self._kernels.upload(positions[first:last] - first_position)
-                runs.append((int(first), self._encode(sequence, index)[tokens]))
+        runs = []
+        positions = sequence.prompt.original_positions(np.arange(start, stop))
+        for index, rows in _inputs_among(sequence, start, stop):
+            self._encode(sequence, index, math.inf)
+            offsets = positions[rows] - sequence.prompt.encoder_inputs[index].start
+            runs.append((rows.start, self._encoded[_key(sequence, index)][self._kernels.upload(offsets)]))
         return runs
 
-    def encode_together(self, pieces: list[Piece]) -> list[Tensor]:
-        """One piece for each rank."""
-        if not (gang := self._gang):
-            return [self._tower.encode(piece) for piece in pieces]
-        with gang.leading(self, "encode_together", pieces):
-            empty = [torch.empty(p.num_tokens, self._hidden_size, device=self._kernels.device) for p in pieces]
-            own = [self._tower.encode(piece) if rank == gang.rank else empty[rank] for rank, piece in enumerate(pieces)]
-            return [gang.broadcast(embeddings, rank) for rank, embeddings in enumerate(own)]
+    def release(self, sequence_id: int) -> None:
+        if self._encoding and self._encoding.sequence_id == sequence_id:
+            self._encoding = None
+            self.begin([])
 
-    def _encode(self, sequence: SequenceState, index: int) -> Tensor:
-        key = sequence.cache_key, sequence.pieces[index][1].digest
-        if key not in self._encoded:
-            upcoming = sequence.pieces[index : index + (self._gang.size if self._gang else 1)]
-            missing = {(key[0], p.digest): p for _, p in upcoming if (key[0], p.digest) not in self._encoded}
-            while self._num_bytes > CACHE_BYTES:
-                self._num_bytes -= self._encoded.popitem(last=False)[1].nbytes
-            for new_key, embeddings in zip(missing, self.encode_together(list(missing.values())), strict=True):
-                self._encoded[new_key] = embeddings
-                self._num_bytes += embeddings.nbytes
-        self._encoded.move_to_end(key)
-        return self._encoded[key]
+    # Every rank runs these two.
+
+    def begin(self, inputs: list[EncoderInput]) -> None:
+        """Gives each rank one of these, in place of what it was at work on."""
+        with self._gang.leading(self, "begin", inputs) if self._gang else nullcontext():
+            if self._own_share:
+                self._own_share.cancel()
+            rank = self._gang.rank if self._gang else 0
+            self._inputs = inputs
+            self._own_share = Pausable(partial(self._run_tower, inputs[rank])) if rank < len(inputs) else None
+
+    def advance(self, seconds: float) -> list[Tensor] | None:
+        """The embeddings of all the inputs, once every rank has finished."""
+        gang = self._gang
+        share = self._own_share
+        with gang.leading(self, "advance", seconds) if gang else nullcontext():
+            is_done = share.advance(seconds) if share else True
+            if not gang:
+                return [share.result()] if share and is_done else None
+            if not gang.least(int(is_done)):
+                return None
+            results = []
+            for rank, content in enumerate(self._inputs):
+                if share and rank == gang.rank:
+                    rows = share.result()
+                else:
+                    rows = torch.empty(content.num_tokens, self._hidden_size, device=self._kernels.device)
+                results.append(gang.broadcast(rows, rank))
+            return results
+
+    def _encode(self, sequence: SequenceState, index: int, deadline: float) -> bool:
+        """Whether the input is ready. What another sequence has begun is finished first."""
+        while self._encoded.get(_key(sequence, index)) is None:
+            seconds = deadline - time.perf_counter()
+            if seconds <= 0:
+                return False
+            encoding = self._encoding or self._begin_from(sequence, index)
+            results = self.advance(seconds)
+            if results:
+                self._encoded.update(zip(encoding.keys, results, strict=True))
+                self._encoding = None
+        return True
+
+    def _begin_from(self, sequence: SequenceState, index: int) -> _Encoding:
+        inputs = sequence.prompt.encoder_inputs
+        upcoming = range(index, min(index + self._num_ranks, len(inputs)))
+        missing = {_key(sequence, i): inputs[i].content for i in upcoming if _key(sequence, i) not in self._encoded}
+        self.begin(list(missing.values()))
+        self._encoding = _Encoding(sequence.id, list(missing))
+        return self._encoding
+
+    def _run_tower(self, content: EncoderInput) -> Tensor:
+        device = self._kernels.device
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # a new thread is on GPU 0
+            return self._tower.encode(content)
+
+
+def _key(sequence: SequenceState, index: int) -> Key:
+    return sequence.prompt.tenant, sequence.prompt.encoder_inputs[index].content.digest
+
+
+def _inputs_among(sequence: SequenceState, start: int, stop: int) -> Iterator[tuple[int, slice]]:
+    """Each encoder input that has rows among these, and those rows, counted from `start`."""
+    positions = sequence.prompt.original_positions(np.arange(start, stop))
+    for index in sequence.prompt.inputs_within(int(positions[0]), int(positions[-1]) + 1):
+        placed = sequence.prompt.encoder_inputs[index]
+        first, last = np.searchsorted(positions, [placed.start, placed.stop]).tolist()
+        if first < last:  # pruning may have left none
+            yield index, slice(first, last)

@@ -6,7 +6,10 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.metadata import version
 from typing import TYPE_CHECKING
+
+import torch
 
 from specdec import __version__
 from specdec.config import ModelConfig, WorkerConfig
@@ -17,6 +20,7 @@ from specdec.kernels.selection import create_kernels
 from specdec.models.architecture import Architecture
 from specdec.models.checkpoint import Checkpoint, TensorSource
 from specdec.models.decoder import Decoder
+from specdec.models.description import describe_model
 from specdec.models.gang import Gang
 from specdec.models.kv_cache import KVCache, bytes_per_slot
 from specdec.models.sharded_decoder import ShardedDecoder
@@ -24,7 +28,7 @@ from specdec.models.sharding import split, width
 from specdec.models.vision.tensors import text_tensors
 from specdec.models.weights import Weights, load_weights
 from specdec.precision import Precision
-from specdec.protocol.steps import PAGE_SIZE, pages_for
+from specdec.protocol.pages import PAGE_SIZE, pages_for
 from specdec.runtime.pages import PageAllocator
 from specdec.runtime.runner import ModelRunner
 from specdec.runtime.transfers import Transfers
@@ -58,26 +62,24 @@ def load_verifier(
     gang: Gang | None = None,
 ) -> Verifier:
     """`memory_share` is this rank's part of the device's default budget for KV caches."""
-    kernels, drafter = kernels or worker_kernels(config.verifier), config.drafter_at("colocated")
-    models = [model := _Model.load(config.verifier, architectures, kernels, gang)]
+    kernels = kernels or worker_kernels(config.verifier)
+    model = _Model.load(config.verifier, architectures, kernels, gang)
+    drafter = config.drafter_at("colocated")
+    is_leader = not gang or gang.rank == 0
     if drafter and drafter.is_self:
-        shares_weights = model.precision.weight_bits == 4
-        own = model.weights.with_activations(drafter.precision) if shares_weights else model.read(drafter.precision)
-    elif drafter and (drafter.tensor_parallel > 1 or not gang or gang.rank == 0):
-        models.append(_Model.load(drafter, architectures, kernels, gang if drafter.tensor_parallel > 1 else None))
-    runner, *drafters = _runners(config, models, model.architecture, memory_share)
-    if drafter and drafter.is_self:
-        decoder = model.decoder(config, own, runner.decoder.cache, runner.context_length)
-        drafters = [ModelRunner(decoder, runner.pages, runner.transfers, model.architecture.vocab_size)]
-
-    identity = (model.tensors.digest(), model.architecture, model.precision.value, config.verifier.tensor_parallel)
-    digest = hashlib.sha256(repr((*identity, kernels.name, kernels.build, __version__)).encode()).hexdigest()
+        runner, draft_runner = _self_drafting_runners(config, model, drafter.precision, memory_share)
+    elif drafter and (drafter.tensor_parallel > 1 or is_leader):
+        draft_model = _Model.load(drafter, architectures, kernels, gang if drafter.tensor_parallel > 1 else None)
+        runner, draft_runner = _runners(config, [model, draft_model], model.architecture, memory_share)
+    else:
+        [runner] = _runners(config, [model], model.architecture, memory_share)
+        draft_runner = None
     return Verifier(
         runner,
         model=config.verifier.model,
-        fingerprint=f"fp_{digest[:16]}",
+        fingerprint=_fingerprint(model),
         max_sequences=config.max_sequences,
-        colocated_drafter=drafters[0] if drafters else None,
+        colocated_drafter=draft_runner,
     )
 
 
@@ -90,7 +92,8 @@ def load_drafter(
 ) -> Drafter:
     assert config.drafter
     model = _Model.load(config.drafter, architectures, kernels or worker_kernels(config.drafter), gang)
-    return Drafter(_runners(config, [model], architectures[config.verifier.model], memory_share)[0])
+    [runner] = _runners(config, [model], architectures[config.verifier.model], memory_share)
+    return Drafter(runner)
 
 
 @dataclass
@@ -139,16 +142,50 @@ class _Model:
         return Vision(tower, self.kernels, self.architecture.hidden_size, self.gang)
 
 
+def _fingerprint(model: _Model) -> str:
+    """Names all that decides a reply's bits, besides the request."""
+    description = describe_model(model.settings.model)
+    identity = (
+        model.tensors.digest(),
+        model.architecture,
+        description.digest,
+        description.piece_shape,
+        model.precision.value,
+        model.settings.tensor_parallel,
+        model.kernels.name,
+        model.kernels.build,
+        # Their code runs the penalties, the quantiser, much of a vision tower, and the grammars.
+        str(torch.__version__),
+        version("transformers"),
+        version("llguidance"),
+        __version__,
+    )
+    return f"fp_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
+
+
+def _self_drafting_runners(
+    config: ModelConfig, model: _Model, precision: Precision, memory_share: float
+) -> tuple[ModelRunner, ModelRunner | None]:
+    """The verifier's, and a drafter's on the same cache."""
+    shares_weights = model.precision.weight_bits == 4
+    weights = model.weights.with_activations(precision) if shares_weights else model.read(precision)
+    [runner] = _runners(config, [model], model.architecture, memory_share)
+    decoder = model.decoder(config, weights, runner.decoder.cache, runner.context_length)
+    return runner, ModelRunner(decoder, runner.pages, runner.transfers, model.architecture.vocab_size)
+
+
 def _runners(
     config: ModelConfig, models: list[_Model], verifier: Architecture, memory_share: float
 ) -> list[ModelRunner]:
     """Models that share a device. Their caches are sized from what the weights have left."""
-    kernels, gang = models[0].kernels, models[0].gang
+    kernels = models[0].kernels
+    gang = models[0].gang
     slot_bytes = sum(bytes_per_slot(model.cached_shape, kernels, model.precision) for model in models)
     affordable = int(kernels.cache_budget() * memory_share) // slot_bytes
     affordable = gang.least(affordable) if gang else affordable
 
-    runners, transfers = [], Transfers(kernels)
+    runners = []
+    transfers = Transfers(kernels)
     for model in models:
         window = min(model.architecture.context_length, config.context_length or verifier.context_length)
         tokens = model.settings.cache_tokens or min(affordable, config.max_sequences * window)

@@ -7,9 +7,12 @@ import numpy as np
 from torch import Tensor
 
 from specdec.kernels.interface import Draw
-from specdec.protocol.steps import Logprobs, Prefill, SequenceState
+from specdec.protocol.outputs import LogprobTable, PrefillResult
 from specdec.runtime import logprobs
-from specdec.runtime.runner import Feed, ModelRunner
+from specdec.runtime.batch import BatchEntry
+from specdec.runtime.pages import Move
+from specdec.runtime.runner import ModelRunner
+from specdec.runtime.sequences import SequenceState
 
 _KEPT_PREDICTIONS = 3
 _ROWS_AT_ONCE = 256  # a row of logits may take over half a megabyte
@@ -20,7 +23,7 @@ _UNKNOWN = -1
 class _Notes:
     attention: np.ndarray
     num_scored_rows: int = 0
-    logprobs: list[Logprobs] = field(default_factory=list)
+    logprobs: list[LogprobTable] = field(default_factory=list)
 
 
 class PrefillReader:
@@ -31,48 +34,63 @@ class PrefillReader:
         self._predictions = np.empty((runner.decoder.cache.spare_slot, self._count), np.int32)
         self._notes: dict[int, _Notes] = {}
 
-    def compute(self, feeds: Sequence[Feed], hidden: Tensor) -> list[Tensor]:
+    def compute(self, batch: Sequence[BatchEntry], hidden: Tensor) -> list[Tensor]:
         """The tensors that `read` wants back as arrays."""
-        decoder, tensors = self._runner.decoder, []
-        for feed, positions in _blocks(feeds):
-            sequence, first_row = feed.sequence, feed.first_row + positions.start - feed.start
+        decoder = self._runner.decoder
+        tensors = []
+        for entry, positions in _blocks(batch):
+            sequence = entry.sequence
+            first_row = entry.first_row + positions.start - entry.start
             logits = decoder.logits(hidden[first_row : first_row + len(positions)])
-            tensors.append(decoder.kernels.rank(logits, [Draw()] * len(logits), self._count)[0])
+            predicted, _ = decoder.kernels.rank(logits, [Draw()] * len(logits), self._count)
+            tensors.append(predicted)
             if sequence.wants_prompt_logprobs:
                 following = self._runner.transfers.upload(sequence.token_ids[positions.start + 1 : positions.stop + 1])
                 tensors += logprobs.compute(decoder.kernels, logits, following, sequence.sampling.top_logprobs or 0)
-        return tensors + decoder.attention_sums if any(feed.scored_rows for feed in feeds) else tensors
+        if any(entry.scored_rows for entry in batch):
+            tensors += decoder.attention_sums
+        return tensors
 
-    def read(self, feeds: Sequence[Feed], arrays: Iterator[np.ndarray]) -> None:
-        for feed in feeds:
-            self._predictions[feed.table.slots[feed.start : feed.num_keys]] = _UNKNOWN
-        for feed, positions in _blocks(feeds):
-            self._predictions[feed.table.slots[positions]] = next(arrays)
-            if feed.sequence.wants_prompt_logprobs:
-                self._notes_on(feed.sequence).logprobs += logprobs.read(arrays, range(len(positions)))
-        for feed in (feed for feed in feeds if feed.scored_rows):
-            notes, sums = self._notes_on(feed.sequence), next(arrays)[: feed.sequence.num_prompt_tokens]
-            notes.attention[: len(sums)] += sums
-            notes.num_scored_rows += len(feed.scored_rows)
+    def read(self, batch: Sequence[BatchEntry], arrays: Iterator[np.ndarray]) -> None:
+        for entry in batch:
+            self._predictions[entry.table.slots[entry.start : entry.num_keys]] = _UNKNOWN
+        for entry, positions in _blocks(batch):
+            self._predictions[entry.table.slots[positions]] = next(arrays)
+            if entry.sequence.wants_prompt_logprobs:
+                self._notes_on(entry.sequence).logprobs.append(logprobs.read(arrays))
+        for entry in batch:
+            if entry.scored_rows:
+                notes = self._notes_on(entry.sequence)
+                sums = next(arrays)[: entry.sequence.num_prompt_tokens]
+                notes.attention[: len(sums)] += sums
+                notes.num_scored_rows += len(entry.scored_rows)
 
-    def finish(self, sequence: SequenceState) -> Prefill | None:
+    def finish(self, sequence: SequenceState) -> PrefillResult | None:
         """What there is to say with the sequence's first token."""
-        vision, shape = self._runner.vision, self._runner.decoder.architecture
-        if sequence.num_output_tokens or not (sequence.id in self._notes or sequence.pieces):
+        notes = self._notes.pop(sequence.id, None)
+        if not notes:
             return None
-        notes = self._notes.pop(sequence.id, None) or _Notes(np.empty(0))
-        terms = notes.num_scored_rows * shape.num_layers * shape.num_heads
-        return Prefill(
-            notes.logprobs, notes.attention / terms if terms else None, vision.products(sequence) if vision else 0
-        )
+        table = None
+        if notes.logprobs:
+            table = LogprobTable(*(np.concatenate(column) for column in zip(*notes.logprobs, strict=True)))
+        architecture = self._runner.decoder.architecture
+        num_terms = notes.num_scored_rows * architecture.num_layers * architecture.num_heads
+        return PrefillResult(table, notes.attention / num_terms if num_terms else None)
+
+    def move(self, moves: Sequence[Move]) -> None:
+        """Follows keys that were copied to other slots."""
+        if moves:
+            sources, targets = np.array(moves).T
+            self._predictions[targets] = self._predictions[sources]
 
     def release(self, sequence_id: int) -> None:
         self._notes.pop(sequence_id, None)
 
     def predictions(self, sequence: SequenceState, position: int) -> list[int]:
         """The model's best tokens for this position, if its prefill kept them."""
-        ranked = self._predictions[self._runner.pages.table(sequence).slots[position - 1]].tolist()
-        return [] if ranked[0] == _UNKNOWN else ranked
+        slot = self._runner.pages.table(sequence).slots[position - 1]
+        predicted = self._predictions[slot].tolist()
+        return [] if predicted[0] == _UNKNOWN else predicted
 
     def _notes_on(self, sequence: SequenceState) -> _Notes:
         if sequence.id not in self._notes:
@@ -80,12 +98,15 @@ class PrefillReader:
         return self._notes[sequence.id]
 
 
-def _blocks(feeds: Sequence[Feed]) -> Iterator[tuple[Feed, range]]:
+def _blocks(batch: Sequence[BatchEntry]) -> Iterator[tuple[BatchEntry, range]]:
     """The positions whose logits are wanted although a prompt token follows."""
-    for feed in feeds:
-        if feed.sequence.aligns or feed.sequence.wants_prompt_logprobs:
-            stop = min(feed.start + feed.num_tokens, feed.sequence.num_prompt_tokens - 1)
-            # Retrieval has no use for what follows a visual token.
-            media_end = sum(first + piece.num_tokens for first, piece in feed.sequence.pieces[-1:])
-            for start in range(max(feed.start, media_end), stop, _ROWS_AT_ONCE):
-                yield feed, range(start, min(start + _ROWS_AT_ONCE, stop))
+    for entry in batch:
+        sequence = entry.sequence
+        if not (sequence.drafting.aligns or sequence.wants_prompt_logprobs):
+            continue
+        # Retrieval has no use for what follows a visual token.
+        inputs = sequence.prompt.encoder_inputs
+        first = max(entry.start, inputs[-1].stop if inputs else 0)
+        stop = min(entry.start + entry.num_tokens, sequence.num_prompt_tokens - 1)
+        for start in range(first, stop, _ROWS_AT_ONCE):
+            yield entry, range(start, min(start + _ROWS_AT_ONCE, stop))

@@ -2,9 +2,6 @@
 
 import time
 
-import numpy as np
-
-from specdec.models.batch import Segment
 from specdec.protocol.costs import CostModel
 from specdec.protocol.steps import DrafterInfo
 from specdec.runtime.runner import ModelRunner
@@ -13,6 +10,7 @@ _ROW_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _TIMED_COUNTS = (8, 16, 32, 64, 128)
 _COMPUTE_BOUND = 2.5  # times one row's cost: from here on, time grows in proportion
 _SECONDS_PER_POINT = 0.2
+_SAMPLES_PER_POINT = 5
 
 
 def describe_drafter(runner: ModelRunner) -> DrafterInfo:
@@ -23,12 +21,14 @@ def measure_costs(runner: ModelRunner) -> CostModel:
     """Overwrites the first slots of the cache, so it must be empty."""
     largest = min(runner.max_rows, runner.context_length, runner.decoder.cache.spare_slot)
     rows = [count for count in _ROW_COUNTS if count <= largest]
-    _time_pass(runner, 1)
+    runner.warm_up()
     one_row = _fastest_pass(runner, 1)
-    for count in [count for count in _TIMED_COUNTS if count < rows[-1]] + rows[-1:]:
-        if (many_rows := _fastest_pass(runner, count)) > _COMPUTE_BOUND * one_row:
+    for count in [*(count for count in _TIMED_COUNTS if count < rows[-1]), rows[-1]]:
+        many_rows = _fastest_pass(runner, count)
+        if many_rows > _COMPUTE_BOUND * one_row:
             break
-    row_seconds, rows = many_rows / count, rows[: rows.index(count) + 3]
+    row_seconds = many_rows / count
+    rows = rows[: rows.index(count) + 3]
     if runner.kernels.is_asynchronous:
         for count in rows:
             _time_pass(runner, count)  # compiles and captures
@@ -47,14 +47,13 @@ def _fastest_pass(runner: ModelRunner, rows: int) -> float:
     if runner.kernels.is_asynchronous:
         _time_pass(runner, rows)
     samples = [_time_pass(runner, rows)]
-    while len(samples) < 5 and sum(samples) < _SECONDS_PER_POINT:
+    while len(samples) < _SAMPLES_PER_POINT and sum(samples) < _SECONDS_PER_POINT:
         samples.append(_time_pass(runner, rows))
     return min(samples)
 
 
 def _time_pass(runner: ModelRunner, rows: int) -> float:
     started = time.perf_counter()
-    segment = Segment(np.arange(rows, dtype=np.int32), range(rows))
-    logits = runner.decoder.logits(runner.decoder.forward(runner.transfers.upload([0] * rows), [segment]))
+    logits = runner.logits_of_blank_rows(rows)
     runner.transfers.fetch(logits[0, :1])
     return time.perf_counter() - started

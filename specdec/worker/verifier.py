@@ -1,27 +1,28 @@
-"""The worker whose tokens are the reply."""
+"""The worker whose tokens are the reply. A step is a time slice, in which it plans, drafts and verifies rounds."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
-from typing import TYPE_CHECKING
 
-import numpy as np
-from torch import Tensor
-
-from specdec.protocol.steps import Outcome, SequenceState, Step, StepResult, VerifierInfo
-from specdec.protocol.trees import ROOT, DraftTree
-from specdec.runtime import logprobs
-from specdec.runtime.runner import Feed, ModelRunner
+from specdec.errors import SpecdecError
+from specdec.protocol.costs import SHARED_STEP_SECONDS
+from specdec.protocol.steps import DraftPlan, DraftRequest, RemoteDrafts, Step, StepResult, VerifierInfo
+from specdec.protocol.trees import DraftTree
+from specdec.runtime.batch import BatchEntry
+from specdec.runtime.grammar import Grammars
+from specdec.runtime.matchers import Constraint
+from specdec.runtime.runner import ModelRunner
+from specdec.runtime.sequences import Sequences, SequenceState
+from specdec.worker.conditional import favoured_token
+from specdec.worker.planner import Planner, RoundReport
 from specdec.worker.prefill import PrefillReader
 from specdec.worker.profiling import describe_drafter, measure_costs
-from specdec.worker.proposers.caches import BorrowedCache, OwnCache
-from specdec.worker.proposers.draft_model import DraftModelProposer
-from specdec.worker.proposers.retrieval import RetrievalProposer
+from specdec.worker.proposers.builder import TreeBuilder
+from specdec.worker.proposers.interface import Resources
+from specdec.worker.time_slice import TimeSlice
+from specdec.worker.verification import Verdict, verify
 
-if TYPE_CHECKING:
-    from specdec.runtime.grammar import Grammars
+_IDLE_SECONDS = 0.02  # that a step with nothing to run waits for a grammar
 
 
 class Verifier:
@@ -36,137 +37,230 @@ class Verifier:
     ) -> None:
         self.runner = runner
         self.drafter = colocated_drafter
-        self._model = model
+        self.sequences = Sequences()
         self._fingerprint = fingerprint
         self._max_sequences = max_sequences
-        self._sequences: dict[int, SequenceState] = {}
         self._prefills = PrefillReader(runner)
-        self._retrieval = RetrievalProposer(self._prefills.predictions)
-        self._draft_model: DraftModelProposer | None = None
-        if drafter := colocated_drafter:
-            cache = BorrowedCache(drafter) if drafter.pages is runner.pages else OwnCache(drafter)
-            self._draft_model = DraftModelProposer(drafter, cache, self._retrieval)
+        self._grammars = Grammars(model, runner.decoder.architecture.vocab_size)
+        shares_cache = colocated_drafter is not None and colocated_drafter.pages is runner.pages
+        self._resources = Resources(colocated_drafter, shares_cache, self._prefills.predictions)
+        self._builder = TreeBuilder(self._resources)
+        self._num_cached_tokens: dict[int, int] = {}  # of the sequences that are being prefilled
+        self._last_round_ended = time.perf_counter()
 
     def reset(self) -> VerifierInfo:
-        """Forgets every sequence, for a new router."""
-        self._release(list(self._sequences))
+        """Forgets every sequence, for a new router. The first call times the models."""
+        self._release(list(self.sequences))
         return self._info
 
+    def prepare_for_schemas(self) -> None:
+        """Otherwise the first request with a schema waits a second or two."""
+        self._grammars.server.start()
+
+    def close(self) -> None:
+        self._release(list(self.sequences))
+        self._grammars.close()
+
     def step(self, step: Step) -> StepResult:
-        self._release(step.released)
-        self._sequences |= {sequence.id: sequence for sequence in step.admitted}
-        for sequence_id in step.visible.keys() & self._sequences.keys():
-            self._sequences[sequence_id].visible = step.visible[sequence_id]
-        pages = self.runner.pages
-        # All claim their cached prefixes before anyone takes a fresh page, which may evict one.
-        cached = {sequence.id: pages.table(sequence).length for sequence in step.admitted}
-        drafts = self._draft(step)
-        feeds = [
-            self._feed(self._sequences[key], rows, drafts.get(key, DraftTree())) for key, rows in step.rows.items()
-        ]
-        outcomes = self._verify(feeds) if feeds else {}
-        drafter_timings = self.drafter.take_timings() if self.drafter else []
-        return StepResult(outcomes, pages.num_free_pages, self.runner.take_timings(), drafter_timings, cached)
+        self._apply(step)
+        time_slice = TimeSlice(step, self.sequences, self.runner.context_length)
+        prefilling = [self.sequences[sequence_id] for sequence_id in self._num_cached_tokens]
+        self._claim_cached(prefilling, time_slice.result)
+
+        drafts = step.drafts or RemoteDrafts()
+        plan = self._plan(time_slice, model_requests=None if self.drafter else drafts.requests)
+        self._run_round(time_slice, plan, drafts)
+        while step.drafts or not time_slice.is_over:
+            plan = self._plan(time_slice, model_requests=None if self.drafter or step.drafts else [])
+            if (step.drafts and self._hand_over(time_slice, plan)) or time_slice.is_over:
+                break
+            self._run_round(time_slice, plan, RemoteDrafts())
+
+        result = time_slice.result
+        result.num_computed_tokens = {s.id: self.runner.pages.table(s).length for s in prefilling}
+        result.num_free_pages = self.runner.pages.num_free_pages
+        return result
 
     @cached_property
     def _info(self) -> VerifierInfo:
-        runner, drafter = self.runner, self.drafter
+        runner = self.runner
+        costs = measure_costs(runner)
+        self._planner = Planner(costs, runner.max_rows, runner.context_length)
+        if self.drafter:
+            self._planner.drafter = replace(describe_drafter(self.drafter), shares_cache=self._resources.shares_cache)
         return VerifierInfo(
             fingerprint=self._fingerprint,
             hardware=runner.hardware,
-            vocab_size=runner.decoder.architecture.vocab_size,
             context_length=runner.context_length,
             num_pages=runner.pages.num_pages,
             max_rows=runner.max_rows,
             max_sequences=self._max_sequences,
-            costs=measure_costs(runner),
-            drafter=replace(describe_drafter(drafter), shares_cache=drafter.pages is runner.pages) if drafter else None,
+            costs=costs,
         )
 
-    @cached_property
-    def _grammars(self) -> "Grammars":
-        from specdec.runtime.grammar import Grammars
-
-        return Grammars(self._model, self.runner.decoder.architecture.vocab_size)
+    def _apply(self, step: Step) -> None:
+        """Takes over what has changed since the last step."""
+        if not self.sequences:
+            self._last_round_ended = time.perf_counter()
+        self._release(step.released)
+        for new in step.admitted:
+            self.sequences.admit(new)
+            self._num_cached_tokens[new.id] = 0
+        for sequence_id, visible in step.visible.items():
+            self.sequences[sequence_id].visible = visible
+        if step.limits:
+            self._grammars.max_seconds = step.limits.max_schema_seconds
+        if step.drafter:
+            self._planner.drafter = step.drafter
+        if step.drafts and step.drafts.hop_seconds is not None:
+            self._planner.observe_hop(step.drafts.hop_seconds)
 
     def _release(self, sequence_ids: list[int]) -> None:
         for sequence_id in sequence_ids:
-            if (sequence := self._sequences.pop(sequence_id, None)) and sequence.sampling.grammar:
-                self._grammars.release(sequence_id)
-            self.runner.pages.release(sequence_id)
-            self._prefills.release(sequence_id)
-            (self._draft_model or self._retrieval).release(sequence_id)
+            self._grammars.release(self.sequences.pop(sequence_id))
+            self._num_cached_tokens.pop(sequence_id, None)
+            for owner in self.runner, self._prefills, self._builder, self._planner:
+                owner.release(sequence_id)
 
-    def _draft(self, step: Step) -> dict[int, DraftTree]:
-        """The draft model's trees, and retrieval's where it gave none, cut down to the rows that pay."""
-        if not step.prices:
-            return {}
-        requests, trees = step.draft_requests, dict(step.drafts)
-        if self._draft_model:
-            trees |= self._draft_model.propose([r for r in requests if r.uses_model], self._sequences, step.prices)
-        left_out = [request for request in requests if request.retrieves and request.sequence_id not in trees]
-        trees |= self._retrieval.propose(left_out, self._sequences, step.prices)
-        for request in requests:
-            if (sequence := self._sequences[request.sequence_id]).sampling.grammar:
-                self.runner.transfers.fetch()  # a grammar has to see the tokens
-                tree = trees.get(sequence.id, DraftTree())
-                trees[sequence.id] = self._grammars.constrain(sequence, tree, request.max_nodes, request.max_depth)
-        trees = step.prices.trim(trees, {request.sequence_id: request.min_nodes for request in requests})
+    def _claim_cached(self, prefilling: list[SequenceState], result: StepResult) -> None:
+        """Before each chunk, since another prefill may have got further with the same text."""
+        lengths = [self.runner.pages.table(sequence).length for sequence in prefilling]
+        self._prefills.move(self.runner.claim_cached(prefilling))
+        for sequence, length in zip(prefilling, lengths, strict=True):
+            self._num_cached_tokens[sequence.id] += self.runner.pages.table(sequence).length - length
+            result.num_cached_tokens[sequence.id] = self._num_cached_tokens[sequence.id]
+
+    def _is_decoding(self, sequence: SequenceState) -> bool:
+        return sequence.id not in self._num_cached_tokens
+
+    def _plan(self, time_slice: TimeSlice, model_requests: list[DraftRequest] | None) -> DraftPlan | None:
+        scheduled = time_slice.scheduled.values()
+        decoding = [sequence for sequence in scheduled if self._is_decoding(sequence)]
+        prefill_rows = sum(time_slice.step.rows[s.id] for s in scheduled if not self._is_decoding(s))
+        plan = self._planner.plan(
+            decoding, len(decoding) + prefill_rows, model_requests=model_requests, is_shared=time_slice.step.is_shared
+        )
+        return time_slice.fit(plan)
+
+    def _hand_over(self, time_slice: TimeSlice, plan: DraftPlan | None) -> bool:
+        """Whether the plan needs a drafter on another replica. If so, it goes to the router with the result."""
+        requests = [request for request in plan.requests if request.uses_model] if plan else []
+        if plan and requests:
+            decoding = [sequence for sequence in self.sequences.values() if self._is_decoding(sequence)]
+            time_slice.result.plan = DraftPlan(requests, plan.prices, plan.max_catch_up_rows)
+            time_slice.result.prefers_halves = self._planner.prefers_halves(decoding)
+        return bool(requests)
+
+    def _run_round(self, time_slice: TimeSlice, plan: DraftPlan | None, remote: RemoteDrafts) -> None:
+        requests = {request.sequence_id: request for request in plan.requests} if plan else {}
+        trees, from_model = self._draft(plan, remote) if plan else ({}, set())
+        trees |= self._constrain(time_slice, trees, requests)
+        if plan:
+            trees = plan.prices.trim(trees, {key: request.min_nodes for key, request in requests.items()})
         self.runner.transfers.watch(*(tree.token_ids for tree in trees.values()))
-        return trees
 
-    def _feed(self, sequence: SequenceState, rows: int, tree: DraftTree) -> Feed:
-        table = self.runner.pages.table(sequence)
-        feed = Feed(sequence, table, min(rows, len(sequence.token_ids) - table.length), tree)
-        if not self.runner.pages.reserve(table, feed.num_keys):
+        batch = self._form_batch(time_slice, trees)
+        verdicts: list[Verdict] = []
+        statistics = time_slice.result.statistics
+        if batch:
+            verdicts, seconds = verify(self.runner, self._prefills, batch)
+            statistics.batches.append((len(batch), sum(len(entry.positions) for entry in batch)))
+            statistics.verifier_seconds.append(seconds)
+        else:
+            self._grammars.wait_for_any(_IDLE_SECONDS)
+
+        for verdict in verdicts:
+            sequence = verdict.entry.sequence
+            if not self._is_decoding(sequence):
+                self._finish_prefill(sequence, time_slice.result)
+            if sequence.drafting.speculation == "auto":
+                choice = "drafter" if sequence.id in from_model else "retrieval" if sequence.id in requests else "off"
+                statistics.auto_choices[choice] += 1
+            time_slice.add(verdict)
+        report = self._report(verdicts, from_model, remote)
+        statistics.drafter_seconds += [timing.seconds for timing in report.drafter_timings]
+        self._planner.observe(report)
+
+    def _draft(self, plan: DraftPlan, remote: RemoteDrafts) -> tuple[dict[int, DraftTree], set[int]]:
+        """The trees, and the sequences for which a draft model has run."""
+        trees = {}
+        to_build = []
+        for request in plan.requests:
+            sequence = self.sequences[request.sequence_id]
+            if sequence.sampling.grammar and not self._grammars.takes_a_draft(sequence):
+                continue
+            if sequence.id in remote.trees:
+                trees[sequence.id] = remote.trees[sequence.id].first(request.max_nodes)
+            else:
+                to_build.append(request)
+        built = self._builder.build(DraftPlan(to_build, plan.prices, plan.max_catch_up_rows), self.sequences)
+        return trees | built, {*trees, *filter(self._builder.has_run_model, built)}
+
+    def _constrain(
+        self, time_slice: TimeSlice, trees: dict[int, DraftTree], requests: dict[int, DraftRequest]
+    ) -> dict[int, DraftTree]:
+        """The trees of the sequences that have a grammar, as it allows them."""
+        questions = []
+        for sequence in time_slice.scheduled.values():
+            if sequence.sampling.grammar:
+                request = requests.get(sequence.id, DraftRequest(sequence.id, 0, 0))
+                questions.append((sequence, trees.get(sequence.id, DraftTree()), request.max_nodes, request.max_depth))
+        if not questions:
+            return {}
+        self.runner.transfers.fetch()  # a grammar has to see the tokens
+        self._grammars.ask(questions)
+        constrained = {}
+        for sequence, _, max_nodes, _ in questions:
+            answer = self._grammars.answer(sequence)
+            if isinstance(answer, SpecdecError):
+                time_slice.fail(sequence, answer)
+            constrained[sequence.id] = answer.tree.first(max_nodes) if isinstance(answer, Constraint) else DraftTree()
+        return constrained
+
+    def _form_batch(self, time_slice: TimeSlice, trees: dict[int, DraftTree]) -> list[BatchEntry]:
+        tower_deadline = time.perf_counter() + SHARED_STEP_SECONDS
+        batch = []
+        for sequence in time_slice.scheduled.values():
+            table = self.runner.pages.table(sequence)
+            has_mask = not sequence.sampling.grammar or self._grammars.answer(sequence) is not None
+            runnable = len(sequence.token_ids) if has_mask else len(sequence.token_ids) - 1
+            stop = min(table.length + time_slice.step.rows[sequence.id], runnable)
+            if self.runner.vision and table.length < min(stop, sequence.num_prompt_tokens):
+                stop = self.runner.vision.encode_until(sequence, table.length, stop, tower_deadline)
+            if stop > table.length:
+                batch.append(self._entry(sequence, stop - table.length, trees.get(sequence.id, DraftTree())))
+        return batch
+
+    def _entry(self, sequence: SequenceState, num_tokens: int, tree: DraftTree) -> BatchEntry:
+        entry = BatchEntry(sequence, self.runner.pages.table(sequence), num_tokens, tree)
+        if not self.runner.pages.reserve(entry.table, entry.num_keys):
             raise RuntimeError("the router scheduled more tokens than the KV cache holds")
         if sequence.scored_from is not None and not sequence.num_output_tokens:
-            feed.scored_rows = range(max(0, sequence.scored_from - feed.start), feed.num_tokens)
+            entry.scored_rows = range(max(0, sequence.scored_from - entry.start), num_tokens)
         if sequence.sampling.conditional:
-            feed.favoured = [self._retrieval.prompt_continuation(sequence, path) for path in feed.paths]
-        if sequence.sampling.grammar and feed.paths:
-            feed.barred = self._grammars.masks(sequence, feed.paths)
-        return feed
+            entry.favoured = [favoured_token(self._resources.ngrams, sequence, path) for path in entry.paths]
+        if sequence.sampling.grammar and entry.paths:
+            entry.barred = self._grammars.take_barred(sequence, len(entry.paths))
+        return entry
 
-    def _verify(self, feeds: list[Feed]) -> dict[int, Outcome]:
-        # With drafts still on the device, the wait below would be for both models.
-        started, is_timed = time.perf_counter(), not self.runner.transfers.has_stand_ins
-        hidden = self.runner.forward(feeds)
-        sampled, of_prompts = [feed for feed in feeds if feed.paths], self._prefills.compute(feeds, hidden)
-        of_replies = self._sample(sampled, self.runner.logits(sampled, hidden)) if sampled else []
-        arrays = iter(self.runner.transfers.fetch(*of_prompts, *of_replies))
-        if sampled and is_timed and not of_prompts:
-            self.runner.record_timing(feeds, started)
+    def _finish_prefill(self, sequence: SequenceState, result: StepResult) -> None:
+        tower_products = self.runner.vision.products(sequence) if self.runner.vision else 0
+        self._planner.observe_prefill(sequence, self._num_cached_tokens.pop(sequence.id), tower_products)
+        if prefill := self._prefills.finish(sequence):
+            result.prefills[sequence.id] = prefill
 
-        self._prefills.read(feeds, arrays)
-        choices, outcomes = iter(next(arrays).tolist() if sampled else ()), {}
-        accepted: dict[int, list[int]] = {}
-        for feed in sampled:
-            chosen = list(islice(choices, len(feed.paths)))
-            accepted[feed.sequence.id] = nodes = feed.tree.accepted_nodes(chosen)
-            outcomes[feed.sequence.id] = outcome = self._outcome(feed, nodes, chosen, arrays)
-            feed.sequence.token_ids += outcome.token_ids
-        self.runner.commit([(feed.sequence, accepted.get(feed.sequence.id, [])) for feed in feeds])
-        return outcomes
-
-    def _sample(self, feeds: list[Feed], logits: Tensor) -> list[Tensor]:
-        """Every row's token, then the logprobs of each feed that wants them."""
-        sizes, counts = [len(feed.paths) for feed in feeds], [feed.sequence.sampling.top_logprobs for feed in feeds]
-        raw = logits.clone() if any(count is not None for count in counts) else logits
-        chosen, _ = self.runner.rank(feeds, logits)
-        tensors = [chosen.flatten()]
-        for count, rows, token_ids in zip(counts, raw.split(sizes), chosen.split(sizes), strict=True):
-            if count is not None:
-                tensors += logprobs.compute(self.runner.kernels, rows, token_ids, count)
-        return tensors
-
-    def _outcome(self, feed: Feed, nodes: list[int], chosen: list[int], arrays: Iterator[np.ndarray]) -> Outcome:
-        sequence, tree, rows = feed.sequence, feed.tree, [node + 1 for node in (ROOT, *nodes)]
-        return Outcome(
-            token_ids=[chosen[row] for row in rows],
-            logprobs=[] if sequence.sampling.top_logprobs is None else logprobs.read(arrays, rows),
-            sources=[tree.sources[node] for node in nodes],
-            drafted=list(zip(tree.sources, map(len, feed.paths[1:]), strict=True)),
-            prefill=self._prefills.finish(sequence),
-            error=self._grammars.problem(sequence) if sequence.sampling.grammar else None,
+    def _report(self, verdicts: list[Verdict], from_model: set[int], remote: RemoteDrafts) -> RoundReport:
+        started = self._last_round_ended
+        self._last_round_ended = time.perf_counter()
+        model_hits = []
+        for verdict in verdicts:
+            if verdict.entry.sequence.id in from_model:
+                model_hits.append(any(verdict.entry.tree.sources[node] == "drafter" for node in verdict.nodes))
+        return RoundReport(
+            seconds=self._last_round_ended - started,
+            verifier_timings=self.runner.take_timings(),
+            drafter_timings=self.drafter.take_timings() if self.drafter else remote.timings,
+            model_hits=model_hits,
+            num_tokens=[len(verdict.token_ids) for verdict in verdicts],
+            num_drafted=[len(verdict.entry.tree) for verdict in verdicts],
         )

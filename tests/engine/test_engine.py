@@ -1,11 +1,18 @@
 """Bad requests, cancellation and the life of `specdec.Engine`."""
 
+import json
+import shutil
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from specdec import Engine
+from specdec.api.reply import join_by_choice
 from specdec.errors import InvalidRequestError, UnavailableError, UnknownModelError
+from specdec.models.decoder import Decoder
 from specdec.worker.drafter import Drafter
 from specdec.worker.verifier import Verifier
 from tests.replies import content
@@ -74,7 +81,7 @@ def test_an_unknown_model_and_a_missing_drafter_are_named(verifier):
             engine.generate("Hi", speculation="drafter")
 
 
-def test_an_abandoned_stream_stops_and_frees_its_pages(verifier, drafter, monkeypatch):
+def test_an_abandoned_stream_stops_and_frees_its_pages(verifier, drafter, monkeypatch, one_round_a_step):
     steps = {}
 
     def watch(kind):
@@ -97,13 +104,65 @@ def test_an_abandoned_stream_stops_and_frees_its_pages(verifier, drafter, monkey
     assert max(map(len, steps.values())) < 50
 
 
-def test_closing_ends_open_streams_and_refuses_new_ones(verifier):
+def test_closing_ends_open_streams_and_refuses_new_ones(verifier, monkeypatch, one_round_a_step):
+    step = Verifier.step
+    monkeypatch.setattr(Verifier, "step", lambda self, work: time.sleep(0.05) or step(self, work))
     engine = Engine(verifier)
-    stream = engine.stream("Hi", **LONG)
-    next(stream)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(engine.generate, "Hi", **LONG)
+        eventually(lambda: 'specdec_running_sequences{model="' + verifier + '"} 1.0' in engine.metrics())
+        engine.close()
+        with pytest.raises(UnavailableError, match="shutting down"):
+            waiting.result()
     engine.close()
-    engine.close()
-    with pytest.raises(UnavailableError):
-        list(stream)
     with pytest.raises(UnavailableError, match="closed"):
         engine.generate("Hi")
+
+
+def test_a_first_pass_that_raises_fails_the_start(verifier, monkeypatch):
+    def forward(*_):
+        raise MemoryError("no room for the activations")
+
+    monkeypatch.setattr(Decoder, "forward", forward)
+    threads = set(threading.enumerate())
+    with pytest.raises(MemoryError, match="no room"):
+        Engine(verifier)
+    assert not [thread for thread in set(threading.enumerate()) - threads if thread.name.startswith("specdec")]
+
+
+def test_a_stream_outlives_a_router_that_fails(verifier, engine, monkeypatch, one_round_a_step):
+    expected = engine.generate("Hi", **LONG, n=2)
+    with Engine(verifier, name="tiny") as other:
+        stream = other.stream("Hi", **LONG, n=2)
+        chunks = [next(stream)]
+        first_router = other._router
+        monkeypatch.setattr(first_router.metrics, "exposition", lambda: 1 / 0)
+        with pytest.raises(UnavailableError, match="being replaced"):
+            other.metrics()
+        chunks += stream
+        assert other._router is not first_router
+    assert list(map(content, join_by_choice(chunks))) == list(map(content, expected.choices))
+
+
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [
+        ("chat_template.jinja", lambda text: text + " "),
+        ("generation_config.json", lambda text: json.dumps(json.loads(text) | {"do_sample": True, "top_k": 5})),
+        ("tokenizer.json", lambda text: text.replace('"add_prefix_space": false', '"add_prefix_space": true')),
+        ("torch", None),
+    ],
+)
+def test_whatever_shapes_the_reply_changes_the_fingerprint(verifier, engine, tmp_path, monkeypatch, file, change):
+    def fingerprint():
+        with Engine(folder) as other:
+            return other.generate("Hi", max_tokens=1).system_fingerprint
+
+    folder = shutil.copytree(verifier, tmp_path / "model")
+    original = engine.generate("Hi", max_tokens=1).system_fingerprint
+    assert fingerprint() == original
+    if change:
+        (folder / file).write_text(change((folder / file).read_text()))
+    else:
+        monkeypatch.setattr(torch, "__version__", "2.99.0")
+    assert fingerprint() != original

@@ -1,5 +1,8 @@
 """Video requests through the whole engine."""
 
+import base64
+import threading
+import time
 from functools import cache
 
 import numpy as np
@@ -8,10 +11,15 @@ import torch
 from PIL import Image
 
 from specdec import Engine
+from specdec.api.request import make_request
 from specdec.errors import ConfigError, InvalidRequestError
+from specdec.ingress.budget import ByteBudget
+from specdec.ingress.media_decoder import MediaDecoder
 from specdec.models.decoder import Decoder
+from specdec.models.vision.layers import PackedLinear
 from specdec.models.vision.tower import VisionTower
-from specdec.router import loop, pruning
+from specdec.router import pruning, scheduler
+from specdec.worker import verifier as verifier_module
 from specdec.worker.verifier import Verifier
 from tests.checkpoints import VOCAB_SIZE, save_checkpoint
 from tests.replies import accepted, content, run_all
@@ -19,6 +27,7 @@ from tests.servers import write_config
 from tests.video.checkpoints import save_video_checkpoint
 from tests.video.clips import make_clip, make_image
 from tests.video.oracle import model_outputs, raw_clip
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("decoding_in_process")
 
@@ -68,20 +77,19 @@ def encoded(monkeypatch):
 
 
 def test_logprobs_and_scores_match_transformers(engines, video_model, family, monkeypatch):
-    scores, prune = [], loop.prune_by_scores
-    monkeypatch.setattr(loop, "prune_by_scores", lambda sequence, s: scores.append((sequence, s)) or prune(sequence, s))
+    scores, use = [], pruning.Pruning.use_scores
+    monkeypatch.setattr(pruning.Pruning, "use_scores", lambda self, s: scores.append((self._prompt, s)) or use(self, s))
     reply = ask(engines(family), speculation="drafter", top_logprobs=5, prompt_cache_key="cold")
     messages = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "What happens here?"}]}]
     clip = raw_clip(CLIP, reply.specdec.video.timestamps)
     expected = model_outputs(video_model(family), messages, [clip], reply.token_ids)
 
-    length, (sequence, received) = len(expected.token_ids), scores[0]
-    assert sequence.token_ids[: sequence.num_prompt_tokens] == expected.token_ids
+    length, (prompt, received) = len(expected.token_ids), scores[0]
+    assert prompt.token_ids == expected.token_ids
     top = expected.logits[length - 1 : -1].log_softmax(1).topk(5).values
     ours = torch.tensor([[option.logprob for option in entry.top_logprobs] for entry in reply.logprobs])
     torch.testing.assert_close(ours, top, atol=2e-4, rtol=0)
-    start, piece = sequence.pieces[-1]
-    attention = expected.attentions[:, :, start + piece.num_tokens : length, :length].mean((0, 1, 2))
+    attention = expected.attentions[:, :, prompt.encoder_inputs[-1].stop : length, :length].mean((0, 1, 2))
     np.testing.assert_allclose(received, attention, atol=1e-5)
 
 
@@ -144,23 +152,98 @@ def test_clips_images_and_text_share_a_batch(engines, family):
     assert accepted(together) > 0
 
 
-def test_a_running_stream_gets_a_token_for_every_piece_encoded(engine, encoded, monkeypatch):
-    steps, step = [], Verifier.step
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_tower_pauses_for_a_running_stream_and_changes_no_bit(video_model, encoded, monkeypatch, ranks):
+    def slow_product(self, x):
+        time.sleep(0.01)
+        num_products[-1] += 1
+        return product(self, x)
 
     def watch(self, work):
-        before, result = sum(map(len, encoded.values())), step(self, work)
-        steps.append((sum(map(len, encoded.values())) - before, len(result.outcomes)))
+        num_products.append(0)
+        result = step(self, work)
+        num_outputs.append(len(result.outputs))
         return result
 
-    stream = engine.stream("Hi", ignore_eos=True, speculation="off")
-    clip = ("video", make_clip(12, seed=9))
-    ask(engine, clip, max_tokens=1)  # so that decoding the clip cannot outlast the stream
-    encoded.clear()
-    monkeypatch.setattr(Verifier, "step", watch)
-    next(stream)
-    ask(engine, clip, max_tokens=1, prompt_cache_key="cold")
-    stream.close()
-    assert [(pieces, tokens > 0) for pieces, tokens in steps if pieces] == [(1, True)] * 6
+    num_products, num_outputs, product, step = [], [], PackedLinear.forward, Verifier.step
+    clip = ("video", make_clip(4, seed=9))
+    with Engine({"model": video_model("smolvlm"), "tensor_parallel": ranks}) as engine:
+        unpaused = ask(engine, clip, max_tokens=2)
+        monkeypatch.setattr(verifier_module, "SHARED_STEP_SECONDS", 0.025)
+        monkeypatch.setattr(scheduler, "SLICE_SECONDS", 0)
+        monkeypatch.setattr(Verifier, "step", watch)
+        monkeypatch.setattr(PackedLinear, "forward", slow_product)
+        stream = engine.stream("Hi", ignore_eos=True, speculation="off")
+        next(stream)
+        paused = ask(engine, clip, max_tokens=2, prompt_cache_key="cold")
+        stream.close()
+    assert content(paused) == content(unpaused)
+    assert sum(num_products) > 24
+    assert max(num_products) <= 4 * ranks
+    assert all(outputs for products, outputs in zip(num_products, num_outputs, strict=True) if products)
+
+
+def test_a_cancelled_clip_stops_its_tower_and_harms_no_later_one(video_model, monkeypatch):
+    def slow_product(self, x):
+        time.sleep(0.02)
+        has_begun.set()
+        return product(self, x)
+
+    has_begun, product = threading.Event(), PackedLinear.forward
+    with Engine(video_model("smolvlm")) as engine:
+        expected = ask(engine, prompt_cache_key="alone")
+        with monkeypatch.context() as patch:
+            patch.setattr(verifier_module, "SHARED_STEP_SECONDS", 0.01)
+            patch.setattr(PackedLinear, "forward", slow_product)
+            cancelled = engine._submit(engine._generate(make_request(question(), {})))
+            assert has_begun.wait(30)
+            cancelled.cancel()
+            eventually(lambda: not any(thread.name == "specdec-pausable" for thread in threading.enumerate()))
+        assert content(ask(engine)) == content(expected)
+
+
+def test_media_are_cached_for_one_tenant_only(video_model, encoded, monkeypatch):
+    decoded, decode = [], MediaDecoder.decode
+    monkeypatch.setattr(MediaDecoder, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
+    counts = []
+    with Engine(video_model("smolvlm"), prefix_cache=False) as engine:
+        for tenant in "one", "one", "another":
+            ask(engine, max_tokens=1, prompt_cache_key=tenant)
+            counts.append((len(decoded), sum(map(len, encoded.values()))))
+    assert counts == [(1, 6), (1, 6), (2, 12)]
+
+
+def test_a_media_parts_own_options_are_honoured_or_refused(engine):
+    def timestamps(part):
+        reply = engine.generate([{"role": "user", "content": [part]}], video={"fps": 2}, max_tokens=1)
+        return reply.specdec.video.timestamps
+
+    url = f"data:video/mp4;base64,{base64.b64encode(CLIP).decode()}"
+    assert timestamps({"type": "video", "video": CLIP, "fps": 1}) == [0, 1, 2]
+    assert len(timestamps({"type": "video_url", "video_url": {"url": url, "max_frames": 2, "detail": "auto"}})) == 2
+    with pytest.raises(InvalidRequestError, match="num_frames: unknown"):
+        timestamps({"type": "video_url", "video_url": {"url": url}, "num_frames": 2})
+    with pytest.raises(InvalidRequestError, match="are for a video"):
+        timestamps({"type": "image", "image": make_image(), "fps": 1})
+
+
+def test_text_parts_are_joined_by_a_newline_beside_media_too(engine):
+    def reply(*texts):
+        parts = [{"type": "image", "image": make_image()}, *({"type": "text", "text": text} for text in texts)]
+        return content(engine.generate([{"role": "user", "content": parts}], **SAMPLED))
+
+    assert reply("What is", "this") == reply("What is\nthis") != reply("What isthis")
+
+
+def test_decoded_clips_wait_for_room_in_the_budget(video_model, monkeypatch):
+    held, hold = [], ByteBudget.hold_pixels
+    monkeypatch.setattr(ByteBudget, "hold_pixels", lambda self, *args: hold(self, *args) or held.append(self.num_bytes))
+    requests = [{"messages": question(("video", make_clip(12, seed=seed))), "video": {"fps": 2}} for seed in range(10)]
+    clip_bytes = 3 * 6 * 3 * 32 * 32  # three copies of six frames
+    with Engine(video_model("smolvlm"), limits={"max_buffered_bytes": 2 * clip_bytes}) as engine:
+        assert len(run_all(engine, requests, **SAMPLED)) == 10
+        assert engine._service.budget.num_bytes == 0
+    assert 2 * clip_bytes <= max(held) <= 3 * clip_bytes  # two are decoded at once
 
 
 def test_a_second_question_reuses_the_clip_and_another_clip_does_not(engines, family, encoded):

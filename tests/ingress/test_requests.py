@@ -12,6 +12,8 @@ from specdec import Engine
 from specdec.api.reply import join_by_choice
 from specdec.errors import InvalidRequestError
 from specdec.kernels.cpu.backend import CpuKernels
+from specdec.models.decoder import Decoder
+from specdec.runtime.runner import ModelRunner
 from tests.checkpoints import byte_tokenizer
 from tests.replies import content, run_all
 
@@ -110,3 +112,42 @@ def test_json_mode_gives_an_object(engine):
 def test_a_schema_that_cannot_be_used_is_named(engine, schema, named):
     with pytest.raises(InvalidRequestError, match=named):
         engine.generate(**with_schema(schema))
+
+
+def test_a_model_that_does_not_sample_is_greedy_by_default(verifier, engine, tmp_path):
+    folder = shutil.copytree(verifier, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": False, "eos_token_id": 1}))
+    request = {"prompt": "Once", "max_tokens": 12, "seed": 0, "ignore_eos": True}
+    with Engine(folder) as other:
+        assert other.generate(**request).text == engine.generate(**request, temperature=0).text
+        assert other.generate(**request, temperature=1).text == engine.generate(**request).text
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+@pytest.mark.parametrize("aligns", [True, False])
+def test_choices_run_and_score_their_prompt_once(verifier, monkeypatch, prefix_cache, aligns):
+    rows, forward = [], Decoder.forward
+    request = {"prompt_token_ids": list(range(40, 110)), "max_tokens": 9, "seed": 0, "ignore_eos": True}
+    request |= {"logprobs": True, "top_logprobs": 2, "echo": True, "alignment_sampling": aligns}
+    with Engine(verifier, prefix_cache=prefix_cache, max_sequences=8) as engine:
+        alone = engine.generate(**request, prompt_cache_key="alone")
+        drafted = engine.generate(**request, n=20, speculation="retrieval", prompt_cache_key="drafted")
+        monkeypatch.setattr(
+            Decoder, "forward", lambda self, ids, *rest: rows.append(len(ids)) or forward(self, ids, *rest)
+        )
+        reply = engine.generate(**request, n=20, speculation="off")
+        assert 'specdec_prompt_tokens_total{model="' + verifier + '"} 210.0' in engine.metrics()
+    assert sum(rows) == 69 + 20 * 9
+    assert content(reply.choices[0]) == content(alone)
+    assert list(map(content, reply.choices)) == list(map(content, drafted.choices))
+    assert all(choice.prompt_logprobs is reply.prompt_logprobs for choice in reply.choices)
+
+
+def test_a_choice_that_shared_its_prompt_continues_as_one_that_ran_it(verifier, monkeypatch):
+    request = {"prompt_token_ids": list(range(40, 80)), "max_tokens": 20, "seed": 0, "logprobs": True, "n": 4}
+    with Engine(verifier) as engine:
+        shared = engine.generate(**request)
+        monkeypatch.setattr(ModelRunner, "claim_cached", lambda *_: [])
+        apart = engine.generate(**request)
+    assert [choice.specdec.cached_tokens for choice in shared.choices + apart.choices] == [0, 39, 39, 39, 0, 0, 0, 0]
+    assert list(map(content, shared.choices)) == list(map(content, apart.choices))

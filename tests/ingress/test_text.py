@@ -89,10 +89,10 @@ def test_a_control_tokens_spelling_in_a_message_is_text(tokenizer):
     assert tokenizer.backend.decode(token_ids) == f"user\n{attack}assistant\n"
 
 
-def test_the_developer_role_and_text_parts_mean_system_and_a_string(engine):
-    parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
+def test_the_developer_role_and_text_parts_mean_system_and_lines(engine):
+    parts = [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief."}]
     replies = [
         content(engine.generate([message, {"role": "user", "content": "Hi"}], max_tokens=8, seed=0, logprobs=True))
-        for message in ({"role": "system", "content": "Be brief."}, {"role": "developer", "content": parts})
+        for message in ({"role": "system", "content": "Be\nbrief."}, {"role": "developer", "content": parts})
     ]
     assert replies[0] == replies[1]

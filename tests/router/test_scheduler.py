@@ -1,97 +1,234 @@
-"""The scheduler against a stand-in verifier that keeps real page tables."""
+"""The scheduler against a simulated verifier that keeps real page tables."""
+
+from itertools import count
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specdec.protocol.steps import PAGE_SIZE, DraftRequest, Outcome, Sampling, StepResult
-from specdec.router.scheduler import Scheduler, Sequence
+from specdec.protocol.costs import CostModel
+from specdec.protocol.outputs import Output
+from specdec.protocol.pages import PAGE_SIZE, pages_for
+from specdec.protocol.steps import StepResult, VerifierInfo
+from specdec.router.jobs import Job, Sequence
+from specdec.router.pruning import Pruning, new_score_memory
+from specdec.router.scheduler import Scheduler
 from specdec.runtime.pages import PageAllocator
+from specdec.runtime.sequences import Sequences
+from tests.requests import tokenized
+
+IDS = count()
 
 
 class CountingVerifier:
-    """The token at each position is that position, plus 1000 for every other sequence. A slot holds its token."""
+    """A reply's token is its position plus 1000 times its choice. A slot holds its token."""
 
-    def __init__(self, num_pages, random):
+    def __init__(self, num_pages, random=None):
         self.pages = PageAllocator(num_pages)
         self.memory = np.zeros(num_pages * PAGE_SIZE, int)
-        self.sequences = {}
+        self.sequences = Sequences()
+        self.prefilling = set()
         self.random = random
+        self.num_rows = 0
 
-    def step(self, step, drafts):
+    def step(self, step):
         for sequence_id in step.released:
             del self.sequences[sequence_id]
+            self.prefilling.discard(sequence_id)
             self.pages.release(sequence_id)
-        assert not self.sequences.keys() & {sequence.id for sequence in step.admitted}
-        self.sequences |= {sequence.id: sequence for sequence in step.admitted}
-        cached = {sequence.id: self.pages.table(sequence).length for sequence in step.admitted}
-        tables = {sequence_id: self.pages.table(sequence) for sequence_id, sequence in self.sequences.items()}
+        for new in step.admitted:
+            assert new.id not in self.sequences
+            self.prefilling.add(self.sequences.admit(new).id)
+        prefilling = [self.sequences[sequence_id] for sequence_id in self.prefilling]
+        for sequence in prefilling:
+            self.pages.claim_cached_pages(sequence)
+        if moves := [move for sequence in prefilling for move in self.pages.claim_end_of_prompt(sequence)]:
+            sources, targets = np.array(moves).T
+            self.memory[targets] = self.memory[sources]
+
+        result = StepResult()
+        spare_pages = step.spare_pages
         for sequence_id, rows in step.rows.items():
-            table, start = tables[sequence_id], tables[sequence_id].length
-            table.length = min(start + rows, len(self.sequences[sequence_id].token_ids))
-            stop = table.length + drafts.get(sequence_id, 0)
-            assert self.pages.reserve(table, stop)
-            self.memory[table.slots[start:stop]] = tokens(sequence_id, stop)[start:]
-        slots = {slot for table in tables.values() for slot in table.slots}
-        assert len(slots) == (self.pages.num_pages - self.pages.num_free_pages) * PAGE_SIZE
+            sequence = self.sequences[sequence_id]
+            length = len(sequence.token_ids)
+            room = (pages_for(length) + spare_pages) * PAGE_SIZE - length
+            most = min(room, sequence.request.max_length - length - 1)
+            num_drafted = self.random.randint(0, most) if self.random and sequence_id not in self.prefilling else 0
+            spare_pages -= pages_for(length + num_drafted) - pages_for(length)
+            if output := self._run(sequence, rows, num_drafted):
+                result.outputs[sequence_id] = output
+                self.prefilling.discard(sequence_id)
+        result.num_computed_tokens = {sequence.id: self.pages.table(sequence).length for sequence in prefilling}
+        result.num_cached_tokens = dict.fromkeys(result.num_computed_tokens, 0)
+        held = {page for sequence in self.sequences.values() for page in self.pages.table(sequence).pages}
+        assert len(held) == self.pages.num_pages - self.pages.num_free_pages
+        return result
 
-        outcomes = {}
-        for sequence_id in step.rows:
-            table, sequence = tables[sequence_id], self.sequences[sequence_id]
-            if (start := table.length) == len(sequence.token_ids):
-                table.length += self.random.randint(0, drafts.get(sequence_id, 0))
-                outcomes[sequence_id] = Outcome(tokens(sequence_id, table.length + 1)[start:])
-                sequence.token_ids += outcomes[sequence_id].token_ids
-            assert self.memory[table.slots[: table.length]].tolist() == sequence.token_ids[: table.length]
-            self.pages.reserve(table, table.length)
-            self.pages.publish(sequence)
-        return StepResult(outcomes, self.pages.num_free_pages, num_cached_tokens=cached)
+    def _run(self, sequence, rows, num_drafted):
+        table = self.pages.table(sequence)
+        start = table.length
+        length = len(sequence.token_ids)
+        table.length = min(start + rows, length)
+        self.num_rows += table.length - start
+        following = reply_tokens(sequence.choice, length, length + num_drafted + 1)
+        stop = table.length + num_drafted
+        assert self.pages.reserve(table, stop)
+        self.memory[table.slots[start:stop]] = (sequence.token_ids + following)[start:stop]
+        output = None
+        if table.length == length:
+            num_accepted = self.random.randint(0, num_drafted) if num_drafted else 0
+            table.length += num_accepted
+            output = Output(following[: num_accepted + 1])
+            sequence.token_ids += output.token_ids
+        assert self.memory[table.slots[: table.length]].tolist() == sequence.token_ids[: table.length]
+        self.pages.reserve(table, table.length)
+        self.pages.publish(sequence)
+        return output
 
 
-def tokens(sequence_id, length):
-    return [position + 1000 * (sequence_id % 2) for position in range(length)]
+def reply_tokens(choice, start, stop):
+    return [position + 1000 * choice for position in range(start, stop)]
 
 
-def new_sequence(sequence_id, prompt_length, max_length):
-    prompt, cache_key = tokens(sequence_id, prompt_length), b"" if sequence_id % 3 else None
-    return Sequence(sequence_id, prompt, prompt_length, Sampling(), max_length, cache_key=cache_key)
+class Bench:
+    def __init__(self, num_pages=10_000, max_rows=128, max_sequences=64, random=None, costs=None):
+        costs = costs or CostModel([1, 128], [1e-3, 1e-3], 0, 0)
+        self.scheduler = Scheduler(VerifierInfo("", "", 0, num_pages, max_rows, max_sequences, costs))
+        self.seats = self.scheduler.seats
+        self.verifier = CountingVerifier(num_pages, random)
+        self.live = []
+
+    def submit(self, prompt_length, max_tokens, n=1, client=None, first_token=None, cache_key=b"key"):
+        first_token = next(IDS) if first_token is None else first_token
+        prompt = [first_token, *range(1, prompt_length)]
+        request = tokenized(prompt, prompt_length + max_tokens, n=n, cache_key=cache_key)
+        job = Job(next(IDS), client or object(), request, Pruning(request, new_score_memory()))
+        job.sequences += [Sequence(next(IDS), job, choice) for choice in range(n)]
+        for sequence in job.sequences:
+            self.seats.add(sequence)
+        self.live += job.sequences
+        return job.sequences
+
+    def step(self, meanwhile=lambda: None):
+        step = self.scheduler.schedule()
+        result = self.verifier.step(step)
+        meanwhile()
+        self.scheduler.commit(result)
+        for sequence in [sequence for sequence in self.live if sequence.length >= sequence.job.request.max_length]:
+            request = sequence.job.request
+            assert sequence.output_token_ids == reply_tokens(sequence.choice, len(request.prompt), request.max_length)
+            self.remove(sequence)
+        return step
+
+    def remove(self, sequence):
+        self.live.remove(sequence)
+        self.seats.remove(sequence)
+
+    def steps_until(self, condition):
+        for num_steps in range(10_000):
+            if condition():
+                return num_steps
+            self.step()
+        pytest.fail("it starved")
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(st.integers(1, 12), st.integers(1, 40), st.integers(1, 8), st.randoms(use_true_random=True))
-def test_no_page_leaks_and_nobody_starves(num_pages, max_rows, max_sequences, random):
-    scheduler, verifier = Scheduler(num_pages, max_rows, max_sequences), CountingVerifier(num_pages, random)
-    live, arrivals = [], 0
-    while arrivals < 20 or scheduler.has_work:
-        while arrivals < 20 and random.random() < 0.3:
+def test_no_page_leaks_no_key_is_wrong_and_everyone_finishes(num_pages, max_rows, max_sequences, random):
+    def sometimes_cancel():
+        if bench.live and random.random() < 0.02:
+            bench.remove(random.choice(bench.live))
+
+    bench = Bench(num_pages, max_rows, max_sequences, random)
+    clients = [object() for _ in range(8)]
+    arrivals = 0
+    for _ in range(50_000):
+        while arrivals < 15 and random.random() < 0.3:
+            arrivals += 1
             max_length = random.randint(2, num_pages * PAGE_SIZE)
-            live.append(new_sequence(arrivals := arrivals + 1, random.randint(1, max_length - 1), max_length))
-            scheduler.add(live[-1])
-
-        step = scheduler.schedule()
-        decoding = [sequence for sequence in scheduler.running.values() if sequence.is_decoding]
-        depths = {sequence.id: sequence.max_length - len(sequence.token_ids) - 1 for sequence in decoding}
-        wishes = [DraftRequest(key, min(depth, random.randint(1, 20)), depth) for key, depth in depths.items() if depth]
-        drafts = {request.sequence_id: request.max_nodes for request in scheduler.grant(step, wishes)}
-        assert sum(step.rows.values()) + sum(drafts.values()) <= max_rows
-        assert len(scheduler.running) <= max_sequences
-        assert all(sequence.id in step.rows for sequence in [*live[:1], *decoding]), "the oldest always moves"
-
-        result = verifier.step(step, drafts)
-        if live and random.random() < 0.02:
-            scheduler.remove(live.pop(random.randrange(len(live))))  # a cancellation in mid-round
-        scheduler.commit(step, result)
-        for sequence in [sequence for sequence in live if len(sequence.token_ids) >= sequence.max_length]:
-            assert sequence.token_ids == tokens(sequence.id, sequence.max_length)
-            live.remove(sequence)
-            scheduler.remove(sequence)
-    assert not live
-    assert verifier.pages.num_free_pages == num_pages
+            prompt_length = random.randint(1, max_length - 1)
+            options = random.choice([1, 1, 3]), random.choice(clients), random.randrange(2), random.choice([b"", None])
+            bench.submit(prompt_length, max_length - prompt_length, *options)
+        if arrivals == 15 and not bench.scheduler.has_work:
+            break
+        step = bench.step(sometimes_cancel)
+        assert sum(step.rows.values()) + step.spare_rows <= max_rows
+        assert len(bench.seats.running) <= max_sequences
+    assert not bench.live
+    assert bench.verifier.pages.num_free_pages == num_pages
+    assert not (bench.seats._prefilled or bench.seats._num_running or bench.seats.num_waiting)
 
 
 def test_a_long_prompt_is_cut_up_and_does_not_stop_decoding():
-    scheduler = Scheduler(num_pages=100, max_rows=32, max_sequences=4)
-    scheduler.add(new_sequence(0, 4, 50))
-    scheduler.commit(scheduler.schedule(), StepResult({0: Outcome([4])}, 99))
-    scheduler.add(new_sequence(1, 500, 600))
-    assert scheduler.schedule().rows == {0: 1, 1: 31}
+    bench = Bench(max_rows=32)
+    [stream] = bench.submit(4, 50)
+    bench.step()
+    [long] = bench.submit(500, 100)
+    assert bench.step().rows == {stream.id: 1, long.id: 31}
+
+
+@pytest.mark.parametrize("hog", ["a long prompt", "many choices", "many prompts", "choices that fill the cache"])
+def test_a_short_request_starts_within_two_steps(hog):
+    bench = Bench(num_pages=40 if hog == "choices that fill the cache" else 10_000)
+    if hog == "a long prompt":
+        bench.submit(8000, 100)
+    elif hog == "many prompts":
+        for _ in range(128):
+            bench.submit(1000, 100, client="one")
+    else:
+        bench.submit(100, 500, n=128)
+    for _ in range(5):
+        bench.step()
+    [short] = bench.submit(40, 1)
+    assert bench.steps_until(lambda: short.output_token_ids) <= 2
+
+
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one():
+    def has_started():
+        bench.submit(128, 1)
+        return long.output_token_ids
+
+    bench = Bench()
+    [long] = bench.submit(1280, 1)
+    assert bench.steps_until(has_started) <= 20
+
+
+@pytest.mark.parametrize("prompt_length", [1, 9, 17, 32, 300])
+def test_choices_run_their_prompt_once(prompt_length):
+    bench = Bench()
+    bench.submit(prompt_length, 1, n=100)
+    bench.steps_until(lambda: not bench.live)
+    assert bench.verifier.num_rows == prompt_length + 99
+
+
+def test_prompts_that_arrive_together_run_their_common_prefix_once():
+    bench = Bench()
+    for length in 1000, 1005, 1010:
+        bench.submit(length, 1, first_token=0)
+    bench.steps_until(lambda: not bench.live)
+    assert bench.verifier.num_rows < 1200
+
+
+def test_a_step_is_bounded_in_seconds_only_while_another_client_streams():
+    costs = CostModel([1, 128], [0.01, 0.128], key_seconds=0, pair_seconds=1e-6)
+    bench = Bench(num_pages=100_000, costs=costs)
+    [long] = bench.submit(8000, 1)
+    bench.steps_until(lambda: long.num_computed_tokens > 4000)
+    assert bench.step().rows == {long.id: 128}
+    [stream] = bench.submit(4, 10_000)
+    bench.steps_until(lambda: stream.output_token_ids)
+    assert 40 < bench.step().rows[long.id] < 50  # each takes 5.4 ms
+
+    choices = bench.submit(8000, 20, n=60)
+    bench.steps_until(lambda: all(choice.output_token_ids for choice in choices))
+    step = bench.step()
+    assert stream.id in step.rows
+    assert 20 < len(step.rows) < 32  # each takes 9 ms
+    bench.steps_until(lambda: bench.live == [stream])
+
+
+def test_only_a_step_that_leaves_nobody_waiting_is_a_whole_slice():
+    bench = Bench()
+    bench.submit(200, 10)
+    assert [bench.step().seconds > 0 for _ in range(3)] == [False, False, True]

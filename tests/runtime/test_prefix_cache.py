@@ -16,9 +16,9 @@ def ask(engine, token_ids, **fields):
 def test_a_second_turn_runs_only_its_new_tokens_in_both_models(verifier, drafter, placement, monkeypatch):
     fresh, forward = {}, ModelRunner.forward
 
-    def watch(self, feeds):
-        fresh[self] = min(fresh.get(self, 999), *(feed.start for feed in feeds))
-        return forward(self, feeds)
+    def watch(self, batch):
+        fresh[self] = min(fresh.get(self, 999), *(entry.start for entry in batch))
+        return forward(self, batch)
 
     with Engine(verifier, {"model": drafter, "placement": placement}, speculation="drafter") as engine:
         second_turn = PROMPT + ask(engine, PROMPT).token_ids + [7, 8, 9]

@@ -10,12 +10,16 @@ from specdec import Engine
 from specdec.config import ModelConfig
 from specdec.errors import ConfigError, InvalidRequestError
 from specdec.plan.checks import read_architectures
-from specdec.protocol.steps import DraftRequest, Sampling, SequenceState
-from specdec.protocol.trees import DraftTree, Prices
+from specdec.protocol.prices import Prices
+from specdec.protocol.steps import DraftPlan, DraftRequest
+from specdec.protocol.trees import DraftTree
 from specdec.worker.loading import load_verifier
-from specdec.worker.proposers.ngrams import NgramIndex
+from specdec.worker.proposers.builder import TreeBuilder
+from specdec.worker.proposers.interface import Resources
+from specdec.worker.proposers.ngrams import NgramIndexes
 from specdec.worker.proposers.retrieval import RetrievalProposer
 from tests.replies import accepted, content
+from tests.requests import new_sequence
 
 FREE = Prices([0] * 20)
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": True}
@@ -59,8 +63,10 @@ def test_a_self_drafter_cannot_be_wider_than_4_bit_weights(verifier):
 
 
 def test_the_index_finds_the_longest_match_as_a_search_would():
-    generator, token_ids = random.Random(0), [0]
-    index = NgramIndex(token_ids)
+    generator = random.Random(0)
+    sequence = new_sequence([generator.randrange(20) for _ in range(40)])
+    token_ids = sequence.token_ids
+    indexes = NgramIndexes()
     for _ in range(150):
         start = generator.randrange(len(token_ids))
         token_ids += [*token_ids[start : start + generator.randrange(4)], generator.randrange(400)]
@@ -69,16 +75,16 @@ def test_the_index_finds_the_longest_match_as_a_search_would():
         found = [
             (n, p) for p in range(len(token_ids)) for n in range(1, min(p, 12) + 1) if text[p - n : p] == text[-n:]
         ]
-        matches = index.matches(path)
+        matches = indexes.matches(sequence, path)
         assert set(matches) <= set(found)
         assert bool(matches) == bool(found)
         assert not found or matches[0].length > max(found)[0] // 2
 
 
 def propose(token_ids, predictions=None, **request):
-    sequence = SequenceState(0, token_ids, len(token_ids), Sampling(), aligns=True)
-    request = DraftRequest(0, **{"max_nodes": 16, "max_depth": 2, "retrieves": True} | request)
-    tree = RetrievalProposer(predictions).propose([request], {0: sequence}, FREE)[0]
+    request = DraftRequest(0, **{"max_nodes": 16, "max_depth": 2, "uses_lookups": True} | request)
+    builder = TreeBuilder(Resources(predictions=predictions))
+    tree = builder.build(DraftPlan([request], FREE, 0), {0: new_sequence(token_ids, aligns=True)})[0]
     return {tuple(tree.path(node)): tree.sources[node] for node in range(len(tree))}
 
 
@@ -104,7 +110,7 @@ def test_alignment_holds_the_prefills_predictions_even_on_a_cache_hit(verifier, 
     seen, preferred = {}, RetrievalProposer._preferred
 
     def watch(self, sequence, position):
-        seen.setdefault(sequence.id, {})[position] = self._predictions(sequence, position)
+        seen.setdefault(sequence.id, {})[position] = self.resources.predictions(sequence, position)
         return preferred(self, sequence, position)
 
     monkeypatch.setattr(RetrievalProposer, "_preferred", watch)
@@ -148,9 +154,9 @@ def test_conditional_verification_follows_its_rule_whatever_is_drafted(verifier)
     assert accepted([reply]) > 0
     assert reply.token_ids != exact.token_ids
 
-    text, index = prompt + reply.token_ids, NgramIndex(prompt)
+    text, index = prompt + reply.token_ids, NgramIndexes()
     rows = AutoModelForCausalLM.from_pretrained(verifier)(torch.tensor([text])).logits[0, 119:-1, 10:18].softmax(1)
     for count, p in enumerate(rows.detach()):
-        length, position = index.matches(reply.token_ids[:count])[0]
+        length, position = index.matches(new_sequence(prompt), reply.token_ids[:count], in_prompt_only=True)[0]
         is_taken = length >= 2 and p[prompt[position] - 10] >= min(alpha * -(p * p.log()).sum() + beta, p.max())
         assert reply.token_ids[count] == (prompt[position] if is_taken else 10 + p.argmax())

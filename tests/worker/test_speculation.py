@@ -176,15 +176,18 @@ def fail_once(monkeypatch, worker, after):
         return step(self, work)
 
     monkeypatch.setattr(worker, "step", flaky)
+    return calls
 
 
 def test_a_reply_outlives_its_drafter(verifier, drafter, monkeypatch):
-    fail_once(monkeypatch, Drafter, after=3)
+    calls = fail_once(monkeypatch, Drafter, after=3)
     with Engine(verifier, drafter) as engine:
         assert both_ways(engine, **GREEDY, max_tokens=60, ignore_eos=True).specdec.drafted_tokens >= 10
+    assert len(calls) >= 3
 
 
-def test_a_reply_outlives_a_failed_step(verifier, monkeypatch):
-    fail_once(monkeypatch, Verifier, after=3)
+def test_a_reply_outlives_a_failed_step(verifier, monkeypatch, one_round_a_step):
+    calls = fail_once(monkeypatch, Verifier, after=3)
     with Engine(verifier) as engine:
         assert len(both_ways(engine, {}, **GREEDY, max_tokens=30, ignore_eos=True).token_ids) == 30
+    assert len(calls) > 3

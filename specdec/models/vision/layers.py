@@ -1,4 +1,4 @@
-"""Stand-ins for the costly layers of transformers' vision towers, whose bits do not depend on the thread count.
+"""Replacements for the costly layers of transformers' vision towers, whose bits do not depend on the thread count.
 
 PyTorch cuts an operator's work by the number of threads, and rounds differently at the cuts. So it is kept
 to one thread, and its activations are cut here, by shape alone, and spread over a pool.

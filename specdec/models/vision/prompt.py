@@ -14,7 +14,7 @@ from specdec.protocol.media import Media, MediaPrompt
 class PromptBuilder:
     def __init__(self, model: str, tokenizer: ModelTokenizer) -> None:
         adapter = load_adapter(model)
-        self._adapter = adapter
+        self.adapter = adapter
         self._tokenizer = tokenizer
         self._is_video = {adapter.processor.image_token: False, adapter.processor.video_token: True}
         self._marker = re.compile("|".join(map(re.escape, self._is_video)))
@@ -42,14 +42,14 @@ class PromptBuilder:
             next_videos = iter(videos)
             for is_video in kinds:
                 ordered.append(next(next_videos if is_video else next_images))
-            spellings = map(self._adapter.spell, ordered)
+            spellings = map(self.adapter.spell, ordered)
             return self._marker.sub(lambda _: next(spellings), text)
 
-        template = self._adapter.video_template if videos else None
+        template = self.adapter.video_template if videos else None
         short_ids = self._tokenizer.encode_chat(messages, template, expand)
         token_ids, placed = self._expand_placeholders(short_ids, ordered)
         pieces = [piece for _, own_pieces in placed for piece in own_pieces]
-        return MediaPrompt(token_ids, pieces, self._adapter.positions(len(token_ids), placed))
+        return MediaPrompt(token_ids, pieces, self.adapter.positions(len(token_ids), placed))
 
     def _expand_placeholders(self, short_ids: list[int], media: list[Media]) -> tuple[list[int], list[Placed]]:
         """Repeats each piece's one placeholder for all its tokens."""

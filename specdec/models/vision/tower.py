@@ -1,5 +1,6 @@
 """A model's vision tower: transformers' modules, with their matrices on our kernels."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,17 +31,26 @@ class VisionTower:
     def encode(self, piece: Piece) -> Tensor:
         """fp32 [tokens, hidden], whose bits depend on the piece alone."""
         with one_torch_thread(), torch.inference_mode():
-            return self._adapter.embed(self._model, self._adapter.normalize(piece, self._device), piece).contiguous()
+            pixels = self._adapter.normalize(piece, self._device)
+            return self._adapter.embed(self._model, pixels, piece).contiguous()
+
+    def before_each_product(self, callback: Callable[[], None]) -> None:
+        """Has `encode` call this before every linear layer."""
+        for module in self._model.modules():
+            if isinstance(module, PackedLinear):
+                module.register_forward_pre_hook(lambda *_: callback())
 
     def products(self, piece: Piece) -> int:
         """Roughly how many multiplications `encode` takes."""
-        vision, (patches, keys) = self._adapter.config.vision_config, self._adapter.patches(piece)
+        vision = self._adapter.config.vision_config
+        patches, keys = self._adapter.patches(piece)
         return int(patches * (self._num_weights + 2 * keys * vision.hidden_size * vision.num_hidden_layers))
 
 
 def load_tower(model: str, source: TensorSource, kernels: Kernels, precision: Precision) -> VisionTower:
     """`source` holds the whole checkpoint."""
-    adapter, tensors = load_adapter(model), tower_tensors(source)
+    adapter = load_adapter(model)
+    tensors = tower_tensors(source)
 
     def read(name: str, like: Tensor) -> Tensor:
         return dense(tensors.read(name, *like.shape))

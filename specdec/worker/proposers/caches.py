@@ -6,14 +6,21 @@ from typing import Protocol
 
 import numpy as np
 
-from specdec.protocol.steps import SequenceState
+from specdec.protocol.pages import pages_for
+from specdec.protocol.requests import Prompt
 from specdec.runtime.pages import PageTable
 from specdec.runtime.runner import ModelRunner
+from specdec.runtime.sequences import SequenceState
 
 
 class DraftCache(Protocol):
     def view(self, sequence: SequenceState) -> SequenceState:
         """The tokens that the drafter runs for a sequence."""
+
+    def lag(self, view: SequenceState) -> int:
+        """How many of them have no keys yet, after a look in the prefix cache."""
+
+    def has_room_for(self, view: SequenceState) -> bool: ...
 
     def table(self, view: SequenceState, num_tokens: int) -> PageTable | None:
         """A view's table with room for this many tokens, if there is that room."""
@@ -33,13 +40,21 @@ class OwnCache:
         self._views: dict[int, SequenceState] = {}
 
     def view(self, sequence: SequenceState) -> SequenceState:
-        if not sequence.pieces:
-            return sequence
         if sequence.id not in self._views:
-            self._views[sequence.id] = self._prune(sequence)
+            prompt = self._prune(sequence) if sequence.prompt.encoder_inputs else sequence.prompt
+            request = replace(sequence.request, prompt=prompt)
+            self._views[sequence.id] = SequenceState(sequence.id, request, prompt.token_ids.copy(), sequence.choice)
         view = self._views[sequence.id]
         view.token_ids += sequence.token_ids[sequence.num_prompt_tokens + view.num_output_tokens :]
         return view
+
+    def lag(self, view: SequenceState) -> int:
+        self._pages.claim_cached_pages(view)
+        return len(view.token_ids) - self._pages.table(view).length
+
+    def has_room_for(self, view: SequenceState) -> bool:
+        num_missing = pages_for(len(view.token_ids)) - len(self._pages.table(view).pages)
+        return num_missing <= self._pages.num_free_pages
 
     def table(self, view: SequenceState, num_tokens: int) -> PageTable | None:
         table = self._pages.table(view)
@@ -50,20 +65,18 @@ class OwnCache:
 
     def release(self, sequence_id: int) -> None:
         self._views.pop(sequence_id, None)
-        self._pages.release(sequence_id)
+        self._runner.release(sequence_id)
 
-    def _prune(self, sequence: SequenceState) -> SequenceState:
-        prompt = np.array(sequence.token_ids[: sequence.num_prompt_tokens])
-        origins = np.arange(len(prompt)) if sequence.visible is None else sequence.visible
+    def _prune(self, sequence: SequenceState) -> Prompt:
+        prompt = sequence.prompt
+        token_ids = np.array(prompt.token_ids)
         if self._runner.vision:
-            view = replace(sequence.copy(), origins=origins)
-        else:
-            is_text = prompt < self._runner.decoder.architecture.vocab_size
-            for start, piece in sequence.pieces:
-                is_text[start : start + piece.num_tokens] = False
-            view, origins = replace(sequence.copy(), pieces=[], axes=None), np.flatnonzero(is_text)
-        view.token_ids, view.num_prompt_tokens, view.scored_from = prompt[origins].tolist(), len(origins), None
-        return view
+            origins = np.arange(len(prompt)) if sequence.visible is None else sequence.visible
+            return replace(prompt, token_ids=token_ids[origins].tolist(), origins=origins)
+        is_text = token_ids < self._runner.decoder.architecture.vocab_size
+        for placed in prompt.encoder_inputs:
+            is_text[placed.start : placed.stop] = False
+        return Prompt(token_ids[is_text].tolist(), prompt.cache_key)
 
 
 class BorrowedCache:
@@ -78,9 +91,17 @@ class BorrowedCache:
     def view(self, sequence: SequenceState) -> SequenceState:
         return sequence
 
+    def lag(self, view: SequenceState) -> int:
+        return 1  # only a sequence that is decoding gets a draft
+
+    def has_room_for(self, view: SequenceState) -> bool:
+        return True
+
     def table(self, view: SequenceState, num_tokens: int) -> PageTable | None:
         table = self._pages.table(view)
-        return replace(table, visible=view.visible) if self._pages.reserve(table, num_tokens) else None
+        if not self._pages.reserve(table, num_tokens):
+            return None
+        return PageTable(slots=table.slots, length=table.length, visible=view.visible)
 
     def keep(self, view: SequenceState, nodes: Sequence[int]) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Learns how often guesses turn out right: logistic regression, one observation at a time."""
+"""Learns how often candidates turn out right: logistic regression, one observation at a time."""
 
 import math
 from collections.abc import Hashable
@@ -15,16 +15,18 @@ class Estimate(NamedTuple):
     features: tuple[Hashable, ...]  # the first names the source, and is learnt for each sequence too
 
 
-class _Weights(dict[Hashable, tuple[float, float]]):
+class _Weights:
     """For each feature, what it adds to the log-odds, and the evidence behind that."""
 
-    def shift(self, feature: Hashable) -> float:
-        return self.get(feature, (0, 0))[0]
+    def __init__(self) -> None:
+        self.shifts: dict[Hashable, float] = {}
+        self._evidence: dict[Hashable, float] = {}
 
     def learn(self, feature: Hashable, chance: float, was_right: bool, memory: float) -> None:
-        shift, evidence = self.get(feature, (0, 0))
-        evidence = memory * evidence + chance * (1 - chance)
-        self[feature] = shift + (was_right - chance) / (evidence + _STIFFNESS), evidence
+        evidence = memory * self._evidence.get(feature, 0) + chance * (1 - chance)
+        error = 1 - chance if was_right else -chance
+        self._evidence[feature] = evidence
+        self.shifts[feature] = self.shifts.get(feature, 0) + error / (evidence + _STIFFNESS)
 
 
 class Calibration:
@@ -33,14 +35,18 @@ class Calibration:
         self._by_sequence: dict[int, _Weights] = {}
 
     def estimate(self, sequence_id: int, prior: float, *features: Hashable) -> Estimate:
-        prior, own = min(max(prior, 1 - _CERTAINTY), _CERTAINTY), self._by_sequence.get(sequence_id)
-        shift = sum(map(self._shared.shift, features)) + (own.shift(features[0]) if own else 0)
+        own = self._by_sequence.get(sequence_id)
+        shift = own.shifts.get(features[0], 0) if own else 0
+        for feature in features:
+            shift += self._shared.shifts.get(feature, 0)
+        prior = min(max(prior, 1 - _CERTAINTY), _CERTAINTY)
         odds = prior / (1 - prior) * math.exp(shift)
         return Estimate(odds / (1 + odds), features)
 
     def record(self, sequence_id: int, estimate: Estimate, was_right: bool) -> None:
-        own = self._by_sequence.setdefault(sequence_id, _Weights())
-        own.learn(estimate.features[0], estimate.chance, was_right, _SEQUENCE_MEMORY)
+        if sequence_id not in self._by_sequence:
+            self._by_sequence[sequence_id] = _Weights()
+        self._by_sequence[sequence_id].learn(estimate.features[0], estimate.chance, was_right, _SEQUENCE_MEMORY)
         for feature in estimate.features:
             self._shared.learn(feature, estimate.chance, was_right, _MEMORY)
 

@@ -1,193 +1,199 @@
 """Drafts with a cheaper model, growing each tree where its confidence says a row will pay.
 
-Retrieved tokens go into the same tree. The model runs them as further rows of its passes, so one pass
+Looked-up tokens go into the same tree. The model runs them as further rows of its passes, so one pass
 can vouch for a whole copied phrase.
 """
 
 import math
 from bisect import bisect
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
-
-from specdec.protocol.steps import DraftRequest, SequenceState
-from specdec.protocol.trees import ROOT, DraftTree, Prices
+from specdec.protocol.prices import Prices
+from specdec.protocol.steps import DraftPlan
+from specdec.protocol.trees import ROOT
+from specdec.runtime.batch import BatchEntry
 from specdec.runtime.pages import PageTable
-from specdec.runtime.runner import Feed, ModelRunner
-from specdec.worker.proposers.caches import DraftCache
+from specdec.runtime.sequences import SequenceState
+from specdec.worker.proposers.caches import BorrowedCache, DraftCache, OwnCache
 from specdec.worker.proposers.calibration import Estimate
-from specdec.worker.proposers.growth import Growth, Guess
-from specdec.worker.proposers.interface import Proposer
-from specdec.worker.proposers.retrieval import RetrievalProposer
+from specdec.worker.proposers.catch_up import catch_up
+from specdec.worker.proposers.draft import Candidate, Draft
+from specdec.worker.proposers.interface import Lookups, Proposer, Resources
 
 _CHILDREN = 4
-_CATCH_UP_PASSES = 8  # in one round, so that a long prompt does not stall the other streams
 _FIRST_CHOICE_PRIOR = 0.7
 _CONFIDENCES = (0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
 # A pass is worth more than its average child: it also shows which children are sure, and only those get a row.
 _OPTIMISM = 0.5
-_SNUBBED = 0.1  # what is left of a retrieved token's chance when the model does not rank it
+_UNCONFIRMED = 0.1  # what is left of a looked-up token's chance when it is not among the model's best
 
 
 @dataclass(eq=False)
-class _Draft:
-    growth: Growth
+class _ModelDraft:
+    """A draft, and where the model stands in it."""
+
+    draft: Draft
     view: SequenceState
     table: PageTable
+    first_choice: Estimate  # of the model's best token, before its confidence is known
+    expanded: list[int] = field(default_factory=list)  # the nodes that the model has run, in the order of their slots
 
     @property
     def lag(self) -> int:
         return len(self.view.token_ids) - self.table.length
 
-    def rows_to_encode(self) -> int:
-        """The unseen rows up to the end of the next piece among them; 0 if there is none."""
-        view, start = self.view, self.table.length
-        if view.origins is None or start >= view.num_prompt_tokens:
-            return 0
-        for index in view.pieces_within(view.origins[start], view.origins[-1] + 1):
-            position, piece = view.pieces[index]
-            first, stop = np.searchsorted(view.origins, [position, position + piece.num_tokens])
-            if first < stop:
-                return int(stop) - start
-        return 0
+    @property
+    def uses_lookups(self) -> bool:
+        return self.draft.request.uses_lookups and not self.draft.request.is_chain
 
     def leaves(self) -> list[int]:
         """The nodes that the model may still run, parents first."""
-        growth = self.growth
-        leaves = [node for node in growth.likeliest() if node not in growth.expanded and growth.may_grow(node)]
-        return leaves[: growth.request.max_nodes - 1 - len(growth.expanded)]
+        draft = self.draft
+        leaves = [node for node in draft.likeliest() if node not in self.expanded and draft.may_grow(node)]
+        num_free_slots = draft.request.max_nodes - 1 - len(self.expanded)
+        return leaves[:num_free_slots]
 
 
 class DraftModelProposer(Proposer):
-    def __init__(self, runner: ModelRunner, cache: DraftCache, retrieval: RetrievalProposer) -> None:
-        self.runner = runner
-        self._cache = cache
-        self._retrieval = retrieval
-        self._calibration = retrieval.calibration
-        self._last: dict[int, Growth] = {}
-        self.encoding: frozenset[int] = frozenset()  # of the last round's sequences, those with pieces left
+    def __init__(self, resources: Resources) -> None:
+        super().__init__(resources)
+        assert resources.draft_runner
+        self._runner = resources.draft_runner
+        self._cache: DraftCache = BorrowedCache(self._runner) if resources.shares_cache else OwnCache(self._runner)
+        self._latest: dict[int, _ModelDraft] = {}
 
-    def propose(
-        self, requests: Sequence[DraftRequest], sequences: Mapping[int, SequenceState], prices: Prices
-    ) -> dict[int, DraftTree]:
-        planted = [self._plant(request, sequences[request.sequence_id]) for request in requests]
-        drafts = self._catch_up(self._encode([draft for draft in planted if draft]))
-        while passengers := self._plan_pass(drafts, prices):
-            self._run_pass(passengers)
+    @classmethod
+    def is_available(cls, resources: Resources) -> bool:
+        return resources.draft_runner is not None
 
-        trees = {}
-        for growth in (draft.growth for draft in drafts):
-            self._last[growth.sequence.id], trees[growth.sequence.id] = growth, growth.tree.subtree(growth.likeliest())
-            self.runner.transfers.watch(growth.tree.token_ids, trees[growth.sequence.id].token_ids)
-        return trees
+    def run_model(self, drafts: Sequence[Draft], plan: DraftPlan, lookups: Lookups) -> None:
+        states = self._begin(drafts, plan.max_catch_up_rows)
+        while True:
+            for state in states:
+                if state.uses_lookups:
+                    lookups.extend(state.draft, plan.prices.cheapest_row)
+            scheduled = self._schedule_pass(states, plan.prices)
+            if not scheduled:
+                return
+            self._run_pass(scheduled, lookups)
 
     def release(self, sequence_id: int) -> None:
-        self._last.pop(sequence_id, None)
+        self._latest.pop(sequence_id, None)
         self._cache.release(sequence_id)
-        self._retrieval.release(sequence_id)
 
-    def _plant(self, request: DraftRequest, sequence: SequenceState) -> _Draft | None:
-        """None if the sequence is past the drafter's window, or its cache is full."""
-        view = self._cache.view(sequence)
-        if last := self._last.pop(sequence.id, None):
-            # The newest token is always run again, for its logits.
-            right = last.teach(self._calibration)[: len(sequence.token_ids) - last.stem - 1]
-            self._cache.keep(view, [last.expanded.index(node) for node in right if node in last.expanded])
-        length = len(view.token_ids)
-        max_depth = min(request.max_depth, self.runner.context_length + 1 - length)
-        if max_depth < 1 or not (table := self._cache.table(view, length + request.max_nodes - 1)):
-            self._cache.release(sequence.id)
-            return None
-        return _Draft(Growth(request, sequence, max_depth), view, table)
-
-    def _encode(self, drafts: list[_Draft]) -> list[_Draft]:
-        """Runs one piece of one draft through the vision tower. Returns the drafts that have none left."""
+    def _begin(self, drafts: Sequence[Draft], max_catch_up_rows: int) -> list[_ModelDraft]:
+        """Leaves out a sequence that is past the model's window, does not fit its cache, or is still being read."""
+        views = {}
         for draft in drafts:
-            if rows := draft.rows_to_encode():
-                self.runner.guess([Feed(draft.view, draft.table, min(rows, self.runner.max_rows))], 1)
-                break
-        self.encoding = frozenset(draft.view.id for draft in drafts if draft.rows_to_encode())
-        return [draft for draft in drafts if draft.view.id not in self.encoding]
+            view = self._cache.view(draft.sequence)
+            self._keep_right_nodes(view)
+            self._cache.lag(view)  # claims its cached pages, before anyone's fresh ones can evict them
+            if len(view.token_ids) <= self._runner.context_length and self._cache.has_room_for(view):
+                views[draft] = view
+            else:
+                self._cache.release(view.id)
+        if not views:
+            return []
 
-    def _catch_up(self, drafts: list[_Draft]) -> list[_Draft]:
-        """Runs unseen tokens until the rest fit one pass. Returns the drafts that got so far."""
-        drafts, max_rows = sorted(drafts, key=lambda draft: draft.lag), self.runner.max_rows
-        for _ in range(_CATCH_UP_PASSES):
-            rows, feeds = max_rows, []
-            for draft in drafts:
-                if count := min(rows, draft.lag - 1):
-                    feeds.append(Feed(draft.view, draft.table, count))
-                    rows -= count
-            if sum(draft.lag for draft in drafts) <= max_rows:
-                return drafts
-            if feeds:
-                self.runner.guess(feeds, 1)
-        return [draft for draft in drafts if draft.lag == 1]
+        ready = catch_up(self._runner, self._cache, list(views.values()), max_catch_up_rows)
+        states = []
+        for draft, view in views.items():
+            length = len(view.token_ids)
+            table = self._cache.table(view, length + draft.request.max_nodes - 1) if view.id in ready else None
+            if table:
+                draft.max_depth = min(draft.max_depth, self._runner.context_length + 1 - length)
+                draft.has_run_model = True
+                first_choice = self.resources.calibration.estimate(view.id, _FIRST_CHOICE_PRIOR, "first choice")
+                self._latest[view.id] = _ModelDraft(draft, view, table, first_choice)
+                states.append(self._latest[view.id])
+        return states
 
-    def _plan_pass(self, drafts: list[_Draft], prices: Prices) -> list[tuple[_Draft, list[int]]]:
+    def _keep_right_nodes(self, view: SequenceState) -> None:
+        state = self._latest.pop(view.id, None)
+        if not state:
+            return
+        num_new_tokens = len(state.draft.sequence.token_ids) - state.draft.root_length
+        if not num_new_tokens:  # the draft was never verified, and its root has to run again
+            state.table.length -= 1
+            return
+        # The newest token always runs again, for its logits.
+        right = state.draft.right_nodes()[: num_new_tokens - 1]
+        self._cache.keep(view, [state.expanded.index(node) for node in right if node in state.expanded])
+
+    def _schedule_pass(self, states: list[_ModelDraft], prices: Prices) -> dict[_ModelDraft, list[int]]:
         """For each draft, the nodes to run next. Nothing once another pass would not pay."""
-        for growth in (draft.growth for draft in drafts):
-            if growth.request.retrieves and not growth.request.is_chain:
-                self._retrieval.extend(growth, prices.cheapest_row)
-        acceptance = {draft: self._first_choice(draft.growth).chance ** _OPTIMISM for draft in drafts}
-        owed = [draft for draft in drafts if len(draft.growth.tree) < draft.growth.request.min_nodes]
-        leaves = [(draft, node) for draft in drafts for node in draft.leaves()]
-        have = [probability for draft in drafts for probability in draft.growth.tree.probabilities]
-        hopes = [acceptance[draft] * _uncovered(draft.growth.tree, node) for draft, node in leaves]
-        count, gain = prices.best_deal(have + hopes)
+        leaves = [(state, node) for state in states for node in state.leaves()]
+        hit_rates = {state: state.first_choice.chance**_OPTIMISM for state in states}
+        present = [probability for state in states for probability in state.draft.tree.probabilities]
+        hoped_for = [hit_rates[state] * state.draft.uncovered(node) for state, node in leaves]
+        likeliest = sorted(present + hoped_for, reverse=True)
+        deal = prices.best_deal(likeliest)
 
-        # A retrieved node is worth a row for the verdict on its children, even if it can hope for no more.
-        bar = max(sorted(have + hopes, reverse=True)[count - 1] if count else math.inf, prices.drafter_row)
+        # A looked-up node is worth a row for the verdict on its children, even if it can hope for no more.
+        least_verified = likeliest[deal.num_nodes - 1] if deal.num_nodes else math.inf
+        threshold = max(least_verified, prices.drafter_row)
         chosen = [
-            (d, node) for d, node in leaves if d in owed or acceptance[d] * d.growth.tree.probabilities[node] >= bar
+            (state, node)
+            for state, node in leaves
+            if state.draft.is_too_small or hit_rates[state] * state.draft.tree.probabilities[node] >= threshold
         ]
-        lag = sum(draft.lag for draft in drafts)
-        cost = (0 if lag or owed else prices.drafter_pass) + len(chosen) * prices.drafter_row
-        if not lag and gain - prices.best_deal(have)[1] <= cost:
-            chosen = [(draft, node) for draft, node in chosen if draft in owed]
-        chosen = chosen[: self.runner.max_rows - lag]
-        passengers = [(draft, [node for owner, node in chosen if owner is draft]) for draft in drafts]
-        return [(draft, nodes) for draft, nodes in passengers if nodes or draft.lag]
+        lag = sum(state.lag for state in states)
+        if chosen and not lag:
+            is_due_anyway = any(state.draft.is_too_small for state in states)
+            price = len(chosen) * prices.drafter_row + (0 if is_due_anyway else prices.drafter_pass)
+            if deal.gain - prices.best_deal(present).gain <= price:
+                chosen = [(state, node) for state, node in chosen if state.draft.is_too_small]
 
-    def _run_pass(self, passengers: list[tuple[_Draft, list[int]]]) -> None:
-        feeds, parents = [], []
-        for draft, nodes in passengers:
-            growth, first_new_node = draft.growth, len(draft.growth.expanded)
-            growth.expanded += nodes
-            parents += [(growth, node) for node in ([ROOT, *nodes] if draft.lag else nodes)]
-            feeds.append(Feed(draft.view, draft.table, draft.lag, growth.tree.subtree(growth.expanded), first_new_node))
-        for (growth, parent), ranked in zip(parents, self.runner.guess(feeds, _CHILDREN), strict=True):
-            retrieves = growth.request.retrieves and not growth.request.is_chain
-            growth.offer(
-                parent, self._weigh(growth, ranked, self._retrieval.look_up(growth, parent) if retrieves else [])
-            )
+        scheduled: dict[_ModelDraft, list[int]] = {state: [] for state in states if state.lag}
+        for state, node in chosen[: self._runner.max_rows - lag]:
+            scheduled.setdefault(state, []).append(node)
+        return scheduled
 
-    def _weigh(self, growth: Growth, ranked: list[tuple[int, float]], retrieved: list[Guess]) -> list[Guess]:
-        """The model's tokens and the retrieved ones, each judged in the light of the other source."""
-        estimate, any_first = partial(self._calibration.estimate, growth.sequence.id), self._first_choice(growth)
-        if ranked and ranked[0][0] < 0:  # still on the device, so there is nothing to compare
-            return [Guess(ranked[0][0], "drafter", any_first.chance, (any_first,))]
-        is_greedy, unranked = growth.sequence.sampling.temperature == 0, {guess.token_id: guess for guess in retrieved}
-        guesses = []
-        for rank, (token_id, confidence) in enumerate(ranked):
+    def _run_pass(self, scheduled: dict[_ModelDraft, list[int]], lookups: Lookups) -> None:
+        batch = []
+        parents = []
+        for state, nodes in scheduled.items():
+            first_new_node = len(state.expanded)
+            state.expanded += nodes
+            parents += [(state, node) for node in ([ROOT, *nodes] if state.lag else nodes)]
+            tree = state.draft.tree.subtree(state.expanded)
+            batch.append(BatchEntry(state.view, state.table, state.lag, tree, first_new_node))
+        for (state, parent), guesses in zip(parents, self._runner.guess(batch, _CHILDREN), strict=True):
+            looked_up = lookups.candidates(state.draft, parent) if state.uses_lookups else []
+            state.draft.add_children(parent, self._weigh(state, guesses, looked_up))
+
+    def _weigh(
+        self, state: _ModelDraft, guesses: list[tuple[int, float]], looked_up: list[Candidate]
+    ) -> list[Candidate]:
+        """The model's tokens and the looked-up ones, each judged in the light of the other source."""
+        is_on_device = bool(guesses) and guesses[0][0] < 0
+        if is_on_device:  # so there is nothing to compare
+            return [Candidate(guesses[0][0], "drafter", state.first_choice.chance, (state.first_choice,))]
+
+        estimate = partial(self.resources.calibration.estimate, state.view.id)
+        is_greedy = state.view.sampling.temperature == 0
+        unconfirmed = {candidate.token_id: candidate for candidate in looked_up}
+        candidates = []
+        for place, (token_id, confidence) in enumerate(guesses):
+            is_first = place == 0
+            twin = unconfirmed.pop(token_id, None)
             # A model that has read the text copies from it well enough, so agreement starts out as no evidence.
-            found, is_first = unranked.pop(token_id, None), rank == 0
-            features = ("drafter", is_first), (is_greedy, is_first, bisect(_CONFIDENCES, confidence))
-            ours = estimate(confidence, *features, ("agreed", is_first, found and int(4 * found.chance)))
-            taught = (ours, *[any_first] * is_first, *(found.estimates if found else ()))
-            guesses.append(Guess(token_id, found.source if found else "drafter", ours.chance, taught))
-        for found in unranked.values():
-            ours = estimate(_SNUBBED * found.chance, "snubbed", ("snubbed", int(4 * found.chance)))
-            guesses.append(Guess(found.token_id, found.source, ours.chance, (ours, *found.estimates)))
-        return guesses
+            agreement = ("agreed", is_first, _quartile(twin) if twin else None)
+            sureness = (is_greedy, is_first, bisect(_CONFIDENCES, confidence))
+            ours = estimate(confidence, ("drafter", is_first), sureness, agreement)
+            estimates = [ours]
+            if is_first:
+                estimates.append(state.first_choice)
+            if twin:
+                estimates += twin.estimates
+            candidates.append(Candidate(token_id, twin.source if twin else "drafter", ours.chance, tuple(estimates)))
+        for other in unconfirmed.values():
+            ours = estimate(_UNCONFIRMED * other.chance, "unconfirmed", ("unconfirmed", _quartile(other)))
+            candidates.append(Candidate(other.token_id, other.source, ours.chance, (ours, *other.estimates)))
+        return candidates
 
-    def _first_choice(self, growth: Growth) -> Estimate:
-        """Of the model's best token, before its confidence is known."""
-        return self._calibration.estimate(growth.sequence.id, _FIRST_CHOICE_PRIOR, "first choice")
 
-
-def _uncovered(tree: DraftTree, node: int) -> float:
-    """The probability that decoding gets to this node and finds no child."""
-    return max(0, tree.probabilities[node] - sum(tree.probabilities[child] for child in tree.children(node)))
+def _quartile(candidate: Candidate) -> int:
+    return int(4 * candidate.chance)

@@ -1,0 +1,47 @@
+"""The ingress deployment: both protocols in front of one service."""
+
+import asyncio
+import gc
+
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from deployments.grpc_api import GrpcMethods
+from deployments.http_api import http_app
+from specdec.config import ServerConfig
+from specdec.ingress.service import Service
+from specdec.progress import show_log
+from specdec.protocol.channel import Channel, SocketChannel
+
+_CONNECT_SECONDS = 10
+
+
+@serve.ingress()
+class IngressReplica(GrpcMethods):
+    async def __init__(self, config: ServerConfig, router: DeploymentHandle) -> None:  # type: ignore[misc]
+        show_log(requests=True)
+        self._router = router
+        self.service = Service(config, self._connect)
+        await self.service.start()
+        self.service.warm_up()
+        gc.freeze()
+
+    async def drain(self, seconds: float) -> None:
+        await self.service.drain(seconds)
+
+    async def check_health(self) -> None:
+        if not self.service.router.is_alive:
+            raise RuntimeError("ingress has stopped listening to the router")
+
+    async def _connect(self) -> Channel:
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                address, self.gate = await self._router.directions.remote()
+                return await SocketChannel.connect(address)
+        except (RayError, RayServeException, OSError) as error:
+            raise ConnectionError("there is no router just now") from error
+
+    def __serve_build_asgi_app__(self) -> object:
+        return http_app(self.service, lambda: self.gate)

@@ -1,0 +1,148 @@
+"""All the choices of one call, from their submission until the client has read them."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from specdec.api.reply import Reply, TokenLogprob, Usage
+from specdec.errors import QueueFullError, SpecdecError
+from specdec.ingress.admission import Admission, Admitted
+from specdec.ingress.choice import Choice
+from specdec.protocol.outputs import LogprobTable, Output
+from specdec.protocol.submissions import Started, SubmittedPrompt
+
+
+@dataclass
+class _PromptState:
+    admitted: Admitted
+    choices: list[Choice]
+    fingerprint: str | None = None  # once any choice has started
+    logprob_table: LogprobTable | None = None
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # spelled once, for all choices
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.admitted.echo is not None and self.admitted.tokenized.sampling.top_logprobs is not None
+
+
+class Generation:
+    """It has every token so far, so it can be submitted again to another router, and go on unchanged."""
+
+    def __init__(self, prompts: list[Admitted], admission: Admission, arrived: float) -> None:
+        self.model = admission.config.name
+        self.arrived = arrived
+        self.choices: list[Choice] = []
+        self.error: SpecdecError | None = None
+        self.max_unread_tokens: int | None = None  # None for a reply that is read whole
+        self.first_token_seconds: float | None = None
+        self._speller = admission.speller
+        self._prompts: list[_PromptState] = []
+        self._n = prompts[0].tokenized.num_choices
+        for admitted in prompts:
+            choices = [Choice(len(self.choices) + number, admitted, admission) for number in range(self._n)]
+            self.choices += choices
+            self._prompts.append(_PromptState(admitted, choices))
+        self.num_open = len(self.choices)
+        self._num_prompt_tokens = sum(len(admitted.tokenized.prompt) for admitted in prompts)
+        self._num_tokens = 0
+        self._num_unread_tokens = 0
+        self._has_started = asyncio.Event()
+        self._has_news = asyncio.Event()
+        self._has_ending = asyncio.Event()
+
+    @property
+    def is_read(self) -> bool:
+        return not self.num_open and not self._num_unread_tokens
+
+    @property
+    def usage(self) -> Usage:
+        """So far."""
+        return Usage(self._num_prompt_tokens, self._num_tokens, self._num_prompt_tokens + self._num_tokens)
+
+    # For the connection to the router
+
+    def to_submit(self) -> list[SubmittedPrompt]:
+        submitted = []
+        for prompt in self._prompts:
+            open_choices = [choice for choice in prompt.choices if not choice.finish_reason]
+            outputs = {choice.index % self._n: choice.token_ids.copy() for choice in open_choices}
+            wants_logprobs = prompt.wants_logprobs and prompt.fingerprint is None
+            admitted = prompt.admitted
+            submitted.append(
+                SubmittedPrompt(admitted.tokenized, admitted.page_hashes, outputs, wants_logprobs, prompt.fingerprint)
+            )
+        return submitted
+
+    def start(self, message: Started) -> None:
+        prompt = self._prompts[message.index // self._n]
+        prompt.fingerprint = message.fingerprint
+        prompt.logprob_table = prompt.logprob_table or message.prompt_logprobs
+        self.choices[message.index].start(message)
+        if self.first_token_seconds is None:
+            self.first_token_seconds = time.monotonic() - self.arrived
+            self._has_started.set()
+
+    def add(self, index: int, output: Output) -> bool:
+        """Returns whether a stop string has ended the choice before the router would."""
+        choice = self.choices[index]
+        if choice.finish_reason:
+            return False
+        if self.max_unread_tokens and self._num_unread_tokens > self.max_unread_tokens:
+            self.fail(QueueFullError(f"the client left more than {self.max_unread_tokens} tokens unread"))
+            return False
+        num_before = len(choice.token_ids)
+        choice.add(output)
+        self._num_tokens += len(choice.token_ids) - num_before
+        self._num_unread_tokens += len(choice.token_ids) - num_before
+        self._has_news.set()
+        if not choice.finish_reason:
+            return False
+        self.num_open -= 1
+        self._has_ending.set()
+        return not output.finish_reason
+
+    def fail(self, error: SpecdecError) -> None:
+        self.error = self.error or error
+        for event in self._has_started, self._has_news, self._has_ending:
+            event.set()
+
+    # For the client
+
+    async def wait_for_start(self) -> None:
+        await self._has_started.wait()
+
+    async def wait_for_end(self) -> None:
+        while self.num_open and not self.error:
+            await self._has_ending.wait()
+            self._has_ending.clear()
+        if self.num_open and self.error:
+            raise self.error
+
+    async def pause(self, seconds: float) -> None:
+        """Lets tokens pile up, but keeps no ending waiting."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._has_ending.wait()
+        self._has_ending.clear()
+
+    async def read(self) -> list[Reply]:
+        """All that is new, as one chunk for each choice: a slow reader gets fewer, larger ones."""
+        while not self._num_unread_tokens:
+            if self.error:
+                raise self.error
+            self._has_news.clear()
+            await self._has_news.wait()
+        chunks = []
+        for prompt in self._prompts:
+            if prompt.wants_logprobs and prompt.fingerprint and not prompt.logprobs:
+                prompt.logprobs = await asyncio.to_thread(self._spell_prompt, prompt)
+            for choice in prompt.choices:
+                if choice.num_unread_tokens:
+                    self._num_unread_tokens -= choice.num_unread_tokens
+                    chunks.append(choice.read(prompt.logprobs))
+        return chunks
+
+    def _spell_prompt(self, prompt: _PromptState) -> list[TokenLogprob]:
+        token_ids = prompt.admitted.tokenized.prompt.token_ids
+        return self._speller.describe_prompt(token_ids, prompt.admitted.echo or "", prompt.logprob_table)

@@ -1,0 +1,25 @@
+"""What ingress runs in a video model's sandboxes: FFmpeg, Pillow, and all that needs torch or the model's processor."""
+
+from typing import Any
+
+from specdec.protocol.media import Media, MediaLimits, MediaPrompt, MediaRequest
+
+
+class MediaDecoder:
+    def __init__(self, model: str) -> None:
+        # Imported here, since they take seconds and ingress itself does without.
+        from PIL import Image
+
+        from specdec.models.tokenizer import ModelTokenizer
+        from specdec.models.vision.prompt import PromptBuilder
+        from specdec.video.decoding import decode
+
+        Image.MAX_IMAGE_PIXELS = None  # `MediaLimits` decides
+        self._decode = decode
+        self._prompts = PromptBuilder(model, ModelTokenizer(model))
+
+    def decode(self, data: bytes, request: MediaRequest, limits: MediaLimits) -> Media:
+        return self._decode(data, request, self._prompts.adapter, limits)
+
+    def build_prompt(self, messages: list[dict[str, Any]], media: list[Media]) -> MediaPrompt:
+        return self._prompts.build(messages, media)

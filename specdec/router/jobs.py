@@ -1,0 +1,76 @@
+"""The router's record of a request. Each field that changes has one owner, which alone writes it."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from specdec.errors import SpecdecError
+from specdec.protocol.outputs import LogprobTable, Output
+from specdec.protocol.requests import TokenizedRequest
+from specdec.protocol.steps import NewSequence
+from specdec.router.pruning import Pruning
+
+
+class Client(Protocol):
+    """One call of the API. However many prompts and choices it has, it gets one fair share."""
+
+    def deliver(self, sequence: "Sequence", output: Output, prompt_logprobs: LogprobTable | None) -> None: ...
+
+    def fail(self, error: SpecdecError) -> None:
+        """Must cancel all its sequences."""
+
+
+@dataclass(eq=False)
+class Job:
+    """One prompt. Its choices stay on one verifier, where they share its prefill."""
+
+    id: int
+    client: Client
+    request: TokenizedRequest
+    pruning: Pruning
+    page_hashes: list[bytes] = field(default_factory=list)
+
+    # Placement's.
+    sequences: list["Sequence"] = field(default_factory=list)  # that have not ended
+    fingerprint: str | None = None  # of the verifier that gave its first token; no other kind may give the rest
+    wants_prompt_logprobs: bool = False
+    num_fruitless_moves: int = 0
+
+    @property
+    def length(self) -> int:
+        return max(sequence.length for sequence in self.sequences)
+
+
+@dataclass(eq=False)
+class Sequence:
+    """One choice."""
+
+    id: int
+    job: Job
+    choice: int
+
+    # The scheduler's.
+    output_token_ids: list[int] = field(default_factory=list)
+    num_computed_tokens: int = 0  # by its present verifier
+    num_cached_tokens: int = 0  # of the prompt, in its first prefill
+    is_decoding: bool = False
+
+    @property
+    def length(self) -> int:
+        return len(self.job.request.prompt.token_ids) + len(self.output_token_ids)
+
+    @property
+    def num_pending_tokens(self) -> int:
+        return self.length - self.num_computed_tokens
+
+    def for_worker(self, *, has_sibling_there: bool) -> NewSequence:
+        job = self.job
+        return NewSequence(
+            id=self.id,
+            request_id=job.id,
+            request=None if has_sibling_there else job.request,
+            choice=self.choice,
+            output_token_ids=self.output_token_ids.copy(),
+            wants_prompt_logprobs=job.wants_prompt_logprobs,
+            scored_from=job.pruning.scored_from,
+            visible=job.pruning.visible,
+        )

@@ -1,0 +1,53 @@
+"""A worker's own copy of a sequence."""
+
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from specdec.protocol.requests import TokenizedRequest
+from specdec.protocol.steps import NewSequence
+
+
+@dataclass(eq=False)
+class SequenceState:
+    id: int
+    request: TokenizedRequest
+    token_ids: list[int]  # the prompt's, then the output's; only the worker's step appends to them
+    choice: int = 0
+    # The router decides these three. See `NewSequence`.
+    wants_prompt_logprobs: bool = False
+    scored_from: int | None = None
+    visible: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        self.prompt = self.request.prompt
+        self.sampling = self.request.sampling
+        self.drafting = self.request.drafting
+        self.num_prompt_tokens = len(self.prompt)
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.token_ids) - self.num_prompt_tokens
+
+    @property
+    def num_pruned_tokens(self) -> int:
+        return 0 if self.visible is None else self.num_prompt_tokens - len(self.visible)
+
+
+class Sequences(dict[int, SequenceState]):
+    """Those that a worker holds, by id. The choices of a request share one copy of it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._requests = WeakValueDictionary[int, TokenizedRequest]()
+
+    def admit(self, new: NewSequence) -> SequenceState:
+        if new.request:
+            self._requests[new.request_id] = new.request
+        request = self._requests[new.request_id]
+        token_ids = request.prompt.token_ids + new.output_token_ids
+        self[new.id] = SequenceState(
+            new.id, request, token_ids, new.choice, new.wants_prompt_logprobs, new.scored_from, new.visible
+        )
+        return self[new.id]
