@@ -1,39 +1,34 @@
-"""Runs in Ray's proxy, between a reply and its client's socket.
+"""Puts the turnstile and the relay into Ray's proxy, for both protocols."""
 
-On its own, the proxy buffers any amount for a client that has stopped reading, and misses a gRPC client
-that leaves during a write. Either way the router would decode on, for nobody.
-"""
-
-import asyncio
 import inspect
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import grpc
 from starlette.middleware import Middleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from deployments.relay import Write, relay
+from deployments.turnstile import BUSY, Turnstile
 from specdec.api import inference_pb2
+from specdec.api.openai import error_response, event
+from specdec.errors import QueueFullError, UnavailableError
 
-# A reader is given up when it is past both, so that neither one large chunk nor a short pause is held against it.
-_MAX_UNREAD_BYTES = 2 << 20
-_MAX_LAG_SECONDS = 10
-
-Write = Callable[[Any], Awaitable[None]]
+_turnstile = Turnstile()
 
 
 def add_grpc_service(servicer: object, server: Any) -> None:
     """For `grpc_servicer_functions`."""
     make_handler = server.service_handler_factory
 
-    def make_relayed_handler(**method: Any) -> Callable[..., Any]:
+    def make_guarded_handler(**method: Any) -> Callable[..., Any]:
         handler = make_handler(**method)
-        return partial(_serve_grpc_stream, handler) if inspect.isasyncgenfunction(handler) else handler
+        return partial(_serve_grpc_stream if inspect.isasyncgenfunction(handler) else _serve_grpc_call, handler)
 
-    server.service_handler_factory = make_relayed_handler
+    server.service_handler_factory = make_guarded_handler
     # With no deserialiser a message stays bytes here. Parsing a crafted one would stall every stream.
     service = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
     handlers = {}
@@ -45,7 +40,12 @@ def add_grpc_service(servicer: object, server: Any) -> None:
 
 def http_middleware() -> list[Middleware]:
     """For RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH."""
-    return [Middleware(_RelayedHttp)]
+    return [Middleware(_GuardedHttp)]
+
+
+async def _serve_grpc_call(handler: Callable[..., Awaitable[bytes]], request: object, context: Any) -> bytes:
+    await _enter_or_abort(context)
+    return await handler(request, context)
 
 
 async def _serve_grpc_stream(handler: Callable[..., AsyncIterator[bytes]], request: object, context: Any) -> None:
@@ -54,50 +54,40 @@ async def _serve_grpc_stream(handler: Callable[..., AsyncIterator[bytes]], reque
             if message:  # an empty one only carries an error's status
                 await write(message)
 
-    if not await _relay(produce, context.write, len):
+    await _enter_or_abort(context)
+    if not await relay(produce, context.write, len):
         await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the client left too much of its reply unread")
 
 
+async def _enter_or_abort(context: Any) -> None:
+    if not await _turnstile.enter():
+        await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, BUSY)
+
+
 @dataclass
-class _RelayedHttp:
+class _GuardedHttp:
     app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Returning in mid-reply closes the connection."""
+        is_in_event_stream = False
+
+        async def watch(write: Write, message: Message) -> None:
+            nonlocal is_in_event_stream
+            if message["type"] == "http.response.start":
+                is_in_event_stream = any(value.startswith(b"text/event-stream") for _, value in message["headers"])
+            elif not message.get("more_body"):
+                is_in_event_stream = False
+            await write(message)
 
         async def produce(write: Write) -> None:
-            await self.app(scope, receive, write)
+            await self.app(scope, receive, partial(watch, write))
+            if is_in_event_stream:
+                _, body = error_response(UnavailableError("the ingress replica of this stream was lost"))
+                await write({"type": "http.response.body", "body": event(body).encode()})
 
-        await _relay(produce, send, lambda message: len(message.get("body", b"")))
-
-
-async def _relay(
-    produce: Callable[[Write], Coroutine[Any, Any, None]], write: Write, size: Callable[[Any], int]
-) -> bool:
-    """Whether the reader kept up. The producer never waits for a write, so cancelling it always reaches the router."""
-    unread = asyncio.Queue[Any]()
-    num_bytes, last_in_bounds, has_kept_up = 0, time.monotonic(), True
-
-    async def enqueue(message: Any) -> None:
-        nonlocal num_bytes, last_in_bounds, has_kept_up
-        if num_bytes <= _MAX_UNREAD_BYTES:
-            last_in_bounds = time.monotonic()
-        elif has_kept_up and time.monotonic() - last_in_bounds > _MAX_LAG_SECONDS:
-            has_kept_up = False
-            producer.cancel()
-        if has_kept_up:
-            num_bytes += size(message)
-            unread.put_nowait(message)
-
-    producer = asyncio.create_task(produce(enqueue))
-    producer.add_done_callback(lambda _: unread.put_nowait(None))
-    try:
-        while (message := await unread.get()) is not None and has_kept_up:
-            num_bytes -= size(message)
-            await write(message)
-        if has_kept_up:
-            producer.result()
-    finally:
-        producer.cancel()
-        await asyncio.wait([producer])  # it still reads its gRPC call, which is freed once the handler returns
-    return has_kept_up
+        if scope.get("method") == "POST" and not await _turnstile.enter():
+            status, body = error_response(QueueFullError(BUSY))
+            await JSONResponse(body, status, {"retry-after": "1"})(scope, receive, send)
+            return
+        await relay(produce, send, lambda message: len(message.get("body", b"")))

@@ -72,6 +72,8 @@ class Rank:
             self._follower = threading.Thread(target=gang.follow, daemon=True)
             self._follower.start()
             return None
+        if assignment.role == "verifier":
+            self._worker.prepare_for_schemas()
         self._server = WorkerServer(self._worker, self.host(), survives_failures=gang is None)
         return self._server.address
 

@@ -125,6 +125,7 @@ class StepResult:
     num_computed_tokens: dict[int, int] = field(default_factory=dict)  # of the sequences that are being prefilled
     num_cached_tokens: dict[int, int] = field(default_factory=dict)  # that this step found in the prefix cache
     num_free_pages: int = 0
+    costs: CostModel | None = None  # now and then
     plan: DraftPlan | None = None  # for a drafter on its own replica
     prefers_halves: bool = False  # whether to draft half of the batch while the other half is verified
     statistics: StepStatistics = field(default_factory=StepStatistics)

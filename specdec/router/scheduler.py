@@ -22,12 +22,15 @@ class Scheduler:
         self.seats = Seats(min(info.max_sequences, info.max_rows), info.num_pages)
         self._max_rows = info.max_rows
         self._costs = info.costs
-        self._budget_seconds = max(SHARED_STEP_SECONDS, 2 * info.costs.seconds(1))
         self._shortest_goes_first = False
 
     @property
     def has_work(self) -> bool:
         return bool(self.seats.num_clients or self.seats.released)
+
+    @property
+    def _budget_seconds(self) -> float:
+        return max(SHARED_STEP_SECONDS, 2 * self._costs.seconds(1))
 
     def schedule(self, resting: Container[int] = ()) -> Step:
         """A sequence that is `resting` gets no row, since its next draft is being made."""
@@ -59,6 +62,7 @@ class Scheduler:
         return step
 
     def commit(self, result: StepResult) -> None:
+        self._costs = result.costs or self._costs
         running = self.seats.running
         for sequence_id, num_computed_tokens in result.num_computed_tokens.items():
             if sequence := running.get(sequence_id):

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer
 
 from specdec.errors import InvalidRequestError
-from specdec.models.tokenizer import ModelTokenizer
+from specdec.models.description import describe_model
 from specdec.protocol.trees import ROOT, DraftTree
 
 _FORCED_CHANCE = 0.98
@@ -33,9 +34,9 @@ class Constraint:
 
 class Matchers:
     def __init__(self, model: str, vocab_size: int) -> None:
-        tokenizer = ModelTokenizer(model)
-        size = max(vocab_size, tokenizer.backend.get_vocab_size())
-        self._tokenizer = LLTokenizer(tokenizer.backend.to_str(), size, sorted(tokenizer.end_token_ids) or None)
+        tokenizer = describe_model(model).tokenizer
+        size = max(vocab_size, Tokenizer.from_str(tokenizer.backend_json).get_vocab_size())
+        self._tokenizer = LLTokenizer(tokenizer.backend_json, size, sorted(tokenizer.end_token_ids) or None)
         self._by_path: dict[int, dict[tuple[int, ...], Any]] = {}  # of each sequence's last tree
 
     def compile(self, grammar: str) -> None:

@@ -22,6 +22,7 @@ from specdec.worker.proposers.interface import Resources
 from specdec.worker.time_slice import TimeSlice
 from specdec.worker.verification import Verdict, verify
 
+_COSTS_SECONDS = 2  # how often the router hears what has been learnt of the costs
 _IDLE_SECONDS = 0.02  # that a step with nothing to run waits for a grammar
 
 
@@ -47,6 +48,7 @@ class Verifier:
         self._builder = TreeBuilder(self._resources)
         self._num_cached_tokens: dict[int, int] = {}  # of the sequences that are being prefilled
         self._last_round_ended = time.perf_counter()
+        self._costs_sent = time.perf_counter()
 
     def reset(self) -> VerifierInfo:
         """Forgets every sequence, for a new router. The first call times the models."""
@@ -54,7 +56,7 @@ class Verifier:
         return self._info
 
     def prepare_for_schemas(self) -> None:
-        """Otherwise the first request with a schema waits a second or two."""
+        """Otherwise the first request with a schema waits a second for its sandbox."""
         self._grammars.server.start()
 
     def close(self) -> None:
@@ -79,6 +81,9 @@ class Verifier:
         result = time_slice.result
         result.num_computed_tokens = {s.id: self.runner.pages.table(s).length for s in prefilling}
         result.num_free_pages = self.runner.pages.num_free_pages
+        if time.perf_counter() - self._costs_sent > _COSTS_SECONDS:
+            result.costs = self._info.costs
+            self._costs_sent = time.perf_counter()
         return result
 
     @cached_property

@@ -1,16 +1,16 @@
-"""The relay alone. tests/serving has it in Ray's proxy."""
+"""The relay and the turnstile alone. The tests in serving/ have them in Ray's proxy."""
 
 import asyncio
 
 import pytest
 
-from deployments import proxy
+from deployments import relay, turnstile
 
 
 @pytest.mark.parametrize(("pause", "num_written"), [(0, 50), (1, 1)])
 def test_a_reader_is_given_up_only_when_it_stays_behind(monkeypatch, pause, num_written):
-    monkeypatch.setattr(proxy, "_MAX_UNREAD_BYTES", 10)
-    monkeypatch.setattr(proxy, "_MAX_LAG_SECONDS", 0.05)
+    monkeypatch.setattr(relay, "_MAX_UNREAD_BYTES", 10)
+    monkeypatch.setattr(relay, "_MAX_LAG_SECONDS", 0.05)
     produced, written = [], []
 
     async def produce(write):
@@ -22,5 +22,21 @@ def test_a_reader_is_given_up_only_when_it_stays_behind(monkeypatch, pause, num_
         written.append(message)
         await asyncio.sleep(pause)
 
-    assert asyncio.run(proxy._relay(produce, write, len)) == (not pause)
+    assert asyncio.run(relay.relay(produce, write, len)) == (not pause)
     assert (len(written), len(produced) < 50) == (num_written, bool(pause))
+
+
+def test_a_burst_passes_in_order_and_its_excess_is_shed_at_once(monkeypatch):
+    monkeypatch.setattr(turnstile, "_MAX_WAITING", 5)
+    events = []
+
+    async def visit(gate, number):
+        events.append((number, await gate.enter()))
+
+    async def run():
+        gate = turnstile.Turnstile()
+        await asyncio.gather(*(visit(gate, number) for number in range(9)))
+        await visit(gate, "later")
+
+    asyncio.run(run())
+    assert events == [(n, False) for n in range(5, 9)] + [(n, True) for n in [*range(5), "later"]]
