@@ -18,3 +18,6 @@ applications:
           verifier: {model: llava-hf/llava-onevision-qwen2-72b-ov-hf, device: cuda, tensor_parallel: 4}
           drafter: {model: llava-hf/llava-onevision-qwen2-7b-ov-hf, device: cuda, precision: w8a8, placement: replica}
           video: {max_frames: 128, keep_ratio: 0.1}
+      limits:
+        # 16 GiB of the host's memory. A clip of 128 frames counts for 162 MiB, so about 100 fit.
+        max_buffered_bytes: 17179869184

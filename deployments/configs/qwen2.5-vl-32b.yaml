@@ -18,3 +18,6 @@ applications:
           verifier: {model: Qwen/Qwen2.5-VL-32B-Instruct, device: cuda, tensor_parallel: 2}
           drafter: {model: Qwen/Qwen2.5-VL-7B-Instruct, device: cuda, precision: w8a8, placement: replica}
           video: {max_frames: 128, keep_ratio: 0.1}
+      limits:
+        # 16 GiB of the host's memory. A 720p clip of 128 frames counts for 1 GiB, so about 16 fit.
+        max_buffered_bytes: 17179869184

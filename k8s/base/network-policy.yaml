@@ -11,7 +11,7 @@ spec:
     - ports:
         - port: 8000
         - port: 9000
-    # Ray's processes and a replica's ranks pick their ports at random.
+    # Ray's processes, the router and the workers' ranks pick their ports at random.
     - from:
         - podSelector:
             matchLabels: {app.kubernetes.io/part-of: specdec}

@@ -17,7 +17,7 @@ spec:
       - name: specdec
         import_path: deployments.app:build
         deployments:
-          # On the head, which is never scaled away.
+          # On the head, which is never scaled away. A lone ingress replica is pinned there already.
           - name: router
             ray_actor_options: {num_cpus: 0, label_selector: {specdec-role: router}}
         args:
@@ -53,7 +53,7 @@ spec:
               drafter: {model: self, precision: w4a8}
               video: {keep_ratio: 0.1}
 
-  # After an upgrade, the old cluster stays whole for as long as the router would drain.
+  # After an upgrade, the old cluster stays whole for as long as ingress would drain.
   rayClusterDeletionDelaySeconds: 600
 
   rayClusterConfig:
@@ -105,14 +105,14 @@ spec:
                   name: HF_TOKEN
                   valueFrom:
                     secretKeyRef: {name: specdec, key: hub_token, optional: true}
-                # How long Ray drains after SIGTERM: past the router's 600 s, within the grace period.
+                # How long Ray drains after SIGTERM: past ingress's 600 s, within the grace period.
                 - &drain-timeout
                   name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
                   value: "630"
-                # Just over `max_request_bytes`. The proxy would take in 2 GiB before the key is checked.
+                # As large as `max_request_bytes`. The proxy would take in 2 GiB before the key is checked.
                 - name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE
                   value: "268435456"
-                # Gives up on HTTP clients that have stopped reading.
+                # Paces bursts of HTTP requests, and gives up on clients that have stopped reading.
                 - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
                   value: deployments.proxy.http_middleware
               resources:

@@ -14,7 +14,7 @@
       - name: specdec
         import_path: deployments.app:build
         deployments:
-          # On the head, which is never scaled away.
+          # On the head, which is never scaled away. A lone ingress replica is pinned there already.
           - name: router
             ray_actor_options: {num_cpus: 0, label_selector: {specdec-role: router}}
         args:
@@ -36,21 +36,21 @@
                 cpus: 6
                 replicas: {min: 1, max: 2, target_sequences: 64}
               video: {max_frames: 128, keep_ratio: 0.1}
+          limits:
+            # 16 GiB. A clip of 128 frames counts for 162 MiB, so about 100 run at once.
+            max_buffered_bytes: 17179869184
 
-# The head: its router decodes the videos, and their frames pass through Ray's object store.
+# The head: ingress decodes the videos there. It holds up to 1.5 times `max_buffered_bytes`, beside Ray's own needs.
 - op: replace
   path: /spec/rayClusterConfig/headGroupSpec/template/spec/containers/0/resources
   value:
     requests: {cpu: "8", memory: 32Gi}
     limits: {memory: 32Gi}
 - op: replace
-  path: /spec/rayClusterConfig/headGroupSpec/rayStartParams/object-store-memory
-  value: "8000000000"
-- op: replace
   path: /spec/rayClusterConfig/headGroupSpec/template/spec/volumes
   value: &volumes
     - name: shared-memory
-      emptyDir: {medium: Memory, sizeLimit: 16Gi}
+      emptyDir: {medium: Memory, sizeLimit: 16Gi} # NCCL uses it too
     - name: models
       persistentVolumeClaim: {claimName: specdec-models}
 
@@ -62,7 +62,6 @@
   path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/tolerations
   value:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
-- {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/rayStartParams/object-store-memory, value: "8000000000"}
 - {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/replicas, value: 1}
 - {op: replace, path: /spec/rayClusterConfig/workerGroupSpecs/0/minReplicas, value: 1}
 - {op: copy, from: /spec/rayClusterConfig/workerGroupSpecs/0, path: /spec/rayClusterConfig/workerGroupSpecs/-}

@@ -11,9 +11,11 @@ import pytest
 import yaml
 from ray.serve.schema import DeploymentSchema, RayActorOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
-from deployments.app import _DRAIN_SECONDS
+from deployments.launch import DRAIN_SECONDS
 from specdec.api.access import API_KEY_VARIABLE
 from specdec.plan.config_file import parse_serve_config
+from specdec.plan.serve_keys import check_keys
+from specdec.plan.serve_names import check_names
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "k8s/Dockerfile").read_text()
@@ -110,17 +112,23 @@ def test_ray_accepts_the_serve_config(manifests):
     assert manifests.cluster["rayVersion"].split(".")[:2] == version("ray").split(".")[:2]
 
 
+def test_plan_accepts_the_serve_config(manifests):
+    check_keys(manifests.serve)
+    check_names(manifests.serve, manifests.config)
+
+
 @pytest.mark.parametrize(
     ("name", "path"), [("base", "serve_config.yaml"), ("gpu-72b", "deployments/configs/llava-onevision-72b.yaml")]
 )
 def test_the_cluster_serves_what_one_machine_does(name, path):
     def essentials(serve):
         placement = {"device", "threads", "cache_tokens", "replicas", "cpus"}
-        models = parse_serve_config(serve).models
+        config = parse_serve_config(serve)
         return (
             serve["grpc_options"],
             serve["applications"][0]["import_path"],
-            [model.model_dump(exclude={"verifier": placement, "drafter": placement}) for model in models],
+            config.limits,
+            [model.model_dump(exclude={"verifier": placement, "drafter": placement}) for model in config.models],
         )
 
     assert essentials(Manifests(name).serve) == essentials(read(ROOT / path))
@@ -139,6 +147,7 @@ def test_a_stream_passes_through_no_pod_that_may_be_scaled_away(manifests):
     matching = [g for g in manifests.groups if options["label_selector"].items() <= g.spec.get("labels", {}).items()]
     assert router["name"] == "router" and matching == [manifests.head]
     assert options["num_cpus"] == manifests.head.cpus == 0
+    assert manifests.config.ingress.replicas == 1  # only a lone one is pinned to the head
     assert manifests.serve["proxy_location"] == "HeadOnly"
     for worker in manifests.workers:
         assert worker.container["readinessProbe"]["httpGet"]["port"] == manifests.ports["serve"]
@@ -150,11 +159,11 @@ def test_no_pod_is_ended_for_loading_a_model_slowly(manifests):
         assert probe["httpGet"] == {"path": "/api/healthz", "port": 52365}
 
 
-def test_grace_periods_outlast_the_routers_drain(manifests):
-    assert manifests.service["rayClusterDeletionDelaySeconds"] >= _DRAIN_SECONDS
+def test_grace_periods_outlast_the_drain_of_ingress(manifests):
+    assert manifests.service["rayClusterDeletionDelaySeconds"] >= DRAIN_SECONDS
     for group in manifests.groups:
         ray_drain = int(group.env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"]["value"])
-        assert _DRAIN_SECONDS < ray_drain < group.pod["terminationGracePeriodSeconds"]
+        assert DRAIN_SECONDS < ray_drain < group.pod["terminationGracePeriodSeconds"]
 
 
 def test_the_autoscaler_can_place_every_replica(manifests):
@@ -174,6 +183,15 @@ def test_cpu_workers_do_not_size_themselves_by_the_node():
     for model in Manifests("base").config.models:
         for worker in model.workers.values():
             assert worker.threads == worker.cpus and worker.cache_tokens
+
+
+def test_the_head_has_memory_for_the_budget_of_ingress(manifests):
+    memory = int(manifests.head.container["resources"]["limits"]["memory"].removesuffix("Gi")) << 30
+    object_store = int(manifests.head.spec["rayStartParams"]["object-store-memory"])
+    processes = 4 << 30  # an estimate for Ray's and ours
+    # Small bodies, and each model's cache of media, take a quarter more each.
+    buffered = manifests.config.limits.max_buffered_bytes * (1 + 0.25 + 0.25 * len(manifests.config.models))
+    assert buffered + object_store + processes <= memory
 
 
 def test_shared_memory_holds_the_object_store(manifests):
