@@ -8,10 +8,9 @@ from ray.serve.grpc_util import RayServegRPCContext
 
 from specdec.api import inference_pb2 as pb
 from specdec.api.access import Gate, grpc_peer_host
-from specdec.api.protobuf import STATUS_CODES, encode_reply
+from specdec.api.protobuf import STATUS_CODES, decode_request, encode_reply
 from specdec.errors import SpecdecError
 from specdec.ingress.call import Call, write_out
-from specdec.ingress.parser import read_grpc
 from specdec.ingress.service import Service
 
 Context = RayServegRPCContext
@@ -57,7 +56,7 @@ class GrpcMethods:
         # A config may name the generated servicer function instead, and then the proxy parses.
         body = request if isinstance(request, bytes) else request.SerializeToString()
         call.reserve_body(len(body))
-        await call.start([await call.parse(read_grpc, body)], keeps_body=True)
+        await call.start([await call.parse(decode_request, body)], keeps_body=True)
 
     def _authenticate(self, context: Context) -> None:
         authorization = dict(context.invocation_metadata()).get("authorization", "")

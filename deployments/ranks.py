@@ -54,6 +54,7 @@ class Rank:
         from specdec.kernels.machine import default_threads
         from specdec.models.gang import Gang, join_rendezvous
         from specdec.worker.loading import load_drafter, load_verifier, worker_kernels
+        from specdec.worker.verifier import Verifier
 
         kernels = worker_kernels(assignment.config.workers[assignment.role])
         gang = None
@@ -72,7 +73,7 @@ class Rank:
             self._follower = threading.Thread(target=gang.follow, daemon=True)
             self._follower.start()
             return None
-        if assignment.role == "verifier":
+        if isinstance(self._worker, Verifier):
             self._worker.prepare_for_schemas()
         self._server = WorkerServer(self._worker, self.host(), survives_failures=gang is None)
         return self._server.address

@@ -29,11 +29,8 @@ loading.default_threads = lambda: 1
 def pytest_collection_modifyitems(items):
     """A module's tests share fixtures, and two Ray clusters would fight for ports."""
     for item in items:
-        item.add_marker(
-            pytest.mark.xdist_group(
-                "ray" if item.path.parent.name in ("cluster", "serving") else item.nodeid.split("::")[0]
-            )
-        )
+        starts_ray = item.path.parent.name in ("cluster", "serving", "released")
+        item.add_marker(pytest.mark.xdist_group("ray" if starts_ray else item.nodeid.split("::")[0]))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -71,6 +68,12 @@ def verifier(tmp_path_factory):
 def drafter(tmp_path_factory):
     """Right about two times in three."""
     return save_checkpoint(tmp_path_factory.mktemp("drafter"), jitter=0.05)
+
+
+@pytest.fixture(scope="session")
+def roomy(tmp_path_factory):
+    """`verifier`, with a context that no test's stream reaches the end of."""
+    return save_checkpoint(tmp_path_factory.mktemp("roomy"), max_position_embeddings=100_000)
 
 
 @pytest.fixture(scope="session")

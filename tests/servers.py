@@ -7,12 +7,11 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -20,8 +19,11 @@ _FAILURE = re.compile("DEPLOY_FAILED|failed to start|Deploying app .* failed")
 BIN = Path(sys.executable).parent
 KEY = "open sesame"
 MAX_REQUEST_BYTES = 20 << 20
+MAX_BUFFERED_BYTES = 200 << 20
 SERVICER = "deployments.proxy.add_grpc_service"
-SLOW = pytest.mark.skipif("SPECDEC_SLOW_TESTS" not in os.environ, reason="set SPECDEC_SLOW_TESTS to run it")
+SHIPPED_CONFIG = Path(__file__).parents[1] / "serve_config.yaml"
+SERVE_RUN = [BIN / "serve", "run"]
+LAUNCHER = [sys.executable, "-m", "deployments.launch"]
 
 
 @dataclass
@@ -33,10 +35,36 @@ class Server:
     config: Path
 
     def decoders(self):
-        """Its processes that decode clips."""
-        family = {child.pid for child in self.process.children(recursive=True)}
-        running = (process for process in psutil.process_iter(["cmdline"]) if process.pid in family)
-        return [process for process in running if "specdec.ingress.media_process" in (process.info["cmdline"] or ())]
+        """The server of its processes that decode clips, and then those."""
+        return descendants(self.process, "specdec.sandbox MediaDecoder")
+
+    def private_bytes(self):
+        """Of all its processes."""
+        total = 0
+        for process in self.process.children(recursive=True):
+            with suppress(psutil.Error):
+                memory = process.memory_info()
+                total += memory.rss - memory.shared
+        return total
+
+    def deploy(self, *deployments):
+        """Its config again, with these options for its deployments."""
+        config = yaml.safe_load(self.config.read_text())
+        config["applications"][0]["deployments"] = list(deployments)
+        self.config.write_text(yaml.safe_dump(config))
+        dashboard = re.search(r"dashboard at .*?(127\.0\.0\.1:\d+)", self.log.read_text())[1]
+        command = [BIN / "serve", "deploy", self.config, "--address", f"http://{dashboard}"]
+        subprocess.run(command, env=os.environ | {"RAY_AUTH_MODE": "token"}, check=True, capture_output=True)
+
+
+def descendants(process, title):
+    """Those whose command line holds `title`."""
+    found = []
+    for child in process.children(recursive=True):
+        with suppress(psutil.Error):
+            if title in " ".join(child.cmdline()):
+                found.append(child)
+    return found
 
 
 def free_ports():
@@ -49,35 +77,48 @@ def metric(http, name, **labels):
     return sum(s.value for s in samples if s.name == f"specdec_{name}" and labels.items() <= s.labels.items())
 
 
-def write_config(folder, args, http_port=8000, grpc_port=9000):
-    """The shipped config, with other ports and `args`."""
-    config = yaml.safe_load((Path(__file__).parents[1] / "serve_config.yaml").read_text())
-    config["http_options"]["port"], config["grpc_options"]["port"] = http_port, grpc_port
+def write_config(folder, args, http_port=8000, grpc_port=9000, base=SHIPPED_CONFIG):
+    """A config with other ports and `args`. With no `grpc_port` it has no `grpc_options`."""
+    config = yaml.safe_load(base.read_text())
+    config["http_options"]["port"] = http_port
+    config["grpc_options"]["port"] = grpc_port
+    if not grpc_port:
+        del config["grpc_options"]
     config["applications"][0]["args"] = args
-    (path := folder / "serve_config.yaml").write_text(yaml.safe_dump(config))
+    path = folder / "serve_config.yaml"
+    path.write_text(yaml.safe_dump(config))
     return path
 
 
 @contextmanager
-def serve_run(folder, args, api_key=""):
+def started(folder, args, api_key="", *, command=SERVE_RUN, has_grpc=True, base=SHIPPED_CONFIG):
+    """A server that may not be ready yet."""
     http_port, grpc_port = free_ports()
-    command = [BIN / "serve", "run", "--address", "local", config := write_config(folder, args, http_port, grpc_port)]
-    environment = os.environ | {
-        "SPECDEC_API_KEY": api_key,
-        "RAY_AUTH_MODE": "token",
-        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.proxy.http_middleware",
-        "RAY_USAGE_STATS_ENABLED": "0",
-    }
-    with (log := folder / "serve.log").open("w") as output:
-        process = psutil.Popen(command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT)
+    config = write_config(folder, args, http_port, grpc_port if has_grpc else None, base)
+    environment = os.environ | {"SPECDEC_API_KEY": api_key, "RAY_USAGE_STATS_ENABLED": "0"}
+    if command is SERVE_RUN:  # the launcher sets these itself
+        environment["RAY_AUTH_MODE"] = "token"
+        environment["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"] = "deployments.proxy.http_middleware"
+    log = folder / "serve.log"
+    with log.open("w") as output:
+        arguments = [*command, "--address", "local", config]
+        process = psutil.Popen(arguments, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT)
     try:
-        deadline = time.monotonic() + 300
-        while "specdec: ready" not in (text := log.read_text()):
-            assert process.poll() is None and time.monotonic() < deadline and not _FAILURE.search(text), text
-            time.sleep(0.2)
         yield Server(f"http://127.0.0.1:{http_port}", f"127.0.0.1:{grpc_port}", process, log, config)
     finally:
-        family = [process, *process.children(recursive=True)]
-        process.send_signal(signal.SIGTERM)
-        for survivor in psutil.wait_procs(family, timeout=20)[1]:
-            survivor.kill()
+        if process.poll() is None:
+            family = [process, *process.children(recursive=True)]
+            process.send_signal(signal.SIGTERM)
+            for survivor in psutil.wait_procs(family, timeout=20)[1]:
+                with suppress(psutil.NoSuchProcess):
+                    survivor.kill()
+
+
+@contextmanager
+def serve_run(*arguments, **options):
+    with started(*arguments, **options) as server:
+        deadline = time.monotonic() + 400
+        while "specdec: ready" not in (text := server.log.read_text()):
+            assert server.process.poll() is None and time.monotonic() < deadline and not _FAILURE.search(text), text
+            time.sleep(0.2)
+        yield server

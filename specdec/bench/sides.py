@@ -16,7 +16,7 @@ import specdec
 from specdec.errors import SpecdecError, UnavailableError
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     """A chunk of a streamed reply. The counts come with the last."""
 
     text: str
@@ -36,7 +36,7 @@ class Measurement:
 @dataclass(frozen=True)
 class Side:
     name: str
-    stream: Callable[[dict[str, Any]], Iterator[Piece]]
+    stream: Callable[[dict[str, Any]], Iterator[Chunk]]
     fields: dict[str, Any]
 
     def measure(self, prompt: str, fields: dict[str, Any]) -> Measurement:
@@ -109,12 +109,12 @@ def _literal(text: str) -> Any:
         return text
 
 
-def _stream_engine(engine: "specdec.Engine", request: dict[str, Any]) -> Iterator[Piece]:
+def _stream_engine(engine: "specdec.Engine", request: dict[str, Any]) -> Iterator[Chunk]:
     for chunk in engine.stream(**request):
         if chunk.usage and chunk.specdec:
-            yield Piece(chunk.text, chunk.usage.completion_tokens, asdict(chunk.specdec))
+            yield Chunk(chunk.text, chunk.usage.completion_tokens, asdict(chunk.specdec))
         else:
-            yield Piece(chunk.text)
+            yield Chunk(chunk.text)
 
 
 def _first_model(http: httpx.Client, base: str) -> str:
@@ -124,7 +124,7 @@ def _first_model(http: httpx.Client, base: str) -> str:
         raise UnavailableError(f"{base} does not list its models: {error}") from None
 
 
-def _stream_http(http: httpx.Client, base: str, request: dict[str, Any]) -> Iterator[Piece]:
+def _stream_http(http: httpx.Client, base: str, request: dict[str, Any]) -> Iterator[Chunk]:
     body = request | {"stream": True, "stream_options": {"include_usage": True}}
     try:
         with http.stream("POST", f"{base}/chat/completions", json=body) as response:
@@ -140,9 +140,9 @@ def _stream_http(http: httpx.Client, base: str, request: dict[str, Any]) -> Iter
         raise UnavailableError(f"{base}: {error}") from None
 
 
-def _parse_chunk(chunk: dict[str, Any], base: str) -> Piece:
+def _parse_chunk(chunk: dict[str, Any], base: str) -> Chunk:
     if "error" in chunk:
         raise SpecdecError(f"{base} failed in mid-stream: {chunk['error']}")
     text = "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
     usage = chunk.get("usage") or {}
-    return Piece(text, usage.get("completion_tokens"), chunk.get("specdec"))
+    return Chunk(text, usage.get("completion_tokens"), chunk.get("specdec"))

@@ -122,7 +122,7 @@ def transformers_seconds(model: str, clip: bytes, frames: int, dtype: str) -> tu
     folder = model_folder(model, with_weights=True)
     network: Any = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
     media = decode(clip, MediaRequest(True, None, frames, 10**6), load_adapter(model), MediaLimits())
-    pixels = torch.cat([torch.from_numpy(piece.pixels) for piece in media.pieces])
+    pixels = torch.cat([torch.from_numpy(encoder_input.pixels) for encoder_input in media.encoder_inputs])
     metadata = VideoMetadata(
         round(1000 * media.duration),
         1000,

@@ -142,7 +142,7 @@ class Admission:
             cache_key = secrets.token_bytes(len(tenant))
         if not media_prompt:
             return Prompt(token_ids, cache_key, tenant=tenant)
-        inputs = [PlacedInput(start, content) for start, content in media_prompt.pieces]
+        inputs = [PlacedInput(start, content) for start, content in media_prompt.encoder_inputs]
         return Prompt(token_ids, cache_key, inputs, media_prompt.positions, tenant=tenant)
 
     def _tokenize(self, request: Request) -> list[int]:

@@ -50,9 +50,10 @@ class MediaReader:
 
     async def build_prompt(self, messages: list[dict[str, Any]], media: list[Media]) -> MediaPrompt:
         """The sandbox has no use for the pixels, so they stay here."""
-        originals = {piece.digest: piece for item in media for piece in item.pieces + item.compact_pieces}
+        originals = {each.digest: each for item in media for each in item.encoder_inputs + item.compact_inputs}
         prompt = await self._run("messages", MediaDecoder.build_prompt, messages, list(map(_without_pixels, media)))
-        return replace(prompt, pieces=[(start, originals[piece.digest]) for start, piece in prompt.pieces])
+        placed = [(start, originals[each.digest]) for start, each in prompt.encoder_inputs]
+        return replace(prompt, encoder_inputs=placed)
 
     async def _read_part(self, part: MediaPart, how: MediaRequest, tenant: bytes) -> Media:
         digest = await asyncio.to_thread(hashlib.sha256, part.data)
@@ -85,6 +86,6 @@ def _how_to_read(part: MediaPart, request: Request, max_tokens: int) -> MediaReq
 
 def _without_pixels(media: Media) -> Media:
     nothing = np.empty(0, np.uint8)
-    pieces = [replace(piece, pixels=nothing) for piece in media.pieces]
-    compact_pieces = [replace(piece, pixels=nothing) for piece in media.compact_pieces]
-    return replace(media, pieces=pieces, compact_pieces=compact_pieces)
+    encoder_inputs = [replace(encoder_input, pixels=nothing) for encoder_input in media.encoder_inputs]
+    compact_inputs = [replace(encoder_input, pixels=nothing) for encoder_input in media.compact_inputs]
+    return replace(media, encoder_inputs=encoder_inputs, compact_inputs=compact_inputs)

@@ -8,8 +8,6 @@ import psutil
 from llguidance import LLMatcher
 
 from specdec.api.openai import Exchange
-from specdec.api.protobuf import decode_request
-from specdec.api.request import Request
 from specdec.errors import InvalidRequestError
 from specdec.jsonl import parse_object
 
@@ -26,13 +24,9 @@ def read_http(body: bytes | bytearray, kind: type[Exchange], max_choices: int) -
     return kind(parse_object(body), max_choices)
 
 
-def read_grpc(body: bytes | bytearray) -> Request:
-    return decode_request(bytes(body))
-
-
 class Parser:
     def read(self, function: Callable[..., T], body: bytes | bytearray, *arguments: object) -> T:
-        """Runs one of the functions above, in memory that is in proportion to the body."""
+        """Runs a protocol's reader, in memory that is in proportion to the body."""
         limit = psutil.Process().memory_info().data + _MEMORY_PER_BYTE * len(body) + _MEMORY_BESIDES
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
         try:

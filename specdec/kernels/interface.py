@@ -128,7 +128,7 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def rank(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
+    def top_tokens(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
         """Each row's `count` best tokens (int32) and their scores, best first, ties to the lowest id.
 
         The first is the sampled token. A score is `(logit - the row's highest) / temperature + noise`, or

@@ -75,7 +75,7 @@ class ReferenceKernels(Kernels):
             weights = ((query * keys).sum(-1) / math.sqrt(head_dim)).softmax(-1)
             out[row] = (weights[..., None] * values).sum(-2).flatten()
 
-    def rank(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
+    def top_tokens(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
         scores = torch.stack([_scores(row, draw) for row, draw in zip(logits, draws, strict=True)])
         scores, tokens = scores.sort(descending=True, stable=True)
         return tokens[:, :count].int(), scores[:, :count]

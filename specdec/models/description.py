@@ -24,7 +24,7 @@ class ModelDescription:
     generation_defaults: dict[str, Any]  # by request field
     digest: str  # of all that shapes the prompt or the sampling, apart from config.json's own fields
     markers: tuple[str, ...] = ()  # the spellings that a video model reserves
-    piece_shape: str | None = None  # equal for two video models exactly when one's pieces suit the other
+    input_shape: str | None = None  # equal for two video models exactly when one's encoder inputs suit the other
     num_tower_weights: int = 0
 
 

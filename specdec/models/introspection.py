@@ -41,7 +41,7 @@ def introspect(model: str) -> ModelDescription:
         defaults,
         digest=json_digest([text_settings, markers, processor_settings, adapter.video_template]),
         markers=markers,
-        piece_shape=json.dumps(adapter.piece_shape),
+        input_shape=json.dumps(adapter.input_shape),
         num_tower_weights=_count_tower_weights(adapter),
     )
 

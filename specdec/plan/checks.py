@@ -48,7 +48,7 @@ def _check_drafter(settings: DrafterConfig, verifier: ModelDescription) -> None:
     precision = _checked_precision(settings, drafter.architecture)
     split(drafter.architecture, settings.tensor_parallel, is_quantized=precision.is_quantized)
     _check_token_maps(settings.model, drafter, verifier)
-    if verifier.piece_shape and drafter.piece_shape and verifier.piece_shape != drafter.piece_shape:
+    if verifier.input_shape and drafter.input_shape and verifier.input_shape != drafter.input_shape:
         raise ConfigError(
             f"the drafter {settings.model} turns a frame into other tokens than the verifier does; "
             "use a model of its family with the same frame size, a text model, or `self`"

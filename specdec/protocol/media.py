@@ -9,7 +9,7 @@ from specdec.errors import InvalidRequestError
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class EncoderInput:
     """What one call of the vision tower encodes, and what fills one run of placeholder tokens."""
 
     digest: bytes  # of all that decides its embeddings under one model
@@ -28,7 +28,7 @@ class Piece:
         is_video: bool,
         extra_tokens: int = 0,
         source_size: tuple[int, int] | None = None,
-    ) -> "Piece":
+    ) -> "EncoderInput":
         """`extra_tokens` follow the grid's."""
         pixels, num_tokens = np.ascontiguousarray(pixels, np.uint8), grid[0] * grid[1] + extra_tokens
         digest = hashlib.sha256(repr((pixels.shape, num_tokens, is_video, grid, source_size)).encode())
@@ -36,36 +36,33 @@ class Piece:
         return cls(digest.digest(), pixels, num_tokens, is_video, grid, source_size)
 
 
-EncoderInput = Piece
-
-
 @dataclass(frozen=True)
 class Media:
     """One clip or image. Its size is as a player shows it."""
 
     is_video: bool
-    pieces: list[Piece]
+    encoder_inputs: list[EncoderInput]
     timestamps: list[float]  # when the frames used appear, in seconds from the first; none for an image
     width: int
     height: int
     duration: float = 0.0
-    tile_columns: int = 0  # of an image whose pieces are tiles, row by row, and then the whole
-    compact_pieces: list[Piece] = field(default_factory=list)  # if any, what stands for it beside other images
+    tile_columns: int = 0  # of an image whose encoder inputs are tiles, row by row, and then the whole
+    compact_inputs: list[EncoderInput] = field(default_factory=list)  # if any, what stands for it beside other images
 
     @property
     def min_tokens(self) -> int:
         """The fewest placeholder tokens that it takes in a prompt."""
-        return sum(piece.num_tokens for piece in self.compact_pieces or self.pieces)
+        return sum(encoder_input.num_tokens for encoder_input in self.compact_inputs or self.encoder_inputs)
 
     @property
     def num_bytes(self) -> int:
-        return sum(piece.pixels.nbytes for piece in self.pieces + self.compact_pieces)
+        return sum(encoder_input.pixels.nbytes for encoder_input in self.encoder_inputs + self.compact_inputs)
 
 
 @dataclass(frozen=True)
 class MediaPrompt:
     token_ids: list[int]  # with the placeholders expanded
-    pieces: list[tuple[int, Piece]]  # each with the index of its first token, in order
+    encoder_inputs: list[tuple[int, EncoderInput]]  # each with the index of its first token, in order
     positions: np.ndarray | None  # int32 [3, tokens] for M-RoPE; generated tokens continue from the last
 
 

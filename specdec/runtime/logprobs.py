@@ -15,7 +15,7 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 def compute(kernels: Kernels, logits: Tensor, token_ids: Tensor, count: int) -> list[Tensor]:
     """Three tensors, for each row's token in `token_ids` and its `count` best."""
     totals = kernels.log_sum_exp(logits)[:, None]
-    top_ids, top = kernels.rank(logits, [Draw()] * len(logits), max(count, 1))
+    top_ids, top = kernels.top_tokens(logits, [Draw()] * len(logits), max(count, 1))
     chosen = logits.gather(1, token_ids.long().view(-1, 1))
     return [chosen - totals, top_ids[:, :count], top[:, :count] - totals]
 

@@ -91,7 +91,7 @@ class ModelRunner:
                     rows.masked_fill_(self.kernels.upload(entry.barred), -math.inf)
                 sampler.favour(rows, entry.sequence, entry.favoured)
             draws += sampler.draws(entry.sequence, entry.paths)
-        return self.kernels.rank(logits, draws, min(count, vocab_size))
+        return self.kernels.top_tokens(logits, draws, min(count, vocab_size))
 
     def guess(self, batch: Sequence[BatchEntry], count: int) -> list[list[tuple[int, float]]]:
         """Runs one pass. For each path, up to `count` next tokens and the model's confidence in each.
@@ -161,7 +161,7 @@ class ModelRunner:
     def warm_up(self) -> None:
         """Runs one row, so that a machine that cannot run the model says so at start-up. The cache must be empty."""
         logits = self.logits_of_blank_rows(1)
-        token_ids, _ = self.kernels.rank(logits, [Draw()])
+        token_ids, _ = self.kernels.top_tokens(logits, [Draw()])
         self.transfers.fetch(token_ids)
 
     def logits_of_blank_rows(self, rows: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""From a file's bytes to a model's pieces. This is what a decoding process runs."""
+"""From a file's bytes to a model's encoder inputs. This is what a decoding process runs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,7 +41,7 @@ def _decode_clip(clip: Clip, request: MediaRequest, adapter: Adapter, limits: Me
             resized.append(adapter.resize_frame(_channels_first(screen.show(frame)), len(indices)))
         request.check_tokens(adapter.video_tokens(resized[0], len(indices)), len(indices))
     timestamps = clip.timeline.times[indices].tolist()
-    return Media(True, adapter.video_pieces(resized), timestamps, screen.width, screen.height, clip.timeline.duration)
+    return Media(True, adapter.video_inputs(resized), timestamps, screen.width, screen.height, clip.timeline.duration)
 
 
 def _choose_frames(timeline: Timeline, request: MediaRequest, adapter: Adapter, limits: MediaLimits) -> np.ndarray:
@@ -60,7 +60,7 @@ def _choose_frames(timeline: Timeline, request: MediaRequest, adapter: Adapter, 
 def _processor_frames(timeline: Timeline, adapter: Adapter) -> np.ndarray:
     """The frames that the model's own processor would take."""
     count = len(timeline.times)
-    if not adapter.samples_frames or count <= adapter.frames_per_piece:
+    if not adapter.samples_frames or count <= adapter.frames_per_input:
         return np.arange(count)
     rate = count / timeline.duration
     metadata = VideoMetadata(count, rate, duration=timeline.duration)

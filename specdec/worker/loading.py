@@ -149,7 +149,7 @@ def _fingerprint(model: _Model) -> str:
         model.tensors.digest(),
         model.architecture,
         description.digest,
-        description.piece_shape,
+        description.input_shape,
         model.precision.value,
         model.settings.tensor_parallel,
         model.kernels.name,

@@ -42,7 +42,7 @@ class PrefillReader:
             sequence = entry.sequence
             first_row = entry.first_row + positions.start - entry.start
             logits = decoder.logits(hidden[first_row : first_row + len(positions)])
-            predicted, _ = decoder.kernels.rank(logits, [Draw()] * len(logits), self._count)
+            predicted, _ = decoder.kernels.top_tokens(logits, [Draw()] * len(logits), self._count)
             tensors.append(predicted)
             if sequence.wants_prompt_logprobs:
                 following = self._runner.transfers.upload(sequence.token_ids[positions.start + 1 : positions.stop + 1])

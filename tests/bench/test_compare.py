@@ -1,13 +1,13 @@
 from specdec.bench.compare import Wave, compare, summarize
 from specdec.bench.prompts import Prompt
-from specdec.bench.sides import Measurement, Piece, Side
+from specdec.bench.sides import Chunk, Measurement, Side
 
 
 def test_the_sides_take_turns():
     order = []
 
     def side(name):
-        return Side(name, lambda request: order.append(name) or [Piece("x", 1)], {})
+        return Side(name, lambda request: order.append(name) or [Chunk("x", 1)], {})
 
     list(compare([side("a"), side("b")], {"qa": [Prompt("qa", "?")] * 3}, 1, {}))
     assert "".join(order) == "ab" + "ab" + "ba" + "ab"

@@ -50,7 +50,7 @@ def ask(engine, *media, text="What happens here?", keep_ratio=0.25, fps=2, **fie
 
 @pytest.fixture(scope="module")
 def engines(video_model):
-    """A self-drafting fp32 engine for a family, whose prefill chunks cut through pieces."""
+    """A self-drafting fp32 engine for a family, whose prefill chunks cut through encoder inputs."""
     opened = []
 
     @cache
@@ -70,10 +70,12 @@ def engine(engines):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """The pieces that each tower has been given."""
-    pieces, encode = {}, VisionTower.encode
-    monkeypatch.setattr(VisionTower, "encode", lambda self, p: pieces.setdefault(self, []).append(p) or encode(self, p))
-    return pieces
+    """The encoder inputs that each tower has been given."""
+    encoder_inputs, encode = {}, VisionTower.encode
+    monkeypatch.setattr(
+        VisionTower, "encode", lambda self, p: encoder_inputs.setdefault(self, []).append(p) or encode(self, p)
+    )
+    return encoder_inputs
 
 
 def test_logprobs_and_scores_match_transformers(engines, video_model, family, monkeypatch):

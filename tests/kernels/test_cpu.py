@@ -134,14 +134,14 @@ def test_sampling_matches_the_reference(cpu_kernels, vocab_size, count):
     logits, draws = 2 * randn(0, 350, vocab_size), mixed_draws(350)
     logits[::3] = logits[::3].round()  # ties
     logits[::5, 1] = -torch.inf
-    torch.testing.assert_close(cpu_kernels.rank(logits, draws, count), REFERENCE.rank(logits, draws, count))
+    torch.testing.assert_close(cpu_kernels.top_tokens(logits, draws, count), REFERENCE.top_tokens(logits, draws, count))
     torch.testing.assert_close(cpu_kernels.log_sum_exp(logits), REFERENCE.log_sum_exp(logits))
 
 
 def test_a_tie_goes_to_the_lowest_id(cpu_kernels):
     logits = torch.zeros(1, 100)
     logits[0, [83, 37, 99]] = 1
-    assert cpu_kernels.rank(logits, [Draw()], 4)[0].tolist() == [[37, 83, 99, 0]]
+    assert cpu_kernels.top_tokens(logits, [Draw()], 4)[0].tolist() == [[37, 83, 99, 0]]
 
 
 def test_a_captured_pass_sees_its_buffers_change(cpu_kernels):

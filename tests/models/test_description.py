@@ -152,7 +152,7 @@ def test_a_video_models_digest_follows_its_processor_and_not_its_path(video_mode
 
 def test_only_a_video_model_has_markers_and_a_tower(video_model, family, verifier):
     text = describe_model(verifier)
-    assert (text.markers, text.piece_shape, text.num_tower_weights) == ((), None, 0)
+    assert (text.markers, text.input_shape, text.num_tower_weights) == ((), None, 0)
 
     video = describe_model(video_model(family))
     tensors = load_file(f"{video_model(family)}/model.safetensors")

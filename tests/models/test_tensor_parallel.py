@@ -83,7 +83,9 @@ def test_a_video_model_spreads_its_frames_over_the_ranks(tmp_path, is_quantized,
         form = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": dense}
         folder = save_quantized(folder, tmp_path / "nf4", AutoModelForImageTextToText, **form)
     towers, encode, replies = set(), VisionTower.encode, []
-    monkeypatch.setattr(VisionTower, "encode", lambda self, piece: towers.add(self) or encode(self, piece))
+    monkeypatch.setattr(
+        VisionTower, "encode", lambda self, encoder_input: towers.add(self) or encode(self, encoder_input)
+    )
     for size in (1, 2) if is_quantized else (1, 4):
         with sharded(folder, size, None if is_quantized else "fp32", "self") as engine:
             replies.append(ask(engine, speculation="drafter", draft_tokens=2, fps=4))

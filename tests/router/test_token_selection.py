@@ -46,7 +46,7 @@ def test_the_picture_shows_each_stages_tokens(adapter_of, family, tmp_path):
         pixels = np.array(Image.open(tmp_path / "kept.png"))[64:]  # below the legend
         return [np.argwhere((pixels == colour).all(-1)) for colour in (SCORE_COLOUR, SPREAD_COLOUR, (200,) * 3)]
 
-    scored, spread, bright = draw([0], [media.pieces[0].num_tokens + 1, media.min_tokens - 1])
+    scored, spread, bright = draw([0], [media.encoder_inputs[0].num_tokens + 1, media.min_tokens - 1])
     assert scored[:, 1].max() < 320 < spread[:, 1].max()  # the first frame, and the next
     assert len(bright) > 10_000
     scored, spread, bright = draw([], [])

@@ -80,16 +80,18 @@ def test_prompt_positions_and_embeddings_match_transformers(video_model, adapter
         expected = []
         for (kind, _), medium, raw_medium in zip(SCENES[scene], media, raw, strict=True):
             alone = oracle.model_outputs(folder, chat(kind), [raw_medium]).embeddings
-            placed = build(folder, chat(kind), [medium]).pieces
-            expected += [alone[start : start + piece.num_tokens] for start, piece in placed]
-        torch.testing.assert_close([tower.encode(piece) for _, piece in prompt.pieces], expected, atol=2e-4, rtol=2e-4)
+            placed = build(folder, chat(kind), [medium]).encoder_inputs
+            expected += [alone[start : start + encoder_input.num_tokens] for start, encoder_input in placed]
+        torch.testing.assert_close(
+            [tower.encode(encoder_input) for _, encoder_input in prompt.encoder_inputs], expected, atol=2e-4, rtol=2e-4
+        )
         return
 
     expected = oracle.model_outputs(folder, messages, raw)
     np.testing.assert_array_equal(prompt.positions, expected.positions)
     embeddings = oracle.load_model(folder).get_input_embeddings().weight.detach()[prompt.token_ids]
-    for start, piece in prompt.pieces:
-        embeddings[start : start + piece.num_tokens] = tower.encode(piece)
+    for start, encoder_input in prompt.encoder_inputs:
+        embeddings[start : start + encoder_input.num_tokens] = tower.encode(encoder_input)
     torch.testing.assert_close(embeddings, expected.embeddings, atol=2e-4, rtol=2e-4)
 
 
@@ -98,7 +100,7 @@ def test_pixels_equal_the_processors(video_model, adapter_of, family, scene):
     adapter = adapter_of(family)
     [media], raw = read_scene(adapter, scene)
     inputs = oracle.processor_inputs(video_model(family), chat(SCENES[scene][0][0]), raw)
-    pixels = torch.cat([adapter.normalize(piece, "cpu") for piece in media.pieces])
+    pixels = torch.cat([adapter.normalize(encoder_input, "cpu") for encoder_input in media.encoder_inputs])
     if family == "qwen2_5_vl":
         pixels = adapter.processor.video_processor.patchify(pixels[None], 8, 2, 2)[0]
     assert torch.equal(pixels.flatten(), inputs.get("pixel_values_videos", inputs.get("pixel_values")).flatten())
@@ -107,7 +109,7 @@ def test_pixels_equal_the_processors(video_model, adapter_of, family, scene):
 def test_qwen_times_follow_a_variable_frame_rate(video_model, adapter_of):
     media = read_clip(adapter_of("qwen2_5_vl"), make_clip(8, times=[0, 0.25, 0.5, 0.75, 1, 1.25, 20, 20.25]))
     prompt = build(video_model("qwen2_5_vl"), chat("video"), [media])
-    times = prompt.positions[0, [start for start, _ in prompt.pieces]]
+    times = prompt.positions[0, [start for start, _ in prompt.encoder_inputs]]
     assert (times - times[0]).tolist() == [0, 1, 2, 40]
 
 
@@ -209,8 +211,8 @@ def test_tensors_load_under_published_and_current_names(tmp_path, video_model, a
         assert source.names() == expected.keys()
         assert all(torch.equal(source.read(name, *tensor.shape), tensor) for name, tensor in expected.items())
         assert len(load_weights(source, architecture, CpuKernels(1), Precision.FP32).layers) == 2
-    piece = read_clip(adapter_of(family), make_clip(1)).pieces[0]
-    assert torch.equal(tower_of(folder).encode(piece), tower_of(video_model(family)).encode(piece))
+    encoder_input = read_clip(adapter_of(family), make_clip(1)).encoder_inputs[0]
+    assert torch.equal(tower_of(folder).encode(encoder_input), tower_of(video_model(family)).encode(encoder_input))
 
 
 def test_a_missing_tower_tensor_is_named(tmp_path, video_model):
@@ -221,37 +223,37 @@ def test_a_missing_tower_tensor_is_named(tmp_path, video_model):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.05), ("w8a8", 0.1)])
-def test_a_large_piece_is_accurate_whatever_the_threads(tmp_path, monkeypatch, precision, tolerance):
+def test_a_large_input_is_accurate_whatever_the_threads(tmp_path, monkeypatch, precision, tolerance):
     """Large enough for attention and activations to be spread."""
     folder = save_video_checkpoint(tmp_path, "qwen2_5_vl", vision_config={"intermediate_size": 1001})
     data = make_image(width=150, height=150)
-    [piece] = read_image(load_adapter(folder), data).pieces
+    [encoder_input] = read_image(load_adapter(folder), data).encoder_inputs
     results, threads_before = [], torch.get_num_threads()
     for threads in (1, 3):
         monkeypatch.setattr(layers, "default_threads", lambda threads=threads: threads)
         layers._pool.cache_clear()
         torch.set_num_threads(threads)
-        results.append(tower_of(folder, Precision(precision), threads).encode(piece))
+        results.append(tower_of(folder, Precision(precision), threads).encode(encoder_input))
         assert torch.get_num_threads() == threads
     torch.set_num_threads(threads_before)
     layers._pool.cache_clear()
     assert torch.equal(*results)
-    [(start, _)] = build(folder, chat("image"), [read_image(load_adapter(folder), data)]).pieces
+    [(start, _)] = build(folder, chat("image"), [read_image(load_adapter(folder), data)]).encoder_inputs
     expected = oracle.model_outputs(folder, chat("image"), [oracle.raw_image(data)]).embeddings[start:][
         : len(results[0])
     ]
     assert (results[0] - expected).norm() < tolerance * expected.norm()
 
 
-def test_products_grow_with_the_piece(video_model, adapter_of):
+def test_products_grow_with_the_input(video_model, adapter_of):
     tower, adapter = tower_of(video_model("qwen2_5_vl")), adapter_of("qwen2_5_vl")
-    small, large = (read_image(adapter, make_image(width=side, height=side)).pieces[0] for side in (64, 128))
+    small, large = (read_image(adapter, make_image(width=side, height=side)).encoder_inputs[0] for side in (64, 128))
     assert 4 < tower.products(large) / tower.products(small) < 16
 
 
-def test_piece_shapes_tell_which_models_can_share_pieces(tmp_path, video_model, family):
+def test_input_shapes_tell_which_models_can_share_inputs(tmp_path, video_model, family):
     smaller = save_video_checkpoint(tmp_path / "smaller", family, hidden_size=32, num_hidden_layers=1)
     coarser = save_video_checkpoint(tmp_path / "coarser", family, vision_config={"patch_size": 16})
-    shape = describe_model(video_model(family)).piece_shape
-    assert describe_model(smaller).piece_shape == shape != describe_model(coarser).piece_shape
-    assert len({describe_model(video_model(other)).piece_shape for other in FAMILIES}) == len(FAMILIES)
+    shape = describe_model(video_model(family)).input_shape
+    assert describe_model(smaller).input_shape == shape != describe_model(coarser).input_shape
+    assert len({describe_model(video_model(other)).input_shape for other in FAMILIES}) == len(FAMILIES)

@@ -40,7 +40,9 @@ def adapter(adapter_of):
 
 
 def numbers(media):
-    return [frame_number(frame) for piece in media.pieces for frame in piece.pixels][: len(media.timestamps)]
+    return [frame_number(frame) for encoder_input in media.encoder_inputs for frame in encoder_input.pixels][
+        : len(media.timestamps)
+    ]
 
 
 def pictures(data):
@@ -107,7 +109,7 @@ def test_frames_are_taken_at_fps_and_then_thinned(adapter):
     assert numbers(read_clip(adapter, data, fps=3, max_frames=4)) == [0, 30, 60, 90]
     assert numbers(read_clip(adapter, data, max_frames=3)) == [0, 45, 90]
     assert numbers(read_clip(adapter, data, fps=1e-300)) == numbers(read_clip(adapter, data, max_frames=1)) == [0]
-    assert len(read_clip(adapter, data, fps=1e300).pieces) == 91
+    assert len(read_clip(adapter, data, fps=1e300).encoder_inputs) == 91
 
 
 @given(st.lists(st.floats(1e-4, 100), min_size=1, max_size=40), st.integers(1, 50))
@@ -218,7 +220,7 @@ def test_a_clip_with_alpha_lies_on_white(adapter, kind):
     white, pink, red = (255, 255, 255), (255, 127, 127), (255, 0, 0)
     expected = [[white, pink, red, white], [white, pink, red, red]]
     np.testing.assert_allclose(pictures(data)[[0, -1], 24, 8::16], expected, atol=5)
-    last = read_clip(adapter, data, max_frames=2).pieces[-1].pixels[0]
+    last = read_clip(adapter, data, max_frames=2).encoder_inputs[-1].pixels[0]
     np.testing.assert_allclose(last[:, 0, [0, -1]].T, [white, red], atol=5)
 
 
@@ -251,7 +253,7 @@ def test_an_index_of_frames_that_do_not_decode_is_not_believed(adapter):
     data = make_clip(96, fps=12)
     middle, index_start = len(data) // 2, data.rindex(b"moov") - 4
     media = read_clip(adapter, data[:middle] + bytes(index_start - middle) + data[index_start:], max_frames=4)
-    assert len(media.pieces) == 4
+    assert len(media.encoder_inputs) == 4
     assert 3 < media.duration < 5
 
 
@@ -265,7 +267,7 @@ def test_damage_anywhere_gives_frames_or_a_refusal(adapter, kind):
             media = read_clip(adapter, data.tobytes(), max_frames=4)
         except InvalidRequestError:
             continue
-        assert len(media.pieces) == len(media.timestamps) > 0
+        assert len(media.encoder_inputs) == len(media.timestamps) > 0
         num_read += 1
     assert num_read > 0
 
@@ -297,7 +299,7 @@ def test_memory_follows_the_frames_taken(adapter, monkeypatch, kind):
 
         monkeypatch.setattr(FrameDecoder, "decode", watch)
         tracemalloc.start()
-        assert len(read_clip(adapter, data, max_frames=8).pieces) == 8
+        assert len(read_clip(adapter, data, max_frames=8).encoder_inputs) == 8
         traced = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return traced + max(alive) * 64 * 48 * 3  # FFmpeg's buffers are not traced
@@ -337,7 +339,7 @@ def test_a_frame_far_past_the_limit_is_named(adapter):
 def test_digests_tell_frames_apart(adapter_of, family):
     def digests(count, seed):
         media = read_clip(adapter_of(family), make_clip(make_frames(4, seed=seed)[:count], kind="lossless"), fps=4)
-        return [piece.digest for piece in media.pieces]
+        return [encoder_input.digest for encoder_input in media.encoder_inputs]
 
     assert digests(4, 0) == digests(4, 0)
     assert not set(digests(4, 0)) & set(digests(4, 1))
@@ -394,7 +396,7 @@ def test_tiffs_of_every_colour_mode(mode):
 def test_image_formats(adapter, kind):
     media = read_image(adapter, make_image(make_frames(78)[77], kind=kind))
     assert (media.is_video, media.width, media.height) == (False, 64, 48)
-    assert frame_number(media.pieces[-1].pixels[0]) == 77
+    assert frame_number(media.encoder_inputs[-1].pixels[0]) == 77
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (2, 300), (20_000, 100)])
@@ -402,7 +404,7 @@ def test_images_of_odd_sizes(adapter_of, family, size):
     media = read_image(adapter_of(family), make_image(np.full((size[1], size[0], 3), 200, np.uint8)))
     assert (media.width, media.height) == size
     assert media.min_tokens > 0
-    assert media.pieces[0].pixels.max() == 200
+    assert media.encoder_inputs[0].pixels.max() == 200
 
 
 @pytest.mark.parametrize(

@@ -147,15 +147,15 @@ def _check_sampling(kernels: Kernels, sizes: Sizes) -> Iterator[Check]:
     on_host = 3 * torch.randn(len(draws), sizes.model.vocab_size)
     on_host[::3].round_()  # ties
     logits = kernels.upload(on_host.numpy())
-    tokens, scores = kernels.rank(logits, draws, 2)
+    tokens, scores = kernels.top_tokens(logits, draws, 2)
     totals = kernels.log_sum_exp(logits)
 
-    exact_tokens, exact_scores = _REFERENCE.rank(on_host, draws, 2)
-    yield compare_bits("rank: tokens", zip(tokens.cpu(), exact_tokens, strict=True))
-    yield _compare_values("rank: scores", [(scores[:, 0].cpu(), exact_scores[:, 0])], 1e-5)
+    exact_tokens, exact_scores = _REFERENCE.top_tokens(on_host, draws, 2)
+    yield compare_bits("top_tokens: tokens", zip(tokens.cpu(), exact_tokens, strict=True))
+    yield _compare_values("top_tokens: scores", [(scores[:, 0].cpu(), exact_scores[:, 0])], 1e-5)
     yield _compare_values("log_sum_exp", [(totals.cpu(), _REFERENCE.log_sum_exp(on_host))], 1e-5)
     pairs = []
     for row, alone in enumerate(logits.split(1)):
-        pairs.append((kernels.rank(alone, [draws[row]], 2)[1][0], scores[row]))
+        pairs.append((kernels.top_tokens(alone, [draws[row]], 2)[1][0], scores[row]))
         pairs.append((kernels.log_sum_exp(alone)[0], totals[row]))
-    yield compare_bits("rank and log_sum_exp: rows alone and together", pairs)
+    yield compare_bits("top_tokens and log_sum_exp: rows alone and together", pairs)

@@ -80,9 +80,9 @@ def time_steps(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
 
 def time_sampling(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
     logits = 3 * torch.randn(sizes.timed_rows[1], sizes.model.vocab_size, device=kernels.device)
-    yield [f"rank, {len(logits)} rows", "µs"]
+    yield [f"top_tokens, {len(logits)} rows", "µs"]
     for name, draw in {"greedy": Draw(), "temperature": Draw(0.8), "top-p": Draw(0.8, top_p=0.9)}.items():
-        yield [name, f"{1e6 * _seconds(kernels, sizes, partial(kernels.rank, logits, [draw] * len(logits))):.0f}"]
+        yield [name, f"{1e6 * _seconds(kernels, sizes, partial(kernels.top_tokens, logits, [draw] * len(logits))):.0f}"]
 
 
 def _timed_precisions(sizes: Sizes) -> list[Precision]:
@@ -130,7 +130,7 @@ def _time_step(decoder: Decoder, sizes: Sizes, rows: int, cached: int, wanted: i
 
     def step() -> list[list[int]]:
         hidden = decoder.forward(kernels.upload(token_ids), [segment])
-        return kernels.rank(decoder.logits(hidden[-wanted:]), [Draw()] * wanted)[0].tolist()
+        return kernels.top_tokens(decoder.logits(hidden[-wanted:]), [Draw()] * wanted)[0].tolist()
 
     return _seconds(kernels, sizes, step)
 

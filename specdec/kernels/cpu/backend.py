@@ -113,10 +113,10 @@ class CpuKernels(Kernels):
         self.attention(qkv, cache, batch, no_rotation, out)
         return out.view(query.shape)
 
-    def rank(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
+    def top_tokens(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
         tokens = torch.empty(len(logits), count, dtype=torch.int32)
         scores = torch.empty(len(logits), count)
-        self._processor.rank(logits, draws, tokens, scores)
+        self._processor.top_tokens(logits, draws, tokens, scores)
         return tokens, scores
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:

@@ -102,8 +102,8 @@ class TritonKernels(Kernels):
         attend(queries, cache, batch, out, self._programs)
 
     @_in_turn
-    def rank(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
-        return sampling.rank(logits, self.upload(sampling.encode_draws(draws, logits.shape[1])), count)
+    def top_tokens(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
+        return sampling.top_tokens(logits, self.upload(sampling.encode_draws(draws, logits.shape[1])), count)
 
     @_in_turn
     def log_sum_exp(self, logits: Tensor) -> Tensor:

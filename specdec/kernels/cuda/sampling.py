@@ -32,10 +32,12 @@ def encode_draws(draws: Sequence[Draw], vocab_size: int) -> np.ndarray:
     return np.hstack([np.array(settings, np.float32).reshape(-1, 4).view(np.int32), keys.view(np.int32).reshape(-1, 2)])
 
 
-def rank(logits: Tensor, draws: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def top_tokens(logits: Tensor, draws: Tensor, count: int) -> tuple[Tensor, Tensor]:
     rows, size = logits.shape
     tokens, scores = logits.new_empty(rows, count, dtype=torch.int32), logits.new_empty(rows, count)
-    _rank[(rows,)](aligned(logits), draws, logits.new_empty(rows, size), tokens, scores, size, count, **_options(size))
+    _top_tokens[(rows,)](
+        aligned(logits), draws, logits.new_empty(rows, size), tokens, scores, size, count, **_options(size)
+    )
     return tokens, scores
 
 
@@ -147,7 +149,7 @@ def _next_best(scores, size, last_token, last_score, block: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["count"])
-def _rank(logits, draws, scratch, tokens, scores, size, count, block: tl.constexpr):
+def _top_tokens(logits, draws, scratch, tokens, scores, size, count, block: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     source, draw = logits + row * size, draws + row * _DRAW_WORDS
     temperature = tl.load(draw).to(tl.float32, bitcast=True)

@@ -13,20 +13,21 @@ from transformers import AutoProcessor
 
 from specdec.errors import ConfigError
 from specdec.models.files import model_folder
-from specdec.protocol.media import Media, Piece
+from specdec.protocol.media import EncoderInput, Media
 
 # Asks a processor for its geometry alone, so that pixels travel as bytes. Stating the layout spares a guess
 # that goes wrong for a picture three pixels high.
 RESIZE_ONLY = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_first"}
 
-Placed = tuple[Media, list[tuple[int, Piece]]]  # with its pieces, each beside the index of its first token
+# A clip or an image with its encoder inputs, each beside the index of its first token.
+Placed = tuple[Media, list[tuple[int, EncoderInput]]]
 
 
 class Adapter(ABC):
     """Pictures are uint8 [3, height, width]."""
 
     decoder_module = "language_model"
-    frames_per_piece = 1
+    frames_per_input = 1
     closing_tokens = 0  # after a clip's last frame
     video_template: str | None = None  # replaces the checkpoint's chat template for a chat with a video
 
@@ -43,10 +44,10 @@ class Adapter(ABC):
 
     @property
     @abstractmethod
-    def piece_shape(self) -> Hashable:
-        """All that pieces and their placeholder tokens depend on."""
+    def input_shape(self) -> Hashable:
+        """All that encoder inputs and their placeholder tokens depend on."""
 
-    # From pictures to pieces
+    # From pictures to encoder inputs
 
     @property
     def samples_frames(self) -> bool:
@@ -62,25 +63,25 @@ class Adapter(ABC):
 
     def video_tokens(self, resized: np.ndarray, num_frames: int) -> int:
         rows, columns = self.frame_grid(resized)
-        num_pieces = math.ceil(num_frames / self.frames_per_piece)
-        return num_pieces * rows * columns + self.closing_tokens
+        num_inputs = math.ceil(num_frames / self.frames_per_input)
+        return num_inputs * rows * columns + self.closing_tokens
 
-    def video_pieces(self, frames: list[np.ndarray]) -> list[Piece]:
-        size = self.frames_per_piece
+    def video_inputs(self, frames: list[np.ndarray]) -> list[EncoderInput]:
+        size = self.frames_per_input
         grid = self.frame_grid(frames[0])
         num_missing = -len(frames) % size
-        frames = frames + [frames[-1]] * num_missing  # the last frame fills the last piece
-        pieces = []
+        frames = frames + [frames[-1]] * num_missing  # the last frame fills the last encoder input
+        encoder_inputs = []
         for start in range(0, len(frames), size):
             pixels = np.stack(frames[start : start + size]) if size > 1 else frames[start][None]  # no copy
             extra_tokens = self.closing_tokens if start + size == len(frames) else 0
-            pieces.append(Piece.of(pixels, grid, is_video=True, extra_tokens=extra_tokens))
-        return pieces
+            encoder_inputs.append(EncoderInput.of(pixels, grid, is_video=True, extra_tokens=extra_tokens))
+        return encoder_inputs
 
     @abstractmethod
     def cut_image(self, image: Tensor) -> Media: ...
 
-    # From pieces to a prompt
+    # From encoder inputs to a prompt
 
     @property
     def markers(self) -> list[str]:
@@ -88,23 +89,23 @@ class Adapter(ABC):
         return [self.processor.image_token, self.processor.video_token]
 
     def placeholder(self, is_video: bool) -> str:
-        """The token that a piece's embeddings replace."""
+        """The token that an encoder input's embeddings replace."""
         return self.processor.video_token if is_video else self.processor.image_token
 
     def spell(self, media: Media) -> str:
-        """What the template's marker for `media` becomes, with one placeholder for each piece."""
-        return self.placeholder(media.is_video) * len(media.pieces)
+        """What the template's marker for `media` becomes, with one placeholder for each encoder input."""
+        return self.placeholder(media.is_video) * len(media.encoder_inputs)
 
     def positions(self, num_tokens: int, placed: Sequence[Placed]) -> np.ndarray | None:
         """None where tokens are simply counted."""
         return None
 
-    # From pieces to embeddings
+    # From encoder inputs to embeddings
 
-    def normalize(self, piece: Piece, device: torch.device) -> Tensor:
-        processor = self.processor.video_processor if piece.is_video else self.processor.image_processor
+    def normalize(self, encoder_input: EncoderInput, device: torch.device) -> Tensor:
+        processor = self.processor.video_processor if encoder_input.is_video else self.processor.image_processor
         normalized = processor.rescale_and_normalize(
-            torch.tensor(piece.pixels, device=device),
+            torch.tensor(encoder_input.pixels, device=device),
             processor.do_rescale,
             processor.rescale_factor,
             processor.do_normalize,
@@ -114,12 +115,12 @@ class Adapter(ABC):
         return normalized.float()
 
     @abstractmethod
-    def embed(self, model: Any, pixels: Tensor, piece: Piece) -> Tensor:
-        """Runs transformers' `model`, which has lost its decoder, on the piece's normalised pixels."""
+    def embed(self, model: Any, pixels: Tensor, encoder_input: EncoderInput) -> Tensor:
+        """Runs transformers' `model`, which has lost its decoder, on the encoder input's normalised pixels."""
 
-    def patches(self, piece: Piece) -> tuple[int, float]:
+    def patches(self, encoder_input: EncoderInput) -> tuple[int, float]:
         """How many patches the tower reads, and how many each attends to in an average layer."""
-        num_pictures, _, height, width = piece.pixels.shape
+        num_pictures, _, height, width = encoder_input.pixels.shape
         patch_size = self.config.vision_config.patch_size
         per_picture = (height // patch_size) * (width // patch_size)
         return num_pictures * per_picture, per_picture

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.image_utils import SizeDict
 
 from specdec.models.vision.adapter import RESIZE_ONLY, Adapter
-from specdec.protocol.media import Media, Piece
+from specdec.protocol.media import EncoderInput, Media
 
 _MAX_SQUARE_SIDE = 8192
 
@@ -18,7 +18,7 @@ class LlavaOnevision(Adapter):
     closing_tokens = 1
 
     @property
-    def piece_shape(self) -> Hashable:
+    def input_shape(self) -> Hashable:
         config = self.config
         tiling = tuple(map(tuple, config.image_grid_pinpoints)), config.vision_aspect_ratio
         placeholders = config.image_token_id, config.video_token_id
@@ -39,9 +39,9 @@ class LlavaOnevision(Adapter):
 
     def cut_image(self, image: Tensor) -> Media:
         _, height, width = image.shape
-        return Media(False, [self._tiled(image)], [], width, height, compact_pieces=[self._squared(image)])
+        return Media(False, [self._tiled(image)], [], width, height, compact_inputs=[self._squared(image)])
 
-    def _tiled(self, image: Tensor) -> Piece:
+    def _tiled(self, image: Tensor) -> EncoderInput:
         """How a prompt's only image is shown."""
         _, height, width = image.shape
         processed = self.processor.image_processor([[image]], return_tensors="pt", **RESIZE_ONLY)
@@ -49,9 +49,9 @@ class LlavaOnevision(Adapter):
         tiles = processed["pixel_values"][0].numpy()
         grid = self._side, self._side
         extra_tokens = num_tokens - self._side**2
-        return Piece.of(tiles, grid, is_video=False, extra_tokens=extra_tokens, source_size=(height, width))
+        return EncoderInput.of(tiles, grid, is_video=False, extra_tokens=extra_tokens, source_size=(height, width))
 
-    def _squared(self, image: Tensor) -> Piece:
+    def _squared(self, image: Tensor) -> EncoderInput:
         """Among several, an image is not tiled but padded to a square."""
         processor = self.processor.image_processor
         _, height, width = image.shape
@@ -62,14 +62,14 @@ class LlavaOnevision(Adapter):
             image = processor.resize(image, SizeDict(new_height, new_width), processor.resample)
         second_image = image[:, :1, :1]  # one pixel, only to make them several
         square = processor([[image, second_image]], **RESIZE_ONLY)["pixel_values"][0].numpy()
-        return Piece.of(square, (self._side, self._side), is_video=False, extra_tokens=1)
+        return EncoderInput.of(square, (self._side, self._side), is_video=False, extra_tokens=1)
 
-    def embed(self, model: Any, pixels: Tensor, piece: Piece) -> Tensor:
-        if piece.is_video:
+    def embed(self, model: Any, pixels: Tensor, encoder_input: EncoderInput) -> Tensor:
+        if encoder_input.is_video:
             # Every call ends in a newline, which only a clip's last frame keeps.
-            return model.get_video_features(pixels[None]).pooler_output[0, : piece.num_tokens]
-        if piece.source_size:
-            features = model.get_image_features(pixels, [piece.source_size], batch_num_images=[1])
+            return model.get_video_features(pixels[None]).pooler_output[0, : encoder_input.num_tokens]
+        if encoder_input.source_size:
+            features = model.get_image_features(pixels, [encoder_input.source_size], batch_num_images=[1])
         else:  # one of several images
             features = model.get_image_features(pixels, [pixels.shape[2:]], batch_num_images=[2])
         return features.pooler_output[0]

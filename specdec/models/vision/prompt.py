@@ -28,7 +28,7 @@ class PromptBuilder:
         images = [item for item in media if not item.is_video]
         videos = [item for item in media if item.is_video]
         if len(images) > 1:
-            images = [replace(image, pieces=image.compact_pieces or image.pieces) for image in images]
+            images = [replace(image, encoder_inputs=image.compact_inputs or image.encoder_inputs) for image in images]
         ordered: list[Media] = []  # a template may put a message's images before its videos
 
         def expand(text: str) -> str:
@@ -48,19 +48,19 @@ class PromptBuilder:
         template = self.adapter.video_template if videos else None
         short_ids = self._tokenizer.encode_chat(messages, template, expand)
         token_ids, placed = self._expand_placeholders(short_ids, ordered)
-        pieces = [piece for _, own_pieces in placed for piece in own_pieces]
-        return MediaPrompt(token_ids, pieces, self.adapter.positions(len(token_ids), placed))
+        encoder_inputs = [encoder_input for _, own_inputs in placed for encoder_input in own_inputs]
+        return MediaPrompt(token_ids, encoder_inputs, self.adapter.positions(len(token_ids), placed))
 
     def _expand_placeholders(self, short_ids: list[int], media: list[Media]) -> tuple[list[int], list[Placed]]:
-        """Repeats each piece's one placeholder for all its tokens."""
+        """Repeats each encoder input's one placeholder for all its tokens."""
         placed: list[Placed] = [(item, []) for item in media]
-        waiting = ((piece, own_pieces) for item, own_pieces in placed for piece in item.pieces)
+        waiting = ((encoder_input, own_inputs) for item, own_inputs in placed for encoder_input in item.encoder_inputs)
         token_ids: list[int] = []
         for token_id in short_ids:
             if token_id in self._placeholder_ids:
-                piece, own_pieces = next(waiting)
-                own_pieces.append((len(token_ids), piece))
-                token_ids += [token_id] * piece.num_tokens
+                encoder_input, own_inputs = next(waiting)
+                own_inputs.append((len(token_ids), encoder_input))
+                token_ids += [token_id] * encoder_input.num_tokens
             else:
                 token_ids.append(token_id)
         return token_ids, placed

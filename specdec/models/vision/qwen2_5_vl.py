@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from specdec.models.vision.adapter import Adapter, Placed
-from specdec.protocol.media import Media, Piece
+from specdec.protocol.media import EncoderInput, Media
 
 
 class QwenVl(Adapter):
@@ -16,12 +16,12 @@ class QwenVl(Adapter):
         super().__init__(model, config)
         self._vision = config.vision_config
         self._token_side = self._vision.patch_size * self._vision.spatial_merge_size  # in pixels
-        self.frames_per_piece = self._vision.temporal_patch_size
+        self.frames_per_input = self._vision.temporal_patch_size
 
     @property
-    def piece_shape(self) -> Hashable:
+    def input_shape(self) -> Hashable:
         placeholders = self.config.image_token_id, self.config.video_token_id
-        return self.config.model_type, self._token_side, self.frames_per_piece, placeholders
+        return self.config.model_type, self._token_side, self.frames_per_input, placeholders
 
     @property
     def samples_frames(self) -> bool:
@@ -35,7 +35,7 @@ class QwenVl(Adapter):
             processor.size,
             processor.resample,
             self._token_side,
-            self.frames_per_piece,
+            self.frames_per_input,
             cap_pixels_per_frame=processor.cap_pixels_per_frame,
             # The pixel cap shares a budget among a clip's frames, and this call sees only one of them.
             max_video_tokens=processor.max_video_tokens / num_frames,
@@ -49,8 +49,8 @@ class QwenVl(Adapter):
         processor = self.processor.image_processor
         _, height, width = image.shape
         pixels = processor.resize(image[None], processor.size, processor.resample, self._token_side).numpy()
-        piece = Piece.of(pixels, self.frame_grid(pixels), is_video=False)
-        return Media(False, [piece], [], width, height)
+        encoder_input = EncoderInput.of(pixels, self.frame_grid(pixels), is_video=False)
+        return Media(False, [encoder_input], [], width, height)
 
     @property
     def markers(self) -> list[str]:
@@ -58,9 +58,9 @@ class QwenVl(Adapter):
 
     def positions(self, num_tokens: int, placed: Sequence[Placed]) -> np.ndarray:
         positions = np.tile(np.arange(num_tokens, dtype=np.int32), (3, 1))
-        for media, pieces in placed:
-            start, first_piece = pieces[0]
-            rows, columns = first_piece.grid
+        for media, encoder_inputs in placed:
+            start, first_input = encoder_inputs[0]
+            rows, columns = first_input.grid
             axes = np.meshgrid(self._times(media), np.arange(rows), np.arange(columns), indexing="ij")
             block = np.stack(axes).reshape(3, -1) + positions[0, start]
             stop = start + block.shape[1]
@@ -70,27 +70,27 @@ class QwenVl(Adapter):
         return positions
 
     def _times(self, media: Media) -> np.ndarray:
-        """The time position of each piece."""
+        """The time position of each encoder input."""
         if not media.is_video:
             return np.zeros(1, int)
-        seconds_per_piece = self.frames_per_piece * media.duration / len(media.timestamps)
-        indices = np.arange(len(media.pieces))
-        shown_at = np.array(media.timestamps[:: self.frames_per_piece])
+        seconds_per_input = self.frames_per_input * media.duration / len(media.timestamps)
+        indices = np.arange(len(media.encoder_inputs))
+        shown_at = np.array(media.timestamps[:: self.frames_per_input])
         # The stock model assumes an even pace, which a variable frame rate can leave far behind.
-        if np.abs(shown_at - indices * seconds_per_piece).max() > seconds_per_piece:
+        if np.abs(shown_at - indices * seconds_per_input).max() > seconds_per_input:
             return (shown_at * self._vision.tokens_per_second).astype(int)
         # In fp32, to round as transformers does.
-        stride = np.float32(seconds_per_piece) * self._vision.tokens_per_second
+        stride = np.float32(seconds_per_input) * self._vision.tokens_per_second
         return (indices.astype(np.float32) * stride).astype(int)
 
-    def embed(self, model: Any, pixels: Tensor, piece: Piece) -> Tensor:
-        sizes = self._vision.patch_size, self._vision.spatial_merge_size, self.frames_per_piece
+    def embed(self, model: Any, pixels: Tensor, encoder_input: EncoderInput) -> Tensor:
+        sizes = self._vision.patch_size, self._vision.spatial_merge_size, self.frames_per_input
         patches, *grid = self.processor.video_processor.patchify(pixels[None], *sizes)
         return model.visual(patches[0], grid_thw=torch.tensor([grid], device=pixels.device)).pooler_output
 
-    def patches(self, piece: Piece) -> tuple[int, float]:
+    def patches(self, encoder_input: EncoderInput) -> tuple[int, float]:
         vision = self._vision
-        count = piece.num_tokens * vision.spatial_merge_size**2
+        count = encoder_input.num_tokens * vision.spatial_merge_size**2
         in_window = min(count, (vision.window_size // vision.patch_size) ** 2)
         # A few layers attend to all patches, and the others to a window.
         return count, in_window + (count - in_window) * len(vision.fullatt_block_indexes) / vision.depth

@@ -12,7 +12,7 @@ from transformers.image_utils import SizeDict
 from transformers.models.smolvlm import processing_smolvlm as wording
 
 from specdec.models.vision.adapter import RESIZE_ONLY, Adapter
-from specdec.protocol.media import Media, Piece
+from specdec.protocol.media import EncoderInput, Media
 
 _MAX_TILES_PER_SIDE = 16
 
@@ -22,7 +22,7 @@ class SmolVlm(Adapter):
     video_template = wording.DEFAULT_CHAT_TEMPLATE  # the published template drops videos
 
     @property
-    def piece_shape(self) -> Hashable:
+    def input_shape(self) -> Hashable:
         return self.config.model_type, self.config.vision_config.image_size, self._grid, self.config.image_token_id
 
     @property
@@ -46,9 +46,10 @@ class SmolVlm(Adapter):
 
     def cut_image(self, image: Tensor) -> Media:
         cut = self.processor.image_processor([[image]], return_row_col_info=True, do_pad=False, **RESIZE_ONLY)
-        pieces = [Piece.of(tile[None].numpy(), self._grid, is_video=False) for tile in cut["pixel_values"][0]]
+        tiles = cut["pixel_values"][0]
+        encoder_inputs = [EncoderInput.of(tile[None].numpy(), self._grid, is_video=False) for tile in tiles]
         _, height, width = image.shape
-        return Media(False, pieces, [], width, height, tile_columns=cut["cols"][0][0])
+        return Media(False, encoder_inputs, [], width, height, tile_columns=cut["cols"][0][0])
 
     @property
     def markers(self) -> list[str]:
@@ -65,19 +66,20 @@ class SmolVlm(Adapter):
     def spell(self, media: Media) -> str:
         processor = self.processor
         columns = media.tile_columns
-        num_tiles = len(media.pieces) - 1  # the last piece is the whole image
+        num_tiles = len(media.encoder_inputs) - 1  # the last encoder input is the whole image
         rows = num_tiles // columns if columns else 0
         tokens = processor.fake_image_token, processor.image_token, processor.global_image_token
         picture = wording.get_image_prompt_string(rows, columns, 1, *tokens)
         if not media.is_video:
             return picture
         duration = timedelta(seconds=math.floor(media.duration))
-        text = wording.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(media.pieces)), video_duration=duration)
+        frame_count = num2words(len(media.encoder_inputs))
+        text = wording.DEFAULT_VIDEO_INTRO.format(frame_count=frame_count, video_duration=duration)
         for timestamp in media.timestamps:
             minutes, seconds = divmod(timestamp, 60)
             text += wording.FRAME_TIMESTAMP_MESSAGE.format(timestamp=f"{int(minutes):02d}:{int(seconds):02d}")
             text += picture
         return text + wording.DEFAULT_MEDIA_OUTTRO
 
-    def embed(self, model: Any, pixels: Tensor, piece: Piece) -> Tensor:
+    def embed(self, model: Any, pixels: Tensor, encoder_input: EncoderInput) -> Tensor:
         return model.connector(model.vision_model(pixels).last_hidden_state)[0]

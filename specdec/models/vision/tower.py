@@ -15,7 +15,7 @@ from specdec.models.vision.layers import PackedLinear, PackedPatches, SpreadActi
 from specdec.models.vision.tensors import tower_tensors
 from specdec.models.weights import dense, pack_matrix
 from specdec.precision import Precision
-from specdec.protocol.media import Piece
+from specdec.protocol.media import EncoderInput
 
 _ATTENTION = "specdec"
 
@@ -28,11 +28,11 @@ class VisionTower:
         matrices = [module.matrix for module in model.modules() if isinstance(module, PackedLinear)]
         self._num_weights = sum(matrix.outputs * matrix.inputs for matrix in matrices)
 
-    def encode(self, piece: Piece) -> Tensor:
-        """fp32 [tokens, hidden], whose bits depend on the piece alone."""
+    def encode(self, encoder_input: EncoderInput) -> Tensor:
+        """fp32 [tokens, hidden], whose bits depend on the encoder input alone."""
         with one_torch_thread(), torch.inference_mode():
-            pixels = self._adapter.normalize(piece, self._device)
-            return self._adapter.embed(self._model, pixels, piece).contiguous()
+            pixels = self._adapter.normalize(encoder_input, self._device)
+            return self._adapter.embed(self._model, pixels, encoder_input).contiguous()
 
     def before_each_product(self, callback: Callable[[], None]) -> None:
         """Has `encode` call this before every linear layer."""
@@ -40,10 +40,10 @@ class VisionTower:
             if isinstance(module, PackedLinear):
                 module.register_forward_pre_hook(lambda *_: callback())
 
-    def products(self, piece: Piece) -> int:
+    def products(self, encoder_input: EncoderInput) -> int:
         """Roughly how many multiplications `encode` takes."""
         vision = self._adapter.config.vision_config
-        patches, keys = self._adapter.patches(piece)
+        patches, keys = self._adapter.patches(encoder_input)
         return int(patches * (self._num_weights + 2 * keys * vision.hidden_size * vision.num_hidden_layers))
 
 

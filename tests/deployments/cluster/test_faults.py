@@ -1,8 +1,6 @@
 """Processes and nodes that end in mid-stream, on a Ray cluster of several nodes on loopback."""
 
-import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
@@ -13,18 +11,12 @@ from ray import serve
 from ray.cluster_utils import Cluster
 
 from deployments.app import build
-from deployments.workers import NAMESPACE
-from specdec import Client, Engine, SpecdecError
-from specdec.api.reply import join
+from specdec import Client
 from specdec.errors import ConfigError
-from tests.replies import content
-from tests.servers import SERVICER, free_ports, metric
+from tests.checkpoints import save_checkpoint
+from tests.servers import SERVICER, descendants, free_ports, metric
+from tests.streams import Stream, check_all
 from tests.waiting import eventually
-
-REQUESTS = [
-    {"prompt": f"Stream {n}", "seed": n, "max_tokens": 200, "ignore_eos": True, "logprobs": True} for n in range(4)
-]
-DRAFTING = {"speculation": "drafter", "draft_tokens": 1}
 
 
 class Site:
@@ -43,91 +35,102 @@ class Site:
             proxy_location="HeadOnly",
         )
         model = {"name": "tiny", "verifier": self.worker | {"replicas": 2, "cpus": 0.9}, "drafter": {"model": drafter}}
-        serve.run(build({"models": [model], "limits": {"max_step_seconds": 12}}))
+        serve.run(build({"models": [model], "limits": {"max_step_seconds": 8}}))
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{http_port}", timeout=60)
-        self.client = Client(f"127.0.0.1:{grpc_port}", timeout=200)
-
-    def leaders(self, role):
-        """The process and node of each replica's rank 0."""
-        names = serve.get_deployment_handle(f"{role}-0-tiny", "default").broadcast("roll_call", 0).results()
-        locate = lambda _: (os.getpid(), ray.get_runtime_context().get_node_id())  # noqa: E731
-        places = ray.get([ray.get_actor(name, NAMESPACE).__ray_call__.remote(locate) for name in names])
-        return [(psutil.Process(pid), node) for pid, node in places]
+        self.client = Client(f"127.0.0.1:{grpc_port}", timeout=400)
 
     def processes(self, title):
-        """Of those that this test has started."""
-        family = {process.pid for process in psutil.Process().children(recursive=True)}
-        return [p for p in psutil.process_iter(["cmdline"]) if p.pid in family and title in str(p.info["cmdline"])]
+        return descendants(psutil.Process(), title)
 
-    def end_node(self, node_id, raylet):
+    def leaders(self, role):
+        """Each replica's rank 0, which is the one that listens where its roll call says."""
+        answers = serve.get_deployment_handle(f"{role}-0-tiny", "default").broadcast("roll_call", 0).results()
+        ports = {address.port for _, address in answers}
+        return [rank for rank in self.processes("ray::Rank") if ports & {c.laddr.port for c in rank.net_connections()}]
+
+    def end_node(self, raylet):
         """All at once, as a power cut would: a worker outlives its raylet by a moment."""
+        node = next(node for node in self.nodes if node.all_processes["raylet"][0].process.pid == raylet.pid)
         for process in raylet.children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        self.cluster.remove_node(next(node for node in self.nodes if node.node_id == node_id), allow_graceful=False)
+        self.cluster.remove_node(node, allow_graceful=False)
 
-    def wait_for(self, verifiers):
-        eventually(lambda: (metric(self.http, "verifiers"), metric(self.http, "drafters")) == (verifiers, 1), 300)
+    def wait_for(self, verifiers, drafters=1):
+        wanted = (verifiers, drafters)
+        eventually(lambda: (metric(self.http, "verifiers"), metric(self.http, "drafters")) == wanted, 300)
 
-    def replies(self, disturb):
-        streams = [self.client.stream(**request, **DRAFTING) for request in REQUESTS]
-        with ThreadPoolExecutor(len(streams)) as pool:
-            firsts = list(pool.map(next, streams))
-        disturb()
-        return [join([first, *stream]) for first, stream in zip(firsts, streams, strict=True)]
+    def open_streams(self):
+        return [Stream(self.client, seed, speculation="drafter", draft_tokens=1) for seed in range(2)]
 
 
 @pytest.fixture(scope="module")
-def site(verifier, drafter):
-    site = Site(verifier, drafter)
+def site(roomy, tmp_path_factory):
+    site = Site(
+        roomy, save_checkpoint(tmp_path_factory.mktemp("drafter"), jitter=0.05, max_position_embeddings=100_000)
+    )
     yield site
     site.client.close()
     ray.shutdown()
     site.cluster.shutdown()
 
 
-@pytest.fixture(scope="module")
-def undisturbed(site):
-    with Engine(site.worker, name="tiny") as engine:
-        return [content(engine.generate(**request, speculation="off")) for request in REQUESTS]
+def has_ended(process):
+    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
-@pytest.mark.parametrize("fault", ["a verifier dies", "a rank hangs", "a node dies"])
-def test_streams_move_to_the_other_replica(site, undisturbed, fault):
+@pytest.mark.parametrize("fault", ["a verifier dies", "a rank dies", "a rank hangs", "a node dies"])
+def test_streams_move_to_the_other_replica(site, fault):
     site.wait_for(verifiers=2)
-    moves, leaders = metric(site.http, "moved_sequences_total"), site.leaders("verifier")
-    router = site.processes(":router")[0]
-    leader, node_id = next((process, node) for process, node in leaders if process.ppid() != router.ppid())
-    others = [process for process, _ in leaders + site.leaders("drafter")]
-    follower = next(p for p in site.processes("ray::Rank") if p not in others and p.ppid() == leader.ppid())
+    moves = metric(site.http, "moved_sequences_total")
+    [router] = site.processes(":router")
+    leaders = site.leaders("verifier")
+    leader = next(leader for leader in leaders if leader.ppid() != router.ppid())
+    followers = set(site.processes("ray::Rank")) - {*leaders, *site.leaders("drafter")}
+    [follower] = [rank for rank in followers if rank.ppid() == leader.ppid()]
     disturb = {
         "a verifier dies": leader.kill,
+        "a rank dies": follower.kill,
         "a rank hangs": lambda: follower.send_signal(signal.SIGSTOP),
-        "a node dies": lambda: site.end_node(node_id, leader.parent()),
+        "a node dies": lambda: site.end_node(leader.parent()),
     }
-    assert list(map(content, site.replies(disturb[fault]))) == undisturbed
-    assert metric(site.http, "moved_sequences_total") > moves
-    eventually(lambda: not leader.is_running() or leader.status() == "zombie", 100)  # the whole gang goes
+
+    streams = site.open_streams()
+    disturb[fault]()
+    eventually(lambda: metric(site.http, "moved_sequences_total") > moves, 60)
+    check_all(streams)
+    eventually(lambda: has_ended(leader) and has_ended(follower), 100)
 
 
-def test_streams_go_on_without_their_drafter(site, undisturbed):
+def test_streams_go_on_without_their_drafter(site):
     site.wait_for(verifiers=1)
-    replies = site.replies(site.leaders("drafter")[0][0].kill)
-    assert list(map(content, replies)) == undisturbed
-    assert all(reply.specdec.drafted_tokens < reply.specdec.verifier_passes - 10 for reply in replies)
+    [drafter] = site.leaders("drafter")
+    drafted = metric(site.http, "drafted_tokens_total")
+    streams = site.open_streams()
+    eventually(lambda: metric(site.http, "drafted_tokens_total") > drafted)
+    drafter.kill()
+    site.wait_for(verifiers=1, drafters=0)
+    check_all(streams)
 
 
-def test_a_new_router_takes_the_workers_over(site, undisturbed):
-    def is_serving():
-        return site.http.get("/health").status_code == 200
-
+def test_streams_go_on_with_a_new_router_which_takes_the_workers_over(site):
+    site.wait_for(verifiers=1)
     leaders = site.leaders("verifier")
-    with pytest.raises(SpecdecError):
-        site.replies(site.processes(":router")[0].kill)
-    eventually(is_serving, 200)
-    assert list(map(content, site.replies(lambda: None))) == undisturbed
-    assert set(site.leaders("verifier")) == set(leaders)
+    [router] = site.processes(":router")
+    streams = site.open_streams()
+    router.kill()
+    eventually(lambda: site.http.get("/health").status_code == 503)
+    eventually(lambda: site.http.get("/health").status_code == 200, 200)
+    check_all(streams)
+    assert site.leaders("verifier") == leaders
     eventually(lambda: metric(site.http, "cache_use_ratio") == 0)
+
+
+def test_health_fails_when_the_last_verifier_dies_while_idle(site):
+    site.wait_for(verifiers=1)
+    [leader] = site.leaders("verifier")
+    leader.kill()
+    eventually(lambda: site.http.get("/health").status_code == 503, 10)
 
 
 @pytest.mark.parametrize(

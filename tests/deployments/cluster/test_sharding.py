@@ -1,46 +1,54 @@
-"""Every gang size beside one rank, on the real server. Its 28 ranks take minutes to start, so it runs on request."""
-
-from itertools import product
+"""Gangs of real processes beside one rank. tests/models/test_tensor_parallel.py has every size and precision."""
 
 import pytest
 
-from specdec import Client
+from specdec import Client, Engine
 from tests.checkpoints import save_checkpoint
 from tests.engine.test_video import ask
 from tests.models.test_tensor_parallel import SHAPE, distance
 from tests.replies import content
-from tests.servers import SLOW, serve_run
+from tests.servers import serve_run
 from tests.video.checkpoints import save_video_checkpoint
 
 TOLERANCES = {"fp32": 1e-4, "w4a8": 0.1}
-SIZES = (1, 2, 4)
+GANGS = {"text-4": ("text", "fp32", 4), "text-2": ("text", "w4a8", 2), "video-2": ("video", "fp32", 2)}
 
 
-@SLOW
-@pytest.mark.parametrize("kind", ["text", "video"])
-def test_gangs_match_one_rank_and_keep_the_promise(tmp_path, kind):
-    def answer(**fields):
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {
+        "text": save_checkpoint(tmp_path_factory.mktemp("text"), **SHAPE),
+        "video": save_video_checkpoint(tmp_path_factory.mktemp("video"), "qwen2_5_vl", **SHAPE),
+    }
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory, folders):
+    models = []
+    for name, (kind, precision, size) in GANGS.items():
+        verifier = {"model": folders[kind], "precision": precision, "tensor_parallel": size, "device": "cpu"}
+        models.append({"name": name, "verifier": verifier, "drafter": {"model": "self"}})
+    folder = tmp_path_factory.mktemp("server")
+    with serve_run(folder, {"models": models}) as server, Client(server.address, timeout=100) as client:
+        yield client
+
+
+@pytest.mark.parametrize("name", GANGS)
+def test_a_gang_matches_one_rank_and_keeps_the_promise(client, folders, decoding_in_process, name):
+    kind, precision, _ = GANGS[name]
+
+    def answer(side, **fields):
         if kind == "video":
-            return ask(client, echo=True, **fields)
-        return client.generate("Once upon a time", seed=1, max_tokens=24, logprobs=True, echo=True, **fields)
+            return ask(side, model=name, **fields)
+        return side.generate(model=name, prompt="Once upon", seed=1, max_tokens=24, logprobs=True, echo=True, **fields)
 
-    if kind == "video":
-        folder = save_video_checkpoint(tmp_path / "model", "qwen2_5_vl", **SHAPE)
-    else:
-        folder = save_checkpoint(tmp_path / "model", **SHAPE)
-    models = [
-        {
-            "name": f"{precision}-{size}",
-            "verifier": {"model": folder, "precision": precision, "tensor_parallel": size, "device": "cpu"},
-            "drafter": {"model": "self"},
-        }
-        for precision, size in product(TOLERANCES, SIZES)
-    ]
-    with serve_run(tmp_path, {"models": models}) as server, Client(server.address, timeout=100) as client:
-        for (precision, tolerance), size in product(TOLERANCES.items(), SIZES[1:]):
-            whole, plain = (answer(model=f"{precision}-{ranks}", speculation="off") for ranks in (1, size))
-            drafted = answer(model=f"{precision}-{size}", speculation="drafter", draft_tokens=3)
-            assert (content(drafted), drafted.specdec.accepted_tokens > 0) == (content(plain), True)
-            gap = distance(plain.prompt_logprobs + plain.logprobs[:1], whole.prompt_logprobs + whole.logprobs[:1])
-            print(f"{kind} in {precision}, {size} ranks: logprobs differ by {gap:.1e}")
-            assert gap < tolerance
+    def before_any_draw(reply):
+        return reply.prompt_logprobs + reply.logprobs[0].top_logprobs[:1]
+
+    plain = answer(client, top_logprobs=1, speculation="off")
+    drafted = answer(client, top_logprobs=1, speculation="drafter", draft_tokens=3)
+    assert content(drafted) == content(plain)
+    assert drafted.specdec.accepted_tokens > 0
+    with Engine({"model": folders[kind], "precision": precision, "device": "cpu"}, name=name) as engine:
+        whole = answer(engine, top_logprobs=1)
+    assert distance(before_any_draw(plain), before_any_draw(whole)) < TOLERANCES[precision]

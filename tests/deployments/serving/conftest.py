@@ -3,8 +3,7 @@ import openai
 import pytest
 
 from specdec import Client
-from tests.checkpoints import save_checkpoint
-from tests.servers import KEY, MAX_REQUEST_BYTES, serve_run
+from tests.servers import KEY, MAX_BUFFERED_BYTES, MAX_REQUEST_BYTES, serve_run
 from tests.video.checkpoints import save_video_checkpoint
 
 ONE_CORE = {"device": "cpu", "threads": 1}
@@ -21,9 +20,8 @@ def watcher(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory, verifier, drafter, watcher):
+def server(tmp_path_factory, verifier, roomy, drafter, watcher):
     folder = tmp_path_factory.mktemp("server")
-    roomy = save_checkpoint(folder / "roomy", max_position_embeddings=100_000)
     models = [
         {"name": "tiny", "verifier": {"model": verifier, **ONE_CORE}, "drafter": {"model": drafter, **ONE_CORE}},
         {
@@ -34,7 +32,12 @@ def server(tmp_path_factory, verifier, drafter, watcher):
         },
         {"name": "video", "verifier": watcher, "drafter": {"model": "self"}},
     ]
-    limits = {"max_request_bytes": MAX_REQUEST_BYTES, "max_queued_requests": 16}
+    limits = {
+        "max_request_bytes": MAX_REQUEST_BYTES,
+        "max_buffered_bytes": MAX_BUFFERED_BYTES,
+        "max_upload_pause_seconds": 8,
+        "max_queued_requests": 16,
+    }
     with serve_run(folder, {"models": models, "limits": limits}, KEY) as server:
         yield server
 

@@ -16,7 +16,7 @@ from specdec.api import inference_pb2 as pb
 from specdec.api.inference_pb2_grpc import InferenceStub
 from specdec.api.reply import join
 from tests.replies import content
-from tests.servers import BIN, KEY, MAX_REQUEST_BYTES, SLOW, metric
+from tests.servers import BIN, KEY, MAX_REQUEST_BYTES, metric
 from tests.waiting import eventually
 
 HELLO = [{"role": "user", "content": "안녕 👋"}]
@@ -89,6 +89,16 @@ def test_a_stream_ends_with_statistics_and_done(http):
     *_, last, done, _ = post(http, stream=True).text.split("\n\n")
     assert done == "data: [DONE]"
     assert json.loads(last.removeprefix("data: "))["specdec"]["verifier_passes"] > 0
+
+
+def test_continuous_usage_counts_with_every_chunk(official):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    fields = {"max_tokens": 500, "stream": True, "stream_options": options, "extra_body": {"ignore_eos": True}}
+    counts = [
+        chunk.usage.completion_tokens for chunk in official.completions.create(model="single", prompt="Hi", **fields)
+    ]
+    assert counts == sorted(counts)
+    assert 0 < counts[0] < counts[-1] == 500
 
 
 def test_nulls_and_fields_that_change_nothing_are_accepted(http):
@@ -188,7 +198,7 @@ def test_a_client_that_leaves_gives_up_its_seat(server, client, http):
     assert is_seat_free()
 
 
-@pytest.mark.parametrize("leaves", [True, pytest.param(False, marks=SLOW)])
+@pytest.mark.parametrize("leaves", [True, False])
 def test_a_grpc_client_that_stops_reading_gives_up_its_seat(server, client, http, leaves):
     """Ray's own proxy misses a client that leaves during a write."""
     request = pb.GenerateRequest(prompt="Hi", logprobs=True, top_logprobs=20, **ENDLESS)
@@ -204,7 +214,6 @@ def test_a_grpc_client_that_stops_reading_gives_up_its_seat(server, client, http
             list(call)
 
 
-@SLOW
 def test_an_http_client_that_stops_reading_gives_up_its_seat(client, http):
     body = {"messages": HELLO, "stream": True, "logprobs": True, "top_logprobs": 20, **ENDLESS}
     with http.stream("POST", "/v1/chat/completions", json=body) as response:

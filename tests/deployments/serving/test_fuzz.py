@@ -11,7 +11,13 @@ from hypothesis import strategies as st
 from specdec.api import inference_pb2 as pb
 from specdec.api.inference_pb2_grpc import InferenceStub
 from specdec.api.request import Request
-from tests.servers import KEY
+from specdec.bench.bystander import send
+from specdec.bench.hard_requests import hard_requests, linked_arrays
+from tests.ingress.test_requests import SCHEMA, with_schema
+from tests.ingress.test_schemas import outcome
+from tests.schemas import DEAD_ENDS
+from tests.servers import KEY, MAX_REQUEST_BYTES
+from tests.streams import Stream
 from tests.video.clips import make_clip
 
 FUZZ = settings(
@@ -68,6 +74,24 @@ FIELDS = st.dictionaries(
 )
 PARTS = st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=3)
 CLIP = make_clip(2)
+# As JSON text, since Python's own encoder could not nest so deeply.
+LARGE_OR_DEEP = st.one_of(
+    st.sampled_from([30, 900, 20_000]).map(lambda depth: "[" * depth + "]" * depth),
+    st.sampled_from([30, 900, 20_000]).map(lambda depth: '{"schema":' * depth + "1" + "}" * depth),
+    st.tuples(VALUES, st.sampled_from([300, 100_000])).map(lambda pair: json.dumps([pair[0]] * pair[1])),
+    st.sampled_from(['"' + "ab " * 10**6 + '"', "9" * 10**5, "0." + "1" * 10**6]),
+)
+SCHEMAS = st.recursive(
+    st.sampled_from(
+        [*DEAD_ENDS, SCHEMA, {"type": "integer"}, {"enum": ["a", "ab"]}, {"type": "string", "maxLength": 2}]
+    ),
+    lambda inner: st.one_of(
+        inner.map(lambda item: {"type": "array", "items": item, "minItems": 1, "maxItems": 2}),
+        inner.map(lambda value: {"type": "object", "properties": {"a": value}, "required": ["a"]}),
+        st.lists(inner, min_size=2, max_size=2).map(lambda options: {"anyOf": options}),
+    ),
+    max_leaves=3,
+) | st.integers(1, 40).map(linked_arrays)
 
 
 def changed(data, edits):
@@ -107,6 +131,31 @@ def test_no_protobuf_gets_a_server_error(server, has_clip, edits):
             )
         except grpc.RpcError as error:
             assert error.code().name in ("INVALID_ARGUMENT", "NOT_FOUND"), error.details()
+
+
+@settings(FUZZ, max_examples=FUZZ.max_examples // 2)
+@given(st.sampled_from([*Request.model_fields, "metadata", "tools", "stream_options"]), LARGE_OR_DEEP)
+def test_no_large_or_deep_value_gets_a_server_error(http, field, value):
+    body = f'{{"max_tokens": 3, "prompt": "Hi", "{field}": {value}}}'
+    response = http.post("/v1/completions", content=body)
+    assert response.status_code in (200, 400, 404, 413)
+    assert response.status_code == 200 or len(response.json()["error"]["message"]) < 1000
+
+
+@settings(FUZZ, max_examples=FUZZ.max_examples // 4)
+@given(SCHEMAS, st.integers(0, 99), st.sampled_from(["auto", "drafter", "retrieval"]))
+def test_a_drafted_reply_ends_as_the_plain_one_whatever_the_schema(client, schema, seed, speculation):
+    request = with_schema(schema) | {"seed": seed, "max_tokens": 100}
+    assert outcome(client, **request, speculation=speculation) == outcome(client, **request, speculation="off")
+
+
+def test_the_hardest_requests_get_their_answers_and_change_no_other_stream(server, client, http):
+    for request in hard_requests("tiny", prompt_tokens=200, large_bytes=MAX_REQUEST_BYTES - 1000):
+        bystander = Stream(client, 0, model="single")
+        status = send(request, request.make_body(), server.url, server.address, KEY)
+        assert status in (("200",) if request.is_legal else ("400", "413", "INVALID_ARGUMENT")), request.name
+        assert http.get("/health").status_code == 200
+        bystander.check()
 
 
 def test_nothing_was_lost_meanwhile(server, http):

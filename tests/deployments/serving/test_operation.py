@@ -2,9 +2,7 @@
 
 import base64
 import json
-import os
 import re
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
@@ -12,7 +10,6 @@ import grpc
 import jsonschema
 import openai
 import pytest
-import yaml
 
 from specdec import Engine, errors
 from specdec.api import inference_pb2 as pb
@@ -22,7 +19,8 @@ from specdec.api.request import make_request
 from tests.engine.test_video import CLIP, question
 from tests.ingress.test_requests import SCHEMA, with_schema
 from tests.replies import content
-from tests.servers import BIN, KEY, MAX_REQUEST_BYTES, metric
+from tests.servers import KEY, MAX_REQUEST_BYTES, metric
+from tests.streams import Stream
 from tests.video.clips import make_clip
 from tests.waiting import eventually
 
@@ -115,6 +113,19 @@ def test_health_and_text_are_answered_while_a_clip_is_being_decoded(server, clie
     assert reply.result().specdec.video.tokens
 
 
+def test_a_request_outlives_the_process_that_decodes_its_clip(server, client, http):
+    clip = question(("video", make_clip(4, seed=98)))
+    bystander = Stream(client, 0, model="single")
+    [decoder] = server.decoders()
+    decoder.suspend()
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(client.generate, clip, **WATCHING)
+        eventually(lambda: metric(http, "waiting_sequences", model="video") == 1, 60)
+        decoder.kill()
+    assert content(reply.result()) == content(client.generate(clip, **WATCHING, prompt_cache_key="another"))
+    bystander.check()
+
+
 def test_a_clip_at_the_size_limit_works_and_one_byte_more_is_refused(client, watched):
     def padded(size):
         """An MP4 file may hold a `free` box of any size."""
@@ -161,19 +172,22 @@ def test_a_request_is_counted_and_logged_without_its_words(server, client, http)
     assert "InvalidRequestError:" not in server.log.read_text()  # as a traceback would end
 
 
-def test_user_config_changes_settings_without_a_reload(server, client):
-    def deploy(user_config):
-        config["applications"][0]["deployments"] = [{"name": "router", "user_config": user_config}]
-        server.config.write_text(yaml.safe_dump(config))
-        command = [BIN / "serve", "deploy", server.config, "--address", dashboard]
-        subprocess.run(command, env=os.environ | {"RAY_AUTH_MODE": "token"}, check=True, capture_output=True)
+def test_a_refusal_is_logged_with_its_id_and_reason(server, http):
+    http.post("/v1/completions", json={"prompt": "Hi", "n": 999}, headers={"x-request-id": "order-66"})
+    eventually(lambda: re.search("id='order-66' status=InvalidRequestError .*reason=.n: ", server.log.read_text()))
 
-    config, log = yaml.safe_load(server.config.read_text()), server.log.read_text()
-    dashboard = "http://" + re.search(r"dashboard at .*?(127\.0\.0\.1:\d+)", log)[1]
-    deploy({"models": {"tiny": {"speculation": "drafter", "draft_tokens": 1}}, "limits": {"max_choices": 9}})
+
+def test_user_config_changes_settings_without_a_reload_until_it_is_removed(server, client):
+    num_loads = server.log.read_text().count("specdec: load")
+    settings = {"models": {"tiny": {"speculation": "drafter", "draft_tokens": 1}}, "limits": {"max_choices": 9}}
+    server.deploy({"name": "router", "user_config": settings})
     eventually(lambda: "user_config is applied" in server.log.read_text(), 60)
     statistics = client.generate("Hi", max_tokens=30, ignore_eos=True).specdec
     assert 0 < statistics.verifier_passes - statistics.drafted_tokens <= 2
     with pytest.raises(errors.InvalidRequestError, match="limit of 9"):
         client.generate("Hi", n=10)
-    assert server.log.read_text().count("specdec: load") == log.count("specdec: load")
+
+    server.deploy()
+    eventually(lambda: "user_config is removed" in server.log.read_text(), 60)
+    assert len(client.generate("Hi", n=10, max_tokens=1).choices) == 10
+    assert server.log.read_text().count("specdec: load") == num_loads

@@ -119,7 +119,7 @@ def test_sampling_compiles_once_for_every_row_count(capability):
     with compiled_for(capability) as binaries:
         for rows in (1, 3, 16):
             logits = torch.empty(rows, REAL.model.vocab_size, device=META)
-            kernels.rank(logits, [Draw()] * rows, count=rows)
+            kernels.top_tokens(logits, [Draw()] * rows, count=rows)
             kernels.log_sum_exp(logits)
-    assert sorted(binary.name for binary in binaries) == ["_log_sum_exp", "_rank"]
+    assert sorted(binary.name for binary in binaries) == ["_log_sum_exp", "_top_tokens"]
     assert not any(binary.spilled_bytes for binary in binaries)

@@ -9,6 +9,6 @@
 
 namespace specdec::SPECDEC_ISA {
 
-extern const InstructionSet kernels{SPECDEC_NAME(SPECDEC_ISA), pack, linear, embed, attention, rank, log_sum_exp};
+extern const InstructionSet kernels{SPECDEC_NAME(SPECDEC_ISA), pack, linear, embed, attention, top_tokens, log_sum_exp};
 
 }  // namespace specdec::SPECDEC_ISA

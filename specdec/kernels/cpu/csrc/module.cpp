@@ -199,15 +199,15 @@ class Processor {
     exclusively([&] { set_.pack(op, *runtime_); });
   }
 
-  void rank(const Rows& logits, const std::vector<DrawArg>& draws, const Array<int32_t, nb::ndim<2>>& tokens,
+  void top_tokens(const Rows& logits, const std::vector<DrawArg>& draws, const Array<int32_t, nb::ndim<2>>& tokens,
             const Rows& scores) {
     require(draws.size() == logits.shape(0) && draws.size() == tokens.shape(0) && tokens.size() == scores.size() &&
                 tokens.shape(1) <= logits.shape(1),
-            "rank: the shapes do not match");
+            "top_tokens: the shapes do not match");
     for_each_row(logits, [&](int row, const float* values, int size, Scratch& scratch) {
       const auto [temperature, top_k, top_p, min_p, noise_key] = draws[row];
       const Ranking ranking{&tokens(row, 0), &scores(row, 0), int(tokens.shape(1))};
-      set_.rank(values, size, {temperature, top_p, min_p, top_k, noise_key}, ranking, scratch);
+      set_.top_tokens(values, size, {temperature, top_p, min_p, top_k, noise_key}, ranking, scratch);
     });
   }
 
@@ -264,6 +264,6 @@ NB_MODULE(_specdec_cpu, module) {
       .def(nb::init<const std::string&, int>())
       .def("run", &Processor::run)
       .def("pack", &Processor::pack, "parts"_a, "scales"_a.none(), "gated"_a, "target"_a, "first_row"_a)
-      .def("rank", &Processor::rank, "logits"_a, "draws"_a, "tokens"_a.noconvert(), "scores"_a.noconvert())
+      .def("top_tokens", &Processor::top_tokens, "logits"_a, "draws"_a, "tokens"_a.noconvert(), "scores"_a.noconvert())
       .def("log_sum_exp", &Processor::log_sum_exp, "logits"_a, "out"_a.noconvert());
 }

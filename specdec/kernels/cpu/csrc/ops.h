@@ -97,7 +97,7 @@ struct InstructionSet {
   void (*linear)(const Linear&, Runtime&);
   void (*embed)(const Embed&, Runtime&);
   void (*attention)(const Attention&, Runtime&);
-  void (*rank)(const float* logits, int vocab_size, const Draw&, Ranking, Scratch&);
+  void (*top_tokens)(const float* logits, int vocab_size, const Draw&, Ranking, Scratch&);
   float (*log_sum_exp)(const float* logits, int vocab_size);
 };
 

@@ -74,7 +74,7 @@ void keep_best(int size, Ranking ranking, Bound bound, Score score) {
   }
 }
 
-inline void rank(const float* logits, int size, const Draw& draw, Ranking ranking, Scratch& scratch) {
+inline void top_tokens(const float* logits, int size, const Draw& draw, Ranking ranking, Scratch& scratch) {
   const auto vector = [&](int i) { return load_some(logits + i * kLanes, size - i * kLanes, -INFINITY); };
   if (draw.temperature == 0) return keep_best(size, ranking, vector, [&](int token) { return logits[token]; });
 
