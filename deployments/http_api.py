@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from specdec.api.access import Gate
 from specdec.api.openai import ChatExchange, Exchange, TextExchange, error_body, error_response, event
+from specdec.api.reply import Reply, is_large
 from specdec.errors import SpecdecError
 from specdec.ingress.call import Call, write_out
 from specdec.ingress.parser import read_http
@@ -76,8 +77,7 @@ class _Completions:
                 exchange = await self._read(call, request)
                 await call.start(exchange.take_requests())
                 if not exchange.is_streamed:
-                    body = await write_out(exchange.whole, await call.whole())
-                    return await Response(body, media_type="application/json")(scope, receive, send)
+                    return await _whole_response(exchange, await call.whole())(scope, receive, send)
                 is_streaming = True
                 await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
                 async for chunks in call.chunks():
@@ -95,6 +95,12 @@ class _Completions:
     async def _read(self, call: Call, request: Request) -> Exchange:
         body = await call.receive_json(request.stream(), int(request.headers.get("content-length", 0)))
         return await call.parse(read_http, body, self._kind, self._service.limits.max_choices)
+
+
+def _whole_response(exchange: Exchange, reply: Reply) -> Response:
+    if is_large(reply):
+        return StreamingResponse(exchange.whole(reply), media_type="application/json")  # which writes on a thread
+    return Response("".join(exchange.whole(reply)), media_type="application/json")
 
 
 def _check_key(request: Request, gate: Gate) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import typer
+import yaml
 
 from specdec.errors import ConfigError
 from specdec.plan.config_file import check_config_file
@@ -54,38 +55,40 @@ def main(config: Path, address: str | None = None) -> None:
     for kind in signal.SIGINT, signal.SIGTERM:
         signal.signal(kind, lambda number, _: signals.append(number))
     run.main([str(config), "--non-blocking"], standalone_mode=False)
-    failure = _wait_for_signal_or_failure(signals)
+    application = yaml.safe_load(config.read_bytes())["applications"][0].get("name", "default")
+    failure = _wait_for_signal_or_failure(application, signals)
     if not failure:
-        _drain(signals)
-    serve.shutdown()
+        _drain(application, signals)
+    # Not `serve.shutdown`: a cluster that was joined may serve other applications.
+    serve.delete(application)
+    ray.shutdown()  # first, so that the reason is the last thing printed
     sys.exit(f"specdec: {failure}" if failure else 0)
 
 
-def _wait_for_signal_or_failure(signals: list[int]) -> str | None:
+def _wait_for_signal_or_failure(application: str, signals: list[int]) -> str | None:
     """Only the first deployment can fail it: after a later one, what was running goes on."""
     from ray import serve
 
     has_run = False
     while not signals:
         time.sleep(0.5)
-        for application in () if has_run else serve.status().applications.values():
-            has_run = application.status == "RUNNING"
-            if application.status == "DEPLOY_FAILED":
-                reasons = [each.message for each in application.deployments.values() if each.status == "DEPLOY_FAILED"]
-                return "\n".join(reasons or [application.message])
+        state = None if has_run else serve.status().applications.get(application)
+        if state and state.status == "DEPLOY_FAILED":
+            reasons = [each.message for each in state.deployments.values() if each.status == "DEPLOY_FAILED"]
+            return "\n".join(reasons or [state.message])
+        if state and state.status == "RUNNING":
+            has_run = True
     return None
 
 
-def _drain(signals: list[int]) -> None:
+def _drain(application: str, signals: list[int]) -> None:
     """Serve's own shutdown ends the proxy first, and every stream with it."""
     from ray import serve
 
-    applications = serve.status().applications
-    serving = [name for name, each in applications.items() if _has_running_ingress(each)]
-    if not serving:
+    if not _has_running_ingress(serve.status().applications.get(application)):
         return
     logger.info("finishing the open requests; signal again to end them now")
-    ingress = serve.get_deployment_handle("ingress", serving[0])
+    ingress = serve.get_deployment_handle("ingress", application)
     draining = threading.Thread(target=_ask_to_drain, args=(ingress, DRAIN_SECONDS), daemon=True)
     draining.start()
     while draining.is_alive() and len(signals) < 2:
@@ -94,8 +97,8 @@ def _drain(signals: list[int]) -> None:
     time.sleep(_FLUSH_SECONDS)
 
 
-def _has_running_ingress(application: Any) -> bool:
-    ingress = application.deployments.get("ingress")
+def _has_running_ingress(state: Any) -> bool:
+    ingress = state and state.deployments.get("ingress")
     return bool(ingress and ingress.replica_states.get("RUNNING"))
 
 

@@ -17,6 +17,9 @@ from specdec.api import inference_pb2
 from specdec.api.openai import error_response, event
 from specdec.errors import QueueFullError, UnavailableError
 
+# Past 1,000 calls that Python has yet to see, gRPC cancels some without a reason. The turnstile gives one.
+_GRPC_BACKLOG = [("grpc.server.max_pending_requests", 20_000), ("grpc.server.max_pending_requests_hard_limit", 30_000)]
+
 _turnstile = Turnstile()
 
 
@@ -39,7 +42,11 @@ def add_grpc_service(servicer: object, server: Any) -> None:
 
 
 def http_middleware() -> list[Middleware]:
-    """For RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH."""
+    """For RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, which is also all of ours that runs before the gRPC server."""
+    # Serve has no public way to give that server options.
+    from ray.serve._private.constants import DEFAULT_GRPC_SERVER_OPTIONS
+
+    DEFAULT_GRPC_SERVER_OPTIONS.extend(_GRPC_BACKLOG)
     return [Middleware(_GuardedHttp)]
 
 
@@ -78,7 +85,11 @@ class _GuardedHttp:
                 is_in_event_stream = any(value.startswith(b"text/event-stream") for _, value in message["headers"])
             elif not message.get("more_body"):
                 is_in_event_stream = False
-            await write(message)
+            await write({**message, "is_event": is_in_event_stream})
+
+        def unread_bytes(message: Message) -> int:
+            """Only a stream's count: nothing is decoded any more for a reply that is sent whole."""
+            return len(message.get("body", b"")) if message.get("is_event") else 0
 
         async def produce(write: Write) -> None:
             await self.app(scope, receive, partial(watch, write))
@@ -90,4 +101,4 @@ class _GuardedHttp:
             status, body = error_response(QueueFullError(BUSY))
             await JSONResponse(body, status, {"retry-after": "1"})(scope, receive, send)
             return
-        await relay(produce, send, lambda message: len(message.get("body", b"")))
+        await relay(produce, send, unread_bytes)

@@ -4,6 +4,7 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Annotated, Any, ClassVar
 
@@ -93,11 +94,14 @@ class Exchange(ABC):
         self._requests = []
         return requests
 
-    def whole(self, reply: Reply) -> str:
-        """The JSON text. A choice at a time, so that a thread that writes a large reply lets others run."""
-        choices = ", ".join(json.dumps(self._choice(choice)) for choice in reply.choices or [reply])
-        rest = json.dumps(self._envelope(self.kinds[0], reply) | _totals(reply))
-        return f'{rest.removesuffix("}")}, "choices": [{choices}]}}'
+    def whole(self, reply: Reply) -> Iterator[str]:
+        """The JSON text, a choice at a time, so that a large reply never holds up others while it is sent."""
+        opening = json.dumps(self._envelope(self.kinds[0], reply) | _totals(reply)).removesuffix("}")
+        yield opening + ', "choices": ['
+        for place, choice in enumerate(reply.choices or [reply]):
+            separator = ", " if place else ""
+            yield separator + json.dumps(self._choice(choice))
+        yield "]}"
 
     def events(self, chunk: Reply, usage_so_far: Usage) -> str:
         """The server-sent events for a stream's next chunk."""

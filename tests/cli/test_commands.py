@@ -113,12 +113,12 @@ def test_bench_runs_in_process_at_each_concurrency(run, config, tmp_path):
     assert totals == [(1, 1), (1, 1), (3, 3), (3, 3)]
 
 
-def test_bench_plots_its_run_beside_earlier_ones(run, config, tmp_path):
+def test_bench_plots_its_run_beside_earlier_ones(run, config, tmp_path, one_round_a_step):
     def labels():
         return [text.text for text in ElementTree.parse(plot).iterfind(".//{*}text")]
 
     earlier, plot = tmp_path / "earlier.jsonl", tmp_path / "speed.svg"
-    options = [f"--config={config}?ignore_eos=true&name=<a%26b>", "--category=qa", "--max-tokens=4", "--plot", plot]
+    options = [f"--config={config}?ignore_eos=true&name=<a%26b>", "--category=qa", "--max-tokens=24", "--plot", plot]
     assert run("bench", *options, "--output", earlier)[0] == run("bench", *options, "--include", earlier)[0] == 0
     assert (labels().count("<a&b>"), {"earlier", "this run"} < set(labels())) == (2, True)
     assert run("bench", "--include", earlier, "--plot", plot) == (0, "")

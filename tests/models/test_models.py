@@ -17,7 +17,7 @@ from specdec.models.files import model_folder
 from specdec.plan.checks import read_architectures
 from specdec.precision import Precision
 from specdec.worker.loading import load_verifier
-from tests.checkpoints import VOCAB_SIZE, edit_json, save_checkpoint
+from tests.checkpoints import VOCAB_SIZE, byte_tokenizer, edit_json, save_checkpoint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORT_WINDOW = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -78,6 +78,7 @@ def test_quantisation_loses_no_more_than_its_bits_must(bits, bound):
 
 def test_a_checkpoint_in_several_files_loads(verifier, tmp_path):
     AutoModelForCausalLM.from_pretrained(verifier).save_pretrained(tmp_path, max_shard_size="50KB")
+    byte_tokenizer().save_pretrained(tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     assert torch.equal(our_logits(str(tmp_path), CpuKernels(2)), our_logits(verifier, CpuKernels(2)))
 

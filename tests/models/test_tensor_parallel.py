@@ -62,7 +62,7 @@ def test_the_promise_holds_in_a_gang(wide, size, precision, drafter_ranks, free_
     requests = [request | {"max_tokens": 12} for request in REQUESTS[-4:]]
     with sharded(wide, size, precision, drafter, max_rows=50) as engine:
         plain = [engine.generate(**request, speculation="off", prompt_cache_key="plain") for request in requests]
-        drafted = run_all(engine, requests, alignment_sampling=True)
+        drafted = run_all(engine, requests, speculation="drafter")
     assert list(map(content, drafted)) == list(map(content, plain))
     assert accepted(drafted) > 10
 

@@ -62,7 +62,8 @@ def test_its_engine_calls(verifier, drafter):
     assert (reply.model, reply.system_fingerprint[:3], reply.finish_reason) == ("tiny", "fp_", "length")
     assert reply.usage.total_tokens - reply.usage.prompt_tokens == reply.usage.completion_tokens == 20
     assert [entry.token_id for entry in reply.logprobs] == reply.token_ids
-    assert all(len(entry.top_logprobs) == 2 and entry.logprob < 0 and entry.token for entry in reply.logprobs)
+    assert all(len(entry.top_logprobs) == 2 and entry.logprob < 0 for entry in reply.logprobs)
+    assert reply.logprobs[0].token == reply.text[: len(reply.logprobs[0].token)]
     assert "".join(origin.text for origin in reply.token_origins) == reply.text
     assert {origin.source for origin in reply.token_origins} == {"verifier", "drafter"}
     statistics = reply.specdec

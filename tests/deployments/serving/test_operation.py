@@ -54,6 +54,11 @@ def test_completions_take_several_prompts_and_echo_them(official, engine):
     )
 
 
+def test_a_reply_that_is_sent_in_parts_is_one_json_value(official):
+    reply = official.completions.create(model="tiny", prompt="x" * 200, echo=True, logprobs=2, n=32, max_tokens=1)
+    assert [len(choice.logprobs.tokens) for choice in reply.choices] == [201] * 32
+
+
 def test_a_reply_can_be_sent_back_as_it_came(official):
     messages = [{"role": "user", "content": "Hi"}]
     reply = official.chat.completions.create(model="tiny", messages=messages, max_completion_tokens=3, n=2)
