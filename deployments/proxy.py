@@ -1,4 +1,4 @@
-"""Puts the turnstile and the relay into Ray's proxy, for both protocols."""
+"""Puts the turnstile and the relay into Ray's proxy, for both protocols, and for HTTP the pace of uploads."""
 
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.relay import Write, relay
 from deployments.turnstile import BUSY, Turnstile
+from deployments.uploads import UploadPacer
 from specdec.api import inference_pb2
 from specdec.api.openai import error_response, event
 from specdec.errors import QueueFullError, UnavailableError
@@ -21,6 +22,7 @@ from specdec.errors import QueueFullError, UnavailableError
 _GRPC_BACKLOG = [("grpc.server.max_pending_requests", 20_000), ("grpc.server.max_pending_requests_hard_limit", 30_000)]
 
 _turnstile = Turnstile()
+_uploads = UploadPacer()
 
 
 def add_grpc_service(servicer: object, server: Any) -> None:
@@ -92,7 +94,7 @@ class _GuardedHttp:
             return len(message.get("body", b"")) if message.get("is_event") else 0
 
         async def produce(write: Write) -> None:
-            await self.app(scope, receive, partial(watch, write))
+            await self.app(scope, _uploads.pace(receive), partial(watch, write))
             if is_in_event_stream:
                 _, body = error_response(UnavailableError("the ingress replica of this stream was lost"))
                 await write({"type": "http.response.body", "body": event(body).encode()})

@@ -87,29 +87,31 @@ class Call:
         self._check_queue(min(service.models, key=service.num_waiting.__getitem__))
         service.budget.hold_body(self, num_bytes)
 
-    async def receive_json(self, blocks: AsyncIterable[bytes], declared_bytes: int) -> bytearray:
+    async def receive_json(self, blocks: AsyncIterable[bytes], declared_bytes: int) -> bytes:
         self.reserve_body(declared_bytes)
         pause_seconds = self._service.limits.max_upload_pause_seconds
         scanner = JsonScanner(self._service.max_text_bytes())
-        body = bytearray()
+        received = []  # joined at the end: a buffer that grew would leave its old copies in the heap
+        num_bytes = 0
         try:
             async with asyncio.timeout(pause_seconds) as deadline:
                 async for block in blocks:
-                    body += block
-                    if len(body) > declared_bytes:
-                        self.reserve_body(len(body))
+                    received.append(block)
+                    num_bytes += len(block)
+                    if num_bytes > declared_bytes:
+                        self.reserve_body(num_bytes)
                     scanner.add(block)
-                    lag_seconds = max(0, time.monotonic() - self._arrived - len(body) / _SLOWEST_UPLOAD)
+                    lag_seconds = max(0, time.monotonic() - self._arrived - num_bytes / _SLOWEST_UPLOAD)
                     deadline.reschedule(asyncio.get_running_loop().time() + pause_seconds - lag_seconds)
-                    if len(body) > SMALL_BODY_BYTES:
+                    if num_bytes > SMALL_BODY_BYTES:
                         await asyncio.sleep(0)  # blocks that have piled up come without a pause
         except TimeoutError:
             raise UploadTimeoutError(
-                f"the body stalled after {len(body)} bytes, for max_upload_pause_seconds ({pause_seconds:g})"
+                f"the body stalled after {num_bytes} bytes, for max_upload_pause_seconds ({pause_seconds:g})"
             ) from None
-        return body
+        return b"".join(received)
 
-    async def parse(self, function: Callable[..., T], body: bytes | bytearray, *arguments: object) -> T:
+    async def parse(self, function: Callable[..., T], body: bytes, *arguments: object) -> T:
         """Parsers hold Python's lock, so a large body goes to a sandbox."""
         if len(body) <= SMALL_BODY_BYTES:
             return function(body, *arguments)

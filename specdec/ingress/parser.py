@@ -20,12 +20,12 @@ _MEMORY_PER_BYTE = 10
 _MEMORY_BESIDES = 256 << 20
 
 
-def read_http(body: bytes | bytearray, kind: type[Exchange], max_choices: int) -> Exchange:
+def read_http(body: bytes, kind: type[Exchange], max_choices: int) -> Exchange:
     return kind(parse_object(body), max_choices)
 
 
 class Parser:
-    def read(self, function: Callable[..., T], body: bytes | bytearray, *arguments: object) -> T:
+    def read(self, function: Callable[..., T], body: bytes, *arguments: object) -> T:
         """Runs a protocol's reader, in memory that is in proportion to the body."""
         limit = psutil.Process().memory_info().data + _MEMORY_PER_BYTE * len(body) + _MEMORY_BESIDES
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))

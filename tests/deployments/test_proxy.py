@@ -1,10 +1,11 @@
-"""The relay and the turnstile alone. The tests in serving/ have them in Ray's proxy."""
+"""The proxy's parts alone. The tests in serving/ have them in Ray's proxy."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
-from deployments import relay, turnstile
+from deployments import relay, turnstile, uploads
 
 
 @pytest.mark.parametrize(("pause", "num_written"), [(0, 50), (1, 1)])
@@ -40,3 +41,21 @@ def test_a_burst_passes_in_order_and_its_excess_is_shed_at_once(monkeypatch):
 
     asyncio.run(run())
     assert events == [(n, False) for n in range(5, 9)] + [(n, True) for n in [*range(5), "later"]]
+
+
+@pytest.mark.parametrize(("block_bytes", "num_blocks_read"), [(1000, 5), (100_000, 0)])
+def test_only_a_large_upload_waits_for_its_refusal(monkeypatch, block_bytes, num_blocks_read):
+    monkeypatch.setattr(uploads, "_REFUSAL_SECONDS", 60)
+    read = []
+
+    async def receive():
+        return {"type": "http.request", "body": bytes(block_bytes), "more_body": True}
+
+    async def run():
+        paced = uploads.UploadPacer().pace(receive)
+        with suppress(TimeoutError):
+            while len(read) < 5:
+                read.append(await asyncio.wait_for(paced(), 0.2))
+
+    asyncio.run(run())
+    assert len(read) == num_blocks_read
