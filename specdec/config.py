@@ -1,5 +1,6 @@
 """The `args` of a Serve config, which are also the settings of `specdec.Engine`."""
 
+from datetime import date
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, field_validator, model_validator
@@ -106,6 +107,7 @@ class ModelConfig(Schema):
     alignment_sampling: bool | None = None  # by default, only with `speculation: retrieval`
     conditional_threshold: ConditionalThreshold = ConditionalThreshold()
     video: VideoSettings = VideoSettings()
+    template_date: date | None = None  # what a chat template takes for today
     prefix_cache: bool = True
     context_length: Annotated[Count, Field(ge=2)] | None = None
     max_sequences: Count = 64

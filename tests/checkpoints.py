@@ -48,11 +48,22 @@ def save_checkpoint(folder, family="llama", *, seed=0, jitter=0.0, tokenizer=Non
         for index, (name, parameter) in enumerate(model.named_parameters()):
             generator = torch.Generator().manual_seed(1000 * seed + index)
             # Drawn at one height, so that models with differently padded vocabularies share their rows.
-            values, blur = torch.randn(2, 512, *parameter.shape[1:], generator=generator)[:, : len(parameter)]
-            parameter.copy_(0.2 * (values + jitter * blur) + ("norm" in name))
+            height = len(parameter) if "experts" in name else 512
+            values, blur = torch.randn(2, height, *parameter.shape[1:], generator=generator)[:, : len(parameter)]
+            parameter.copy_(0.2 * (values + jitter * blur) + ("norm" in name or name.endswith("scale")))
+    fill_buffers(model)
     model.save_pretrained(folder)
     (tokenizer or byte_tokenizer()).save_pretrained(folder)
     return str(folder)
+
+
+def fill_buffers(model):
+    """Gemma 4 learns these too, and their initial values would hide a mistake."""
+    values = {"layer_scalar": 0.8, "_min": -2, "_max": 2.5, "std_bias": 0.3, "std_scale": 0.7}
+    for name, buffer in model.named_buffers():
+        for ending, value in values.items():
+            if name.endswith(ending):
+                buffer.fill_(value)
 
 
 def edit_json(path, changes):

@@ -18,7 +18,8 @@ from specdec.sandbox import SandboxPool
 from specdec.worker import loading
 from specdec.worker.planner import Planner
 from tests.checkpoints import save_checkpoint
-from tests.video.checkpoints import FAMILIES, save_video_checkpoint
+from tests.families import save_family
+from tests.video.checkpoints import CURRENT_FAMILIES, FAMILIES, save_video_checkpoint
 
 # The models are tiny, and idle threads would spin on the other tests' core.
 torch.set_num_threads(1)
@@ -112,6 +113,12 @@ def one_round_a_step(monkeypatch):
 
 
 @pytest.fixture(scope="session")
+def text_model(tmp_path_factory):
+    """Gives the folder of a checkpoint of `tests.families`, or with `jitter` of a drafter for it."""
+    return cache(lambda name, jitter=0: save_family(tmp_path_factory.mktemp("family"), name, jitter=jitter))
+
+
+@pytest.fixture(scope="session")
 def video_model(tmp_path_factory):
     """Gives the folder of a family's checkpoint."""
     return cache(lambda family: save_video_checkpoint(tmp_path_factory.mktemp(family), family))
@@ -124,4 +131,9 @@ def adapter_of(video_model):
 
 @pytest.fixture(params=FAMILIES)
 def family(request):
+    return request.param
+
+
+@pytest.fixture(params=FAMILIES + CURRENT_FAMILIES)
+def any_family(request):
     return request.param

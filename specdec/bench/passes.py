@@ -15,27 +15,35 @@ import typer
 
 from specdec.config import ModelConfig
 from specdec.kernels.cpu.packing import HugePageArena
-from specdec.models.batch import Segment
+from specdec.models.batch import Segment, StateUpdate
 from specdec.models.decoder import Decoder
 from specdec.plan.checks import read_architectures
 from specdec.precision import Precision
 from specdec.worker.loading import load_verifier
 
 _REPEATS = 15
+_PENDING_TOKENS = 3
 _SPIN_SECONDS = 0.05  # PyTorch's threads keep the cores busy for a while after their work
 
 
 def time_in_turns(
-    decoder: Decoder, row_counts: list[int], context: int, probe: torch.Tensor
+    decoder: Decoder, row_counts: list[int], context: int, probe: torch.Tensor, as_tree: bool = False
 ) -> tuple[float, list[float]]:
     """Median seconds of a read of the probe by all of PyTorch's threads, then of each pass.
 
     They take turns, so that the machine's drift hits them alike.
     """
 
+    generator = torch.Generator().manual_seed(0)
+    token_ids = torch.randint(decoder.architecture.vocab_size, (decoder.max_rows,), generator=generator).int()
+
     def run(rows: int, start: int = context) -> None:
-        segment = Segment(np.arange(start + rows, dtype=np.int32), range(start, start + rows))
-        decoder.logits(decoder.forward(torch.arange(rows, dtype=torch.int32), [segment]))
+        # Three accepted tokens have yet to enter a recurrent state, as after a usual round.
+        stored = max(0, context - _PENDING_TOKENS)
+        state = StateUpdate(0, stored, 1, start) if start else StateUpdate(1, 0, 0, stored)
+        parents = [(node - 1) // 2 for node in range(rows)] if as_tree and start else []
+        segment = Segment(np.arange(start + rows, dtype=np.int32), range(start, start + rows), parents, state=state)
+        decoder.logits(decoder.forward(token_ids[:rows], [segment]))
 
     run(context, start=0)
     read_seconds = []
@@ -54,6 +62,7 @@ def main(
     rows: Annotated[list[int] | None, typer.Option(min=1, help="By default from 1 to 32.")] = None,
     context: Annotated[int, typer.Option(min=1, help="Cached tokens before the rows.")] = 64,
     probe_mebibytes: Annotated[int, typer.Option(min=1, help="The memory that the bandwidth is read from.")] = 2048,
+    tree: Annotated[bool, typer.Option(help="Run the rows as a binary tree, not as a chain.")] = False,
 ) -> None:
     rows = rows or [1, 2, 4, 6, 8, 12, 16, 32]
     probe = HugePageArena().allocate(probe_mebibytes << 20).view(torch.float32).fill_(1)
@@ -62,11 +71,11 @@ def main(
         worker = {"model": model, "precision": each, "device": "cpu", "cache_tokens": length}
         config = ModelConfig.parse({"name": model, "verifier": worker, "max_rows": length})
         decoder = load_verifier(config, read_architectures(config)).runner.decoder
-        read_seconds, pass_seconds = time_in_turns(decoder, rows, context, probe)
+        read_seconds, pass_seconds = time_in_turns(decoder, rows, context, probe, tree)
         bandwidth = probe.nbytes / read_seconds
         print(f"memory bandwidth: {bandwidth / 1e9:.1f} GB/s\nprecision rows      ms   GB/s  of bandwidth  GMAC/s")
         for count, seconds in zip(rows, pass_seconds, strict=True):
-            speed = decoder.weights.num_bytes / seconds
+            speed = decoder.weights.bytes_read(count) / seconds
             products = count * decoder.weights.num_products / seconds
             rates = f"{speed / 1e9:6.1f} {speed / bandwidth:13.0%} {products / 1e9:7.0f}"
             print(f"{each:9} {count:4} {1000 * seconds:7.1f} {rates}")

@@ -13,6 +13,7 @@ from transformers import PretrainedConfig, PreTrainedTokenizerFast
 from specdec.models.architecture import Architecture
 from specdec.models.checkpoint import TensorSource
 from specdec.models.families import describe
+from specdec.models.specs import AttentionSpec, MlpSpec
 
 
 class RandomWeights(TensorSource):
@@ -35,6 +36,9 @@ class RandomWeights(TensorSource):
             values += 1  # gains lie near 1
         return values
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.shapes.get(name, ())
+
     def digest(self) -> str:
         return hashlib.sha256(repr((self.shapes, self._device.type)).encode()).hexdigest()
 
@@ -51,9 +55,10 @@ def save_random_checkpoint(config: PretrainedConfig, folder: Path, device: torch
 
 def _tensor_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
     hidden = architecture.hidden_size
-    mlp = architecture.mlp_size
-    queries = architecture.num_heads * architecture.head_dim
-    keys = architecture.num_kv_heads * architecture.head_dim
+    mlp = architecture.blocks(MlpSpec)[0].inner_size
+    attention = architecture.blocks(AttentionSpec)[0]
+    queries = attention.num_heads * attention.head_dim
+    keys = attention.num_kv_heads * attention.head_dim
     layer: dict[str, tuple[int, ...]] = {
         "input_layernorm.weight": (hidden,),
         "self_attn.o_proj.weight": (hidden, queries),
@@ -66,7 +71,7 @@ def _tensor_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
         layer |= {f"self_attn.{name}.weight": (size, hidden), f"self_attn.{name}.bias": (size,)}
 
     shapes = {
-        f"model.layers.{i}.{name}": shape for i in range(architecture.num_layers) for name, shape in layer.items()
+        f"model.layers.{i}.{name}": shape for i in range(len(architecture.layers)) for name, shape in layer.items()
     }
     shapes |= {"model.embed_tokens.weight": (architecture.vocab_size, hidden), "model.norm.weight": (hidden,)}
     if not architecture.ties_embeddings:

@@ -57,9 +57,9 @@ class Admission:
         description = describe_model(model)
         drafter = config.drafter
         self.config = config
-        self.tokenizer = ModelTokenizer(model)
+        self.tokenizer = ModelTokenizer(model, config.template_date)
         self.speller = Speller(self.tokenizer)
-        self.reader = MediaReader(model, budget, limits) if description.architecture.vision_family else None
+        self.reader = MediaReader(config, budget, limits) if description.architecture.vision_family else None
         self._schemas = schemas
         self._limits = limits
         self._vocab_size = description.architecture.vocab_size

@@ -1,12 +1,13 @@
 """What ingress runs in a video model's sandboxes: FFmpeg, Pillow, and all that needs torch or the model's processor."""
 
+from datetime import date
 from typing import Any
 
 from specdec.protocol.media import Media, MediaLimits, MediaPrompt, MediaRequest
 
 
 class MediaDecoder:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, today: date | None = None) -> None:
         # Imported here, since they take seconds and ingress itself does without.
         from PIL import Image
 
@@ -16,7 +17,7 @@ class MediaDecoder:
 
         Image.MAX_IMAGE_PIXELS = None  # `MediaLimits` decides
         self._decode = decode
-        self._prompts = PromptBuilder(model, ModelTokenizer(model))
+        self._prompts = PromptBuilder(model, ModelTokenizer(model, today))
 
     def decode(self, data: bytes, request: MediaRequest, limits: MediaLimits) -> Media:
         return self._decode(data, request, self._prompts.adapter, limits)

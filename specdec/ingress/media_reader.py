@@ -11,7 +11,7 @@ from cachetools import LRUCache
 
 from specdec.api.messages import MediaPart
 from specdec.api.request import Request
-from specdec.config import Limits
+from specdec.config import Limits, ModelConfig
 from specdec.errors import InvalidRequestError
 from specdec.ingress.budget import ByteBudget
 from specdec.ingress.media_decoder import MediaDecoder
@@ -27,8 +27,10 @@ _CACHE_SHARE = 0.25  # of the budget, on top of it
 class MediaReader:
     """Belongs to one event loop."""
 
-    def __init__(self, model: str, budget: ByteBudget, limits: Callable[[], Limits]) -> None:
-        self.decoders = SandboxPool(ForkServer(MediaDecoder, model), _MAX_DECODERS + 1)
+    def __init__(self, config: ModelConfig, budget: ByteBudget, limits: Callable[[], Limits]) -> None:
+        self.decoders = SandboxPool(
+            ForkServer(MediaDecoder, config.verifier.model, config.template_date), _MAX_DECODERS + 1
+        )
         self._budget = budget
         self._limits = limits
         self._turns = asyncio.Semaphore(_MAX_DECODERS)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 _BLOCK_ELEMENTS = 1 << 20  # small enough to quantise inside the processor's cache
-_ROW_MULTIPLE = 32  # as `Kernels.pack` asks
+ROW_MULTIPLE = 32  # as `Kernels.pack` asks
 
 
 def fused_shape(parts: Sequence[Tensor]) -> tuple[int, int]:
@@ -14,7 +14,7 @@ def fused_shape(parts: Sequence[Tensor]) -> tuple[int, int]:
 
 
 def block_height(inputs: int) -> int:
-    return max(1, _BLOCK_ELEMENTS // inputs // _ROW_MULTIPLE) * _ROW_MULTIPLE
+    return max(1, _BLOCK_ELEMENTS // inputs // ROW_MULTIPLE) * ROW_MULTIPLE
 
 
 def fused_blocks(parts: Sequence[Tensor], height: int, *, gated: bool) -> Iterator[Tensor]:

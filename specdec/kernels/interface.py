@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from specdec.kernels.activation import SILU, Activation, Weighting
 from specdec.kernels.fusion import block_height, fused_blocks, fused_shape
 from specdec.kernels.machine import available_memory
 from specdec.kernels.quantization import Coded
@@ -38,13 +39,66 @@ class Norm(NamedTuple):
     eps: float
 
 
+class Heads(NamedTuple):
+    """What attention does with each head, besides the rotation."""
+
+    size: int
+    scale: float  # on the scores
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    sinks: Tensor | None = None  # [heads]: a score that takes its share of the softmax, but has no value
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Gated MLPs of one shape. A matrix or bias stacks them all, each padded to a multiple of 32 outputs."""
+
+    count: int
+    top_k: int
+    weighting: Weighting
+    activation: Activation
+    gate_up: Matrix
+    down: Matrix
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    scales: Tensor | None = None  # [count], on the weights that the router gives
+
+
+class DeltaRule(NamedTuple):
+    """Gated DeltaNet's shape and small weights. Neighbouring value heads share a key head."""
+
+    key_heads: int
+    key_size: int
+    value_heads: int
+    value_size: int
+    convolution: Tensor  # [taps, channels of the queries, keys and values], the oldest token's tap first
+    decay_rates: Tensor  # [value heads]. A token multiplies the state by `exp(-rate * softplus(input + bias))`.
+    decay_biases: Tensor
+
+
+class StateBatch(NamedTuple):
+    """Each sequence's recurrent state, as int32 [rows] that are indexed by sequence.
+
+    State `sources[s]` has taken in the sequence's first `start_lengths[s]` tokens; if that is 0, it is not read. The
+    state after `store_lengths[s]` tokens of the trunk is written to `targets[s]`, unless that is -1.
+    No target is a source.
+    """
+
+    sources: Tensor
+    start_lengths: Tensor
+    targets: Tensor
+    store_lengths: Tensor
+
+
 class AttentionBatch(NamedTuple):
     """Which keys each row attends to, as int32 tensors whose shapes depend on the row count alone.
 
     Sequence `s` owns rows `row_offsets[s]:row_offsets[s + 1]`, and its list of cache slots starts at
     `slots[slot_offsets[s]]`. A row sees the first `trunk_lengths[row]` slots of that list, then its
     branch, `slots[branch_offsets[row]:branch_offsets[row + 1]]`: those of its ancestors in a draft
-    tree that the trunk does not hold, root first. The last key it sees is its own.
+    tree that the trunk does not hold, root first. Of all these it skips the first `first_keys[row]`, which
+    lie behind its window. Their slots may hold anything.
 
     Sequences past the last are empty. Rows past `row_offsets[-1]` are padding: they write to a spare
     slot, and their output is unspecified.
@@ -53,6 +107,7 @@ class AttentionBatch(NamedTuple):
     positions: Tensor  # [rows], into the rotation table
     write_slots: Tensor  # [rows]
     trunk_lengths: Tensor  # [rows]
+    first_keys: Tensor  # [rows]
     branch_offsets: Tensor  # [rows + 1]
     row_offsets: Tensor  # [rows + 1]
     slot_offsets: Tensor  # [rows + 1]
@@ -103,28 +158,73 @@ class Kernels(ABC):
         norm: Norm | None = None,
         bias: Tensor | None = None,
         gated: bool = False,
+        activation: Activation = SILU,
+        scale: float = 1,
         accumulate: bool = False,
     ) -> None:
-        """Writes `norm(x) @ weight.T + bias` to `out`, or adds it with `accumulate`.
+        """Writes `scale * (norm(x) @ weight.T + bias)` to `out`, or adds it with `accumulate`.
 
-        With `gated`, outputs alternate between gate and up, and each pair gives `silu(gate) * up`.
+        With `gated`, outputs alternate between gate and up, and each pair gives `activation(gate) * up`.
         """
 
     @abstractmethod
-    def attention(
+    def experts(
         self,
-        qkv: Tensor,
-        cache: Tensor,
-        batch: AttentionBatch,
-        rotation: Tensor,
+        x: Tensor,
+        router_logits: Tensor,
+        experts: Experts,
         out: Tensor,
         *,
-        query_norm: Norm | None = None,
-        key_norm: Norm | None = None,
+        norm: Norm | None = None,
+        scale: float = 1,
+        accumulate: bool = False,
+    ) -> None:
+        """Sends `norm(x)` through each row's best experts, and sums their weighted outputs, the best first.
+
+        Ties go to the lowest expert. `out` may be `x`.
+        """
+
+    @abstractmethod
+    def rescale(
+        self, x: Tensor, out: Tensor, *, norm: Norm | None = None, scale: float = 1, accumulate: bool = False
+    ) -> None:
+        """Writes `scale * norm(x)` to `out`, which may be `x`, or adds it with `accumulate`."""
+
+    @abstractmethod
+    def gate(self, gates: Tensor, values: Tensor, activation: Activation | None) -> None:
+        """Overwrites `gates` with `activation(gates) * values`. None is the sigmoid. Rows of `values` may lie apart."""
+
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """Overwrites `x` with `cap * tanh(x / cap)`."""
+
+    @abstractmethod
+    def attention(
+        self, qkv: Tensor, cache: Tensor, batch: AttentionBatch, rotation: Tensor | None, out: Tensor, heads: Heads
     ) -> None:
         """Normalises and rotates queries and keys, caches keys and values, then attends.
 
-        `cache` is one layer of `new_cache`. A row of `rotation` is a position's cosines, then its sines.
+        `cache` is one layer of `new_cache`. If `qkv` holds queries alone, another layer has filled it. A row of
+        `rotation` is a position's cosines, then its sines, and turns as many of a head's leading channels.
+        """
+
+    @abstractmethod
+    def delta_rule(
+        self,
+        x: Tensor,
+        cache: Tensor,
+        states: Tensor,
+        batch: AttentionBatch,
+        state_batch: StateBatch,
+        rule: DeltaRule,
+        out: Tensor,
+    ) -> None:
+        """Runs Gated DeltaNet's convolution and recurrence over the tokens that each row sees.
+
+        A row of `x` holds queries, keys and values, then each value head's write strength, then its decay, all before
+        their nonlinearities. The fp32 `cache`, a layer with one head, keeps each recent token's row twice: as it came,
+        and as the recurrence takes it. So a row steps from its sequence's stored state through its ancestors, a
+        token at a time, and a draft leaves no trace in any state. `states` is one layer of `new_states`.
         """
 
     @abstractmethod
@@ -159,6 +259,11 @@ class Kernels(ABC):
         shape = (layers, 2, kv_heads, slots, self.cache_width(head_dim))
         return torch.empty(shape, dtype=dtype, device=self.device)
 
+    def new_states(self, count: int, heads: int, key_size: int, value_size: int) -> Tensor:
+        """Uninitialised recurrent states of one layer. A back end lays a head's out as it likes."""
+        shape = (count, heads, key_size, self.cache_width(value_size))
+        return torch.empty(shape, dtype=torch.float32, device=self.device)
+
     def cache_budget(self) -> int:
         """The bytes that KV caches may take by default, given what is free now."""
         return available_memory() // 2
@@ -172,7 +277,7 @@ class Kernels(ABC):
         return rows
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
-        """A faster `run`, which must do nothing but call `embed`, `linear` and `attention` on fixed buffers.
+        """A faster `run`, which must do nothing but call the operators from `embed` to `delta_rule` on fixed buffers.
 
         Capturing may call `run`, so the buffers must hold a valid batch.
         """

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import cast
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import softplus
 
-from specdec.kernels.interface import AttentionBatch, Draw, Kernels, Matrix, Norm
+from specdec.kernels.activation import SILU, Activation, Weighting
+from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
 from specdec.kernels.noise import gumbel_noise
 from specdec.kernels.quantization import Coded, dequantize, quantize_activations, quantize_weights, rotate
 from specdec.precision import Precision
@@ -40,40 +42,104 @@ class ReferenceKernels(Kernels):
         norm: Norm | None = None,
         bias: Tensor | None = None,
         gated: bool = False,
+        activation: Activation = SILU,
+        scale: float = 1,
         accumulate: bool = False,
     ) -> None:
         dense = _dense(weight)
         for row, target in zip(x, out, strict=True):
-            y = (dense * _encode(_normalize(row, norm), weight)).sum(1)
-            if bias is not None:
-                y += bias
-            if gated:
-                y = silu(y[0::2]) * y[1::2]
-            target.copy_(target + y if accumulate else y)
+            y = _product(_normalize(row, norm), weight, dense, bias)
+            _write(target, scale * (_gated(y, activation) if gated else y), accumulate)
 
-    def attention(
+    def experts(
         self,
-        qkv: Tensor,
-        cache: Tensor,
-        batch: AttentionBatch,
-        rotation: Tensor,
+        x: Tensor,
+        router_logits: Tensor,
+        experts: Experts,
         out: Tensor,
         *,
-        query_norm: Norm | None = None,
-        key_norm: Norm | None = None,
+        norm: Norm | None = None,
+        scale: float = 1,
+        accumulate: bool = False,
     ) -> None:
-        _, kv_heads, _, head_dim = cache.shape
-        for row in range(int(batch.row_offsets[-1])):
-            heads = qkv[row].view(-1, head_dim)
-            query, key, value = heads.split([len(heads) - 2 * kv_heads, kv_heads, kv_heads])
-            angles = rotation[batch.positions[row]]
-            query = _apply_rope(_normalize(query, query_norm), angles).view(kv_heads, -1, 1, head_dim)
-            key = _apply_rope(_normalize(key, key_norm), angles)
+        def product(row: Tensor, weight: Matrix, bias: Tensor | None, expert: int, width: int) -> Tensor:
+            first = expert * (weight.outputs // experts.count)
+            own = slice(first, first + width)
+            alone = replace(weight, tensors=tuple(tensor[own] for tensor in weight.tensors))
+            return _product(row, weight, _dense(alone), None if bias is None else bias[own])
+
+        for row, logits, target in zip(x, router_logits, out, strict=True):
+            total = torch.zeros_like(row)
+            for expert, weight in zip(*_route(logits, experts), strict=True):
+                inner_width = 2 * experts.down.inputs
+                pairs = product(_normalize(row, norm), experts.gate_up, experts.gate_up_bias, int(expert), inner_width)
+                activated = _gated(pairs, experts.activation)
+                total += weight * product(activated, experts.down, experts.down_bias, int(expert), len(row))
+            _write(target, scale * total, accumulate)
+
+    def rescale(
+        self, x: Tensor, out: Tensor, *, norm: Norm | None = None, scale: float = 1, accumulate: bool = False
+    ) -> None:
+        for row, target in zip(x, out, strict=True):
+            _write(target, scale * _normalize(row, norm), accumulate)
+
+    def gate(self, gates: Tensor, values: Tensor, activation: Activation | None) -> None:
+        for row, value in zip(gates, values, strict=True):
+            row.copy_((_activate(row, activation) if activation else row.sigmoid()) * value)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        for row in x:
+            row.copy_(cap * torch.tanh(row / cap))
+
+    def attention(
+        self, qkv: Tensor, cache: Tensor, batch: AttentionBatch, rotation: Tensor | None, out: Tensor, heads: Heads
+    ) -> None:
+        kv_heads = cache.shape[1]
+        query_width = out.shape[1]
+        rows = range(int(batch.row_offsets[-1]))
+        angles = [None if rotation is None else rotation[batch.positions[row]] for row in rows]
+        for row in rows if qkv.shape[1] > query_width else ():
+            key, value = qkv[row, query_width:].view(2, kv_heads, heads.size)
+            key = _apply_rope(_normalize(key, heads.key_norm), angles[row])
+            value = _normalize(value, heads.value_norm)
             cache[:, :, int(batch.write_slots[row])] = torch.stack([key, value]).to(cache.dtype)
 
-            keys, values = cache[:, :, None, _visible_slots(batch, row)].float()
-            weights = ((query * keys).sum(-1) / math.sqrt(head_dim)).softmax(-1)
+        for row in rows:
+            query = qkv[row, :query_width].view(-1, heads.size)
+            query = _apply_rope(_normalize(query, heads.query_norm), angles[row]).view(kv_heads, -1, 1, heads.size)
+            keys, values = cache[:, :, None, _slots_of(batch, row)[batch.first_keys[row] :]].float()
+            scores = (query * keys).sum(-1) * heads.scale
+            if heads.sinks is None:
+                weights = scores.softmax(-1)
+            else:
+                weights = torch.cat([scores, heads.sinks.view(kv_heads, -1, 1)], -1).softmax(-1)[..., :-1]
             out[row] = (weights[..., None] * values).sum(-2).flatten()
+
+    def delta_rule(
+        self,
+        x: Tensor,
+        cache: Tensor,
+        states: Tensor,
+        batch: AttentionBatch,
+        state_batch: StateBatch,
+        rule: DeltaRule,
+        out: Tensor,
+    ) -> None:
+        inputs, steps = cache[:, 0]
+        state_after: dict[int, Tensor] = {}  # by a token's slot
+        for row in range(int(batch.row_offsets[-1])):
+            source, start, target, store_length = (int(column[_sequence_of(batch, row)]) for column in state_batch)
+            slots = _slots_of(batch, row).tolist()
+            inputs[slots[-1]] = x[row]
+            steps[slots[-1]] = _prepare_step(inputs[slots[-len(rule.convolution) :]], rule)
+
+            state = states[source] if start else torch.zeros_like(states[0])
+            for length, slot in enumerate(slots[start:], start + 1):
+                if slot not in state_after:
+                    state_after[slot], out[row] = _step(state, steps[slot], rule)
+                state = state_after[slot]
+                if length == store_length and target >= 0:
+                    states[target] = state
 
     def top_tokens(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
         scores = torch.stack([_scores(row, draw) for row, draw in zip(logits, draws, strict=True)])
@@ -88,6 +154,65 @@ def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
     return x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.gain
+
+
+def _write(target: Tensor, values: Tensor, accumulate: bool) -> None:
+    target.copy_(target + values if accumulate else values)
+
+
+def _product(row: Tensor, weight: Matrix, dense: Tensor, bias: Tensor | None) -> Tensor:
+    y = (dense * _encode(row, weight)).sum(1)
+    return y if bias is None else y + bias
+
+
+def _activate(x: Tensor, activation: Activation) -> Tensor:
+    x = x.clamp(max=activation.limit)
+    return x * torch.sigmoid(x * (activation.slope + activation.cubic * x * x))
+
+
+def _gated(pairs: Tensor, activation: Activation) -> Tensor:
+    ups = pairs[1::2].clamp(-activation.limit, activation.limit) + activation.up_offset
+    return _activate(pairs[0::2], activation) * ups
+
+
+def _route(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    """The chosen experts, and their weights."""
+    chosen = logits.sort(descending=True, stable=True).indices[: experts.top_k]
+    if experts.weighting is Weighting.SOFTMAX_OF_CHOSEN:
+        weights = logits[chosen].softmax(0)
+    elif experts.weighting is Weighting.SOFTMAX_OF_ALL:
+        weights = logits.softmax(0)[chosen]
+    else:
+        weights = logits[chosen].sigmoid()
+    return chosen, weights if experts.scales is None else weights * experts.scales[chosen]
+
+
+def _prepare_step(recent: Tensor, rule: DeltaRule) -> Tensor:
+    """What the recurrence takes of the last of these tokens."""
+    channels = rule.convolution.shape[1]
+    mixed = _activate((recent[:, :channels] * rule.convolution[-len(recent) :]).sum(0), SILU)
+    key_channels = rule.key_heads * rule.key_size
+    queries, keys = mixed[: 2 * key_channels].view(2, rule.key_heads, rule.key_size)
+    queries = queries * (queries.square().sum(1, keepdim=True) + 1e-6).rsqrt() / math.sqrt(rule.key_size)
+    keys = keys * (keys.square().sum(1, keepdim=True) + 1e-6).rsqrt()
+    strengths, decays = recent[-1, channels:].chunk(2)
+    decays = torch.exp(-rule.decay_rates * softplus(decays + rule.decay_biases))
+    return torch.cat([queries.flatten(), keys.flatten(), mixed[2 * key_channels :], strengths.sigmoid(), decays])
+
+
+def _step(state: Tensor, token: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor]:
+    """The next state, [value heads, key size, value size], and the token's output."""
+    heads = rule.value_heads
+    key_channels = rule.key_heads * rule.key_size
+    query, key, value, strength, decay = token.split(
+        [key_channels, key_channels, heads * rule.value_size, heads, heads]
+    )
+    query = query.view(rule.key_heads, -1, 1).repeat_interleave(heads // rule.key_heads, 0)
+    key = key.view(rule.key_heads, -1, 1).repeat_interleave(heads // rule.key_heads, 0)
+    state = state * decay[:, None, None]
+    correction = (value.view(heads, -1) - (state * key).sum(1)) * strength[:, None]
+    state = state + key * correction[:, None]
+    return state, (state * query).sum(1).flatten()
 
 
 def _dense(matrix: Matrix) -> Tensor:
@@ -107,15 +232,21 @@ def _encode(row: Tensor, weight: Matrix) -> Tensor:
     return row.bfloat16().float() if bits == 16 else row
 
 
-def _apply_rope(x: Tensor, angles: Tensor) -> Tensor:
-    first, second = x.chunk(2, -1)
+def _apply_rope(x: Tensor, angles: Tensor | None) -> Tensor:
+    if angles is None:
+        return x
+    first, second = x[:, : len(angles)].chunk(2, -1)
     cos, sin = angles.chunk(2)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, x[:, len(angles) :]], -1)
 
 
-def _visible_slots(batch: AttentionBatch, row: int) -> Tensor:
-    sequence = int(torch.count_nonzero(batch.row_offsets <= row)) - 1
-    start = batch.slot_offsets[sequence]
+def _sequence_of(batch: AttentionBatch, row: int) -> int:
+    return int(torch.count_nonzero(batch.row_offsets <= row)) - 1
+
+
+def _slots_of(batch: AttentionBatch, row: int) -> Tensor:
+    """Its trunk and its branch."""
+    start = batch.slot_offsets[_sequence_of(batch, row)]
     trunk = batch.slots[start : start + batch.trunk_lengths[row]]
     return torch.cat([trunk, batch.slots[batch.branch_offsets[row] : batch.branch_offsets[row + 1]]])
 

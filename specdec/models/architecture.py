@@ -1,48 +1,73 @@
 """What the decoder needs to know of a checkpoint's config."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
-import numpy as np
-
+from specdec.models.specs import AttentionSpec, BlockSpec, BranchSpec, DeltaNetSpec, LayerSpec, ResidualSpec
 from specdec.precision import Precision
+
+Spec = TypeVar("Spec")
 
 
 @dataclass(frozen=True)
 class Architecture:
-    num_layers: int
+    layers: tuple[LayerSpec, ...]
     hidden_size: int
-    mlp_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
     vocab_size: int
     context_length: int
     norm_eps: float
-    has_qk_norm: bool
     ties_embeddings: bool
-    rope_frequencies: tuple[float, ...]
-    rope_scale: float
+    gain_offset: float = 0  # what a norm adds to its stored weights
+    embedding_scale: float = 1
+    residual_scale: float = 1
+    logit_scale: float = 1
+    logit_cap: float | None = None
     quantization: str | None = None  # of a bitsandbytes checkpoint: nf4 or fp4
     vision_family: str | None = None
-    rope_sections: tuple[int, ...] | None = None  # M-RoPE: how many frequencies follow time, height and width
+    num_deepstack_layers: int = 0  # after each of so many first layers, visual rows get a further embedding
+    media_token_id: int | None = None  # is looked up for visual rows, in place of their placeholder
+    max_image_tokens: int = 0  # of an image or a frame, if its tokens see each other and so need one pass
+
+    @property
+    def window(self) -> int | None:
+        """How many recent tokens its sliding or recurrent layers look back on."""
+        windows = [spec.window for spec in self.blocks(AttentionSpec) if spec.window]
+        return max(windows + [spec.taps for spec in self.blocks(DeltaNetSpec)], default=None)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self.blocks(DeltaNetSpec))
+
+    @property
+    def visual_width(self) -> int:
+        """Of a row of the vision tower's output."""
+        return (1 + self.num_deepstack_layers) * self.hidden_size
+
+    def blocks(self, kind: type[Spec]) -> list[Spec]:
+        return [block for layer in self.layers for block in layer.blocks if isinstance(block, kind)]
 
     def precision(self, configured: Precision) -> Precision:
         """A quantised checkpoint brings its own."""
         return Precision.NF4 if self.quantization else configured
 
-    def rotation_table(self, length: int) -> np.ndarray:
-        """Each position's cosines, then its sines."""
-        return self._rotations(np.arange(length)[:, None])
+    def for_context(self, length: int | None) -> "Architecture":
+        """As a deployment with this `context_length` runs it."""
 
-    def rotation_rows(self, positions: np.ndarray) -> np.ndarray:
-        """Rows like those of `rotation_table`, for M-RoPE's positions [3, rows]."""
-        sections = self.rope_sections or (len(self.rope_frequencies),)
-        axis_of_frequency = np.repeat(np.arange(len(sections)) % 3, sections)
-        return self._rotations(positions[axis_of_frequency].T)
+        def settle(spec: AttentionSpec) -> AttentionSpec:
+            return replace(spec, rope=spec.rope and spec.rope.for_context(length or self.context_length))
 
-    def _rotations(self, positions: np.ndarray) -> np.ndarray:
-        # The angles are fp32 products, as in training.
-        angles = positions.astype(np.float32) * np.array(self.rope_frequencies, np.float32)
-        angles = angles.astype(np.float64, order="C")
-        rotations = np.hstack([np.cos(angles), np.sin(angles)])
-        return (rotations * self.rope_scale).astype(np.float32)
+        return self.with_attention(settle)
+
+    def with_attention(self, change: Callable[[AttentionSpec], AttentionSpec]) -> "Architecture":
+        def block(spec: BlockSpec) -> BlockSpec:
+            return change(spec) if isinstance(spec, AttentionSpec) else spec
+
+        def branch(spec: BranchSpec) -> BranchSpec:
+            return replace(spec, block=block(spec.block))
+
+        def residual(spec: ResidualSpec) -> ResidualSpec:
+            return replace(spec, branches=tuple(map(branch, spec.branches)))
+
+        layers = [replace(layer, residuals=tuple(map(residual, layer.residuals))) for layer in self.layers]
+        return replace(self, layers=tuple(layers))

@@ -2,8 +2,10 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from functools import cached_property
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -33,6 +35,17 @@ class TensorSource(ABC):
     def digest(self) -> str:
         """Tells one set of weights from another."""
 
+    @abstractmethod
+    def shape(self, name: str) -> tuple[int, ...]:
+        """As it is stored; empty if there is no such tensor."""
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return self.names()
+
 
 class Checkpoint(TensorSource):
     """Tensors are mapped, not copied: a slice costs only the pages it covers, until it is dropped."""
@@ -61,11 +74,14 @@ class Checkpoint(TensorSource):
                 part = decode(tensor, state)
             except (KeyError, StopIteration, RuntimeError, ValueError) as error:
                 raise ConfigError(f"{self.name}: the quantisation state of {name} is damaged: {error!r}") from error
-        elif not tensor.is_floating_point() or tensor.itemsize < 2:
+        elif not _has_usable_type(name, tensor):
             raise ConfigError(f"{self.name}: {name} holds {tensor.dtype}, which is not supported")
         if part.shape != shape:
             raise ConfigError(f"{self.name}: {name} has shape {tuple(part.shape)}, but its config says {shape}")
         return part
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._map(name).shape) if name in self._files else ()
 
     def digest(self) -> str:
         """Hashes evenly spread samples of each file: all of a 72B model would take minutes."""
@@ -82,6 +98,12 @@ class Checkpoint(TensorSource):
     def _map(self, name: str) -> Tensor:
         with safe_open(self._files[name], "pt") as file:
             return file.get_tensor(name)
+
+
+def _has_usable_type(name: str, tensor: Tensor) -> bool:
+    if name.endswith(("_blocks", "_scales")):  # MXFP4
+        return tensor.dtype == torch.uint8
+    return tensor.is_floating_point() and tensor.itemsize >= 2
 
 
 def _tensor_names(path: Path) -> list[str]:

@@ -3,19 +3,15 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
-from transformers import AutoConfig, AutoModel, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from specdec.errors import ConfigError
 from specdec.models.description import ModelDescription, TokenizerDescription
 from specdec.models.disk_cache import json_digest
 from specdec.models.families import read_architecture
 from specdec.models.files import model_folder, read_json
-
-if TYPE_CHECKING:
-    from specdec.models.vision.adapter import Adapter
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -42,7 +38,7 @@ def introspect(model: str) -> ModelDescription:
         digest=json_digest([text_settings, markers, processor_settings, adapter.video_template]),
         markers=markers,
         input_shape=json.dumps(adapter.input_shape),
-        num_tower_weights=_count_tower_weights(adapter),
+        num_tower_weights=adapter.skeleton().num_parameters(),
     )
 
 
@@ -94,10 +90,3 @@ def _generation_defaults(folder: Path) -> dict[str, Any]:
     if saved.get("do_sample") is False:
         defaults["temperature"] = 0.0
     return defaults
-
-
-def _count_tower_weights(adapter: "Adapter") -> int:
-    with torch.device("meta"):
-        skeleton = AutoModel.from_config(adapter.config)
-    decoder = getattr(skeleton, adapter.decoder_module)
-    return skeleton.num_parameters() - decoder.num_parameters()

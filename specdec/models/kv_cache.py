@@ -1,39 +1,49 @@
-"""The storage of keys and values. The runtime's page tables say who owns which slot."""
+"""The storage of keys, values and recurrent states. The runtime's page tables say who owns what."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from specdec.kernels.interface import Kernels
-from specdec.models.architecture import Architecture
+from specdec.models.cache_layout import CacheLayout, CacheSizes, SlotShape
 from specdec.precision import Precision
+
+Move = tuple[int, int]  # from one slot to another
 
 
 def cache_dtype(precision: Precision) -> torch.dtype:
     return torch.float32 if precision is Precision.FP32 else torch.bfloat16
 
 
-def bytes_per_slot(architecture: Architecture, kernels: Kernels, precision: Precision) -> int:
-    width = kernels.cache_width(architecture.head_dim)
-    key_bytes = architecture.num_kv_heads * width * cache_dtype(precision).itemsize
-    return architecture.num_layers * 2 * key_bytes  # a value is as large as a key
-
-
 class KVCache:
-    def __init__(self, architecture: Architecture, kernels: Kernels, precision: Precision, num_slots: int) -> None:
-        self._kernels = kernels
-        self.spare_slot = num_slots  # where padding rows write
-        self.layers = kernels.new_cache(
-            architecture.num_layers,
-            architecture.num_kv_heads,
-            num_slots + 1,
-            architecture.head_dim,
-            cache_dtype(precision),
-        )
+    """Past its last slot, each pool has a spare one, where padding rows write."""
 
-    def move(self, moves: Sequence[tuple[int, int]]) -> None:
-        """Copies each (source, target) slot, reading all before writing any."""
-        if moves:
-            sources, targets = self._kernels.upload(np.array(moves, np.int64)).unbind(1)
-            self.layers.index_copy_(3, targets, self.layers.index_select(3, sources))
+    def __init__(self, layout: CacheLayout, sizes: CacheSizes, kernels: Kernels) -> None:
+        self.layout = layout
+        self.sizes = sizes
+        self._kernels = kernels
+        layers_by_shape = defaultdict(list)
+        for index, shape in layout.slots.items():
+            layers_by_shape[shape].append(index)
+
+        self.groups: dict[SlotShape, Tensor] = {}  # layers of one shape lie together, and so move together
+        self.layers: dict[int, Tensor] = {}
+        for shape, indices in layers_by_shape.items():
+            num_slots = self.spare_slot(shape.is_windowed) + 1
+            dtype = torch.float32 if shape.element_bytes == 4 else torch.bfloat16
+            self.groups[shape] = kernels.new_cache(len(indices), shape.heads, num_slots, shape.size, dtype)
+            self.layers.update(zip(indices, self.groups[shape], strict=True))
+        self.states = {index: kernels.new_states(sizes.states, *shape) for index, shape in layout.states.items()}
+
+    def spare_slot(self, is_windowed: bool) -> int:
+        return self.sizes.window_slots if is_windowed else self.sizes.slots
+
+    def move(self, moves: Sequence[Move], window_moves: Sequence[Move]) -> None:
+        """Copies each source slot to its target, reading all before writing any."""
+        for shape, group in self.groups.items():
+            if own_moves := window_moves if shape.is_windowed else moves:
+                sources, targets = self._kernels.upload(np.array(own_moves, np.int64)).unbind(1)
+                group.index_copy_(3, targets, group.index_select(3, sources))

@@ -6,30 +6,33 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from specdec.kernels.interface import Norm
+from specdec.kernels.interface import Heads
 from specdec.models.batch import Segment
 
 _ROWS_AT_ONCE = 32
 
 
-def attention_received(queries: Tensor, keys: Tensor, segment: Segment, rotation: Tensor, norm: Norm | None) -> Tensor:
+def attention_received(
+    queries: Tensor, keys: Tensor, segment: Segment, rotation: Tensor | None, heads: Heads
+) -> Tensor:
     """For each of the segment's slots, its weights after the softmax, summed over heads and the scored rows.
 
     `queries` are the segment's, before the rotation, and `keys` one layer's cache: [heads, slots, width].
     """
     device = queries.device
-    head_dim = rotation.shape[1]
+    head_dim = heads.size
     keys = keys[:, torch.as_tensor(segment.slots, device=device), :head_dim].float()
-    angles = rotation[torch.as_tensor(segment.positions, device=device)]
+    positions = torch.as_tensor(segment.positions, device=device)
     key_indices = torch.arange(len(segment.slots), device=device)
     num_earlier_keys = len(segment.slots) - len(queries)
     total = keys.new_zeros(len(segment.slots))
     for rows in torch.as_tensor(segment.scored_rows, device=device).split(_ROWS_AT_ONCE):
         query = queries[rows].view(len(rows), len(keys), -1, head_dim)  # [rows, KV heads, group, head_dim]
-        if norm:
+        if norm := heads.query_norm:
             query = rms_norm(query, (head_dim,), norm.gain, norm.eps)
-        query = _rotate(query, angles[rows, None, None]) / math.sqrt(head_dim)
-        scores = torch.einsum("rkgd,ksd->kgrs", query, keys)
+        if rotation is not None:
+            query = _rotate(query, rotation[positions[rows], None, None])
+        scores = torch.einsum("rkgd,ksd->kgrs", query, keys) * heads.scale
         is_future = key_indices > (num_earlier_keys + rows)[:, None]
         scores.masked_fill_(is_future, -math.inf)
         total += scores.softmax(-1).sum((0, 1, 2))
@@ -37,6 +40,7 @@ def attention_received(queries: Tensor, keys: Tensor, segment: Segment, rotation
 
 
 def _rotate(query: Tensor, angles: Tensor) -> Tensor:
-    first, second = query.chunk(2, -1)
+    size = angles.shape[-1]
+    first, second = query[..., :size].chunk(2, -1)
     cos, sin = angles.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, query[..., size:]], -1)

@@ -7,71 +7,69 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from specdec.kernels.interface import Matrix
 from specdec.models.batch import Segment
-from specdec.models.decoder import Decoder, Embeddings, Stage
+from specdec.models.decoder import Decoder, Embeddings
 from specdec.models.gang import Gang
+from specdec.models.kv_cache import Move
+from specdec.models.program import Program, Target
 from specdec.models.sharding import Shard, width
-from specdec.models.weights import Linear
 
 
 class ShardedDecoder(Decoder):
-    def __init__(self, gang: Gang, shards: list[Shard], *arguments: Any, **sizes: Any) -> None:
+    def __init__(self, gang: Gang, *arguments: Any, **sizes: Any) -> None:
         super().__init__(*arguments, **sizes)
         self._gang = gang
-        self._shards = shards
-        self._partial_sums = torch.zeros_like(self._hidden)
+        self._add_up = self._add_up_parts
+        shards = [Shard(rank, gang.size) for rank in range(gang.size)]
+        self._vocabularies = [shard.channels(self.architecture.vocab_size) for shard in shards]
         gang.enrol(self)
 
     def forward(self, token_ids: Tensor, segments: Sequence[Segment], embeddings: Embeddings = ()) -> Tensor:
-        with self._gang.leading(self, "follow_forward", len(token_ids), segments):
-            hidden = super().forward(self._gang.broadcast(token_ids.contiguous()), segments, embeddings)
-            if any(segment.scored_rows for segment in segments):
-                self.attention_sums = [self._gang.add_up(part, torch.zeros_like(part)) for part in self.attention_sums]
+        gang = self._gang
+        runs = [(row, len(values)) for row, values in embeddings]
+        with gang.leading(self, "follow_forward", len(token_ids), segments, runs):
+            token_ids = gang.broadcast(token_ids.contiguous())
+            embeddings = [(row, gang.broadcast(values.contiguous())) for row, values in embeddings]
+            hidden = super().forward(token_ids, segments, embeddings)
+            for sums in self.attention_sums:
+                self._add_up_parts(sums.clone(), Target(sums))
             return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         with self._gang.leading(self, "follow_logits", len(hidden)):
-            widths = [width(shard.vocabulary) for shard in self._shards]
+            widths = list(map(width, self._vocabularies))
             own = super().logits(self._gang.broadcast(hidden))
             padded = pad(own, (0, max(widths) - own.shape[1]))  # a gather needs equal sizes
             parts = self._gang.gather(padded)
             return torch.cat([part[:, :size] for part, size in zip(parts, widths, strict=True)], 1)
 
-    def move_slots(self, moves: Sequence[tuple[int, int]]) -> None:
+    def move_slots(self, moves: Sequence[Move], window_moves: Sequence[Move] = ()) -> None:
         if moves:
-            with self._gang.leading(self, "move_slots", moves):
-                super().move_slots(moves)
+            with self._gang.leading(self, "move_slots", moves, window_moves):
+                super().move_slots(moves, window_moves)
 
-    def follow_forward(self, count: int, segments: Sequence[Segment]) -> None:
-        self.forward(self._token_ids.new_empty(count), segments)
+    def follow_forward(self, count: int, segments: Sequence[Segment], runs: Sequence[tuple[int, int]]) -> None:
+        embeddings = [(row, self._empty(length, self.architecture.visual_width)) for row, length in runs]
+        self.forward(self._token_ids.new_empty(count), segments, embeddings)
 
     def follow_logits(self, count: int) -> None:
-        self.logits(self._hidden.new_empty(count, self._hidden.shape[1]))
+        self.logits(self._empty(count, self.architecture.hidden_size))
 
-    def _embed(self, token_ids: Tensor, hidden: Tensor, embeddings: Embeddings) -> None:
-        vocabulary = self._shards[self._gang.rank].vocabulary
-        own = self._partial_sums[: len(hidden)]
+    def _empty(self, rows: int, columns: int) -> Tensor:
+        return torch.empty(rows, columns, dtype=torch.float32, device=self.kernels.device)
+
+    def _look_up(self, program: Program, table: Matrix, out: Tensor) -> None:
+        token_ids = self._token_ids[: program.rows]
+        vocabulary = self._vocabularies[self._gang.rank]
+        own = program.buffer("part", out.shape[1])
         is_ours = (token_ids >= vocabulary.start) & (token_ids < vocabulary.stop)
         # Another rank's token is looked up as token 0 and then zeroed, so the sum has each row once.
-        local_ids = torch.where(is_ours, token_ids - vocabulary.start, 0)
-        super()._embed(local_ids, own, ())
+        self.kernels.embed(torch.where(is_ours, token_ids - vocabulary.start, 0), table, own)
         own.masked_fill_(~is_ours[:, None], 0)
-        hidden.zero_()
-        self._gang.add_up(own, hidden)
-        for row, values in embeddings:
-            hidden[row : row + len(values)] = values
-        self._gang.broadcast(hidden)  # only rank 0 has `embeddings`
+        self._add_up_parts(own, Target(out))
 
-    def _add_to_hidden(self, x: Tensor, linear: Linear) -> None:
-        bias = linear.bias if self._gang.rank == 0 else None  # the sum must hold it once
-        self.kernels.linear(x, linear.weight, self._partial_sums[: len(x)], bias=bias)
-
-    def _reduce(self, rows: int) -> None:
-        self._gang.add_up(self._partial_sums[:rows], self._hidden[:rows])
-
-    def _compile(self, stages: list[Stage], rows: int) -> list[Stage]:
-        """A collective cannot be captured, so each stage is captured alone."""
-        compiled: list[Stage] = []
-        for stage in stages:
-            compiled += super()._compile([stage], rows)
-        return compiled
+    def _add_up_parts(self, part: Tensor, target: Target) -> None:
+        if not target.accumulate:
+            target.out.zero_()
+        self._gang.add_up(part, target.out)

@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from datetime import date
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -17,10 +18,12 @@ _MAX_ERROR_CHARACTERS = 500
 
 
 class ModelTokenizer:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, today: date | None = None) -> None:
         description = describe_model(model)
         self._template = description.tokenizer.chat_template
-        self._template_variables = description.tokenizer.special_tokens
+        self._template_variables = description.tokenizer.special_tokens.copy()
+        if today:
+            self._template_variables["strftime_now"] = today.strftime
         self.backend: Tokenizer = Tokenizer.from_str(description.tokenizer.backend_json)
         self.token_map: dict[str, int] = self.backend.get_vocab()
         self.longest_token = max(map(len, self.token_map))

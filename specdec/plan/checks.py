@@ -12,11 +12,11 @@ from specdec.precision import Precision
 
 
 def read_architectures(config: ModelConfig) -> dict[str, Architecture]:
-    """Of its checkpoints, by their names."""
+    """Of its checkpoints, by their names, as this config runs them."""
     models = [config.verifier.model]
     if config.drafter and not config.drafter.is_self:
         models.append(config.drafter.model)
-    return {model: read_architecture(model) for model in models}
+    return {model: read_architecture(model).for_context(config.context_length) for model in models}
 
 
 def check_model(config: ModelConfig) -> None:

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 from specdec.config import ModelConfig, WorkerConfig
 from specdec.models.architecture import Architecture
+from specdec.models.cache_layout import CacheLayout
 from specdec.models.description import describe_model
 from specdec.models.families import read_architecture
 from specdec.models.sharding import Shard, split, width
+from specdec.models.specs import AttentionSpec, BlockSpec, DeltaNetSpec, ExpertsSpec, LayerInputSpec, MlpSpec
 from specdec.precision import GROUP_SIZE, Precision
 
 # Python, PyTorch and transformers, measured on a CPU. A GPU's context and workspace take about 2 GiB.
 _RUNTIME_BYTES = 490 << 20
+_USUAL_MAX_ROWS = 128
 _SCALE_BYTES = 2  # of each group of quantised weights
 
 
@@ -20,13 +23,9 @@ class RankMemory:
     """In bytes, of the rank that needs the most."""
 
     weights: int
-    cache_per_token: int
+    cache: int
     cache_tokens: int  # as configured, or else one full context
     runtime: int = _RUNTIME_BYTES
-
-    @property
-    def cache(self) -> int:
-        return self.cache_per_token * self.cache_tokens
 
     @property
     def total(self) -> int:
@@ -53,17 +52,17 @@ def estimate(config: ModelConfig, role: str) -> RankMemory:
     settings = config.workers[role]
     architecture = read_architecture(settings.model)
     weights = _weight_bytes(settings)
-    cache_per_token = _cache_bytes_per_token(settings)
+    cache_tokens = settings.cache_tokens or config.context_length or architecture.context_length
+    cache = _cache_bytes(config, settings, cache_tokens)
 
     drafter = config.drafter_at("colocated") if role == "verifier" else None
     if drafter and not drafter.is_self:
         weights += _weight_bytes(drafter)
-        cache_per_token += _cache_bytes_per_token(drafter)
+        cache += _cache_bytes(config, drafter, cache_tokens)
     elif drafter and architecture.precision(settings.precision).weight_bits > 4:
         # A self-drafter shares the verifier's cache, but its weights only if they have 4 bits.
-        weights += _decoder_bytes(architecture, settings.tensor_parallel, drafter.precision)
-    cache_tokens = settings.cache_tokens or config.context_length or architecture.context_length
-    return RankMemory(weights, cache_per_token, cache_tokens)
+        weights += _decoder_bytes(architecture, settings.tensor_parallel, drafter.precision, is_copy=True)
+    return RankMemory(weights, cache, cache_tokens)
 
 
 def _describe_weights(settings: WorkerConfig) -> str:
@@ -80,25 +79,60 @@ def _weight_bytes(settings: WorkerConfig) -> int:
     return total
 
 
-def _cache_bytes_per_token(settings: WorkerConfig) -> int:
+def _cache_bytes(config: ModelConfig, settings: WorkerConfig, tokens: int) -> int:
+    """Set tokens are shared by `max_sequences`. Otherwise one sequence is the least that has to fit."""
     architecture = read_architecture(settings.model)
-    element_bytes = 4 if architecture.precision(settings.precision) is Precision.FP32 else 2
-    key_width = max(width(shard.keys) for shard in split(architecture, settings.tensor_parallel))
-    return architecture.num_layers * 2 * key_width * element_bytes  # a key and a value
+    precision = architecture.precision(settings.precision)
+    num_sequences = config.max_sequences if settings.cache_tokens else 1
+    max_rows = (config.max_rows or _USUAL_MAX_ROWS) + architecture.max_image_tokens
+    layouts = [
+        CacheLayout.of(architecture, shard, precision) for shard in split(architecture, settings.tensor_parallel)
+    ]
+    return max(layout.num_bytes(layout.sizes(tokens, num_sequences, max_rows)) for layout in layouts)
 
 
-def _decoder_bytes(architecture: Architecture, tensor_parallel: int, precision: Precision) -> int:
-    """Of the largest shard."""
-    return max(_shard_bytes(architecture, shard, precision) for shard in split(architecture, tensor_parallel))
+def _decoder_bytes(
+    architecture: Architecture, tensor_parallel: int, precision: Precision, is_copy: bool = False
+) -> int:
+    """Of the largest shard. A self-drafter's copy shares the experts that are in MXFP4."""
+    blocks = [block for layer in architecture.layers for block in layer.blocks]
+    if is_copy:
+        blocks = [block for block in blocks if not (isinstance(block, ExpertsSpec) and block.is_mxfp4)]
+
+    def shard_bytes(shard: Shard) -> int:
+        layer_bytes = sum(_block_bytes(block, architecture.hidden_size, shard, precision) for block in blocks)
+        num_tables = 1 if architecture.ties_embeddings else 2
+        row_size = num_tables * architecture.hidden_size + sum(
+            spec.size for spec in architecture.blocks(LayerInputSpec)
+        )
+        return layer_bytes + _bytes(row_size * width(shard.channels(architecture.vocab_size)), precision.for_vocabulary)
+
+    return max(map(shard_bytes, split(architecture, tensor_parallel)))
 
 
-def _shard_bytes(architecture: Architecture, shard: Shard, precision: Precision) -> int:
-    attention_channels = 2 * width(shard.queries) + 2 * width(shard.keys)  # queries and output; keys and values
-    mlp_channels = 3 * width(shard.mlp)  # gate, up and down
-    layer_weights = architecture.num_layers * architecture.hidden_size * (attention_channels + mlp_channels)
-    num_tables = 1 if architecture.ties_embeddings else 2
-    vocabulary_weights = num_tables * architecture.hidden_size * width(shard.vocabulary)
-    return _bytes(layer_weights, precision) + _bytes(vocabulary_weights, precision.for_vocabulary)
+def _block_bytes(spec: BlockSpec, hidden_size: int, shard: Shard, precision: Precision) -> int:
+    """Every matrix has the hidden state on one side, so it is enough to count the channels on the other."""
+    router_bytes = 0
+    match spec:
+        case AttentionSpec():
+            heads, kv_heads = map(width, shard.heads(spec))
+            query_matrices = 3 if spec.has_gate else 2  # with the output's
+            key_matrices = 2 if spec.kv_layer is None else 0
+            channels = spec.head_dim * (query_matrices * heads + key_matrices * kv_heads)
+        case DeltaNetSpec():
+            key_heads, value_heads = map(width, shard.recurrent_heads(spec))
+            channels = 2 * key_heads * spec.key_size + value_heads * (3 * spec.value_size + 2)
+        case MlpSpec():
+            channels = 3 * width(shard.channels(spec.inner_size))  # gate, up and down
+        case ExpertsSpec():
+            channels = spec.count * 3 * width(shard.channels(spec.inner_size))
+            is_fp32 = precision is Precision.FP32
+            router_bytes = _bytes(spec.count * hidden_size, Precision.FP32 if is_fp32 else Precision.BF16)
+            if spec.is_mxfp4 and not is_fp32:
+                precision = Precision.W4A16
+        case LayerInputSpec():
+            channels = 3 * spec.size  # its gate, its output, and its share of the projection
+    return router_bytes + _bytes(channels * hidden_size, precision)
 
 
 def _bytes(num_weights: int, precision: Precision) -> int:

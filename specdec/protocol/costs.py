@@ -37,7 +37,10 @@ class CostModel:
         key_seconds: float,
         pair_seconds: float,
         product_seconds: float = 0,
+        reading: Sequence[float] = (),
     ) -> None:
+        """`reading` is how many times one row's weights each row count reads, if that grows."""
+        self._reading = list(reading) or [1.0] * len(rows)
         self._rows = [int(count) for count in rows]
         self._seconds = [float(value) for value in seconds]
         self._tries = [0.0] * len(rows)
@@ -113,9 +116,9 @@ class CostModel:
         if not has_seen_reading:  # nothing has shown what reading the weights takes, so smaller passes are worth a try
             self._seconds[0] = max(row_seconds * self._rows[0], _DOUBT * self._seconds[0])
 
-        reading_seconds = min(self._seconds[point] for point in known)
+        reading_seconds = min(self._seconds[point] / self._reading[point] for point in known)
         for point in range(1, last):
             if point not in just_tried:
-                best_case = max(reading_seconds, row_seconds * self._rows[point])
+                best_case = max(reading_seconds * self._reading[point], row_seconds * self._rows[point])
                 optimism = max(_MIN_OPTIMISM, 1 / (1 + 4 * self._tries[point]) ** 2)
                 self._seconds[point] += optimism * (best_case - self._seconds[point])

@@ -1,6 +1,7 @@
 """A request once ingress has tokenised it. Nobody changes it afterwards, so all its choices share one copy."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -38,6 +39,15 @@ class Prompt:
         first = bisect_right(self.encoder_inputs, start, key=lambda placed: placed.stop)
         last = bisect_left(self.encoder_inputs, stop, key=lambda placed: placed.start)
         return range(first, last)
+
+    def inputs_among(self, start: int, stop: int) -> Iterator[tuple[int, slice]]:
+        """Each encoder input that has tokens among these, and those tokens, counted from `start`."""
+        positions = self.original_positions(np.arange(start, stop))
+        for index in self.inputs_within(int(positions[0]), int(positions[-1]) + 1):
+            placed = self.encoder_inputs[index]
+            first, last = np.searchsorted(positions, [placed.start, placed.stop]).tolist()
+            if first < last:  # pruning may have left none
+                yield index, slice(first, last)
 
     def original_positions(self, positions: np.ndarray) -> np.ndarray:
         return positions if self.origins is None else _continued(self.origins, positions)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from specdec.models.batch import Segment
+from specdec.models.batch import Segment, StateUpdate
 from specdec.protocol.trees import DraftTree
-from specdec.runtime.pages import PageTable
+from specdec.runtime.page_table import PageTable
 from specdec.runtime.sequences import SequenceState
 
 
@@ -27,6 +27,7 @@ class BatchEntry:
     barred: np.ndarray | None = None  # [paths, vocabulary], by a grammar
     scored_rows: Sequence[int] = ()
     first_row: int = 0  # in the pass, once it has run
+    state: StateUpdate = field(default_factory=StateUpdate)
 
     def __post_init__(self) -> None:
         self.start = self.table.length
@@ -52,4 +53,12 @@ class BatchEntry:
         prompt = self.sequence.prompt
         axes = None if prompt.axes is None else prompt.axes_at(np.array(self.positions))
         slots = self.table.attended_slots(self.num_keys)
-        return Segment(slots, self.positions, self.tree.parents, axes, self.scored_rows)
+        window_slots = self.table.window.slots[: self.num_keys] if self.table.window.pages else None
+        images = [range(rows.start, rows.stop) for _, rows in self.encoder_inputs()]
+        return Segment(
+            slots, self.positions, self.tree.parents, axes, self.scored_rows, window_slots, self.state, images
+        )
+
+    def encoder_inputs(self) -> list[tuple[int, slice]]:
+        stop = self.start + self.num_tokens
+        return list(self.sequence.prompt.inputs_among(self.start, stop)) if self.has_media else []

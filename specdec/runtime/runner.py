@@ -3,7 +3,8 @@
 import math
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,13 +12,15 @@ import torch
 from torch import Tensor
 
 from specdec.kernels.interface import Draw
-from specdec.models.batch import Segment
+from specdec.models.batch import Segment, StateUpdate
 from specdec.models.decoder import Decoder
+from specdec.models.kv_cache import Move
 from specdec.protocol.costs import Timing
 from specdec.runtime import sampler
 from specdec.runtime.batch import BatchEntry
-from specdec.runtime.pages import Move, PageAllocator
+from specdec.runtime.pages import PageAllocator
 from specdec.runtime.sequences import SequenceState
+from specdec.runtime.states import end_of_media
 from specdec.runtime.transfers import Transfers
 
 if TYPE_CHECKING:
@@ -50,22 +53,52 @@ class ModelRunner:
         device = self.kernels.device
         return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else socket.gethostname()
 
+    def chunk_end(self, sequence: SequenceState, start: int, stop: int) -> int:
+        """Where a verifier's chunk of a prompt has to end, if not at `stop`."""
+        prompt = sequence.prompt
+        border = end_of_media(sequence) if self.pages.states else 0
+        if border and start <= border < stop:
+            return border + 1  # a pass leaves one snapshot at most
+        if self.decoder.architecture.max_image_tokens:
+            for index in prompt.inputs_within(stop - 1, stop):
+                return prompt.encoder_inputs[index].stop
+        return stop
+
     def forward(self, batch: Sequence[BatchEntry]) -> Tensor:
         """Runs one pass, for which the pages must be reserved. The hidden states last until the next."""
         token_ids: list[int] = []
         embeddings: list[tuple[int, Tensor]] = []
         for entry in batch:
             entry.first_row = len(token_ids)
-            if self.vision and entry.has_media:
-                runs = self.vision.embeddings(entry.sequence, entry.start, entry.start + entry.num_tokens)
-                embeddings += [(entry.first_row + offset, values) for offset, values in runs]
             token_ids += entry.token_ids
             entry.table.length += entry.num_tokens
+            if self.vision and entry.has_media:
+                runs = self.vision.embeddings(entry.sequence, entry.start, entry.table.length)
+                embeddings += [(entry.first_row + offset, values) for offset, values in runs]
+        media_token_id = self.decoder.architecture.media_token_id
+        if media_token_id is not None:
+            for row, values in embeddings:
+                token_ids[row : row + len(values)] = [media_token_id] * len(values)
         uploaded = self.transfers.upload(token_ids)
         vocab_size = self.decoder.architecture.vocab_size
         if vocab_size < self._verifier_vocab_size:
             uploaded = uploaded.clamp(max=vocab_size - 1)
-        return self.decoder.forward(uploaded, [entry.segment() for entry in batch], embeddings)
+        with self._advancing_states(batch):
+            return self.decoder.forward(uploaded, [entry.segment() for entry in batch], embeddings)
+
+    @contextmanager
+    def _advancing_states(self, batch: Sequence[BatchEntry]) -> Iterator[None]:
+        states = self.pages.states
+        if not states:
+            yield
+            return
+        for entry in batch:
+            entry.state = states.begin_pass(entry.sequence, entry.table, entry.table.length)
+        try:
+            yield
+        finally:  # after a failure nothing is published, and releasing the sequences must free these too
+            for entry in batch:
+                states.end_pass(entry.table, entry.state)
 
     def logits(self, batch: Sequence[BatchEntry], hidden: Tensor) -> Tensor:
         """A row for each path of these entries."""
@@ -127,13 +160,17 @@ class ModelRunner:
     def commit(self, paths: Sequence[tuple[SequenceState, Sequence[int]]]) -> None:
         """Keeps the keys of a path of tree nodes for each sequence, frees the rest, and shares its full pages."""
         moves = []
+        window_moves = []
         for sequence, nodes in paths:
             table = self.pages.table(sequence)
             for depth, node in enumerate(nodes):
-                if node != depth:
-                    moves.append((table.slots[table.length + node], table.slots[table.length + depth]))
+                source, target = table.length + node, table.length + depth
+                if source != target:
+                    moves.append((table.slots[source], table.slots[target]))
+                if source != target and self.pages.windows:
+                    window_moves.append((table.window.slots[source], table.window.slots[target]))
         # If this fails, nothing has been published.
-        self.decoder.move_slots(moves)
+        self.decoder.move_slots(moves, window_moves)
         for sequence, nodes in paths:
             table = self.pages.table(sequence)
             table.length += len(nodes)
@@ -160,14 +197,16 @@ class ModelRunner:
 
     def warm_up(self) -> None:
         """Runs one row, so that a machine that cannot run the model says so at start-up. The cache must be empty."""
-        logits = self.logits_of_blank_rows(1)
+        logits = self.logits_of_sample_rows(1)
         token_ids, _ = self.kernels.top_tokens(logits, [Draw()])
         self.transfers.fetch(token_ids)
 
-    def logits_of_blank_rows(self, rows: int) -> Tensor:
+    def logits_of_sample_rows(self, rows: int) -> Tensor:
         """Overwrites the first slots of the cache."""
-        segment = Segment(np.arange(rows, dtype=np.int32), range(rows))
-        hidden = self.decoder.forward(self.transfers.upload([0] * rows), [segment])
+        segment = Segment(np.arange(rows, dtype=np.int32), range(rows), state=StateUpdate(target=1, store_length=1))
+        # Equal tokens would all go to the same experts.
+        token_ids = np.random.default_rng(0).integers(self.decoder.architecture.vocab_size, size=rows)
+        hidden = self.decoder.forward(self.transfers.upload(token_ids.tolist()), [segment])
         return self.decoder.logits(hidden)
 
 

@@ -5,7 +5,6 @@ One frame can take a CPU many seconds. So the tower pauses between its layers, a
 
 import math
 import time
-from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -38,10 +37,10 @@ class _Encoding:
 class Vision:
     """Remembers the latest embeddings, for a clip that comes back after its prefix has changed or gone."""
 
-    def __init__(self, tower: VisionTower, kernels: Kernels, hidden_size: int, gang: Gang | None) -> None:
+    def __init__(self, tower: VisionTower, kernels: Kernels, width: int, gang: Gang | None) -> None:
         self._tower = tower
         self._kernels = kernels
-        self._hidden_size = hidden_size
+        self._width = width
         self._gang = gang
         self._num_ranks = gang.size if gang else 1
         # However large they are, all the results of one encoding have to fit.
@@ -60,7 +59,7 @@ class Vision:
 
     def encode_until(self, sequence: SequenceState, start: int, stop: int, deadline: float) -> int:
         """Works on the inputs among these rows, and returns the row up to which they are ready."""
-        for index, rows in _inputs_among(sequence, start, stop):
+        for index, rows in sequence.prompt.inputs_among(start, stop):
             if not self._encode(sequence, index, deadline):
                 return start + rows.start
         return stop
@@ -69,7 +68,7 @@ class Vision:
         """The runs of visual rows among these of the sequence, each by its distance from `start`."""
         runs = []
         positions = sequence.prompt.original_positions(np.arange(start, stop))
-        for index, rows in _inputs_among(sequence, start, stop):
+        for index, rows in sequence.prompt.inputs_among(start, stop):
             self._encode(sequence, index, math.inf)
             offsets = positions[rows] - sequence.prompt.encoder_inputs[index].start
             runs.append((rows.start, self._encoded[_key(sequence, index)][self._kernels.upload(offsets)]))
@@ -106,7 +105,7 @@ class Vision:
                 if share and rank == gang.rank:
                     rows = share.result()
                 else:
-                    rows = torch.empty(content.num_tokens, self._hidden_size, device=self._kernels.device)
+                    rows = torch.empty(content.num_tokens, self._width, device=self._kernels.device)
                 results.append(gang.broadcast(rows, rank))
             return results
 
@@ -139,13 +138,3 @@ class Vision:
 
 def _key(sequence: SequenceState, index: int) -> Key:
     return sequence.prompt.tenant, sequence.prompt.encoder_inputs[index].content.digest
-
-
-def _inputs_among(sequence: SequenceState, start: int, stop: int) -> Iterator[tuple[int, slice]]:
-    """Each encoder input that has rows among these, and those rows, counted from `start`."""
-    positions = sequence.prompt.original_positions(np.arange(start, stop))
-    for index in sequence.prompt.inputs_within(int(positions[0]), int(positions[-1]) + 1):
-        placed = sequence.prompt.encoder_inputs[index]
-        first, last = np.searchsorted(positions, [placed.start, placed.stop]).tolist()
-        if first < last:  # pruning may have left none
-            yield index, slice(first, last)

@@ -46,7 +46,8 @@ def _decode_clip(clip: Clip, request: MediaRequest, adapter: Adapter, limits: Me
 
 def _choose_frames(timeline: Timeline, request: MediaRequest, adapter: Adapter, limits: MediaLimits) -> np.ndarray:
     if request.fps is None and request.max_frames is None:
-        return timeline.thin(_processor_frames(timeline, adapter), limits.max_frames)
+        usual = timeline.at_rate(adapter.default_fps) if adapter.default_fps else _processor_frames(timeline, adapter)
+        return timeline.thin(usual, limits.max_frames)
     frames = np.arange(len(timeline.times)) if request.fps is None else timeline.at_rate(request.fps)
     frames = timeline.thin(frames, request.max_frames or len(frames))
     if len(frames) > limits.max_frames:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING
@@ -14,24 +14,27 @@ import torch
 from specdec import __version__
 from specdec.config import ModelConfig, WorkerConfig
 from specdec.errors import ConfigError
-from specdec.kernels.interface import Kernels
+from specdec.kernels.interface import Kernels, Matrix
 from specdec.kernels.machine import default_threads
 from specdec.kernels.selection import create_kernels
 from specdec.models.architecture import Architecture
+from specdec.models.cache_layout import CacheLayout
 from specdec.models.checkpoint import Checkpoint, TensorSource
 from specdec.models.decoder import Decoder
 from specdec.models.description import describe_model
 from specdec.models.gang import Gang
-from specdec.models.kv_cache import KVCache, bytes_per_slot
+from specdec.models.kv_cache import KVCache
 from specdec.models.sharded_decoder import ShardedDecoder
-from specdec.models.sharding import split, width
+from specdec.models.sharding import WHOLE, Shard
 from specdec.models.vision.tensors import text_tensors
 from specdec.models.weights import Weights, load_weights
 from specdec.precision import Precision
-from specdec.protocol.pages import PAGE_SIZE, pages_for
+from specdec.protocol.pages import PAGE_SIZE
 from specdec.runtime.pages import PageAllocator
 from specdec.runtime.runner import ModelRunner
 from specdec.runtime.transfers import Transfers
+from specdec.runtime.windows import WindowPages
+from specdec.worker.cache_sizes import CacheDemand, affordable_sequences, affordable_tokens
 from specdec.worker.drafter import Drafter
 from specdec.worker.verifier import Verifier
 
@@ -77,8 +80,7 @@ def load_verifier(
     return Verifier(
         runner,
         model=config.verifier.model,
-        fingerprint=_fingerprint(model),
-        max_sequences=config.max_sequences,
+        fingerprint=_fingerprint(model, config),
         colocated_drafter=draft_runner,
     )
 
@@ -114,22 +116,30 @@ class _Model:
 
     def __post_init__(self) -> None:
         self.precision = self.architecture.precision(self.settings.precision)
-        self.shards = split(self.architecture, self.gang.size if self.gang else 1)
-        self.shard = self.shards[self.gang.rank if self.gang else 0]
-        self.cached_shape = replace(
-            self.architecture, num_kv_heads=width(self.shard.keys) // self.architecture.head_dim
-        )
+        self.shard = Shard(self.gang.rank, self.gang.size) if self.gang else WHOLE
+        self._fixed_matrices: dict[str, Matrix] = {}
         self.weights = self.read(self.precision)
         self.vision = self._load_vision() if self.architecture.vision_family else None
 
     def read(self, precision: Precision) -> Weights:
         logger.info("loading %s in %s on %s", self.settings.model, precision, self.kernels.name)
         tensors = text_tensors(self.tensors, self.architecture)
-        return load_weights(tensors, self.architecture, self.kernels, precision, self.shard)
+        return load_weights(tensors, self.architecture, self.kernels, precision, self.shard, self._fixed_matrices)
 
-    def decoder(self, config: ModelConfig, weights: Weights, cache: KVCache, context_length: int) -> Decoder:
-        build = partial(ShardedDecoder, self.gang, self.shards) if self.gang else Decoder
-        sizes = {"max_rows": config.max_rows or self.kernels.default_max_rows, "max_sequences": config.max_sequences}
+    def max_rows(self, config: ModelConfig) -> int:
+        return config.max_rows or self.kernels.default_max_rows
+
+    def cache_demand(self, config: ModelConfig, verifier: Architecture) -> CacheDemand:
+        layout = CacheLayout.of(self.architecture, self.shard, self.precision)
+        context_length = min(self.architecture.context_length, config.context_length or verifier.context_length)
+        max_rows = self.max_rows(config) + self.architecture.max_image_tokens
+        return CacheDemand(layout, max_rows, context_length, self.kernels.cache_width)
+
+    def decoder(
+        self, config: ModelConfig, weights: Weights, cache: KVCache, context_length: int, max_sequences: int
+    ) -> Decoder:
+        build = partial(ShardedDecoder, self.gang) if self.gang else Decoder
+        sizes = {"max_rows": self.max_rows(config), "max_sequences": max_sequences}
         return build(self.architecture, weights, self.kernels, cache, context_length=context_length, **sizes)
 
     def _load_vision(self) -> "Vision":
@@ -139,10 +149,10 @@ class _Model:
 
         with _ONE_TOWER_AT_A_TIME:
             tower = load_tower(self.settings.model, self.tensors, self.kernels, self.precision.for_vocabulary)
-        return Vision(tower, self.kernels, self.architecture.hidden_size, self.gang)
+        return Vision(tower, self.kernels, self.architecture.visual_width, self.gang)
 
 
-def _fingerprint(model: _Model) -> str:
+def _fingerprint(model: _Model, config: ModelConfig) -> str:
     """Names all that decides a reply's bits, besides the request."""
     description = describe_model(model.settings.model)
     identity = (
@@ -150,6 +160,7 @@ def _fingerprint(model: _Model) -> str:
         model.architecture,
         description.digest,
         description.input_shape,
+        config.template_date,
         model.precision.value,
         model.settings.tensor_parallel,
         model.kernels.name,
@@ -170,7 +181,7 @@ def _self_drafting_runners(
     shares_weights = model.precision.weight_bits == 4
     weights = model.weights.with_activations(precision) if shares_weights else model.read(precision)
     [runner] = _runners(config, [model], model.architecture, memory_share)
-    decoder = model.decoder(config, weights, runner.decoder.cache, runner.context_length)
+    decoder = model.decoder(config, weights, runner.decoder.cache, runner.context_length, runner.decoder.max_sequences)
     return runner, ModelRunner(decoder, runner.pages, runner.transfers, model.architecture.vocab_size)
 
 
@@ -180,23 +191,27 @@ def _runners(
     """Models that share a device. Their caches are sized from what the weights have left."""
     kernels = models[0].kernels
     gang = models[0].gang
-    slot_bytes = sum(bytes_per_slot(model.cached_shape, kernels, model.precision) for model in models)
-    affordable = int(kernels.cache_budget() * memory_share) // slot_bytes
+    budget = int(kernels.cache_budget() * memory_share)
+    demands = [model.cache_demand(config, verifier) for model in models]
+    num_sequences = affordable_sequences(demands, budget, config.max_sequences)
+    num_sequences = gang.least(num_sequences) if gang else num_sequences
+    affordable = affordable_tokens(demands, budget, num_sequences)
     affordable = gang.least(affordable) if gang else affordable
 
     runners = []
     transfers = Transfers(kernels)
-    for model in models:
-        window = min(model.architecture.context_length, config.context_length or verifier.context_length)
-        tokens = model.settings.cache_tokens or min(affordable, config.max_sequences * window)
+    for model, demand in zip(models, demands, strict=True):
+        name = model.settings.model
+        tokens = model.settings.cache_tokens or min(affordable, num_sequences * demand.context_length)
         if tokens < 2:
-            raise ConfigError(f"{model.settings.model}: the weights leave no memory for a KV cache")
-        slots = pages_for(tokens) * PAGE_SIZE
-        cache = KVCache(model.cached_shape, kernels, model.precision, slots)
-        decoder = model.decoder(config, model.weights, cache, min(window, slots))
-        pages = PageAllocator(slots // PAGE_SIZE)
+            raise ConfigError(f"{name}: the weights leave no memory for a KV cache")
+        sizes = demand.layout.sizes(tokens, num_sequences, demand.max_rows)
+        cache = KVCache(demand.layout, sizes, kernels)
+        decoder = model.decoder(config, model.weights, cache, min(demand.context_length, sizes.slots), num_sequences)
+        window = demand.layout.window
+        windows = WindowPages(sizes.window_slots // PAGE_SIZE, window) if window else None
+        pages = PageAllocator(sizes.slots // PAGE_SIZE, windows, sizes.states)
         runners.append(ModelRunner(decoder, pages, transfers, verifier.vocab_size, model.vision))
-        logger.info(
-            "loaded %s: a context of %d tokens, a cache of %d", model.settings.model, decoder.context_length, slots
-        )
+        summary = "loaded %s: a context of %d tokens, a cache of %d, %d sequences at once"
+        logger.info(summary, name, decoder.context_length, sizes.slots, num_sequences)
     return runners

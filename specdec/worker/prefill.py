@@ -7,10 +7,11 @@ import numpy as np
 from torch import Tensor
 
 from specdec.kernels.interface import Draw
+from specdec.models.kv_cache import Move
+from specdec.models.specs import AttentionSpec
 from specdec.protocol.outputs import LogprobTable, PrefillResult
 from specdec.runtime import logprobs
 from specdec.runtime.batch import BatchEntry
-from specdec.runtime.pages import Move
 from specdec.runtime.runner import ModelRunner
 from specdec.runtime.sequences import SequenceState
 
@@ -31,7 +32,7 @@ class PrefillReader:
         self._runner = runner
         self._count = min(_KEPT_PREDICTIONS, runner.decoder.architecture.vocab_size)
         # By cache slot, so that a cached prefix keeps them.
-        self._predictions = np.empty((runner.decoder.cache.spare_slot, self._count), np.int32)
+        self._predictions = np.empty((runner.decoder.cache.sizes.slots, self._count), np.int32)
         self._notes: dict[int, _Notes] = {}
 
     def compute(self, batch: Sequence[BatchEntry], hidden: Tensor) -> list[Tensor]:
@@ -73,8 +74,9 @@ class PrefillReader:
         table = None
         if notes.logprobs:
             table = LogprobTable(*(np.concatenate(column) for column in zip(*notes.logprobs, strict=True)))
-        architecture = self._runner.decoder.architecture
-        num_terms = notes.num_scored_rows * architecture.num_layers * architecture.num_heads
+        attentions = self._runner.decoder.architecture.blocks(AttentionSpec)
+        num_heads = sum(spec.num_heads for spec in attentions if spec.window is None)
+        num_terms = notes.num_scored_rows * max(1, num_heads)
         return PrefillResult(table, notes.attention / num_terms if num_terms else None)
 
     def move(self, moves: Sequence[Move]) -> None:

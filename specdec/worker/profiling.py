@@ -2,15 +2,17 @@
 
 import time
 
+from specdec.models.blocks.attention import Attention
 from specdec.protocol.costs import CostModel
 from specdec.protocol.steps import DrafterInfo
 from specdec.runtime.runner import ModelRunner
 
 _ROW_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _TIMED_COUNTS = (8, 16, 32, 64, 128)
-_COMPUTE_BOUND = 2.5  # times one row's cost: from here on, time grows in proportion
+_COMPUTE_BOUND = 2.5  # times the cost of reading the weights: from here on, time grows in proportion
 _SECONDS_PER_POINT = 0.2
 _SAMPLES_PER_POINT = 5
+_USUAL_CONTEXT = 2048  # tokens, of which a sliding layer is taken to read its window's share
 
 
 def describe_drafter(runner: ModelRunner) -> DrafterInfo:
@@ -19,13 +21,16 @@ def describe_drafter(runner: ModelRunner) -> DrafterInfo:
 
 def measure_costs(runner: ModelRunner) -> CostModel:
     """Overwrites the first slots of the cache, so it must be empty."""
-    largest = min(runner.max_rows, runner.context_length, runner.decoder.cache.spare_slot)
+    largest = min(runner.max_rows, runner.context_length, runner.decoder.cache.sizes.slots)
     rows = [count for count in _ROW_COUNTS if count <= largest]
     runner.warm_up()
     one_row = _fastest_pass(runner, 1)
+    weights = runner.decoder.weights
+    # With experts, more rows read more weights.
+    reading = {count: weights.bytes_read(count) / weights.bytes_read(1) for count in rows}
     for count in [*(count for count in _TIMED_COUNTS if count < rows[-1]), rows[-1]]:
         many_rows = _fastest_pass(runner, count)
-        if many_rows > _COMPUTE_BOUND * one_row:
+        if many_rows > _COMPUTE_BOUND * one_row * reading[count]:
             break
     row_seconds = many_rows / count
     rows = rows[: rows.index(count) + 3]
@@ -34,13 +39,25 @@ def measure_costs(runner: ModelRunner) -> CostModel:
             _time_pass(runner, count)  # compiles and captures
 
     # Attention is priced by its bytes and multiplications, at the rates that the weights showed.
-    weights = runner.decoder.weights
-    key_bytes = runner.decoder.cache.layers[:, :, :, 0].nbytes
-    pair_products = 2 * sum(layer.attention_out.weight.inputs for layer in weights.layers)
-    key_seconds = one_row * key_bytes / weights.num_bytes
+    key_bytes, pair_products = _attention_work(runner)
+    key_seconds = one_row * key_bytes / weights.bytes_read(1)
     product_seconds = row_seconds / weights.num_products
-    seconds = [max(one_row, count * row_seconds) for count in rows]
-    return CostModel(rows, seconds, key_seconds, product_seconds * pair_products, product_seconds)
+    seconds = [max(one_row * reading[count], count * row_seconds) for count in rows]
+    pair_seconds = product_seconds * pair_products
+    return CostModel(rows, seconds, key_seconds, pair_seconds, product_seconds, [reading[count] for count in rows])
+
+
+def _attention_work(runner: ModelRunner) -> tuple[float, float]:
+    """The bytes that a pass reads for each cached token, and its multiplications for each row that sees one."""
+    decoder = runner.decoder
+    key_bytes = pair_products = 0.0
+    for layer in decoder.weights.layers:
+        block = layer.residuals[0].branches[0].block
+        if isinstance(block, Attention):
+            share = min(1, (block.spec.window or _USUAL_CONTEXT) / _USUAL_CONTEXT)
+            key_bytes += share * decoder.cache.layers[block.cache_layer][:, :, 0].nbytes
+            pair_products += share * 2 * block.out.weight.inputs
+    return key_bytes, pair_products
 
 
 def _fastest_pass(runner: ModelRunner, rows: int) -> float:
@@ -54,6 +71,6 @@ def _fastest_pass(runner: ModelRunner, rows: int) -> float:
 
 def _time_pass(runner: ModelRunner, rows: int) -> float:
     started = time.perf_counter()
-    logits = runner.logits_of_blank_rows(rows)
+    logits = runner.logits_of_sample_rows(rows)
     runner.transfers.fetch(logits[0, :1])
     return time.perf_counter() - started

@@ -33,14 +33,12 @@ class Verifier:
         *,
         model: str,
         fingerprint: str,
-        max_sequences: int,
         colocated_drafter: ModelRunner | None = None,
     ) -> None:
         self.runner = runner
         self.drafter = colocated_drafter
         self.sequences = Sequences()
         self._fingerprint = fingerprint
-        self._max_sequences = max_sequences
         self._prefills = PrefillReader(runner)
         self._grammars = Grammars(model, runner.decoder.architecture.vocab_size)
         shares_cache = colocated_drafter is not None and colocated_drafter.pages is runner.pages
@@ -99,7 +97,7 @@ class Verifier:
             context_length=runner.context_length,
             num_pages=runner.pages.num_pages,
             max_rows=runner.max_rows,
-            max_sequences=self._max_sequences,
+            max_sequences=runner.decoder.max_sequences,
             costs=costs,
         )
 
@@ -225,13 +223,18 @@ class Verifier:
     def _form_batch(self, time_slice: TimeSlice, trees: dict[int, DraftTree]) -> list[BatchEntry]:
         tower_deadline = time.perf_counter() + SHARED_STEP_SECONDS
         batch = []
+        spare_rows = self.runner.decoder.architecture.max_image_tokens  # beyond the router's grant
         for sequence in time_slice.scheduled.values():
             table = self.runner.pages.table(sequence)
             has_mask = not sequence.sampling.grammar or self._grammars.answer(sequence) is not None
             runnable = len(sequence.token_ids) if has_mask else len(sequence.token_ids) - 1
             stop = min(table.length + time_slice.step.rows[sequence.id], runnable)
             if self.runner.vision and table.length < min(stop, sequence.num_prompt_tokens):
-                stop = self.runner.vision.encode_until(sequence, table.length, stop, tower_deadline)
+                end = self.runner.chunk_end(sequence, table.length, stop)
+                if end - stop > spare_rows:
+                    continue  # the rest of its image has to wait for a later pass
+                spare_rows -= max(0, end - stop)
+                stop = self.runner.vision.encode_until(sequence, table.length, end, tower_deadline)
             if stop > table.length:
                 batch.append(self._entry(sequence, stop - table.length, trees.get(sequence.id, DraftTree())))
         return batch

@@ -92,7 +92,7 @@ def test_the_estimate_is_what_the_tensors_take(tmp_path, precision):
     assert sum(t.nbytes for matrix in matrices(decoder) for t in matrix.tensors) == pytest.approx(
         memory.weights, rel=0.03
     )
-    assert decoder.cache.layers[:, :, :, :64].nbytes == memory.cache_per_token * memory.cache_tokens
+    assert decoder.cache.layers[0][:, :, :64].nbytes == memory.cache
 
 
 def test_chat_says_when_there_is_no_server(run):

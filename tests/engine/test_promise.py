@@ -32,13 +32,18 @@ REQUESTS = [
     for index in range(16)
 ]
 BEST, *OLDER = instruction_sets()
-CASES = [(precision, BEST) for precision in Precision if precision is not Precision.W4A4]
-CASES += zip(cycle([Precision.W4A8, Precision.BF16]), OLDER)  # tests/kernels has every pair
+LLAMA_CASES = [(precision, BEST) for precision in Precision if precision is not Precision.W4A4]
+LLAMA_CASES += zip(cycle([Precision.W4A8, Precision.BF16]), OLDER)  # tests/kernels has every pair
+CASES = [("llama", *case) for case in LLAMA_CASES]
+# Between them, these have every kind of block.
+CASES += [("gemma4, small", "bf16", BEST), ("qwen3_5, experts", "w8a8", BEST), ("gpt_oss", "w4a16", BEST)]
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(case))
-def start(request, verifier, drafter):
-    precision, instruction_set = request.param
+def start(request, verifier, drafter, text_model):
+    family, precision, instruction_set = request.param
+    if family != "llama":
+        verifier, drafter = text_model(family), text_model(family, jitter=0.01)
 
     def start(placement="replica", worker=(), drafter=drafter, draft_precision=None, **settings):
         model = {"model": verifier, "precision": precision, "device": "cpu", "instruction_set": instruction_set}

@@ -24,7 +24,7 @@ from specdec.worker.verifier import Verifier
 from tests.checkpoints import VOCAB_SIZE, save_checkpoint
 from tests.replies import accepted, content, run_all
 from tests.servers import write_config
-from tests.video.checkpoints import save_video_checkpoint
+from tests.video.checkpoints import CURRENT_FAMILIES, save_video_checkpoint
 from tests.video.clips import make_clip, make_image
 from tests.video.oracle import model_outputs, raw_clip
 from tests.waiting import eventually
@@ -78,7 +78,8 @@ def encoded(monkeypatch):
     return encoder_inputs
 
 
-def test_logprobs_and_scores_match_transformers(engines, video_model, family, monkeypatch):
+def test_logprobs_and_scores_match_transformers(engines, video_model, any_family, monkeypatch):
+    family = any_family
     scores, use = [], pruning.Pruning.use_scores
     monkeypatch.setattr(pruning.Pruning, "use_scores", lambda self, s: scores.append((self._prompt, s)) or use(self, s))
     reply = ask(engines(family), speculation="drafter", top_logprobs=5, prompt_cache_key="cold")
@@ -105,6 +106,30 @@ def test_the_promise_holds_at_any_keep_ratio(engines, family, keep_ratio, free_d
     assert (video.kept_tokens, reply.specdec.drafted_tokens > 0) == (int(video.tokens * keep_ratio), True)
 
 
+@pytest.mark.parametrize("family", CURRENT_FAMILIES)
+def test_the_promise_holds_with_pruning_chunks_and_a_second_question(engines, video_model, family, free_drafts):
+    """The other engine has more rows than the whole prompt, and gets no hit in its cache."""
+    texts = ["What happens here, and what is likely to happen next?", "Who is that, over there at the back?"]
+    with Engine({"model": video_model(family), "precision": "fp32"}, max_rows=999, name="tiny") as whole:
+        plain = [ask(whole, text=text, speculation="off", prompt_cache_key=text) for text in texts]
+    first, second = (ask(engines(family), text=text, speculation="drafter", prompt_cache_key="two") for text in texts)
+    assert [content(first), content(second)] == list(map(content, plain))
+    assert first.specdec.video.kept_tokens == first.specdec.video.tokens // 4
+    assert second.specdec.cached_tokens > second.specdec.video.tokens
+    assert accepted([first, second]) > 0
+
+
+@pytest.mark.parametrize("family", CURRENT_FAMILIES)
+def test_two_ranks_give_what_one_does_for_a_batch_of_clips_and_images(engines, video_model, family):
+    messages = [question(("image", make_image())), question(("video", make_clip(3)), ("image", make_image(seed=1)))]
+    requests = [{"messages": each, **SAMPLED, "max_tokens": 4} for each in messages]
+    with Engine({"model": video_model(family), "precision": "fp32", "tensor_parallel": 2}, "self", max_rows=30) as gang:
+        replies = run_all(gang, requests, speculation="drafter")
+    for reply, request in zip(replies, requests, strict=True):
+        expected = [entry.logprob for entry in engines(family).generate(**request).logprobs]
+        assert [entry.logprob for entry in reply.logprobs] == pytest.approx(expected, abs=2e-4)
+
+
 def test_a_self_drafter_attends_to_the_kept_slots_alone(engine, monkeypatch):
     keys, forward = {}, Decoder.forward
 
@@ -121,7 +146,12 @@ def test_a_self_drafter_attends_to_the_kept_slots_alone(engine, monkeypatch):
 
 @pytest.mark.parametrize(
     ("family", "kind", "placement"),
-    [("qwen2_5_vl", "video", "replica"), ("llava_onevision", "video", "colocated"), ("smolvlm", "text", "replica")],
+    [
+        ("qwen2_5_vl", "video", "replica"),
+        ("llava_onevision", "video", "colocated"),
+        ("smolvlm", "text", "replica"),
+        ("qwen3_5", "video", "replica"),
+    ],
 )
 def test_another_model_drafts_from_the_pruned_prompt(engines, video_model, family, kind, placement, tmp_path, encoded):
     drafter = save_video_checkpoint(tmp_path, family) if kind == "video" else save_checkpoint(tmp_path)

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from specdec.kernels.interface import Draw, Norm
-from specdec.models.batch import Segment, flatten, view_batch
-from specdec.models.weights import pack_matrix
+from specdec.kernels.activation import GELU_TANH, SILU, Activation, Weighting
+from specdec.kernels.interface import DeltaRule, Draw, Experts, Heads, Norm, StateBatch
+from specdec.models.batch import Segment, StateUpdate, View, flatten, flatten_states, view_batch
+from specdec.models.matrices import pack_matrix, pack_stack
 
 ATTENTION_TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2}  # bf16 rounds queries and softmax weights too
 
@@ -39,21 +40,109 @@ class AttentionProblem:
         angles = randn(5, self.NUM_SLOTS, head_dim // 2)
         self.rotation = torch.cat([angles.cos(), angles.sin()], 1).to(kernels.device)
         names = ["query_norm", "key_norm"] if qk_norm else []
-        self.norms = {name: Norm(randn(seed, head_dim).to(kernels.device), 1e-6) for seed, name in enumerate(names)}
+        norms = {name: Norm(randn(seed, head_dim).to(kernels.device), 1e-6) for seed, name in enumerate(names)}
+        self.heads = Heads(head_dim, head_dim**-0.5, **norms)
+        self.view = View()
+
+    def with_every_option(self, window):
+        """A window, sinks, a rotation of half the channels, a scale and normalised values."""
+        device, size = self.kernels.device, self.heads.size
+        sinks = 2 * randn(6, self.width // size).to(device)
+        self.heads = self.heads._replace(scale=0.2, value_norm=Norm(torch.ones(size, device=device), 1e-6), sinks=sinks)
+        self.rotation = self.rotation[:, ::2].contiguous()
+        self.view = View(window)
+        return self
+
+    def forget(self, slots):
+        """As when pages behind the window have gone to others."""
+        self.cache[:, :, torch.as_tensor(slots).long()] = torch.nan
 
     def slots(self, seed):
         return np.random.default_rng(seed).permutation(self.NUM_SLOTS).astype(np.int32)
 
     def run(self, token_ids, segments, padding=0):
         device, rows = self.kernels.device, len(token_ids) + padding
-        batch = view_batch(torch.from_numpy(flatten(segments, rows, self.NUM_SLOTS)).to(device), rows)
+        batch = view_batch(torch.from_numpy(flatten(segments, rows, self.NUM_SLOTS, self.view)).to(device), rows)
         qkv, out = self.qkv[[*token_ids, *[0] * padding]].to(device), torch.empty(rows, self.width, device=device)
-        self.kernels.attention(qkv, self.cache, batch, self.rotation, out, **self.norms)
+        self.kernels.attention(qkv, self.cache, batch, self.rotation, out, self.heads)
         return out[: len(token_ids)].cpu()
 
     def run_chain(self, token_ids, slots, start=0):
         stop = start + len(token_ids)
         return self.run(token_ids, [Segment(slots[:stop], range(start, stop))])
+
+
+class DeltaProblem:
+    """One recurrent layer, whose two value heads for each key head fill no whole vector."""
+
+    NUM_SLOTS = 200
+
+    def __init__(self, kernels, key_heads=2, key_size=12, value_size=40):
+        heads, device = 2 * key_heads, kernels.device
+        channels = 2 * key_heads * key_size + heads * value_size
+        small = randn(0, 4, channels), randn(1, heads).exp() / 4, randn(2, heads)
+        self.kernels = kernels
+        self.rule = DeltaRule(key_heads, key_size, heads, value_size, *(tensor.to(device) for tensor in small))
+        self.inputs = randn(3, 256, channels + 2 * heads)
+        self.cache = kernels.new_cache(1, 1, self.NUM_SLOTS + 1, channels + 2 * heads, torch.float32)[0].fill_(
+            torch.nan
+        )
+        self.states = kernels.new_states(4, heads, key_size, value_size).fill_(torch.nan)
+        self.slots = np.random.default_rng(0).permutation(self.NUM_SLOTS).astype(np.int32)
+
+    def run(self, token_ids, segments, padding=0):
+        device, rows = self.kernels.device, len(token_ids) + padding
+        batch = view_batch(torch.from_numpy(flatten(segments, rows, self.NUM_SLOTS, View(4))).to(device), rows)
+        states = StateBatch(*torch.from_numpy(flatten_states(segments, rows)).to(device).split(rows))
+        out = torch.empty(rows, self.rule.value_heads * self.rule.value_size, device=device)
+        x = self.inputs[[*token_ids, *[0] * padding]].to(device)
+        self.kernels.delta_rule(x, self.cache, self.states, batch, states, self.rule, out)
+        return out[: len(token_ids)].cpu()
+
+    def run_tree_after_a_prompt(self, stem, parents):
+        """Beside another sequence, from a state that lags by two tokens. Returns the prompt's rows and the tree's."""
+        prompt = Segment(self.slots[:stem], range(stem), state=StateUpdate(0, 0, 2 if stem > 2 else -1, stem - 2))
+        prefill = self.run(range(stem), [prompt])
+        tree = replace(tree_segment(self.slots, stem, parents), state=StateUpdate(2, stem - 2, 3, stem))
+        rows = self.run([255, *range(100, 100 + len(parents))], [Segment(self.slots[-1:], [0]), tree], padding=2)
+        return prefill, rows[1:]
+
+    def decode(self, token_ids):
+        """A token a pass, each from the state that the pass before it stored."""
+        rows = []
+        for index, token_id in enumerate(token_ids):
+            state = StateUpdate(index % 2, index, 1 - index % 2, index + 1)
+            rows.append(self.run([token_id], [Segment(self.slots[: index + 1], [index], state=state)]))
+        return torch.cat(rows)
+
+
+def run_experts(kernels, precision, x, weighting=Weighting.SOFTMAX_OF_CHOSEN, count=6, top_k=3, inner=40):
+    """The router's logits are each row's first channels, rounded so that some tie."""
+    device, hidden = kernels.device, x.shape[1]
+    gate_up = pack_stack(kernels, randn(1, count, 2, inner, hidden) / hidden**0.5, precision, gated=True)
+    down = pack_stack(kernels, randn(2, count, 1, hidden, inner) / inner**0.5, precision, gated=False)
+    vectors = (randn(3, size).to(device) for size in (gate_up.outputs, down.outputs, count))
+    experts = Experts(count, top_k, weighting, Activation(1.7, 0, 1.5, 1), gate_up, down, *vectors)
+    out, logits = x.to(device, copy=True), x[:, :count].round().to(device)
+    kernels.experts(out, logits, experts, out, norm=Norm(randn(4, hidden).to(device), 1e-5), scale=0.3, accumulate=True)
+    return out.cpu()
+
+
+def run_small_operators(kernels, x):
+    device, results = kernels.device, []
+    norm = Norm(randn(1, x.shape[1]).to(device), 1e-6)
+    values = torch.cat([x, x.sin()], 1).to(device)[:, x.shape[1] :]
+    for operate in (
+        lambda out: kernels.rescale(out, out, scale=3),
+        lambda out: kernels.rescale(x.cos().to(device), out, norm=norm, scale=0.5, accumulate=True),
+        lambda out: kernels.gate(out, values, None),
+        lambda out: kernels.gate(out, values, SILU),
+        lambda out: kernels.gate(out, values, GELU_TANH),
+        lambda out: kernels.soft_cap(out, 5),
+    ):
+        results.append(x.to(device, copy=True))
+        operate(results[-1])
+    return torch.stack(results).cpu()
 
 
 def path_to(node, parents):

@@ -2,19 +2,23 @@ import pytest
 import torch
 
 from specdec.errors import ConfigError
+from specdec.kernels.activation import Weighting
 from specdec.kernels.cpu.backend import CpuKernels
 from specdec.kernels.interface import Draw
 from specdec.kernels.reference import ReferenceKernels
 from specdec.models.batch import Segment
-from specdec.models.weights import pack_matrix
+from specdec.models.matrices import pack_matrix
 from specdec.precision import Precision
 from tests.kernels.problems import (
     ATTENTION_TOLERANCES,
     AttentionProblem,
+    DeltaProblem,
     mixed_draws,
     path_to,
     randn,
+    run_experts,
     run_linear,
+    run_small_operators,
     tree_segment,
 )
 
@@ -127,6 +131,59 @@ def test_attention_gives_a_tree_the_bits_of_plain_decoding(cpu_kernels, shape, s
     for node in range(len(TREE)):
         steps = [plain.run_chain([200 + step], slots, stem + depth) for depth, step in enumerate(path_to(node, TREE))]
         assert torch.equal(steps[-1][0], tree[node])
+
+
+@pytest.mark.parametrize("shape", [(4, 2, 16), (6, 1, 80)])
+@pytest.mark.parametrize("window", [1, 2, 33, 70])
+def test_a_window_matches_the_reference_and_gives_a_tree_the_bits_of_plain_decoding(cpu_kernels, shape, window):
+    def run(kernels, dtype):
+        problem = AttentionProblem(kernels, *shape, dtype).with_every_option(window)
+        slots = problem.slots(0)
+        prefill = problem.run_chain(range(93), slots)
+        problem.forget(slots[: 94 - window])
+        return prefill, problem.run(range(200, 200 + len(TREE)), [tree_segment(slots, 93, TREE)])
+
+    torch.testing.assert_close(run(cpu_kernels, torch.float32), run(REFERENCE, torch.float32), atol=2e-5, rtol=0)
+    prefill, tree = run(cpu_kernels, torch.bfloat16)
+    plain = AttentionProblem(cpu_kernels, *shape, torch.bfloat16).with_every_option(window)
+    slots = plain.slots(1)
+    assert torch.equal(prefill, torch.cat([plain.run_chain([token], slots, token) for token in range(93)]))
+    for node in range(len(TREE)):
+        steps = [plain.run_chain([200 + step], slots, 93 + depth) for depth, step in enumerate(path_to(node, TREE))]
+        assert torch.equal(steps[-1][0], tree[node])
+
+
+@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize("weighting", Weighting)
+def test_experts_match_the_reference(cpu_kernels, precision, weighting):
+    actual, expected = (run_experts(k, precision, randn(0, 9, 96), weighting) for k in (cpu_kernels, REFERENCE))
+    torch.testing.assert_close(actual, expected, atol=1e-5 if precision is Precision.FP32 else 1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("precision", [Precision.BF16, Precision.W4A8])
+def test_experts_are_row_invariant(cpu_kernels, precision):
+    x = randn(0, 400, 70)  # some expert gets more rows than one task takes
+    together, other_threads = run_experts(cpu_kernels, precision, x), CpuKernels(5, cpu_kernels.name)
+    for rows in 1, 2, 7, 150:
+        assert torch.equal(run_experts(other_threads, precision, x[-rows:]), together[-rows:])
+
+
+def test_the_small_operators_match_the_reference_and_are_row_invariant(cpu_kernels):
+    x = 4 * randn(0, 500, 77)
+    x[0, :2] = torch.tensor([-200, 200])
+    together = run_small_operators(cpu_kernels, x)
+    torch.testing.assert_close(together, run_small_operators(REFERENCE, x), atol=2e-5, rtol=1e-5)
+    assert torch.equal(run_small_operators(cpu_kernels, x[:1])[[0, 5]], together[[0, 5], :1])
+
+
+@pytest.mark.parametrize("stem", [2, 3, 37])
+def test_the_delta_rule_matches_the_reference_and_gives_a_tree_the_bits_of_plain_decoding(cpu_kernels, stem):
+    prefill, tree = DeltaProblem(cpu_kernels).run_tree_after_a_prompt(stem, TREE)
+    torch.testing.assert_close((prefill, tree), DeltaProblem(REFERENCE).run_tree_after_a_prompt(stem, TREE))
+    for leaf in 4, 7, 8, 9:
+        path = path_to(leaf, TREE)
+        plain = DeltaProblem(CpuKernels(1, cpu_kernels.name)).decode([*range(stem), *(100 + node for node in path)])
+        assert torch.equal(plain, torch.cat([prefill, tree[path]]))
 
 
 @pytest.mark.parametrize(("vocab_size", "count"), [(3, 3), (1001, 1), (1001, 20)])

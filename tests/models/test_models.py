@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specdec import Engine
 from specdec.config import ModelConfig
-from specdec.errors import ConfigError, InvalidRequestError
+from specdec.errors import ConfigError
 from specdec.kernels.cpu.backend import CpuKernels
 from specdec.kernels.quantization import dequantize, quantize_weights, rotate
 from specdec.kernels.reference import ReferenceKernels
@@ -18,6 +18,7 @@ from specdec.plan.checks import read_architectures
 from specdec.precision import Precision
 from specdec.worker.loading import load_verifier
 from tests.checkpoints import VOCAB_SIZE, byte_tokenizer, edit_json, save_checkpoint
+from tests.families import FAMILIES as CURRENT_FAMILIES
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORT_WINDOW = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -30,11 +31,10 @@ FAMILIES = {
         "llama",
         {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SHORT_WINDOW}},
     ),
-    "mistral": ("mistral", {"head_dim": 32, "sliding_window": 100}),
     "qwen2": ("qwen2", {"num_key_value_heads": 1}),
     "qwen2, yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", **SHORT_WINDOW}}),
     "qwen3": ("qwen3", {"head_dim": 48, "tie_word_embeddings": True}),
-}
+} | CURRENT_FAMILIES
 TOKEN_IDS = torch.randint(VOCAB_SIZE, (90,), generator=torch.Generator().manual_seed(0))
 
 
@@ -98,13 +98,6 @@ def test_greedy_text_matches_transformers_on_smollm2():
             assert reply.token_ids == expected.tolist()
             assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
             assert reply.specdec.accepted_tokens > 0
-
-
-def test_the_context_ends_at_a_sliding_window(tmp_path):
-    with Engine(save_checkpoint(tmp_path, "mistral", sliding_window=32)) as engine:
-        assert engine.generate(prompt_token_ids=[5] * 30, ignore_eos=True).usage.total_tokens == 32
-        with pytest.raises(InvalidRequestError, match="context of 32"):
-            engine.generate(prompt_token_ids=[5] * 40)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Gangs of threads, joined by gloo. tests/deployments runs them as Ray actors."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText, Qwen2Config
@@ -9,7 +7,8 @@ from transformers import AutoModelForImageTextToText, Qwen2Config
 from specdec import Engine
 from specdec.errors import ConfigError
 from specdec.models.families import describe
-from specdec.models.sharding import split, width
+from specdec.models.sharding import scaled, split, width
+from specdec.models.specs import AttentionSpec
 from specdec.models.vision.tower import VisionTower
 from tests.checkpoints import load_dequantized, save_checkpoint, save_quantized
 from tests.engine.test_promise import REQUESTS
@@ -109,24 +108,22 @@ def test_a_video_model_spreads_its_frames_over_the_ranks(tmp_path, is_quantized,
 
 @pytest.mark.parametrize(("size", "mlp_widths"), [(2, {14784}), (4, {7392}), (8, {3680, 3712}), (16, {1824, 1856})])
 def test_the_72b_shards(size, mlp_widths):
-    shards = split(describe(Qwen2Config(**QWEN_72B, vocab_size=152064, num_hidden_layers=80)), size, is_quantized=True)
-    assert {width(shard.mlp) for shard in shards} == mlp_widths
-    assert {(width(s.queries), width(s.keys)) for s in shards} == {(8192 // size, max(128, 1024 // size))}
-    assert [shard.keys.start // 128 for shard in shards] == [shard.queries.start // 1024 for shard in shards]
-    for name, total in {"queries": 8192, "mlp": 29568, "vocabulary": 152064}.items():
-        cuts = [getattr(shard, name) for shard in shards]
+    architecture = describe(Qwen2Config(**QWEN_72B, vocab_size=152064, num_hidden_layers=80))
+    shards = split(architecture, size, is_quantized=True)
+    heads, kv_heads = zip(*(shard.heads(architecture.blocks(AttentionSpec)[0]) for shard in shards), strict=True)
+    assert {width(shard.channels(29568)) for shard in shards} == mlp_widths
+    assert (set(map(width, heads)), set(map(width, kv_heads))) == ({64 // size}, {max(1, 8 // size)})
+    assert [own.start for own in kv_heads] == [own.start // 8 for own in heads]
+    cuts_by_total = {total: [shard.channels(total) for shard in shards] for total in (29568, 152064)}
+    for total, cuts in (cuts_by_total | {8192: [scaled(own, 128) for own in heads]}).items():
         assert [0, *(cut.stop for cut in cuts)] == [*(cut.start for cut in cuts), total]
         assert not any(cut.start % 32 for cut in cuts)
 
 
 def test_a_kv_head_with_an_odd_number_of_queries_is_shared_unevenly():
-    qwen_7b = replace(describe(Qwen2Config(**QWEN_72B)), num_heads=28, num_kv_heads=4)
-    assert [(width(s.queries) // 128, s.keys.start // 128) for s in split(qwen_7b, 8)[:4]] == [
-        (3, 0),
-        (4, 0),
-        (3, 1),
-        (4, 1),
-    ]
+    qwen_7b = describe(Qwen2Config(hidden_size=3584, num_attention_heads=28, num_key_value_heads=4))
+    cuts = [shard.heads(qwen_7b.blocks(AttentionSpec)[0]) for shard in split(qwen_7b, 8)[:4]]
+    assert [(width(heads), kv_heads.start) for heads, kv_heads in cuts] == [(3, 0), (4, 0), (3, 1), (4, 1)]
 
 
 @pytest.mark.parametrize(("size", "named"), [(3, "2 KV heads"), (8, "4 heads"), (4, "96 channels")])

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from specdec import Engine
 from specdec.api.reply import join
 from specdec.api.request import Request
 from specdec.config import ServerConfig
@@ -173,6 +174,21 @@ def test_streams_outlive_a_worker(cluster, engine, victim, fault, caplog):
     assert (num_moved == 0) == (victim == "drafter")
     assert all(worker.is_empty for worker in cluster.verifiers + cluster.drafters if not worker.fault)
     assert ("max_step_seconds (2)" in caplog.text) == (fault == "hang" and victim != "drafter")
+
+
+@pytest.mark.parametrize("name", ["qwen3_5, experts", "gemma4, small"])
+def test_windows_and_recurrent_states_are_rebuilt_on_another_verifier(cluster, text_model, name):
+    cluster.__init__(text_model(name), text_model(name, jitter=0.01))
+    cluster.add(verifiers=2, drafters=1)
+
+    async def run():
+        async with cluster.serving():
+            replies = await cluster.disturbed(4, lambda: setattr(cluster.verifiers[0], "fault", MemoryError()))
+            return replies, await cluster.metric("moved_sequences_total")
+
+    replies, num_moved = asyncio.run(run())
+    with Engine({"model": text_model(name), "device": "cpu"}, name="tiny") as engine:
+        assert (replies, num_moved > 0) == (solo(engine, 4), True)
 
 
 @pytest.mark.parametrize("fields", [{}, {"echo": True, "stop": "zzz", "top_logprobs": 2}], ids=["plain", "echo"])

@@ -6,14 +6,31 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.checkpoints import END_TOKEN_ID, byte_tokenizer
+from tests.checkpoints import END_TOKEN_ID, byte_tokenizer, fill_buffers
+from tests.families import FAMILIES as DECODERS
 
 FAMILIES = ("smolvlm", "llava_onevision", "qwen2_5_vl")
+# Each with its decoder in `tests.families`.
+_CURRENT = {
+    "qwen3_vl": "qwen3",
+    "qwen3_vl_moe": "qwen3, experts",
+    "qwen3_5": "qwen3_5",
+    "qwen3_5_moe": "qwen3_5, experts",
+    "gemma3": "gemma3",
+    "gemma4": "gemma4, small",
+    "gemma4, large": "gemma4, large",
+}
+CURRENT_FAMILIES = tuple(_CURRENT)
 TILE_TOKENS = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 MEDIA_TOKENS = {
     "smolvlm": ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *TILE_TOKENS],
     "llava_onevision": ["<image>", "<video>"],
     "qwen2_5_vl": ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"],
+    "gemma3": ["<start_of_image>", "<image_soft_token>", "<end_of_image>"],
+    "gemma4": ["<|image>", "<|image|>", "<image|>", "<|video|>", "<|audio>", "<|audio|>", "<audio|>"],
+}
+MEDIA_TOKENS |= {
+    name: MEDIA_TOKENS["gemma4" if "gemma" in name else "qwen2_5_vl"] for name in _CURRENT.keys() - MEDIA_TOKENS
 }
 _SIGLIP = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 
@@ -37,20 +54,24 @@ def save_video_checkpoint(folder, family, *, seed=0, jitter=0.0, special=True, v
         "bos_token_id": 0,
         "eos_token_id": END_TOKEN_ID,
         "pad_token_id": None,
-    } | text_config
-    describe = {"smolvlm": _smolvlm, "llava_onevision": _llava_onevision, "qwen2_5_vl": _qwen}[family]
+    }
+    text |= (DECODERS[_CURRENT[family]][1] if family in _CURRENT else {}) | text_config
+    model_type = family.partition(",")[0]
+    describers = {"smolvlm": _smolvlm, "llava_onevision": _llava_onevision, "qwen2_5_vl": _qwen}
+    describe = (describers | {"gemma3": _gemma3, "gemma4": _gemma4}).get(model_type, _qwen3)
     config, processor = describe(tokenizer, text, tokenizer.convert_tokens_to_ids(MEDIA_TOKENS[family]))
     config["vision_config"] |= vision_config or {}
-    config = AutoConfig.for_model(family, tie_word_embeddings=text["tie_word_embeddings"], **config)
+    config = AutoConfig.for_model(model_type, tie_word_embeddings=text["tie_word_embeddings"], **config)
     model = AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
             # Drawn at one height, so that models with differently padded vocabularies share their rows.
-            shape = max(512, len(parameter)), *parameter.shape[1:]
+            shape = max(0 if "experts" in name else 512, len(parameter)), *parameter.shape[1:]
             values, blur = torch.randn(2, *shape, generator=generator)[:, : len(parameter)]
             scale = min(0.2, 2 / parameter[0].numel() ** 0.5)
             parameter.copy_(scale * (values + jitter * blur) + ("norm" in name or "ln_q" in name))
+    fill_buffers(model)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
@@ -130,4 +151,66 @@ def _qwen(tokenizer, text, token_ids):
         tokenizer,
         transformers.Qwen2VLVideoProcessor(**sizes, cap_pixels_per_frame=False),
         chat_template=_template(media | {"text": "{{ part.text }}"}),
+    )
+
+
+def _qwen3(tokenizer, text, token_ids):
+    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 44, "num_heads": 2, "num_position_embeddings": 16}
+    vision |= {"patch_size": 8, "out_hidden_size": text["hidden_size"]}
+    if "linear_key_head_dim" not in text:
+        vision["deepstack_visual_indexes"] = [0, 1]
+    rope = text.get("rope_parameters", {"rope_type": "default", "rope_theta": 1e4}) | {"mrope_section": [4, 2, 1]}
+    names = "image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id"
+    config = dict(zip(names, token_ids, strict=True))
+    config |= {"text_config": text | {"rope_parameters": rope}, "vision_config": vision}
+    media = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")}
+    # The budget is the whole clip's, so that longer clips get smaller frames.
+    clip_size = {"shortest_edge": 32 * 32, "longest_edge": 5 * 64 * 48}
+    return config, transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(patch_size=8, min_pixels=32 * 32, max_pixels=160 * 160),
+        tokenizer,
+        transformers.Qwen3VLVideoProcessor(patch_size=8, size=clip_size, cap_pixels_per_frame=False),
+        chat_template=_template(media | {"text": "{{ part.text }}"}),
+    )
+
+
+def _name_tokens(tokenizer, token_ids, names):
+    tokenizer._set_model_specific_special_tokens(
+        dict(zip(names, tokenizer.convert_ids_to_tokens(token_ids), strict=True))
+    )
+
+
+def _gemma3(tokenizer, text, token_ids):
+    _name_tokens(tokenizer, token_ids, ["boi_token", "image_token", "eoi_token"])
+    config = dict(zip(["boi_token_index", "image_token_index", "eoi_token_index"], token_ids, strict=True)) | {
+        "text_config": text,
+        "vision_config": _SIGLIP | {"image_size": 40, "patch_size": 4, "vision_use_head": False},
+        "mm_tokens_per_image": 25,  # more than the window
+    }
+    return config, transformers.Gemma3Processor(
+        transformers.Gemma3ImageProcessor(size={"height": 40, "width": 40}),
+        tokenizer,
+        image_seq_length=25,
+        chat_template=_template({"image": "<start_of_image>", "text": "{{ part.text }}"}),
+    )
+
+
+def _gemma4(tokenizer, text, token_ids):
+    kinds = ["boi", "image", "eoi", "video", "boa", "audio", "eoa"]
+    _name_tokens(tokenizer, token_ids, [f"{kind}_token" for kind in kinds])
+    is_small = text["hidden_size_per_layer_input"] > 0
+    vision = _SIGLIP | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256}
+    geometry = {"patch_size": 4, "pooling_kernel_size": 2}
+    config = {
+        **{f"{kind}_token_id": token_ids[kinds.index(kind)] for kind in ("boi", "image", "eoi", "video", "audio")},
+        "text_config": text | {"pad_token_id": 5, "vocab_size_per_layer_input": text["vocab_size"]},
+        "vision_config": vision | geometry | {"use_clipped_linears": is_small, "standardize": not is_small},
+        "audio_config": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2} if is_small else None,
+    }
+    return config, transformers.Gemma4Processor(
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessor(max_soft_tokens=140, **geometry),
+        tokenizer,
+        transformers.Gemma4VideoProcessor(max_soft_tokens=70, num_frames=4, **geometry),
+        chat_template=_template({"image": "<|image|>", "video": "<|video|>", "text": "{{ part.text }}"}),
     )

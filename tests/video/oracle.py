@@ -35,7 +35,7 @@ def raw_image(data):
 class Outputs:
     token_ids: list[int]  # of the prompt
     logits: torch.Tensor  # [tokens, vocabulary], over the prompt and the continuation
-    attentions: torch.Tensor  # [layers, heads, tokens, tokens]
+    attentions: torch.Tensor  # [layers of full attention, heads, tokens, tokens]
     embeddings: torch.Tensor  # [tokens, hidden], as the decoder gets them
     positions: np.ndarray | None  # [3, prompt tokens], for M-RoPE
 
@@ -50,9 +50,26 @@ def load_model(folder):
     return AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
+def _as_images(messages, media):
+    """Gemma 3 knows no video, so each frame becomes an image after its time."""
+    [message], items, parts, images = messages, iter(media), [], []
+    for part in message["content"]:
+        if part["type"] == "video":
+            clip = next(items)
+            for index in clip.indices:
+                parts += [{"type": "text", "text": f"Frame at 00:{int(index / clip.fps):02d}:"}, {"type": "image"}]
+                images.append(Image.fromarray(clip.frames[index]))
+        else:
+            parts.append(part)
+            images += [next(items)] if part["type"] == "image" else []
+    return [message | {"content": parts}], images
+
+
 def processor_inputs(folder, messages, media=()):
     """`media` holds a `RawClip` or a PIL image for each video or image part of the messages."""
     processor, arguments = load_processor(folder), {}
+    if not hasattr(processor, "video_processor"):
+        messages, media = _as_images(messages, media)
     if images := [item for item in media if not isinstance(item, RawClip)]:
         arguments["images"] = [images]
     if clips := [item for item in media if isinstance(item, RawClip)]:
@@ -76,12 +93,16 @@ def model_outputs(folder, messages, media=(), continuation=()):
     inputs["input_ids"] = torch.tensor([token_ids + list(continuation)])
     del inputs["attention_mask"]
     positions = None
-    if model.config.model_type == "qwen2_5_vl":
-        inputs["mm_token_type_ids"] = torch.nn.functional.pad(inputs["mm_token_type_ids"], (0, len(continuation)))
+    for name in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
+        inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(continuation)))
+    if model.config.model_type.startswith("qwen"):
         inputs["position_ids"] = model.model.get_rope_index(**inputs)[0]
         positions = inputs["position_ids"][:, 0, : len(token_ids)].numpy()
     seen = {}
     hook = model.get_decoder().register_forward_pre_hook(lambda _, __, named: seen.update(named), with_kwargs=True)
     with hook, torch.no_grad():
         outputs = model(**inputs, output_attentions=True, use_cache=False)
-    return Outputs(token_ids, outputs.logits[0], torch.cat(outputs.attentions), seen["inputs_embeds"][0], positions)
+    kinds = getattr(model.config.text_config, "layer_types", None) or ["full_attention"] * len(outputs.attentions)
+    kinds = [kind for kind in kinds if kind != "linear_attention"]
+    full = [weights for weights, kind in zip(outputs.attentions, kinds, strict=True) if kind == "full_attention"]
+    return Outputs(token_ids, outputs.logits[0], torch.cat(full), seen["inputs_embeds"][0], positions)

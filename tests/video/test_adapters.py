@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from specdec.kernels.cpu.backend import CpuKernels
 from specdec.models.checkpoint import Checkpoint
 from specdec.models.description import describe_model
 from specdec.models.families import read_architecture
+from specdec.models.specs import AttentionSpec
 from specdec.models.tokenizer import ModelTokenizer
 from specdec.models.vision import layers
 from specdec.models.vision.families import load_adapter
@@ -69,9 +71,12 @@ def read_scene(adapter, scene):
 
 
 @pytest.mark.parametrize("scene", SCENES)
-def test_prompt_positions_and_embeddings_match_transformers(video_model, adapter_of, family, scene):
+def test_prompt_positions_and_embeddings_match_transformers(video_model, adapter_of, any_family, scene):
+    family = any_family
     folder, (media, raw) = video_model(family), read_scene(adapter_of(family), scene)
     messages = chat("Look: ", *(kind for kind, _ in SCENES[scene]), "What is 1 < 2?")
+    if family.startswith("qwen3") and scene == "one frame":
+        raw[0].indices *= 2  # its processor refuses less than a pair
     prompt = build(folder, messages, media)
     assert prompt.token_ids == oracle.processor_inputs(folder, messages, raw)["input_ids"][0].tolist()
     tower = tower_of(folder)
@@ -89,9 +94,9 @@ def test_prompt_positions_and_embeddings_match_transformers(video_model, adapter
 
     expected = oracle.model_outputs(folder, messages, raw)
     np.testing.assert_array_equal(prompt.positions, expected.positions)
-    embeddings = oracle.load_model(folder).get_input_embeddings().weight.detach()[prompt.token_ids]
+    embeddings = oracle.load_model(folder).get_input_embeddings()(torch.tensor(prompt.token_ids)).detach()
     for start, encoder_input in prompt.encoder_inputs:
-        embeddings[start : start + encoder_input.num_tokens] = tower.encode(encoder_input)
+        embeddings[start : start + encoder_input.num_tokens] = tower.encode(encoder_input)[:, : embeddings.shape[1]]
     torch.testing.assert_close(embeddings, expected.embeddings, atol=2e-4, rtol=2e-4)
 
 
@@ -115,17 +120,20 @@ def test_qwen_times_follow_a_variable_frame_rate(video_model, adapter_of):
 
 def test_rotation_rows_match_transformers_and_the_table(video_model):
     folder = video_model("qwen2_5_vl")
-    architecture, positions = read_architecture(folder), np.random.default_rng(0).integers(0, 2000, (3, 50))
+    rope, positions = (
+        read_architecture(folder).blocks(AttentionSpec)[0].rope,
+        np.random.default_rng(0).integers(0, 2000, (3, 50)),
+    )
     cos, sin = oracle.load_model(folder).get_decoder().rotary_emb(torch.zeros(1), torch.tensor(positions)[:, None])
-    rows = torch.from_numpy(architecture.rotation_rows(positions))
+    rows = torch.from_numpy(rope.rows(positions))
     assert rows.is_contiguous()
     torch.testing.assert_close(rows, torch.cat([cos[0, :, :8], sin[0, :, :8]], 1))
-    assert np.array_equal(
-        architecture.rotation_rows(positions[[0, 0, 0]]), architecture.rotation_table(2000)[positions[0]]
-    )
+    assert np.array_equal(rope.rows(positions[[0, 0, 0]]), rope.table(2000)[positions[0]])
 
 
-@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize(
+    ("family", "special"), [*product(FAMILIES, [True, False]), *product(["qwen3_vl", "gemma3", "gemma4"], [True])]
+)
 def test_text_stays_text(tmp_path, family, special):
     folder = save_video_checkpoint(tmp_path, family, special=special)
     tokenizer, adapter = ModelTokenizer(folder), load_adapter(folder)
@@ -179,8 +187,10 @@ def test_qwens_published_config_describes_its_decoder(tmp_path):
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
     shape = read_architecture(str(tmp_path))
-    assert (shape.num_layers, shape.head_dim, shape.context_length) == (36, 128, 128000)
-    assert (shape.rope_sections, shape.ties_embeddings, shape.quantization) == ((16, 24, 24), True, "nf4")
+    attention = shape.blocks(AttentionSpec)[0]
+    assert (len(shape.layers), attention.head_dim, shape.window, shape.context_length) == (36, 128, None, 128000)
+    assert attention.rope.axes == (0,) * 16 + (1,) * 24 + (2,) * 24
+    assert (shape.ties_embeddings, shape.quantization) == (True, "nf4")
 
 
 PUBLISHED_NAMES = {

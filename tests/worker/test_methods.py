@@ -29,10 +29,8 @@ ECHOING["logit_bias"] = dict.fromkeys(range(10, 18), 30)
 
 
 def matrices(decoder):
-    linears = [
-        part for layer in decoder.weights.layers for part in (layer.qkv, layer.attention_out, layer.gate_up, layer.down)
-    ]
-    return [decoder.weights.embedding, decoder.weights.head, *(linear.weight for linear in linears)]
+    *in_layers, head = (matrix for matrix, _ in decoder.weights.matrices())
+    return [decoder.weights.embedding, head, *in_layers]
 
 
 def self_drafting(folder, precision, draft_precision):
@@ -47,7 +45,7 @@ def test_a_qspec_drafter_has_no_weights_or_cache_of_its_own(verifier, precision)
     ours, theirs = self_drafting(verifier, precision, "w4a4")
     addresses = [[t.data_ptr() for matrix in matrices(decoder) for t in matrix.tensors] for decoder in (ours, theirs)]
     assert addresses[0] == addresses[1]
-    assert ours.cache.layers.data_ptr() == theirs.cache.layers.data_ptr()
+    assert ours.cache is theirs.cache
     assert {(m.precision, m.is_rotated) for m in matrices(theirs)[2:]} == {("w4a4", precision == "w4a16")}
 
 

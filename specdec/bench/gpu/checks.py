@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from specdec.bench.gpu.sizes import Sizes, matrix_shapes
-from specdec.kernels.interface import Draw, Kernels, Matrix, Norm
+from specdec.kernels.interface import Draw, Heads, Kernels, Matrix, Norm
 from specdec.kernels.noise import noise_key
 from specdec.kernels.reference import ReferenceKernels
 from specdec.models.architecture import Architecture
 from specdec.models.batch import Segment, flatten, view_batch
-from specdec.models.weights import pack_matrix
+from specdec.models.matrices import pack_matrix
+from specdec.models.specs import AttentionSpec
 from specdec.precision import Precision
 
 _REFERENCE = ReferenceKernels()
@@ -116,20 +117,22 @@ def _check_embed(kernels: Kernels, sizes: Sizes) -> Check:
 
 def _attend(kernels: Kernels, sizes: Sizes, shape: Architecture, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """A branch's rows after a long context: within a tree, decoded in turn, and by the reference."""
+    spec = shape.blocks(AttentionSpec)[0]
+    assert spec.rope
     stem = sizes.long_context
     spare = sizes.cache_slots
     randn = partial(torch.randn, device=kernels.device)
     slots = np.random.default_rng(0).choice(spare, stem + 4, replace=False).astype(np.int32)
-    cache = kernels.new_cache(1, shape.num_kv_heads, spare + 1, shape.head_dim, dtype)[0].fill_(torch.nan)
-    cache[:, :, kernels.upload(slots[:stem])] = randn(2, shape.num_kv_heads, stem, shape.head_dim, dtype=dtype)
-    rotation = kernels.upload(shape.rotation_table(stem + 4))
+    cache = kernels.new_cache(1, spec.num_kv_heads, spare + 1, spec.head_dim, dtype)[0].fill_(torch.nan)
+    cache[:, :, kernels.upload(slots[:stem])] = randn(2, spec.num_kv_heads, stem, spec.head_dim, dtype=dtype)
+    rotation = kernels.upload(spec.rope.table(stem + 4))
     qkv = randn(5, matrix_shapes(shape)["qkv"][0])
-    norm = Norm(randn(shape.head_dim), 1e-6)
+    norm = Norm(randn(spec.head_dim), 1e-6)
 
     def run(back_end: Kernels, rows: Tensor, segment: Segment) -> Tensor:
         batch = view_batch(kernels.upload(flatten([segment], len(rows), spare)), len(rows))
-        out = rows.new_full((len(rows), shape.num_heads * shape.head_dim), torch.nan)
-        back_end.attention(rows, cache, batch, rotation, out, query_norm=norm, key_norm=norm)
+        out = rows.new_full((len(rows), spec.num_heads * spec.head_dim), torch.nan)
+        back_end.attention(rows, cache, batch, rotation, out, Heads(spec.head_dim, spec.scale, norm, norm))
         return out
 
     # The fifth row is padding.

@@ -9,8 +9,10 @@ from specdec.bench.random_weights import RandomWeights
 from specdec.kernels.interface import Kernels
 from specdec.models.architecture import Architecture
 from specdec.models.batch import Segment
+from specdec.models.cache_layout import CacheLayout
 from specdec.models.decoder import Decoder
 from specdec.models.kv_cache import KVCache
+from specdec.models.sharding import WHOLE
 from specdec.models.weights import load_weights
 from specdec.precision import Precision
 
@@ -19,7 +21,8 @@ def random_decoder(
     kernels: Kernels, architecture: Architecture, precision: Precision, rows: int, slots: int
 ) -> Decoder:
     weights = load_weights(RandomWeights(architecture, kernels.device), architecture, kernels, precision)
-    cache = KVCache(architecture, kernels, precision, slots)
+    layout = CacheLayout.of(architecture, WHOLE, precision)
+    cache = KVCache(layout, layout.sizes(slots, 2, rows), kernels)
     return Decoder(architecture, weights, kernels, cache, max_rows=rows, max_sequences=2, context_length=slots)
 
 

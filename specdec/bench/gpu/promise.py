@@ -35,7 +35,7 @@ def check_logits(kernels: Kernels, sizes: Sizes) -> Iterator[Check]:
     """Plain decoding without graphs gives the logits that every other way must give."""
     whole = describe(sizes.model)
     length = sizes.prompt_length + _DEPTH
-    shape = replace(whole, num_layers=min(whole.num_layers, _LAYERS))
+    shape = replace(whole, layers=whole.layers[:_LAYERS])
     token_ids = np.random.default_rng(0).integers(shape.vocab_size, size=length).tolist()
     for precision in sizes.precisions:
         eager = random_decoder(TritonKernels(graphs=False), shape, precision, rows=2 * length, slots=2 * length)
@@ -51,7 +51,7 @@ def check_logits(kernels: Kernels, sizes: Sizes) -> Iterator[Check]:
 
 def _decode(decoder: Decoder, token_ids: list[int]) -> Tensor:
     """The prompt in one pass, and then a token at a time."""
-    decoder.cache.layers.fill_(torch.nan)
+    _spoil_cache(decoder)
     stem = len(token_ids) - _DEPTH
     borders = [0, *range(stem, len(token_ids) + 1)]
     return _run_chunks(decoder, token_ids, np.arange(len(token_ids)), borders)
@@ -59,9 +59,9 @@ def _decode(decoder: Decoder, token_ids: list[int]) -> Tensor:
 
 def _speculate(decoder: Decoder, token_ids: list[int]) -> Tensor:
     """In scattered slots: the prompt in uneven chunks, then the rest as a tree's branch, beside another sequence."""
-    decoder.cache.layers.fill_(torch.nan)
+    _spoil_cache(decoder)
     stem = len(token_ids) - _DEPTH
-    slots = np.random.default_rng(1).permutation(decoder.cache.spare_slot)
+    slots = np.random.default_rng(1).permutation(decoder.cache.sizes.slots)
     borders = sorted({0, stem // 50, stem // 10, stem // 3, stem // 2, stem})
     prompt_logits = _run_chunks(decoder, token_ids, slots, borders)
     tree = Segment(slots[: stem + 3], [stem, stem, stem + 1], [-1, -1, 1])
@@ -125,3 +125,8 @@ def _check_waits(engine: "specdec.Engine", request: dict[str, Any]) -> Check:
     waits = sum("called a synchronizing" in str(warning.message) for warning in caught)
     rounds = statistics.verifier_passes if statistics else 0
     return Check("the host waits once a round", 0 < waits <= rounds, f"{waits} waits in {rounds} rounds")
+
+
+def _spoil_cache(decoder: Decoder) -> None:
+    for group in decoder.cache.groups.values():
+        group.fill_(torch.nan)

@@ -7,6 +7,7 @@ from transformers import Qwen2Config
 
 from specdec.models.architecture import Architecture
 from specdec.models.families import describe
+from specdec.models.specs import AttentionSpec, MlpSpec
 from specdec.precision import Precision
 
 
@@ -81,11 +82,12 @@ TINY = Sizes(
 def matrix_shapes(architecture: Architecture) -> dict[str, tuple[int, int]]:
     """Each product's outputs and inputs."""
     hidden = architecture.hidden_size
-    mlp = architecture.mlp_size
-    head_dim = architecture.head_dim
+    mlp = architecture.blocks(MlpSpec)[0].inner_size
+    attention = architecture.blocks(AttentionSpec)[0]
+    head_dim = attention.head_dim
     return {
-        "qkv": ((architecture.num_heads + 2 * architecture.num_kv_heads) * head_dim, hidden),
-        "out": (hidden, architecture.num_heads * head_dim),
+        "qkv": ((attention.num_heads + 2 * attention.num_kv_heads) * head_dim, hidden),
+        "out": (hidden, attention.num_heads * head_dim),
         "gate_up": (2 * mlp, hidden),
         "down": (hidden, mlp),
         "head": (architecture.vocab_size, hidden),

@@ -17,7 +17,7 @@ from specdec.kernels.interface import Draw, Kernels, Matrix
 from specdec.models.batch import Segment
 from specdec.models.decoder import Decoder
 from specdec.models.families import describe
-from specdec.models.weights import pack_matrix
+from specdec.models.matrices import pack_matrix
 from specdec.precision import Precision
 
 Row = list[str]
@@ -58,11 +58,12 @@ def time_steps(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
     columns = []
     for precision in precisions:
         decoder = random_decoder(kernels, architecture, precision, prefill, long + prefill)
-        decoder.cache.layers.normal_()
+        for group in decoder.cache.groups.values():
+            group.normal_()
         step = partial(_time_step, decoder, sizes)
         decoding = step(one, short)
         verifying = step(draft, short)
-        bytes_per_second = decoder.weights.num_bytes / decoding
+        bytes_per_second = decoder.weights.bytes_read() / decoding
         figures = {
             f"rows {one}, cached {short}: ms": 1e3 * decoding,
             f"its share of the bandwidth ({bandwidth / 1e9:.0f} GB/s)": bytes_per_second / bandwidth,

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from specdec.errors import ConfigError
+from specdec.kernels.activation import SILU, Activation
 from specdec.kernels.cpu.packing import HugePageArena, empty_matrix
 from specdec.kernels.fusion import fused_shape
-from specdec.kernels.interface import AttentionBatch, Draw, Kernels, Matrix, Norm
+from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
 from specdec.kernels.quantization import GROUP_SIZE, Coded
 from specdec.precision import Precision
 
@@ -73,24 +74,62 @@ class CpuKernels(Kernels):
         norm: Norm | None = None,
         bias: Tensor | None = None,
         gated: bool = False,
+        activation: Activation = SILU,
+        scale: float = 1,
         accumulate: bool = False,
     ) -> None:
         with self._program() as program:
-            program.linear(x, _describe(weight), out, norm, bias, gated, accumulate)
+            program.linear(x, _describe(weight), out, norm, bias, gated, activation, scale, accumulate)
 
-    def attention(
+    def experts(
         self,
-        qkv: Tensor,
-        cache: Tensor,
-        batch: AttentionBatch,
-        rotation: Tensor,
+        x: Tensor,
+        router_logits: Tensor,
+        experts: Experts,
         out: Tensor,
         *,
-        query_norm: Norm | None = None,
-        key_norm: Norm | None = None,
+        norm: Norm | None = None,
+        scale: float = 1,
+        accumulate: bool = False,
+    ) -> None:
+        routing = experts.count, experts.top_k, int(experts.weighting), experts.scales
+        gate_up = _describe(experts.gate_up), experts.gate_up_bias
+        down = _describe(experts.down), experts.down_bias
+        with self._program() as program:
+            program.experts(x, router_logits, routing, gate_up, down, experts.activation, out, norm, scale, accumulate)
+
+    def rescale(
+        self, x: Tensor, out: Tensor, *, norm: Norm | None = None, scale: float = 1, accumulate: bool = False
     ) -> None:
         with self._program() as program:
-            program.attention(qkv, cache, batch, rotation, out, query_norm, key_norm)
+            program.rescale(x, out, norm, scale, accumulate)
+
+    def gate(self, gates: Tensor, values: Tensor, activation: Activation | None) -> None:
+        with self._program() as program:
+            program.gate(gates, values, activation)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        with self._program() as program:
+            program.soft_cap(x, cap)
+
+    def attention(
+        self, qkv: Tensor, cache: Tensor, batch: AttentionBatch, rotation: Tensor | None, out: Tensor, heads: Heads
+    ) -> None:
+        with self._program() as program:
+            program.attention(qkv, cache, batch, rotation, out, heads)
+
+    def delta_rule(
+        self,
+        x: Tensor,
+        cache: Tensor,
+        states: Tensor,
+        batch: AttentionBatch,
+        state_batch: StateBatch,
+        rule: DeltaRule,
+        out: Tensor,
+    ) -> None:
+        with self._program() as program:
+            program.delta_rule(x, cache, states, batch, state_batch, rule, out)
 
     def unmasked_attention(self, query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
         """The kernel caches all keys before it reads any, so every row's trunk can be the whole sequence."""
@@ -101,16 +140,16 @@ class CpuKernels(Kernels):
             positions=torch.zeros(rows, dtype=torch.int32),
             write_slots=slots,
             trunk_lengths=torch.full((rows,), rows, dtype=torch.int32),
+            first_keys=torch.zeros(rows, dtype=torch.int32),
             branch_offsets=torch.zeros(rows + 1, dtype=torch.int32),
             row_offsets=one_sequence,
             slot_offsets=one_sequence,
             slots=slots,
         )
-        no_rotation = torch.tensor([[1.0, 0.0]]).repeat_interleave(head_dim // 2, 1)
         qkv = torch.cat([query, key, value], 1).flatten(1)
         cache = self.new_cache(1, heads, rows, head_dim, dtype)[0]
         out = torch.empty(rows, heads * head_dim)
-        self.attention(qkv, cache, batch, no_rotation, out)
+        self.attention(qkv, cache, batch, None, out, Heads(head_dim, head_dim**-0.5))
         return out.view(query.shape)
 
     def top_tokens(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:

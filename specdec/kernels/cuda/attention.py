@@ -5,6 +5,7 @@ A row's keys are cut in two by their number alone. The *tail* is the last 64 to 
 and each row gathers its own. The *body* is the whole blocks before it, which a sequence's rows read together.
 The body's chunks are dealt in turn to a fixed number of *parts*, which run side by side, and the tail's kernel
 merges them in order. So a tree's node, a decoded token and a prompt's token go through the very same steps.
+A window only hides keys, and skips the blocks that no row of a tile sees.
 """
 
 import math
@@ -16,30 +17,33 @@ from torch import Tensor
 
 from specdec.kernels.cuda.numerics import EXACT, dot, narrow
 from specdec.kernels.cuda.rotation import Queries, head_of_cache
-from specdec.kernels.interface import AttentionBatch
+from specdec.kernels.interface import AttentionBatch, Heads
 
 LONGEST_BRANCH = tl.constexpr(64)
 _CHUNK = tl.constexpr(256)
 _SLAB = tl.constexpr(256)  # the rows of one launch, which bounds the memory that parts take
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a difference of two is never NaN
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_WIDEST_FAST_HEAD = 128  # a wider one has to do with fewer lanes and stages, to fit a multiprocessor
 _PART_PROGRAMS = 128  # for one row of a long sequence
 _BLOCK_BYTES = 16384
 
 
-def attend(queries: Queries, cache: Tensor, batch: AttentionBatch, out: Tensor, programs: int) -> None:
+def attend(queries: Queries, cache: Tensor, batch: AttentionBatch, out: Tensor, options: Heads, programs: int) -> None:
     """`programs` is how many the GPU runs at once. It changes no result."""
     _, kv_heads, slot_count, width = cache.shape
     rows, heads, _ = queries.vectors.shape
-    group, head_dim = heads // kv_heads, out.shape[1] // heads
+    group = heads // kv_heads
     parts = min(max(_PART_PROGRAMS // kv_heads, 8), 64)
     block = min(max(_BLOCK_BYTES // (width * cache.itemsize), 16), LONGEST_BRANCH.value)
     group_block = max(triton.next_power_of_2(group), 16)
     has_tensor_cores = cache.dtype == torch.bfloat16
+    excess = max(1, width // _WIDEST_FAST_HEAD)
 
     slab = min(rows, _SLAB.value)
     part_means, part_log_masses = out.new_empty(slab, heads, parts, width), out.new_empty(slab, heads, parts)
     common = (cache, batch.slots, part_means, part_log_masses, slot_count, kv_heads, parts)
-    constants = {"scale": math.log2(math.e) / math.sqrt(head_dim), "group": group, "width": width, **EXACT}
+    constants = {"scale": _LOG2_E.value * options.scale, "group": group, "width": width, **EXACT}
     for start in range(0, rows, slab):
         vectors, key_counts, list_starts, places = (tensor[start : start + slab] for tensor in queries)
         _attend_body[(min(programs, len(vectors) * kv_heads * parts),)](
@@ -47,11 +51,12 @@ def attend(queries: Queries, cache: Tensor, batch: AttentionBatch, out: Tensor, 
             key_counts,
             list_starts,
             places,
+            batch.first_keys[start:],
             len(vectors),
             *common,
-            lanes=max(group_block, 64 if has_tensor_cores else 16),
+            lanes=max(group_block, 64 // excess if has_tensor_cores else 16),
             block=block,
-            num_stages=5 if has_tensor_cores else 1,
+            num_stages=max(2, 5 // excess) if has_tensor_cores else 1,
             **constants,
         )
         _attend_tail[len(vectors), kv_heads](
@@ -59,12 +64,14 @@ def attend(queries: Queries, cache: Tensor, batch: AttentionBatch, out: Tensor, 
             key_counts,
             list_starts,
             batch.trunk_lengths[start:],
+            batch.first_keys[start:],
             batch.branch_offsets[start:],
+            options.sinks,
             out[start:],
             *common,
-            head_dim=head_dim,
+            head_dim=options.size,
             lanes=group_block,
-            block=2 * block if has_tensor_cores else block,
+            block=2 * block if has_tensor_cores and excess <= 2 else block,
             num_stages=1,
             **constants,
         )
@@ -87,12 +94,22 @@ def _add_block(query, keys, values, visible, peak, mass, total, scale):
     return new_peak, mass * decay + tl.sum(weights, 1), total
 
 
-@triton.jit(do_not_specialize=[*Queries._fields[1:], "row_count", "slots", "slot_count", "kv_heads", "parts"])
+@triton.jit
+def _keys_of_part(length, part, parts):
+    """How many of the first `length` keys are dealt to this part."""
+    lap = parts * _CHUNK
+    return length // lap * _CHUNK + tl.minimum(tl.maximum(length % lap - part * _CHUNK, 0), _CHUNK)
+
+
+@triton.jit(
+    do_not_specialize=[*Queries._fields[1:], *AttentionBatch._fields, "row_count", "slot_count", "kv_heads", "parts"]
+)
 def _attend_body(
     vectors,
     key_counts,
     list_starts,
     places,
+    first_keys,
     row_count,
     cache,
     slots,
@@ -130,19 +147,22 @@ def _attend_body(
         keys, values = head_of_cache(cache, kv_head, kv_heads, slot_count, width)
         slot_list = slots + tl.load(list_starts + first_row)
 
-        longest, lap = tl.max(lengths), parts * _CHUNK
-        part_length = longest // lap * _CHUNK + tl.minimum(tl.maximum(longest % lap - part * _CHUNK, 0), _CHUNK)
+        firsts = tl.load(first_keys + rows, rows < end_row, 1 << 30)
+        earliest = tl.min(firsts)
         peak, mass = tl.full((lanes,), _NO_PEAK, tl.float32), tl.full((lanes,), 0, tl.float32)
         total = tl.full((lanes, width), 0, tl.float32)
-        for done in range(0, part_length, block):
-            start = part * _CHUNK + done + done // _CHUNK * (lap - _CHUNK)
-            cells = tl.load(slot_list + start + tl.arange(0, block)).to(tl.int64)[:, None] * width + columns
-            visible = (start < lengths)[:, None]
+        skipped = _keys_of_part(earliest // block * block, part, parts)
+        for done in range(skipped, _keys_of_part(tl.max(lengths), part, parts), block):
+            start = part * _CHUNK + done + done // _CHUNK * (parts - 1) * _CHUNK
+            indices = start + tl.arange(0, block)
+            # A slot behind the window may hold NaN, so the first key within it is read in its place.
+            cells = tl.load(slot_list + tl.maximum(indices, earliest)).to(tl.int64)[:, None] * width + columns
+            visible = (start < lengths)[:, None] & (indices[None, :] >= firsts[:, None])
             peak, mass, total = _add_block(
                 query, tl.load(keys + cells), tl.load(values + cells), visible, peak, mass, total, scale
             )
 
-        mass = tl.where(busy, mass, 1.0)
+        mass = tl.where(mass > 0, mass, 1.0)  # a part that has seen nothing keeps `_NO_PEAK`, and so gets no weight
         tl.store(part_means + (heads * parts + part)[:, None] * width + columns, total / mass[:, None], busy[:, None])
         tl.store(part_log_masses + heads * parts + part, peak + tl.log2(mass), busy)
 
@@ -153,7 +173,9 @@ def _attend_tail(
     key_counts,
     list_starts,
     trunk_lengths,
+    first_keys,
     branch_offsets,
+    sinks,
     out,
     cache,
     slots,
@@ -180,9 +202,13 @@ def _attend_tail(
 
     peak, mass = tl.full((lanes,), _NO_PEAK, tl.float32), tl.full((lanes,), 0, tl.float32)
     total = tl.full((lanes, width), 0, tl.float32)
+    if sinks is not None:
+        peak = tl.load(sinks + kv_head * group + lane, live, 0.0) * _LOG2_E
+        mass += 1
+    first_key = tl.load(first_keys + row)
     for start in range(body_length, key_count, block):
         indices = start + tl.arange(0, block)
-        visible = indices < key_count
+        visible = (indices >= first_key) & (indices < key_count)
         entries = tl.where(indices < trunk_length, trunk_start + indices, branch_start + indices - trunk_length)
         cells = tl.load(slots + entries, visible, 0).to(tl.int64)[:, None] * width + columns
         # A slot that nothing has written may hold NaN, which even a weight of 0 would spread.

@@ -13,14 +13,17 @@ import triton
 from torch import Tensor
 
 from specdec.errors import ConfigError
-from specdec.kernels.cuda import packing, sampling
+from specdec.kernels.activation import SILU, Activation
+from specdec.kernels.cuda import elementwise, packing, sampling
 from specdec.kernels.cuda.attention import attend
+from specdec.kernels.cuda.delta_rule import run_delta_rule
+from specdec.kernels.cuda.experts import run_experts
 from specdec.kernels.cuda.graphs import GraphPool
-from specdec.kernels.cuda.linear import linear
+from specdec.kernels.cuda.linear import Epilogue, linear
 from specdec.kernels.cuda.numerics import INTERPRETED
 from specdec.kernels.cuda.rotation import rotate_and_cache
 from specdec.kernels.cuda.tiling import RESIDENT_PROGRAMS
-from specdec.kernels.interface import AttentionBatch, Draw, Kernels, Matrix, Norm
+from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
 from specdec.kernels.quantization import Coded
 from specdec.precision import Precision
 
@@ -82,24 +85,59 @@ class TritonKernels(Kernels):
         norm: Norm | None = None,
         bias: Tensor | None = None,
         gated: bool = False,
+        activation: Activation = SILU,
+        scale: float = 1,
         accumulate: bool = False,
     ) -> None:
-        linear(x, weight, out, self._arrivals, norm=norm, bias=bias, gated=gated, accumulate=accumulate)
+        linear(x, weight, out, self._arrivals, norm, Epilogue(bias, gated, activation, scale, accumulate))
+
+    @_in_turn
+    def experts(
+        self,
+        x: Tensor,
+        router_logits: Tensor,
+        experts: Experts,
+        out: Tensor,
+        *,
+        norm: Norm | None = None,
+        scale: float = 1,
+        accumulate: bool = False,
+    ) -> None:
+        run_experts(x, router_logits, experts, out, norm, scale, accumulate)
+
+    @_in_turn
+    def rescale(
+        self, x: Tensor, out: Tensor, *, norm: Norm | None = None, scale: float = 1, accumulate: bool = False
+    ) -> None:
+        elementwise.rescale(x, out, norm, scale, accumulate)
+
+    @_in_turn
+    def gate(self, gates: Tensor, values: Tensor, activation: Activation | None) -> None:
+        elementwise.gate(gates, values, activation)
+
+    @_in_turn
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        elementwise.soft_cap(x, cap)
 
     @_in_turn
     def attention(
-        self,
-        qkv: Tensor,
-        cache: Tensor,
-        batch: AttentionBatch,
-        rotation: Tensor,
-        out: Tensor,
-        *,
-        query_norm: Norm | None = None,
-        key_norm: Norm | None = None,
+        self, qkv: Tensor, cache: Tensor, batch: AttentionBatch, rotation: Tensor | None, out: Tensor, heads: Heads
     ) -> None:
-        queries = rotate_and_cache(qkv, cache, batch, rotation, query_norm, key_norm)
-        attend(queries, cache, batch, out, self._programs)
+        queries = rotate_and_cache(qkv, cache, batch, rotation, heads, out.shape[1] // heads.size)
+        attend(queries, cache, batch, out, heads, self._programs)
+
+    @_in_turn
+    def delta_rule(
+        self,
+        x: Tensor,
+        cache: Tensor,
+        states: Tensor,
+        batch: AttentionBatch,
+        state_batch: StateBatch,
+        rule: DeltaRule,
+        out: Tensor,
+    ) -> None:
+        run_delta_rule(x, cache, states, batch, state_batch, rule, out)
 
     @_in_turn
     def top_tokens(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,16 @@
 # mypy: allow-untyped-defs
 """The matrix product. A tile is [outputs, rows]: its sums run over channels in order, whatever its size."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from specdec.kernels.activation import SILU, Activation
 from specdec.kernels.cuda import tiling
 from specdec.kernels.cuda.activations import prepare
+from specdec.kernels.cuda.elementwise import activate
 from specdec.kernels.cuda.nibbles import lookup_table, scaled_bf16, sixteenfold_int8
 from specdec.kernels.cuda.numerics import EXACT, dot
 from specdec.kernels.cuda.packing import GROUP, PANEL, STEP_GROUPS, count_steps, row_starts, slice_width
@@ -15,17 +19,22 @@ from specdec.kernels.interface import Matrix, Norm
 _MAX_PARTS = tl.constexpr(tiling.MAX_PARTS)
 
 
-def linear(
-    x: Tensor,
-    weight: Matrix,
-    out: Tensor,
-    arrivals: Tensor,
-    *,
-    norm: Norm | None,
-    bias: Tensor | None,
-    gated: bool,
-    accumulate: bool,
-) -> None:
+class Epilogue(NamedTuple):
+    """What becomes of a product's sums."""
+
+    bias: Tensor | None
+    gated: bool = False
+    activation: Activation = SILU
+    scale: float = 1
+    accumulate: bool = False
+
+    def arguments(self) -> tuple[object, ...]:
+        """The last five of `finish`."""
+        switches = int(self.bias is not None), int(self.gated), int(self.accumulate)
+        return *switches, float(self.scale), tuple(map(float, self.activation))
+
+
+def linear(x: Tensor, weight: Matrix, out: Tensor, arrivals: Tensor, norm: Norm | None, epilogue: Epilogue) -> None:
     """`arrivals` is `tiling.RESIDENT_PROGRAMS` int32 zeros, and is left so."""
     rows, steps, part_steps = len(x), count_steps(weight), tiling.steps_per_part(weight)
     tile = tiling.choose_tile(weight, rows)
@@ -36,7 +45,7 @@ def linear(
         *prepare(x, weight, norm),
         weight.tensors[0],
         weight.tensors[-1],
-        out if bias is None else bias,
+        out if epilogue.bias is None else epilogue.bias,
         out,
         partial_sums,
         arrivals,
@@ -44,18 +53,22 @@ def linear(
         weight.outputs,
         steps,
         part_steps,
-        int(bias is not None),
-        int(gated),
-        int(accumulate),
-        bits=weight.precision.weight_bits,
-        table=lookup_table(weight.codebook),
-        width=slice_width(weight.precision),
-        tile_outputs=tile.outputs,
-        tile_rows=tile.rows,
-        stages=tile.stages,
-        num_warps=tile.warps,
-        **EXACT,
+        *epilogue.arguments(),
+        **product_constants(weight, tile),
     )
+
+
+def product_constants(weight: Matrix, tile: tiling.Tile) -> dict[str, object]:
+    return {
+        "bits": weight.precision.weight_bits,
+        "table": lookup_table(weight.codebook),
+        "width": slice_width(weight.precision),
+        "tile_outputs": tile.outputs,
+        "tile_rows": tile.rows,
+        "stages": tile.stages,
+        "num_warps": tile.warps,
+        **EXACT,
+    }
 
 
 # Shapes and switches are run-time values, so all the matrices of a model share one binary for each tile.
@@ -76,6 +89,8 @@ def _product(
     biased,
     gated,
     accumulate,
+    scale,
+    activation,
     bits: tl.constexpr,
     table: tl.constexpr,
     width: tl.constexpr,
@@ -89,6 +104,38 @@ def _product(
     live = rows < row_count
     sharers = tl.num_programs(2)
 
+    total = tl.full((tile_outputs, tile_rows), 0, tl.float32)
+    for start in range(tl.program_id(2) * part_steps, steps, sharers * part_steps):
+        stop = tl.minimum(start + part_steps, steps)
+        total += sum_steps(
+            x, x_scales, codes, scales, rows, live, outputs, steps, start, stop, bits, table, width, stages
+        )
+
+    is_last = sharers == 1
+    if sharers > 1:
+        total, is_last = _gather_parts(total, partial_sums, arrivals, live)
+    if is_last:
+        finish(total, bias, out, rows, live, first_output, output_count, biased, gated, accumulate, scale, activation)
+
+
+@triton.jit
+def sum_steps(
+    x,
+    x_scales,
+    codes,
+    scales,
+    rows,
+    live,
+    outputs,
+    steps,
+    start,
+    stop,
+    bits: tl.constexpr,
+    table: tl.constexpr,
+    width: tl.constexpr,
+    stages: tl.constexpr,
+):
+    """The tile of these outputs and rows, summed over the steps from `start` to `stop`."""
     step_slices: tl.constexpr = STEP_GROUPS if bits == 8 else 1
     step_channels: tl.constexpr = STEP_GROUPS * GROUP if bits <= 8 else width
     columns, groups = tl.arange(0, width)[None, :], tl.arange(0, STEP_GROUPS)[None, :]
@@ -98,32 +145,33 @@ def _product(
     if x_scales is not None:
         x_scales += rows[:, None] * steps * STEP_GROUPS + groups
 
-    total = tl.full((tile_outputs, tile_rows), 0, tl.float32)
-    for start in range(tl.program_id(2) * part_steps, steps, sharers * part_steps):
-        part = tl.full((tile_outputs, tile_rows), 0, tl.float32)
-        for step in tl.range(start, tl.minimum(start + part_steps, steps), num_stages=stages):
-            step_x, step_codes = x + step * step_channels, codes + step * (step_slices * PANEL * width)
-            if bits > 8:
-                part = dot(tl.load(step_codes), tl.trans(tl.load(step_x, live[:, None], 0.0)), part)
-            else:
-                step_scales = tl.load(scales + step * (PANEL * STEP_GROUPS))
-                if x_scales is None:
-                    part = _add_bf16_step(part, step_codes, step_scales, step_x, live, table)
-                else:
-                    step_x_scales = tl.load(x_scales + step * STEP_GROUPS, live[:, None], 0.0)
-                    part = _add_int8_step(part, step_codes, step_scales, step_x, step_x_scales, live, bits)
-        total += part
-
-    is_last = sharers == 1
-    if sharers > 1:
-        total, is_last = _gather_parts(total, partial_sums, arrivals, live)
-    if is_last:
-        total += tl.load(bias + outputs, (outputs < output_count) & (biased != 0), 0.0)[:, None]
-        if gated:
-            gate, up = tl.split(tl.reshape(tl.trans(total), (tile_rows, tile_outputs // 2, 2)))
-            _write(out, gate / (1 + tl.exp(-gate)) * up, rows, live, first_output // 2, output_count // 2, accumulate)
+    part = tl.full((outputs.shape[0], rows.shape[0]), 0, tl.float32)
+    for step in tl.range(start, stop, num_stages=stages):
+        step_x, step_codes = x + step * step_channels, codes + step * (step_slices * PANEL * width)
+        if bits > 8:
+            part = dot(tl.load(step_codes), tl.trans(tl.load(step_x, live[:, None], 0.0)), part)
         else:
-            _write(out, tl.trans(total), rows, live, first_output, output_count, accumulate)
+            step_scales = tl.load(scales + step * (PANEL * STEP_GROUPS))
+            if x_scales is None:
+                part = _add_bf16_step(part, step_codes, step_scales, step_x, live, table)
+            else:
+                step_x_scales = tl.load(x_scales + step * STEP_GROUPS, live[:, None], 0.0)
+                part = _add_int8_step(part, step_codes, step_scales, step_x, step_x_scales, live, bits)
+    return part
+
+
+@triton.jit
+def finish(total, bias, out, rows, live, first_output, output_count, biased, gated, accumulate, scale, activation):
+    """Applies an `Epilogue` to a tile, and writes it."""
+    outputs = first_output + tl.arange(0, total.shape[0])
+    total += tl.load(bias + outputs, (outputs < output_count) & (biased != 0), 0.0)[:, None]
+    if gated:
+        _, _, limit, up_offset = activation
+        gate, up = tl.split(tl.reshape(tl.trans(total), (total.shape[1], total.shape[0] // 2, 2)))
+        values = activate(gate, activation) * (tl.minimum(tl.maximum(up, -limit), limit) + up_offset)
+        _write(out, values * scale, rows, live, first_output // 2, output_count // 2, accumulate)
+    else:
+        _write(out, tl.trans(total) * scale, rows, live, first_output, output_count, accumulate)
 
 
 @triton.jit

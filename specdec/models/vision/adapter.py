@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoProcessor
+from transformers import AutoModel, AutoProcessor
 
 from specdec.errors import ConfigError
 from specdec.models.files import model_folder
@@ -23,10 +23,18 @@ RESIZE_ONLY = {"do_rescale": False, "do_normalize": False, "input_data_format": 
 Placed = tuple[Media, list[tuple[int, EncoderInput]]]
 
 
+def clock_time(seconds: float) -> str:
+    minutes, seconds = divmod(int(seconds), 60)
+    return f"{minutes:02d}:{seconds:02d}"
+
+
 class Adapter(ABC):
     """Pictures are uint8 [3, height, width]."""
 
     decoder_module = "language_model"
+    unused_modules: tuple[str, ...] = ()
+    shows_clips_as_images = False  # to the template and the processor, which know no video
+    default_fps: float | None = None  # if there is no video processor to choose the frames
     frames_per_input = 1
     closing_tokens = 0  # after a clip's last frame
     video_template: str | None = None  # replaces the checkpoint's chat template for a chat with a video
@@ -46,6 +54,14 @@ class Adapter(ABC):
     @abstractmethod
     def input_shape(self) -> Hashable:
         """All that encoder inputs and their placeholder tokens depend on."""
+
+    def skeleton(self, **options: Any) -> Any:
+        """transformers' model without its decoder, and without any weights."""
+        with torch.device("meta"):
+            model = AutoModel.from_config(self.config, dtype=torch.float32, **options)
+        for name in self.decoder_module, *self.unused_modules:
+            delattr(model, name)
+        return model
 
     # From pictures to encoder inputs
 
@@ -84,6 +100,11 @@ class Adapter(ABC):
     # From encoder inputs to a prompt
 
     @property
+    def template_markers(self) -> dict[str, bool]:
+        """What the chat template writes for an image or a clip, and whether it is a clip. Longer ones come first."""
+        return {self.processor.image_token: False, self.processor.video_token: True}
+
+    @property
     def markers(self) -> list[str]:
         """Every spelling that means something to the processor or the model."""
         return [self.processor.image_token, self.processor.video_token]
@@ -103,7 +124,8 @@ class Adapter(ABC):
     # From encoder inputs to embeddings
 
     def normalize(self, encoder_input: EncoderInput, device: torch.device) -> Tensor:
-        processor = self.processor.video_processor if encoder_input.is_video else self.processor.image_processor
+        is_video = encoder_input.is_video and not self.shows_clips_as_images
+        processor = self.processor.video_processor if is_video else self.processor.image_processor
         normalized = processor.rescale_and_normalize(
             torch.tensor(encoder_input.pixels, device=device),
             processor.do_rescale,

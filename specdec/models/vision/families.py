@@ -5,11 +5,24 @@ from transformers import AutoConfig
 from specdec.errors import ConfigError
 from specdec.models.files import model_folder
 from specdec.models.vision.adapter import Adapter
+from specdec.models.vision.gemma3 import Gemma3
+from specdec.models.vision.gemma4 import Gemma4
 from specdec.models.vision.llava_onevision import LlavaOnevision
 from specdec.models.vision.qwen2_5_vl import QwenVl
+from specdec.models.vision.qwen3_vl import Qwen3Vl
 from specdec.models.vision.smolvlm import SmolVlm
 
-_ADAPTERS: dict[str, type[Adapter]] = {"smolvlm": SmolVlm, "llava_onevision": LlavaOnevision, "qwen2_5_vl": QwenVl}
+_ADAPTERS: dict[str, type[Adapter]] = {
+    "smolvlm": SmolVlm,
+    "llava_onevision": LlavaOnevision,
+    "qwen2_5_vl": QwenVl,
+    "qwen3_vl": Qwen3Vl,
+    "qwen3_vl_moe": Qwen3Vl,
+    "qwen3_5": Qwen3Vl,
+    "qwen3_5_moe": Qwen3Vl,
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+}
 
 
 def load_adapter(model: str) -> Adapter:

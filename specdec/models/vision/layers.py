@@ -75,10 +75,17 @@ class SpreadActivation(nn.Module):
             x.copy_(self.activation(x))
 
 
-def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+def attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, scaling: float, **__: Any
+) -> tuple[Tensor, None]:
     """Unmasked attention over [pictures, heads, patches, channels], on the kernels of the module's own matrices."""
-    linear = next(child for child in module.children() if isinstance(child, PackedLinear))
+    linear = next(child for child in module.modules() if isinstance(child, PackedLinear))
     dtype = cache_dtype(linear.matrix.precision)
+    usual_scaling = query.shape[-1] ** -0.5
+    if scaling != usual_scaling:
+        query = query * (scaling / usual_scaling)
+    if (sharing := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
     pictures = zip(*(tensor.transpose(1, 2) for tensor in (query, key, value)), strict=True)
     return torch.stack([linear.kernels.unmasked_attention(q, k, v, dtype) for q, k, v in pictures]), None
 

@@ -16,7 +16,7 @@ class PromptBuilder:
         adapter = load_adapter(model)
         self.adapter = adapter
         self._tokenizer = tokenizer
-        self._is_video = {adapter.processor.image_token: False, adapter.processor.video_token: True}
+        self._is_video = adapter.template_markers
         self._marker = re.compile("|".join(map(re.escape, self._is_video)))
         placeholders = {adapter.placeholder(is_video=False), adapter.placeholder(is_video=True)}
         if missing := placeholders - tokenizer.token_map.keys():
@@ -30,10 +30,13 @@ class PromptBuilder:
         if len(images) > 1:
             images = [replace(image, encoder_inputs=image.compact_inputs or image.encoder_inputs) for image in images]
         ordered: list[Media] = []  # a template may put a message's images before its videos
+        if self.adapter.shows_clips_as_images:
+            messages = list(map(_with_images_for_videos, messages))
+            images, videos = media, []
 
         def expand(text: str) -> str:
             kinds = [self._is_video[marker] for marker in self._marker.findall(text)]
-            if sorted(kinds) != sorted(item.is_video for item in media):
+            if (kinds.count(False), kinds.count(True)) != (len(images), len(videos)):
                 raise InvalidRequestError(
                     f"messages: they hold {len(images)} images and {len(videos)} videos, "
                     f"but the model's chat template places {kinds.count(False)} and {kinds.count(True)}"
@@ -64,3 +67,10 @@ class PromptBuilder:
             else:
                 token_ids.append(token_id)
         return token_ids, placed
+
+
+def _with_images_for_videos(message: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(message.get("content"), list):
+        return message
+    parts = [{"type": "image"} if part["type"] == "video" else part for part in message["content"]]
+    return message | {"content": parts}

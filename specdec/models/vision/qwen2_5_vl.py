@@ -57,11 +57,17 @@ class QwenVl(Adapter):
         return [*super().markers, "<|vision_start|>", "<|vision_end|>", "<|vision_pad|>"]
 
     def positions(self, num_tokens: int, placed: Sequence[Placed]) -> np.ndarray:
-        positions = np.tile(np.arange(num_tokens, dtype=np.int32), (3, 1))
+        runs = []
         for media, encoder_inputs in placed:
             start, first_input = encoder_inputs[0]
-            rows, columns = first_input.grid
-            axes = np.meshgrid(self._times(media), np.arange(rows), np.arange(columns), indexing="ij")
+            runs.append((start, first_input.grid, self._times(media)))
+        return self._positions_of(num_tokens, runs)
+
+    def _positions_of(self, num_tokens: int, runs: Sequence[tuple[int, tuple[int, int], np.ndarray]]) -> np.ndarray:
+        """Each run of visual tokens is given by its start, its grid, and the time of each repetition of that."""
+        positions = np.tile(np.arange(num_tokens, dtype=np.int32), (3, 1))
+        for start, (rows, columns), times in runs:
+            axes = np.meshgrid(times, np.arange(rows), np.arange(columns), indexing="ij")
             block = np.stack(axes).reshape(3, -1) + positions[0, start]
             stop = start + block.shape[1]
             positions[:, start:stop] = block
@@ -84,9 +90,12 @@ class QwenVl(Adapter):
         return (indices.astype(np.float32) * stride).astype(int)
 
     def embed(self, model: Any, pixels: Tensor, encoder_input: EncoderInput) -> Tensor:
+        return self._run_tower(model, pixels).pooler_output
+
+    def _run_tower(self, model: Any, pixels: Tensor) -> Any:
         sizes = self._vision.patch_size, self._vision.spatial_merge_size, self.frames_per_input
         patches, *grid = self.processor.video_processor.patchify(pixels[None], *sizes)
-        return model.visual(patches[0], grid_thw=torch.tensor([grid], device=pixels.device)).pooler_output
+        return model.visual(patches[0], grid_thw=torch.tensor([grid], device=pixels.device))
 
     def patches(self, encoder_input: EncoderInput) -> tuple[int, float]:
         vision = self._vision

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.image_utils import SizeDict
 from transformers.models.smolvlm import processing_smolvlm as wording
 
-from specdec.models.vision.adapter import RESIZE_ONLY, Adapter
+from specdec.models.vision.adapter import RESIZE_ONLY, Adapter, clock_time
 from specdec.protocol.media import EncoderInput, Media
 
 _MAX_TILES_PER_SIDE = 16
@@ -76,8 +76,7 @@ class SmolVlm(Adapter):
         frame_count = num2words(len(media.encoder_inputs))
         text = wording.DEFAULT_VIDEO_INTRO.format(frame_count=frame_count, video_duration=duration)
         for timestamp in media.timestamps:
-            minutes, seconds = divmod(timestamp, 60)
-            text += wording.FRAME_TIMESTAMP_MESSAGE.format(timestamp=f"{int(minutes):02d}:{int(seconds):02d}")
+            text += wording.FRAME_TIMESTAMP_MESSAGE.format(timestamp=clock_time(timestamp))
             text += picture
         return text + wording.DEFAULT_MEDIA_OUTTRO
 

@@ -9,17 +9,18 @@ from specdec.errors import ConfigError
 from specdec.models.architecture import Architecture
 from specdec.models.checkpoint import Part, TensorSource
 
-_TOWER = re.compile(r"(model\.)?(vision_model|connector|vision_tower|multi_modal_projector|image_newline|visual)\b")
+_TOWER = re.compile(
+    r"(model\.)?(vision_model|connector|vision_tower|multi_modal_projector|image_newline|visual|embed_vision)\b"
+)
+_UNUSED = re.compile(r"(model\.)?(audio_tower|embed_audio|mtp)\b")  # the last is a head that drafts
 _DECODER_PREFIX = re.compile(r"^((model|language_model|text_model)\.)+")
 
 
 def text_tensors(source: TensorSource, architecture: Architecture) -> TensorSource:
     """The decoder's tensors, under the names that a Llama checkpoint gives them."""
-    if architecture.vision_family is None:
-        return source
     stored_names = {}
     for stored_name in source.names():
-        if _TOWER.match(stored_name):
+        if _UNUSED.match(stored_name) or (architecture.vision_family and _TOWER.match(stored_name)):
             continue
         bare_name = _DECODER_PREFIX.sub("", stored_name)
         name = bare_name if bare_name.startswith("lm_head.") else f"model.{bare_name}"
@@ -50,6 +51,9 @@ class _Renamed(TensorSource):
         if name not in self._stored_names:
             raise ConfigError(f"{self.name}: the tensor {name} is missing")
         return self._source.read(self._stored_names[name], *shape)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._source.shape(self._stored_names[name]) if name in self._stored_names else ()
 
     def digest(self) -> str:
         return self._source.digest()

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModel
+from transformers import AttentionInterface
 
 from specdec.kernels.interface import Kernels
 from specdec.models.checkpoint import TensorSource
+from specdec.models.matrices import dense, pack_matrix
 from specdec.models.vision.adapter import Adapter
 from specdec.models.vision.families import load_adapter
 from specdec.models.vision.layers import PackedLinear, PackedPatches, SpreadActivation, attend, one_torch_thread
 from specdec.models.vision.tensors import tower_tensors
-from specdec.models.weights import dense, pack_matrix
 from specdec.precision import Precision
 from specdec.protocol.media import EncoderInput
 
@@ -44,7 +44,8 @@ class VisionTower:
         """Roughly how many multiplications `encode` takes."""
         vision = self._adapter.config.vision_config
         patches, keys = self._adapter.patches(encoder_input)
-        return int(patches * (self._num_weights + 2 * keys * vision.hidden_size * vision.num_hidden_layers))
+        num_layers = getattr(vision, "depth", None) or vision.num_hidden_layers
+        return int(patches * (self._num_weights + 2 * keys * vision.hidden_size * num_layers))
 
 
 def load_tower(model: str, source: TensorSource, kernels: Kernels, precision: Precision) -> VisionTower:
@@ -64,9 +65,13 @@ def load_tower(model: str, source: TensorSource, kernels: Kernels, precision: Pr
             bias = None if module.bias is None else on_device(f"{prefix}bias", module.bias)
             linear = PackedLinear(kernels, matrix, bias)
             return linear if isinstance(module, nn.Linear) else PackedPatches(linear, module.kernel_size)
-        if list(module.buffers(recurse=False)):
-            # Checkpoints do not hold buffers: the constructor computes them.
+        buffers = dict(module.named_buffers(recurse=False))
+        if buffers.keys() - module.state_dict().keys():
+            # Checkpoints do not hold such buffers: the constructor computes them.
             module = type(module)(module.config).to(kernels.device)
+        else:
+            for name, buffer in buffers.items():
+                setattr(module, name, on_device(prefix + name, buffer))
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(on_device(prefix + name, parameter), requires_grad=False))
         for name, child in list(module.named_children()):
@@ -75,8 +80,6 @@ def load_tower(model: str, source: TensorSource, kernels: Kernels, precision: Pr
         return module
 
     AttentionInterface.register(_ATTENTION, attend)
-    with torch.device("meta"):
-        skeleton = AutoModel.from_config(adapter.config, dtype=torch.float32, attn_implementation=_ATTENTION)
-    delattr(skeleton, adapter.decoder_module)
+    skeleton = adapter.skeleton(attn_implementation=_ATTENTION)
     _ = adapter.processor  # fails now rather than on a request
     return VisionTower(adapter, fill(skeleton, "").eval(), kernels.device)

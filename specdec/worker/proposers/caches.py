@@ -8,7 +8,7 @@ import numpy as np
 
 from specdec.protocol.pages import pages_for
 from specdec.protocol.requests import Prompt
-from specdec.runtime.pages import PageTable
+from specdec.runtime.page_table import PageTable
 from specdec.runtime.runner import ModelRunner
 from specdec.runtime.sequences import SequenceState
 
@@ -53,8 +53,9 @@ class OwnCache:
         return len(view.token_ids) - self._pages.table(view).length
 
     def has_room_for(self, view: SequenceState) -> bool:
-        num_missing = pages_for(len(view.token_ids)) - len(self._pages.table(view).pages)
-        return num_missing <= self._pages.num_free_pages
+        table = self._pages.table(view)
+        num_missing = pages_for(len(view.token_ids)) - len(table.pages)
+        return num_missing <= self._pages.num_free_pages and self._pages.has_seat(table)
 
     def table(self, view: SequenceState, num_tokens: int) -> PageTable | None:
         table = self._pages.table(view)
@@ -101,7 +102,7 @@ class BorrowedCache:
         table = self._pages.table(view)
         if not self._pages.reserve(table, num_tokens):
             return None
-        return PageTable(slots=table.slots, length=table.length, visible=view.visible)
+        return replace(table, visible=view.visible, is_borrowed=True)
 
     def keep(self, view: SequenceState, nodes: Sequence[int]) -> None:
         pass

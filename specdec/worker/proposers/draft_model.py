@@ -14,7 +14,7 @@ from specdec.protocol.prices import Prices
 from specdec.protocol.steps import DraftPlan
 from specdec.protocol.trees import ROOT
 from specdec.runtime.batch import BatchEntry
-from specdec.runtime.pages import PageTable
+from specdec.runtime.page_table import PageTable
 from specdec.runtime.sequences import SequenceState
 from specdec.worker.proposers.caches import BorrowedCache, DraftCache, OwnCache
 from specdec.worker.proposers.calibration import Estimate

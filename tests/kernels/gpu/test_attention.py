@@ -7,7 +7,8 @@ import triton.language as tl
 
 from specdec.kernels.reference import ReferenceKernels
 from specdec.kernels.selection import create_kernels
-from specdec.models.batch import MAX_TREE_SIZE, Segment
+from specdec.models.batch import Segment
+from specdec.models.cache_layout import MAX_TREE_SIZE
 from tests.kernels.problems import ATTENTION_TOLERANCES, AttentionProblem, path_to, randn, tree_segment
 
 pytestmark = pytest.mark.usefixtures("interpreter")
@@ -89,6 +90,20 @@ def test_a_tree_gets_the_bits_of_plain_decoding(stem):
     for leaf in (3, 5):
         for depth, node in enumerate(path_to(leaf, TREE)):
             assert torch.equal(plain.run_chain([node], slots, stem + depth)[0], tree[node])
+
+
+@pytest.mark.parametrize("window", [2, 50, 150, 300])
+def test_a_window_matches_the_reference_and_gives_a_tree_the_bits_of_plain_decoding(window):
+    def run_tree(problem):
+        slots = problem.with_every_option(window).with_keys(problem.slots(0), 573)
+        problem.forget(slots[: 574 - window])
+        return problem.run(range(len(TREE)), [tree_segment(slots, 573, TREE)], padding=1)
+
+    assert_matches(run_tree, 3, 1, 32, dtype=torch.float32)
+    problem, plain = (CachedProblem(create_kernels("cuda"), 3, 1, 32) for _ in range(2))
+    tree, slots = run_tree(problem), plain.with_every_option(window).with_keys(plain.slots(1), 573)
+    for depth, node in enumerate(path_to(5, TREE)):
+        assert torch.equal(plain.run_chain([node], slots, 573 + depth)[0], tree[node])
 
 
 def test_neither_chunks_nor_neighbours_change_a_row():

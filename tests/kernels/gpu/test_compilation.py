@@ -11,12 +11,15 @@ import torch
 from specdec.bench.gpu.decoders import logits_of
 from specdec.bench.gpu.sizes import REAL
 from specdec.bench.random_weights import RandomWeights
+from specdec.kernels.activation import GELU_TANH, Weighting
 from specdec.kernels.cuda.backend import TritonKernels
 from specdec.kernels.cuda.tiling import RESIDENT_PROGRAMS
-from specdec.kernels.interface import Draw, Norm
-from specdec.models.batch import Segment
+from specdec.kernels.interface import DeltaRule, Draw, Experts, Heads, Norm, StateBatch
+from specdec.models.batch import Segment, view_batch
+from specdec.models.cache_layout import CacheLayout
 from specdec.models.decoder import Decoder
 from specdec.models.kv_cache import KVCache
+from specdec.models.sharding import WHOLE
 from specdec.models.weights import load_weights
 from specdec.precision import Precision
 from tests.kernels.gpu.compiler import compiled_for
@@ -48,9 +51,10 @@ def compile_passes(capability, precision, row_counts):
     kernels = MetaKernels()
     with compiled_for(capability) as binaries:
         for whole in [REAL.shapes["7B"]] if precision is Precision.FP32 else REAL.shapes.values():
-            shape = replace(whole, num_layers=1, ties_embeddings=True)
+            shape = replace(whole, layers=whole.layers[:1], ties_embeddings=True)
             weights = load_weights(MetaWeights(shape, META), shape, kernels, precision)
-            cache = KVCache(shape, kernels, precision, REAL.cache_slots)
+            layout = CacheLayout.of(shape, WHOLE, precision)
+            cache = KVCache(layout, layout.sizes(REAL.cache_slots, 1, 2048), kernels)
             decoder = Decoder(shape, weights, kernels, cache, max_rows=2048, max_sequences=1, context_length=2048)
             for rows in row_counts:
                 logits_of(decoder, [0] * rows, Segment(np.arange(rows), range(rows)))
@@ -123,3 +127,52 @@ def test_sampling_compiles_once_for_every_row_count(capability):
             kernels.log_sum_exp(logits)
     assert sorted(binary.name for binary in binaries) == ["_log_sum_exp", "_top_tokens"]
     assert not any(binary.spilled_bytes for binary in binaries)
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def assert_fit(binaries, capability, names):
+    assert names <= {binary.name for binary in binaries}
+    assert max(binary.shared_bytes for binary in binaries) <= SHARED_BYTES[capability]
+    assert [(b.name, b.spilled_bytes) for b in binaries if b.spilled_bytes > SPILLED_BYTES] == []
+
+
+@pytest.mark.parametrize("precision", [Precision.BF16, Precision.W4A8])
+def test_experts_route_and_multiply_on_the_device(capability, precision):
+    """At Qwen3-30B-A3B's shape."""
+    kernels, x = MetaKernels(), empty(8, 2048)
+    matrices = kernels.pack([], 128 * 1536, 2048, precision), kernels.pack([], 128 * 2048, 768, precision)
+    with compiled_for(capability) as binaries:
+        experts = Experts(128, 8, Weighting.SOFTMAX_OF_CHOSEN, GELU_TANH, *matrices)
+        kernels.experts(x, empty(8, 128), experts, x, norm=Norm(x[0], 1e-6), accumulate=True)
+    assert_fit(binaries, capability, {"_route", "_list_pairs", "_add_up"})
+    instruction = (BF16 if precision is Precision.BF16 else INT8)[capability]
+    assert all(re.search(instruction, binary.ptx) for binary in named(binaries, "_expert_product"))
+
+
+@pytest.mark.parametrize(("size", "writes_cache"), [(256, True), (512, False)])
+def test_gemmas_wide_heads_compile(capability, size, writes_cache):
+    kernels, norm = MetaKernels(), Norm(empty(size), 1e-6)
+    cache, batch = kernels.new_cache(1, 2, 999, size, torch.bfloat16)[0], view_batch(empty(999, dtype=torch.int32), 8)
+    heads = Heads(size, 1, norm, norm, norm, sinks=empty(8))
+    with compiled_for(capability) as binaries:
+        qkv = empty(8, (12 if writes_cache else 8) * size)
+        kernels.attention(qkv, cache, batch, empty(99, size // 4), empty(8, 8 * size), heads)
+    assert_fit(binaries, capability, {"_rotate_and_cache", "_attend_body", "_attend_tail"})
+
+
+def test_the_delta_rule_and_the_small_operators_compile(capability):
+    """At Qwen3.5's shape."""
+    kernels, out = MetaKernels(), empty(8, 4096)
+    rule = DeltaRule(16, 128, 32, 128, empty(4, 8192), empty(32), empty(32))
+    storage = kernels.new_cache(1, 1, 99, 8256, torch.float32)[0], kernels.new_states(2, 32, 128, 128)
+    batches = view_batch(empty(999, dtype=torch.int32), 8), StateBatch(*empty(4, 8, dtype=torch.int32))
+    with compiled_for(capability) as binaries:
+        kernels.delta_rule(empty(8, 8256), *storage, *batches, rule, out)
+        kernels.rescale(out, out, norm=Norm(out[0], 1e-6), accumulate=True)
+        kernels.gate(out, out, None)
+        kernels.gate(out, out, GELU_TANH)
+        kernels.soft_cap(out, 30)
+    assert_fit(binaries, capability, {"_prepare_steps", "_walk", "_rescale", "_gate", "_soft_cap"})

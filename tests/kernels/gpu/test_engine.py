@@ -7,6 +7,7 @@ import torch
 
 from specdec import Engine
 from tests.checkpoints import save_checkpoint
+from tests.families import save_family
 from tests.replies import accepted, content, run_all
 
 pytestmark = pytest.mark.usefixtures("interpreter")
@@ -56,3 +57,22 @@ def test_speculation_changes_nothing_and_waits_once_a_round(tmp_path):
         on_cpu = engine.generate(**REQUESTS[0])
     assert on_cpu.token_ids == plain[0].token_ids
     assert on_cpu.system_fingerprint != plain[0].system_fingerprint
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("gemma4, small", {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}),
+        ("qwen3_5, experts", {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}),
+        ("gpt_oss", {"sliding_window": 2}),
+        ("smollm3", {"num_hidden_layers": 1, "no_rope_layers": [0]}),
+    ],
+)
+def test_each_kind_of_layer_gives_what_the_cpu_does(tmp_path, name, changes):
+    folder = save_family(tmp_path, name, **changes)
+    logprobs = []
+    for device in "cuda", "cpu":
+        with Engine({"model": folder, "precision": "fp32", "device": device}, max_rows=3) as engine:
+            reply = engine.generate(**REQUESTS[0] | {"max_tokens": 2}, speculation="off")
+        logprobs.append([entry.logprob for entry in reply.logprobs])
+    assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)

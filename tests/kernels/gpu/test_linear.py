@@ -9,7 +9,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 from specdec.kernels.quantization import Coded
 from specdec.kernels.reference import ReferenceKernels
 from specdec.kernels.selection import create_kernels
-from specdec.models.weights import pack_matrix
+from specdec.models.matrices import pack_matrix
 from specdec.precision import Precision
 from tests.kernels.problems import randn, run_linear
 

@@ -18,7 +18,11 @@ template <class Format>
 class AttentionKernel {
  public:
   explicit AttentionKernel(const Attention& op)
-      : op_(op), groups_(ceil_div(op.head_dim, kGroup)), dim_(groups_ * kGroup), sharing_(op.heads / op.kv_heads) {}
+      : op_(op),
+        batch_(op.batch),
+        groups_(ceil_div(op.head_dim, kGroup)),
+        dim_(groups_ * kGroup),
+        sharing_(op.heads / op.kv_heads) {}
 
   void run(Runtime& runtime) {
     queries_ = runtime.shared.reserve<float>(size_t(op_.rows) * op_.heads * dim_);
@@ -26,10 +30,11 @@ class AttentionKernel {
 
     Band* bands = runtime.plan.reserve<Band>(op_.rows);
     const int band_rows = std::max(1, kQueriesPerTask / sharing_);
+    const int sequences = batch_.count_sequences(op_.rows);
     int count = 0;
-    for (int sequence = 0; op_.row_offsets[sequence] < op_.row_offsets[op_.rows]; ++sequence)
-      for (int row = op_.row_offsets[sequence], end = op_.row_offsets[sequence + 1]; row < end; row += band_rows)
-        bands[count++] = {op_.slots + op_.slot_offsets[sequence], row, std::min(band_rows, end - row)};
+    for (int sequence = 0; sequence < sequences; ++sequence)
+      for (int row = batch_.row_offsets[sequence], end = batch_.row_offsets[sequence + 1]; row < end; row += band_rows)
+        bands[count++] = {batch_.slots + batch_.slot_offsets[sequence], row, std::min(band_rows, end - row)};
     runtime.parallel_for(count * op_.kv_heads,
                          [&](int task, Scratch& scratch) { attend(bands[task % count], task / count, scratch); });
   }
@@ -69,27 +74,28 @@ class AttentionKernel {
   }
 
   void rotate_and_store(int row, Scratch& scratch) const {
-    const int half = op_.head_dim / 2, all_heads = op_.heads + 2 * op_.kv_heads;
-    const float *cos = op_.rotation + int64_t(op_.positions[row]) * op_.head_dim, *sin = cos + half;
+    const int half = op_.rotary_dim / 2, stored_heads = op_.writes_cache ? 2 * op_.kv_heads : 0;
+    const float *cos = op_.rotation + int64_t(batch_.positions[row]) * op_.rotary_dim, *sin = cos + half;
     const auto rotate = [&](float* x, float scale) {
       for (int i = 0; i < half; ++i) {
         const float a = x[i], b = x[i + half];
         x[i] = (a * cos[i] - b * sin[i]) * scale;
         x[i + half] = (b * cos[i] + a * sin[i]) * scale;
       }
+      for (int i = op_.rotary_dim; i < op_.head_dim; ++i) x[i] *= scale;
     };
-    const float* source = op_.qkv + int64_t(row) * all_heads * op_.head_dim;
+    const float* source = op_.qkv + int64_t(row) * (op_.heads + stored_heads) * op_.head_dim;
     for (int head = 0; head < op_.heads; ++head, source += op_.head_dim) {
       float* query = queries_ + (int64_t(row) * op_.heads + head) * dim_;
       normalize(source, op_.head_dim, op_.query_norm, query);
-      rotate(query, 1 / std::sqrt(float(op_.head_dim)));
+      rotate(query, op_.scale);
     }
     float* x = scratch.reserve<float>(dim_);
-    for (int head = 0; head < 2 * op_.kv_heads; ++head, source += op_.head_dim) {
+    for (int head = 0; head < stored_heads; ++head, source += op_.head_dim) {
       const bool is_key = head < op_.kv_heads;
-      normalize(source, op_.head_dim, is_key ? op_.key_norm : Norm{}, x);
+      normalize(source, op_.head_dim, is_key ? op_.key_norm : op_.value_norm, x);
       if (is_key) rotate(x, 1);
-      uint8_t* entry = cache_of(0, head) + int64_t(op_.write_slots[row]) * dim_ * kElementBytes;
+      uint8_t* entry = cache_of(0, head) + int64_t(batch_.write_slots[row]) * dim_ * kElementBytes;
       for (int i = 0; i < dim_; i += kLanes)
         kElementBytes == 2 ? store_bf16(entry + 2 * i, load<F32>(x + i)) : store(entry + 4 * i, load<F32>(x + i));
     }
@@ -97,12 +103,12 @@ class AttentionKernel {
 
   // One instruction may sum the keys of a word, so a branch takes along those that share its first word.
   int trunk_end(int row) const {
-    const bool has_branch = op_.branch_offsets[row + 1] > op_.branch_offsets[row];
-    return op_.trunk_lengths[row] - (has_branch ? op_.trunk_lengths[row] % kPerWord : 0);
+    return batch_.trunk_lengths[row] - (batch_.branch_length(row) ? batch_.trunk_lengths[row] % kPerWord : 0);
   }
 
   // The blocks of the band's trunk, then those of each row's own branch. A branch starts in the lane
-  // where its row's trunk ends, so that it sums as plain decoding would.
+  // where its row's trunk ends, so that it sums as plain decoding would. A window moves no key to
+  // another lane: it only leaves the first ones out.
   template <class Visit>
   void for_each_block(const Band& band, Visit visit) const {
     const auto cut = [&](int start, int stop, int first_row, int rows, bool on_trunk, auto slot_at) {
@@ -111,11 +117,12 @@ class AttentionKernel {
         visit(Block{position, begin, end, first_row * sharing_, rows * sharing_, on_trunk, nullptr, {}}, slot_at);
       }
     };
-    const int32_t *trunks = op_.trunk_lengths + band.first_row, *branches = op_.branch_offsets + band.first_row;
-    cut(0, *std::max_element(trunks, trunks + band.rows), 0, band.rows, true, [&](int at) { return band.slots[at]; });
-    for (int row = 0; row < band.rows; ++row)
-      cut(trunk_end(band.first_row + row), trunks[row] + branches[row + 1] - branches[row], row, 1, false,
-          [&](int at) { return at < trunks[row] ? band.slots[at] : op_.slots[branches[row] + at - trunks[row]]; });
+    const int32_t *trunks = batch_.trunk_lengths + band.first_row, *firsts = batch_.first_keys + band.first_row;
+    const int start = *std::min_element(firsts, firsts + band.rows), stop = *std::max_element(trunks, trunks + band.rows);
+    cut(start, stop, 0, band.rows, true, [&](int at) { return band.slots[at]; });
+    for (int row = band.first_row; row < band.first_row + band.rows; ++row)
+      cut(std::max(trunk_end(row), batch_.first_keys[row]), batch_.key_count(row), row - band.first_row, 1, false,
+          [&](int at) { return batch_.slot_of(band.slots, row, at); });
   }
 
   void attend(const Band& band, int kv_head, Scratch& scratch) const {
@@ -163,7 +170,8 @@ class AttentionKernel {
       Tiling<Format>(block.queries).multiply({panel, groups_, inputs + block.first_query, queries, block.scores});
       mask(block, band, peaks);
     }
-    for (int query = 0; query < queries; ++query) peaks[query] = splat(max_lane(peaks[query]));
+    const auto sink_of = [&](int query) { return splat(op_.sinks ? op_.sinks[head_of(query) % op_.heads] : -INFINITY); };
+    for (int query = 0; query < queries; ++query) peaks[query] = max(splat(max_lane(peaks[query])), sink_of(query));
 
     for (int index = 0; index < num_blocks; ++index) {
       const Block& block = blocks[index];
@@ -174,7 +182,7 @@ class AttentionKernel {
         tiling.multiply({panel.from(group), 1, inputs, 0, outputs + (group * queries + block.first_query) * kPanel});
     }
     for (int query = 0; query < queries; ++query) {
-      const float inverse = 1 / sum_lanes(totals[query]);
+      const float inverse = 1 / (sum_lanes(totals[query]) + exp(sink_of(query) - peaks[query])[0]);
       float* out = op_.out + head_of(query) * op_.head_dim;
       for (int first = 0; first < op_.head_dim; first += kPanel)
         for (int i = 0; i < std::min(kPanel, op_.head_dim - first); ++i)
@@ -200,7 +208,7 @@ class AttentionKernel {
 
   // Lays a block's values out as panels of weights: one input channel per key.
   void gather_values(const Block& block, const Entries values, const Entries later, const Groups<Format> panels) const {
-    for (int lane = block.begin, end = block.end, groups = groups_; lane < end; lane += kPerWord) {
+    for (int lane = block.begin / kPerWord * kPerWord, end = block.end, groups = groups_; lane < end; lane += kPerWord) {
       const uint8_t *first = values[lane], *last = values[lane + kPerWord - 1];
       for (int byte = 0; byte < values.bytes; byte += 64)
         for (int i = 0; i < kPerWord; ++i) later.prefetch(lane + i, byte);
@@ -218,8 +226,10 @@ class AttentionKernel {
   void mask(const Block& block, const Band& band, F32* peaks) const {
     float* scores = block.scores;
     for (int query = block.first_query; query < block.first_query + block.queries; ++query, scores += kPanel) {
-      const int end = block.on_trunk ? trunk_end(band.first_row + query / sharing_) - block.position : block.end;
-      for (int lane = 0; lane < block.begin; ++lane) scores[lane] = -INFINITY;
+      const int row = band.first_row + query / sharing_;
+      const int begin = std::clamp(batch_.first_keys[row] - block.position, block.begin, kPanel);
+      const int end = block.on_trunk ? trunk_end(row) - block.position : block.end;
+      for (int lane = 0; lane < begin; ++lane) scores[lane] = -INFINITY;
       for (int lane = std::max(end, 0); lane < kPanel; ++lane) scores[lane] = -INFINITY;
       for (int i = 0; i < kPanel; i += kLanes) peaks[query] = max(peaks[query], load<F32>(scores + i));
     }
@@ -238,6 +248,7 @@ class AttentionKernel {
   }
 
   const Attention& op_;
+  const Batch& batch_;
   const int groups_, dim_, sharing_;  // `sharing_` query heads read each key
   float* queries_ = nullptr;          // [row][head][dim_], rotated and scaled
 };

@@ -113,7 +113,6 @@ struct W4A16 : Integers<int16_t, 8> {
 struct Indexed : W4A16 {
   static SPECDEC_INLINE void encode(const float* x, int bits, Input& input) {
     W4A16::encode(x, bits, input);
-    input.scale /= kCodebookUnit;
     input.correction = 0;
   }
   static SPECDEC_INLINE U32 unpack(U32 word, int part, const Codebook* codebook) {

@@ -1,5 +1,8 @@
 // Compiled once per instruction set, with SPECDEC_ISA as its name.
 #include "attention.h"
+#include "delta_rule.h"
+#include "elementwise.h"
+#include "experts.h"
 #include "linear.h"
 #include "pack.h"
 #include "sampling.h"
@@ -9,6 +12,7 @@
 
 namespace specdec::SPECDEC_ISA {
 
-extern const InstructionSet kernels{SPECDEC_NAME(SPECDEC_ISA), pack, linear, embed, attention, top_tokens, log_sum_exp};
+extern const InstructionSet kernels{
+    SPECDEC_NAME(SPECDEC_ISA), pack, linear, experts, rescale, gate, soft_cap, delta_rule, embed, attention, top_tokens, log_sum_exp};
 
 }  // namespace specdec::SPECDEC_ISA

@@ -1,6 +1,7 @@
 // Matrix products, fused with the normalisation before them and the bias, gate or residual after.
 #pragma once
 
+#include "elementwise.h"
 #include "norm.h"
 #include "tile.h"
 
@@ -31,19 +32,45 @@ inline void write_outputs(const Linear& op, int row, int panel, float* sums) {
     float gates[kPanel / 2], ups[kPanel / 2];
     for (int i = 0; i < kPanel / 2; ++i) gates[i] = sums[2 * i], ups[i] = sums[2 * i + 1];
     for (int i = 0; i < kPanel / 2; i += kLanes) {
-      const F32 gate = load<F32>(gates + i);
-      store(sums + i, gate / (1.0f + exp(-gate)) * load<F32>(ups + i));
+      const F32 limit = splat(op.activation.limit);
+      const F32 up = max(-limit, min(limit, load<F32>(ups + i))) + op.activation.up_offset;
+      store(sums + i, activate(load<F32>(gates + i), op.activation) * up);
     }
     first /= 2, count /= 2, width /= 2;
   }
   float* out = op.out + int64_t(row) * width + first;
-  for (int i = 0; i < count; ++i) out[i] = op.accumulate ? out[i] + sums[i] : sums[i];
+  for (int i = 0; i < count; ++i) out[i] = op.accumulate ? out[i] + sums[i] * op.scale : sums[i] * op.scale;
 }
 
 template <class Format>
 Groups<Format> panel_of(const Matrix& matrix, int panel) {
   const Groups<Format> all{matrix.planes, matrix.plane_stride, matrix.scales, matrix.codebook ? &*matrix.codebook : nullptr};
   return all.from(int64_t(panel) * ceil_div(matrix.inputs, kGroup));
+}
+
+// Puts a row of `op.x` into `inputs`, whose groups lie `stride` apart. `x` is room for the row.
+template <class Format>
+void encode_row(const Linear& op, int row, float* x, typename Format::Input* inputs, int stride) {
+  normalize(op.x + int64_t(row) * op.matrix.inputs, op.matrix.inputs, op.norm, x);
+  for (int group = 0, groups = ceil_div(op.matrix.inputs, kGroup); group < groups; ++group, inputs += stride) {
+    if (op.matrix.rotated) rotate_group(x + group * kGroup);
+    Format::encode(x + group * kGroup, op.matrix.activation_bits, *inputs);
+    if constexpr (std::is_same_v<Format, Indexed>) inputs->scale /= op.matrix.codebook->unit;
+  }
+}
+
+// A panel times at most kRowsPerTask rows. `sums` is [row][kPanel].
+template <class Format>
+void multiply_panel(const Matrix& matrix, int panel, const typename Format::Input* inputs, int stride, int rows, float* sums) {
+  constexpr int kBlockGroups = kBlockBytes / (Format::kWords * kLineBytes);
+  const int groups = ceil_div(matrix.inputs, kGroup);
+  const Tiling<Format> tiling(rows);
+  const Groups<Format> weights = panel_of<Format>(matrix, panel);
+  std::fill_n(sums, rows * kPanel, 0.0f);
+  for (int group = 0; group < groups; group += kBlockGroups) {
+    const int count = std::min(kBlockGroups, groups - group);
+    tiling.multiply({weights.from(group), count, inputs + group * stride, stride, sums}, kBlockGroups);
+  }
 }
 
 template <class Format>
@@ -54,28 +81,16 @@ void linear_as(const Linear& op, Runtime& runtime) {
 
   runtime.parallel_for(ceil_div(op.rows, kRowsPerEncoding), [&](int task, Scratch& scratch) {
     float* x = scratch.reserve<float>(groups * kGroup);
-    for (int row = task * kRowsPerEncoding; row < std::min(op.rows, (task + 1) * kRowsPerEncoding); ++row) {
-      normalize(op.x + int64_t(row) * op.matrix.inputs, op.matrix.inputs, op.norm, x);
-      for (int group = 0; group < groups; ++group) {
-        if (op.matrix.rotated) rotate_group(x + group * kGroup);
-        Format::encode(x + group * kGroup, op.matrix.activation_bits, inputs[group * op.rows + row]);
-      }
-    }
+    for (int row = task * kRowsPerEncoding; row < std::min(op.rows, (task + 1) * kRowsPerEncoding); ++row)
+      encode_row<Format>(op, row, x, inputs + row, op.rows);
   });
 
   const int bands = ceil_div(op.rows, kRowsPerTask), band_rows = ceil_div(op.rows, bands);
   runtime.parallel_for(bands * panels, [&](int task, Scratch&) {
-    constexpr int kBlockGroups = kBlockBytes / (Format::kWords * kLineBytes);
     const int panel = task % panels, first_row = task / panels * band_rows;
     const int rows = std::min(band_rows, op.rows - first_row);
-    const Tiling<Format> tiling(rows);
     alignas(64) float sums[kRowsPerTask * kPanel];
-    std::fill_n(sums, rows * kPanel, 0.0f);
-    const Groups<Format> weights = panel_of<Format>(op.matrix, panel);
-    for (int group = 0; group < groups; group += kBlockGroups) {
-      const Input* block = inputs + group * op.rows + first_row;
-      tiling.multiply({weights.from(group), std::min(kBlockGroups, groups - group), block, op.rows, sums}, kBlockGroups);
-    }
+    multiply_panel<Format>(op.matrix, panel, inputs + first_row, op.rows, rows, sums);
     for (int row = 0; row < rows; ++row) write_outputs(op, first_row + row, panel, sums + row * kPanel);
   });
 }

@@ -7,6 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <stdexcept>
@@ -37,7 +38,14 @@ using MatrixArg =
     std::tuple<int, int, int, int, Array<uint8_t, nb::ndim<2>>, Array<>, bool, std::optional<CodebookArg>>;
 using Strided = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using NormArg = std::optional<std::tuple<Floats, float>>;
-using BatchArg = std::tuple<Ints, Ints, Ints, Ints, Ints, Ints, Ints>;
+using VectorArg = std::optional<Floats>;
+using ActivationArg = std::tuple<float, float, float, float>;
+using RoutingArg = std::tuple<int, int, int, VectorArg>;
+using BiasedArg = std::tuple<MatrixArg, VectorArg>;
+using HeadsArg = std::tuple<int, float, NormArg, NormArg, NormArg, VectorArg>;
+using RuleArg = std::tuple<int, int, int, int, Rows, Floats, Floats>;
+using BatchArg = std::tuple<Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints>;
+using StateBatchArg = std::tuple<Ints, Ints, Ints, Ints>;
 using DrawArg = std::tuple<float, int, float, float, uint64_t>;
 
 // Best first.
@@ -65,10 +73,15 @@ void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+bool have_one_shape(const auto& a, const auto& b) { return a.shape(0) == b.shape(0) && a.shape(1) == b.shape(1); }
+
 Codebook split_bytes(const CodebookArg& values) {
+  // MXFP4's values are whole halves. Others lie within ±1, as multiples of 1 / 2047.
+  const bool are_halves = std::ranges::all_of(values, [](float value) { return 2 * value == std::round(2 * value); });
   Codebook codebook;
+  codebook.unit = are_halves ? 2 : 2047;
   for (size_t i = 0; i < values.size(); ++i) {
-    const long value = std::lround(values[i] * kCodebookUnit);
+    const long value = std::lround(values[i] * codebook.unit);
     codebook.low[i] = uint8_t(value);
     codebook.high[i] = uint8_t((value >> 8) - codebook.low[0]);
   }
@@ -106,13 +119,44 @@ std::vector<SourceRow> list_rows(const std::vector<Strided>& parts, const std::o
 class Program {
  public:
   void linear(const Rows& x, const MatrixArg& weight, const Rows& out, const NormArg& norm,
-              const std::optional<Floats>& bias, bool gated, bool accumulate) {
+              const VectorArg& bias, bool gated, const ActivationArg& activation, float scale, bool accumulate) {
     const Matrix matrix = bind(weight);
     require(int(x.shape(1)) == matrix.inputs && x.shape(0) == out.shape(0) &&
                 int(out.shape(1)) * (gated ? 2 : 1) == matrix.outputs,
             "linear: the shapes do not match");
-    add(&InstructionSet::linear,
-        Linear{matrix, keep(x), keep(out), int(x.shape(0)), bind(norm), bias ? keep(*bias) : nullptr, gated, accumulate});
+    add(&InstructionSet::linear, Linear{matrix, keep(x), keep(out), int(x.shape(0)), bind(norm), bind(bias), gated,
+                                        bind(activation), scale, accumulate});
+  }
+
+  void experts(const Rows& x, const Rows& router_logits, const RoutingArg& routing, const BiasedArg& gate_up,
+               const BiasedArg& down, const ActivationArg& activation, const Rows& out, const NormArg& norm, float scale,
+               bool accumulate) {
+    const auto& [count, top_k, weighting, scales] = routing;
+    const Matrix first = bind(std::get<0>(gate_up)), second = bind(std::get<0>(down));
+    require(have_one_shape(x, out) && router_logits.shape(0) == x.shape(0) && int(router_logits.shape(1)) == count &&
+                0 < top_k && top_k <= count && int(x.shape(1)) == first.inputs &&
+                first.outputs / count >= 2 * second.inputs && second.outputs / count >= first.inputs,
+            "experts: the shapes do not match");
+    add(&InstructionSet::experts,
+        Experts{keep(x), keep(router_logits), keep(out), int(x.shape(0)), count, top_k, Weighting(weighting), bind(scales),
+                first, second, bind(std::get<1>(gate_up)), bind(std::get<1>(down)), bind(activation), bind(norm), scale,
+                accumulate});
+  }
+
+  void rescale(const Rows& x, const Rows& out, const NormArg& norm, float scale, bool accumulate) {
+    require(have_one_shape(x, out), "rescale: the shapes do not match");
+    add(&InstructionSet::rescale, Rescale{keep(x), keep(out), int(x.shape(0)), int(x.shape(1)), bind(norm), scale, accumulate});
+  }
+
+  void gate(const Rows& gates, const nb::ndarray<float, nb::ndim<2>, nb::device::cpu>& values,
+            const std::optional<ActivationArg>& activation) {
+    require(have_one_shape(gates, values) && values.stride(1) == 1, "gate: the shapes do not match");
+    add(&InstructionSet::gate, Gate{keep(gates), keep(values), int(gates.shape(0)), int(gates.shape(1)), values.stride(0),
+                                    activation ? std::optional(bind(*activation)) : std::nullopt});
+  }
+
+  void soft_cap(const Rows& x, float cap) {
+    add(&InstructionSet::soft_cap, SoftCap{keep(x), int(x.shape(0)), int(x.shape(1)), cap});
   }
 
   void embed(const Ints& token_ids, const MatrixArg& table, const Rows& out) {
@@ -122,19 +166,35 @@ class Program {
     add(&InstructionSet::embed, Embed{matrix, keep(token_ids), keep(out), int(out.shape(0))});
   }
 
-  void attention(const Rows& qkv, const Array<nb::ndim<4>>& cache, const BatchArg& batch, const Rows& rotation,
-                 const Rows& out, const NormArg& query_norm, const NormArg& key_norm) {
-    const auto& [positions, write_slots, trunk_lengths, branch_offsets, row_offsets, slot_offsets, slots] = batch;
-    const int rows = qkv.shape(0), head_dim = rotation.shape(1), kv_heads = cache.shape(1);
-    const int heads = out.shape(1) / head_dim;
-    require(int(qkv.shape(1)) == (heads + 2 * kv_heads) * head_dim && int(out.shape(0)) == rows &&
-                int(positions.size()) == rows,
+  void attention(const Rows& qkv, const Array<nb::ndim<4>>& cache, const BatchArg& batch,
+                 const std::optional<Rows>& rotation, const Rows& out, const HeadsArg& options) {
+    const auto& [head_dim, scale, query_norm, key_norm, value_norm, sinks] = options;
+    const int rows = qkv.shape(0), kv_heads = cache.shape(1), heads = out.shape(1) / head_dim;
+    const int rotary_dim = rotation ? rotation->shape(1) : 0;
+    const bool writes_cache = qkv.shape(1) > out.shape(1);
+    require(int(qkv.shape(1)) == (heads + 2 * kv_heads * writes_cache) * head_dim && int(out.shape(0)) == rows &&
+                int(std::get<0>(batch).size()) == rows && rotary_dim <= head_dim,
             "attention: the shapes do not match");
     add(&InstructionSet::attention,
         Attention{keep(qkv), keep(out), rows, heads, kv_heads, head_dim, static_cast<uint8_t*>(keep(cache)),
-                  cache.itemsize() == 2, int64_t(cache.shape(2)), keep(rotation), bind(query_norm), bind(key_norm),
-                  keep(positions), keep(write_slots), keep(trunk_lengths), keep(branch_offsets), keep(row_offsets),
-                  keep(slot_offsets), keep(slots)});
+                  cache.itemsize() == 2, int64_t(cache.shape(2)), writes_cache, rotation ? keep(*rotation) : nullptr,
+                  rotary_dim, scale, bind(query_norm), bind(key_norm), bind(value_norm), bind(sinks), bind(batch)});
+  }
+
+  void delta_rule(const Rows& x, const Array<float, nb::ndim<4>>& cache, const Array<float, nb::ndim<4>>& states,
+                  const BatchArg& batch, const StateBatchArg& state_batch, const RuleArg& rule, const Rows& out) {
+    const auto& [key_heads, key_size, value_heads, value_size, convolution, decay_rates, decay_biases] = rule;
+    const auto& [sources, start_lengths, targets, store_lengths] = state_batch;
+    const size_t rows = x.shape(0), channels = 2 * key_heads * key_size + value_heads * value_size;
+    require(x.shape(1) == channels + 2 * value_heads && convolution.shape(1) == channels && cache.shape(3) >= x.shape(1) &&
+                out.shape(0) == rows && int(out.shape(1)) == value_heads * value_size && sources.size() == rows &&
+                key_size % 2 == 0 && states.shape(3) % kPanel == 0,
+            "delta_rule: the shapes do not match");
+    add(&InstructionSet::delta_rule,
+        DeltaRule{keep(x), keep(out), int(rows), key_heads, key_size, value_heads, value_size, int(convolution.shape(0)),
+                  keep(convolution), keep(decay_rates), keep(decay_biases), keep(cache), int64_t(cache.shape(2)),
+                  int64_t(cache.shape(3)), keep(states), bind(batch), keep(sources), keep(start_lengths), keep(targets),
+                  keep(store_lengths)});
   }
 
   void run(const InstructionSet& set, Runtime& runtime) const {
@@ -160,6 +220,16 @@ class Program {
   }
 
   Norm bind(const NormArg& norm) { return norm ? Norm{keep(std::get<0>(*norm)), std::get<1>(*norm)} : Norm{}; }
+
+  const float* bind(const VectorArg& vector) { return vector ? keep(*vector) : nullptr; }
+
+  Activation bind(const ActivationArg& activation) {
+    return std::apply([](auto... values) { return Activation{values...}; }, activation);
+  }
+
+  Batch bind(const BatchArg& batch) {
+    return std::apply([&](const auto&... arrays) { return Batch{keep(arrays)...}; }, batch);
+  }
 
   std::vector<std::function<void(const InstructionSet&, Runtime&)>> steps_;
   std::vector<nb::ndarray<>> buffers_;
@@ -255,10 +325,17 @@ NB_MODULE(_specdec_cpu, module) {
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
       .def("linear", &Program::linear, "x"_a.noconvert(), "weight"_a, "out"_a.noconvert(), "norm"_a.none(),
-           "bias"_a.none(), "gated"_a, "accumulate"_a)
+           "bias"_a.none(), "gated"_a, "activation"_a, "scale"_a, "accumulate"_a)
+      .def("experts", &Program::experts, "x"_a.noconvert(), "router_logits"_a.noconvert(), "routing"_a, "gate_up"_a,
+           "down"_a, "activation"_a, "out"_a.noconvert(), "norm"_a.none(), "scale"_a, "accumulate"_a)
+      .def("rescale", &Program::rescale, "x"_a.noconvert(), "out"_a.noconvert(), "norm"_a.none(), "scale"_a, "accumulate"_a)
+      .def("gate", &Program::gate, "gates"_a.noconvert(), "values"_a.noconvert(), "activation"_a.none())
+      .def("soft_cap", &Program::soft_cap, "x"_a.noconvert(), "cap"_a)
+      .def("delta_rule", &Program::delta_rule, "x"_a.noconvert(), "cache"_a.noconvert(), "states"_a.noconvert(),
+           "batch"_a.noconvert(), "state_batch"_a.noconvert(), "rule"_a, "out"_a.noconvert())
       .def("embed", &Program::embed, "token_ids"_a.noconvert(), "table"_a, "out"_a.noconvert())
       .def("attention", &Program::attention, "qkv"_a.noconvert(), "cache"_a.noconvert(), "batch"_a.noconvert(),
-           "rotation"_a, "out"_a.noconvert(), "query_norm"_a.none(), "key_norm"_a.none());
+           "rotation"_a.none(), "out"_a.noconvert(), "heads"_a);
 
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>())

@@ -12,12 +12,11 @@ constexpr int kPanel = 32;  // outputs stored side by side
 constexpr int kGroup = 32;  // input channels that share a scale
 constexpr int kPlanes = 4;  // streams that a product reads side by side
 
-constexpr int kCodebookUnit = 2047;
-
-// A codebook's values as int16, in units of 1 / kCodebookUnit, split for byte shuffles. A 16-bit lane's
+// A codebook's values as int16, in units of 1 / `unit`, split for byte shuffles. A 16-bit lane's
 // upper byte looks up entry 0, so `low[0]` has been taken off every `high`.
 struct Codebook {
   uint8_t low[16], high[16];
+  float unit;
 };
 
 // kernels/cpu/packing.py has the layout.
@@ -36,6 +35,10 @@ struct Norm {
   float eps;
 };
 
+struct Activation {
+  float slope, cubic, limit, up_offset;
+};
+
 struct Linear {
   Matrix matrix;
   const float* x;
@@ -43,7 +46,49 @@ struct Linear {
   int rows;
   Norm norm;
   const float* bias;
-  bool gated, accumulate;
+  bool gated;
+  Activation activation;
+  float scale;
+  bool accumulate;
+};
+
+enum class Weighting { kSoftmaxOfChosen, kSoftmaxOfAll, kSigmoid };
+
+struct Experts {
+  const float *x, *router_logits;
+  float* out;
+  int rows, count, top_k;
+  Weighting weighting;
+  const float* scales;
+  Matrix gate_up, down;
+  const float *gate_up_bias, *down_bias;
+  Activation activation;
+  Norm norm;
+  float scale;
+  bool accumulate;
+};
+
+struct Rescale {
+  const float* x;
+  float* out;
+  int rows, width;
+  Norm norm;
+  float scale;
+  bool accumulate;
+};
+
+struct Gate {
+  float* gates;
+  const float* values;
+  int rows, width;
+  int64_t value_stride;
+  std::optional<Activation> activation;
+};
+
+struct SoftCap {
+  float* x;
+  int rows, width;
+  float cap;
 };
 
 struct Embed {
@@ -66,6 +111,22 @@ struct Pack {
   int first_panel, panels;
 };
 
+struct Batch {
+  const int32_t *positions, *write_slots, *trunk_lengths, *first_keys, *branch_offsets, *row_offsets, *slot_offsets, *slots;
+
+  int branch_length(int row) const { return branch_offsets[row + 1] - branch_offsets[row]; }
+  int key_count(int row) const { return trunk_lengths[row] + branch_length(row); }
+  // Of the row's key number `at`. `trunk` is its sequence's list.
+  int slot_of(const int32_t* trunk, int row, int at) const {
+    return at < trunk_lengths[row] ? trunk[at] : slots[branch_offsets[row] + at - trunk_lengths[row]];
+  }
+  int count_sequences(int rows) const {
+    int count = 0;
+    while (row_offsets[count] < row_offsets[rows]) ++count;
+    return count;
+  }
+};
+
 struct Attention {
   const float* qkv;
   float* out;
@@ -73,9 +134,25 @@ struct Attention {
   uint8_t* cache;  // [keys, values][kv_heads][num_slots][head_dim, padded to whole groups]
   bool bf16_cache;
   int64_t num_slots;
-  const float* rotation;  // [position][cos, sin][head_dim / 2]
-  Norm query_norm, key_norm;
-  const int32_t *positions, *write_slots, *trunk_lengths, *branch_offsets, *row_offsets, *slot_offsets, *slots;
+  bool writes_cache;
+  const float* rotation;  // [position][cos, sin][rotary_dim / 2]
+  int rotary_dim;
+  float scale;
+  Norm query_norm, key_norm, value_norm;
+  const float* sinks;
+  Batch batch;
+};
+
+struct DeltaRule {
+  const float* x;
+  float* out;
+  int rows, key_heads, key_size, value_heads, value_size, taps;
+  const float *convolution, *decay_rates, *decay_biases;
+  float* cache;  // [inputs, steps][num_slots][cache_width]
+  int64_t num_slots, cache_width;
+  float* states;  // [state][value_heads][panels of value_size][key_size][kPanel]
+  Batch batch;
+  const int32_t *sources, *start_lengths, *targets, *store_lengths;
 };
 
 struct Draw {
@@ -95,6 +172,11 @@ struct InstructionSet {
   const char* name;
   void (*pack)(const Pack&, Runtime&);
   void (*linear)(const Linear&, Runtime&);
+  void (*experts)(const Experts&, Runtime&);
+  void (*rescale)(const Rescale&, Runtime&);
+  void (*gate)(const Gate&, Runtime&);
+  void (*soft_cap)(const SoftCap&, Runtime&);
+  void (*delta_rule)(const DeltaRule&, Runtime&);
   void (*embed)(const Embed&, Runtime&);
   void (*attention)(const Attention&, Runtime&);
   void (*top_tokens)(const float* logits, int vocab_size, const Draw&, Ranking, Scratch&);

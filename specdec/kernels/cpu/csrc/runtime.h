@@ -59,7 +59,7 @@ class Runtime {
   }
 
   // For what one stage of a kernel hands to the next.
-  Scratch shared, plan;
+  Scratch shared, plan, between;
 
  private:
   using Call = void (*)(const void*, int, Scratch&);

@@ -49,6 +49,7 @@ SPECDEC_INLINE F32 splat(float value) { return value - F32{}; }
 SPECDEC_INLINE F32 to_float(I32 v) { return __builtin_convertvector(v, F32); }
 SPECDEC_INLINE F32 abs(F32 v) { return F32(U32(v) & 0x7fffffff); }
 SPECDEC_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
+SPECDEC_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
 
 SPECDEC_INLINE U32 splat_word(const void* source) {
 #if defined(__AVX2__) && !defined(__AVX512VNNI__)
@@ -72,6 +73,11 @@ SPECDEC_INLINE F32 load_some(const float* source, int count, float filler = 0) {
   F32 v = splat(filler);
   for (int i = 0; i < count; ++i) v[i] = source[i];
   return v;
+}
+
+SPECDEC_INLINE void store_some(float* target, int count, F32 v) {
+  if (count >= kLanes) return store(target, v);
+  for (int i = 0; i < count; ++i) target[i] = v[i];
 }
 
 // What each target supplies:

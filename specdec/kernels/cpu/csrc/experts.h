@@ -1,0 +1,145 @@
+// A mixture of experts. A *pair* is one row's choice of one expert, numbered `row * top_k + choice`.
+//
+// Pairs are sorted by expert, so that each touched expert is read once for all its rows. A product does not depend on
+// the rows beside it, and a row adds its experts up in its own order, so the sorting changes no bit.
+#pragma once
+
+#include "linear.h"
+
+namespace specdec::SPECDEC_ISA {
+
+class ExpertsKernel {
+ public:
+  ExpertsKernel(const Experts& op, Runtime& runtime) : op_(op), runtime_(runtime), num_pairs_(op.rows * op.top_k) {
+    const size_t bytes = num_pairs_ * (sizeof(Pair) + sizeof(Band) + sizeof(int)) + (op.count + 1) * sizeof(int);
+    pairs_ = reinterpret_cast<Pair*>(runtime.plan.reserve<std::byte>(bytes));
+    bands_ = reinterpret_cast<Band*>(pairs_ + num_pairs_);
+    sorted_ = reinterpret_cast<int*>(bands_ + num_pairs_);
+    ends_ = sorted_ + num_pairs_;
+  }
+
+  void run() {
+    const int hidden = op_.gate_up.inputs, inner = op_.down.inputs;
+    float* activated = runtime_.between.reserve<float>(size_t(num_pairs_) * (inner + hidden));
+    float* outputs = activated + size_t(num_pairs_) * inner;
+    for_each_row(op_.rows, op_.count * op_.top_k, runtime_, [&](int row, Scratch&) { route(row); });
+    sort_into_bands();
+    multiply({op_.gate_up, op_.x, activated, op_.rows, op_.norm, op_.gate_up_bias, true, op_.activation, 1, false}, 2 * inner);
+    multiply({op_.down, activated, outputs, num_pairs_, {}, op_.down_bias, false, {}, 1, false}, hidden);
+    for_each_row(op_.rows, hidden * op_.top_k, runtime_, [&](int row, Scratch&) { add_up(row, outputs); });
+  }
+
+ private:
+  struct Pair {
+    int expert;
+    float weight;
+    int band, place;  // once they are sorted
+  };
+
+  // Pairs of one expert that a task multiplies together: `rows` of the sorted ones, from `first`.
+  struct Band {
+    int expert, first, rows;
+  };
+
+  void route(int row) {
+    const float* logits = op_.router_logits + int64_t(row) * op_.count;
+    Pair* chosen = pairs_ + row * op_.top_k;
+    // An insertion sort in which an expert passes only those that it beats, so ties stay with the lowest.
+    for (int expert = 0; expert < op_.count; ++expert) {
+      int place = std::min(expert, op_.top_k);
+      for (; place > 0 && logits[expert] > logits[chosen[place - 1].expert]; --place)
+        if (place < op_.top_k) chosen[place].expert = chosen[place - 1].expert;
+      if (place < op_.top_k) chosen[place].expert = expert;
+    }
+
+    const auto mass = [&](int expert) { return exp(splat(logits[expert] - logits[chosen[0].expert]))[0]; };
+    float total = 0;
+    if (op_.weighting == Weighting::kSoftmaxOfAll)
+      for (int expert = 0; expert < op_.count; ++expert) total += mass(expert);
+    else
+      for (int choice = 0; choice < op_.top_k; ++choice) total += mass(chosen[choice].expert);
+    for (Pair* pair = chosen; pair < chosen + op_.top_k; ++pair) {
+      const bool is_sigmoid = op_.weighting == Weighting::kSigmoid;
+      pair->weight = is_sigmoid ? sigmoid(splat(logits[pair->expert]))[0] : mass(pair->expert) / total;
+      if (op_.scales) pair->weight *= op_.scales[pair->expert];
+    }
+  }
+
+  // A counting sort, which leaves in `ends_` where each expert's pairs end.
+  void sort_into_bands() {
+    std::fill_n(ends_, op_.count + 1, 0);
+    for (int pair = 0; pair < num_pairs_; ++pair) ++ends_[pairs_[pair].expert + 1];
+    for (int expert = 0; expert < op_.count; ++expert) ends_[expert + 1] += ends_[expert];
+    for (int pair = 0; pair < num_pairs_; ++pair) sorted_[ends_[pairs_[pair].expert]++] = pair;
+
+    for (int expert = 0, first = 0; expert < op_.count; ++expert)
+      while (first < ends_[expert]) {
+        const int rows = std::min(kRowsPerTask, ends_[expert] - first);
+        for (int place = 0; place < rows; ++place) {
+          pairs_[sorted_[first + place]].band = num_bands_;
+          pairs_[sorted_[first + place]].place = place;
+        }
+        bands_[num_bands_++] = {expert, first, rows};
+        first += rows;
+      }
+  }
+
+  // `stack` writes a row for each pair, and reads one for each pair or for each row. An expert has `outputs`.
+  void multiply(const Linear& stack, int outputs) {
+    with_format(stack.matrix, [&]<class Format>(Format) { multiply_as<Format>(stack, outputs); });
+  }
+
+  template <class Format>
+  void multiply_as(const Linear& stack, int outputs) {
+    using Input = typename Format::Input;
+    const int groups = ceil_div(stack.matrix.inputs, kGroup), pairs_per_row = num_pairs_ / stack.rows;
+    Input* inputs = runtime_.shared.reserve<Input>(size_t(groups) * num_pairs_);
+    const auto inputs_of = [&](const Band& band) { return inputs + size_t(band.first) * groups; };  // [group][row]
+
+    for_each_row(stack.rows, stack.matrix.inputs, runtime_, [&](int row, Scratch& scratch) {
+      float* x = scratch.reserve<float>(groups * (kGroup + sizeof(Input) / sizeof(float)));
+      Input* encoded = reinterpret_cast<Input*>(x + groups * kGroup);
+      encode_row<Format>(stack, row, x, encoded, 1);
+      for (const Pair* pair = pairs_ + row * pairs_per_row; pair < pairs_ + (row + 1) * pairs_per_row; ++pair) {
+        const Band& band = bands_[pair->band];
+        for (int group = 0; group < groups; ++group) inputs_of(band)[group * band.rows + pair->place] = encoded[group];
+      }
+    });
+
+    const int panels = ceil_div(outputs, kPanel), stride = stack.matrix.outputs / op_.count;
+    runtime_.parallel_for(num_bands_ * panels, [&](int task, Scratch&) {
+      const Band& band = bands_[task / panels];
+      const int panel = task % panels;
+      alignas(64) float sums[kRowsPerTask * kPanel];
+      multiply_panel<Format>(stack.matrix, band.expert * stride / kPanel + panel, inputs_of(band), band.rows, band.rows, sums);
+      Linear expert = stack;
+      expert.matrix.outputs = outputs;
+      if (expert.bias) expert.bias += band.expert * stride;
+      for (int row = 0; row < band.rows; ++row) write_outputs(expert, sorted_[band.first + row], panel, sums + row * kPanel);
+    });
+  }
+
+  void add_up(int row, const float* outputs) const {
+    const int64_t hidden = op_.gate_up.inputs;
+    float* out = op_.out + row * hidden;
+    for (int i = 0; i < hidden; i += kLanes) {
+      F32 total{};
+      for (int pair = row * op_.top_k; pair < (row + 1) * op_.top_k; ++pair)
+        total += pairs_[pair].weight * load_some(outputs + pair * hidden + i, hidden - i);
+      total *= op_.scale;
+      store_some(out + i, hidden - i, op_.accumulate ? load_some(out + i, hidden - i) + total : total);
+    }
+  }
+
+  const Experts& op_;
+  Runtime& runtime_;
+  const int num_pairs_;
+  int num_bands_ = 0;
+  Pair* pairs_;
+  Band* bands_;
+  int *sorted_, *ends_;
+};
+
+inline void experts(const Experts& op, Runtime& runtime) { ExpertsKernel(op, runtime).run(); }
+
+}  // namespace specdec::SPECDEC_ISA

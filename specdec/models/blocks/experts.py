@@ -1,0 +1,131 @@
+"""A mixture of experts. Every rank routes alike, and holds a slice of each expert's inner channels."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+from specdec.kernels.interface import Experts, Matrix, Norm
+from specdec.models.checkpoint import Part
+from specdec.models.matrices import dense, pack_matrix, pack_stack
+from specdec.models.mxfp4 import decode_mxfp4
+from specdec.models.program import Program, Target
+from specdec.models.reader import Channels, Linear, Reader
+from specdec.models.sharding import scaled
+from specdec.models.specs import ExpertsSpec
+from specdec.precision import GROUP_SIZE, Precision
+
+Stack = list[list[Part]]  # each expert's parts of one matrix
+
+
+@dataclass(frozen=True)
+class Mixture:
+    router: Linear
+    router_norm: Norm | None
+    experts: Experts
+
+    @classmethod
+    def load(cls, spec: ExpertsSpec, reader: Reader) -> "Mixture":
+        inner = Channels(spec.inner_size, reader.shard.channels(spec.inner_size))
+        if spec.is_mxfp4:
+            gate_up, down = _load_mxfp4(spec, reader, inner)
+        elif reader.has(spec.stacks[0]) and spec.count > 1:
+            gate_up, down = _load_stacked(spec, reader, inner)
+        else:
+            gate_up, down = _load_separate(spec, reader, inner)
+
+        gate_up_bias = down_bias = None
+        if spec.is_interleaved:
+            gate_up_bias = _load_bias(
+                reader, spec.stacks[0], gate_up, spec.count, 2 * inner.total, scaled(inner.own, 2)
+            )
+            down_bias = _load_bias(reader, spec.stacks[1], down, spec.count, *reader.hidden)
+        experts = Experts(
+            spec.count,
+            spec.top_k,
+            spec.weighting,
+            spec.activation,
+            gate_up,
+            down,
+            gate_up_bias,
+            None if reader.shard.rank else down_bias,  # the ranks' sum must hold it once
+            reader.vector(reader.tensor(spec.scales, spec.count)) if spec.scales else None,
+        )
+
+        router_norm = None
+        if spec.router_gain:
+            gain = reader.tensor(spec.router_gain, reader.hidden.total).float()
+            router_norm = reader.norm_with(gain * reader.hidden.total**-0.5)
+        return cls(_load_router(spec, reader), router_norm, experts)
+
+    def record(self, program: Program, norm: Norm | None, target: Target) -> None:
+        logits = program.project(self.router, self.router_norm or norm, "router logits")
+        options = {"norm": norm, "scale": target.scale, "accumulate": target.accumulate}
+        program.call(program.kernels.experts, program.hidden, logits, self.experts, target.out, **options)
+
+
+def _load_router(spec: ExpertsSpec, reader: Reader) -> Linear:
+    """It is never quantised: it is tiny, and a small error in it swaps a whole expert."""
+    precision = Precision.FP32 if reader.precision is Precision.FP32 else Precision.BF16
+    weight = reader.tensor(f"{spec.router}.weight", spec.count, reader.hidden.total)
+    bias_name = f"{spec.router}.bias"
+    bias = reader.vector(reader.tensor(bias_name, spec.count)) if reader.has(bias_name) else None
+    return Linear(pack_matrix(reader.kernels, [weight], precision), bias)
+
+
+def _load_separate(spec: ExpertsSpec, reader: Reader, inner: Channels) -> tuple[Matrix, Matrix]:
+    gate_up: Stack = []
+    down: Stack = []
+    for expert in map(spec.each_expert.format, range(spec.count)):
+        gate = reader.matrix(f"{expert}.gate_proj.weight", inner, reader.hidden)
+        up = reader.matrix(f"{expert}.up_proj.weight", inner, reader.hidden)
+        gate_up.append([gate, up])
+        down.append([reader.matrix(f"{expert}.down_proj.weight", reader.hidden, inner)])
+    return _pack(reader, gate_up), _pack(reader, down)
+
+
+def _load_stacked(spec: ExpertsSpec, reader: Reader, inner: Channels) -> tuple[Matrix, Matrix]:
+    hidden = reader.hidden.total
+    shapes = [(spec.count, 2 * inner.total, hidden), (spec.count, hidden, inner.total)]
+    transposed_shapes = [(count, inputs, outputs) for count, outputs, inputs in shapes]
+    # Some checkpoints hold them by input. One of the two may be square, but never both.
+    if list(map(reader.shape, spec.stacks)) == transposed_shapes:
+        stacks = [reader.tensor(name, *shape).mT for name, shape in zip(spec.stacks, transposed_shapes, strict=True)]
+    else:
+        stacks = [reader.tensor(name, *shape) for name, shape in zip(spec.stacks, shapes, strict=True)]
+
+    ups = slice(inner.total + inner.own.start, inner.total + inner.own.stop)
+    row_ranges = [scaled(inner.own, 2)] if spec.is_interleaved else [inner.own, ups]
+    gate_up = [[reader.cut(matrix, rows, slice(None)) for rows in row_ranges] for matrix in stacks[0]]
+    down = [[reader.cut(matrix, slice(None), inner.own)] for matrix in stacks[1]]
+    return _pack(reader, gate_up), _pack(reader, down)
+
+
+def _load_mxfp4(spec: ExpertsSpec, reader: Reader, inner: Channels) -> tuple[Matrix, Matrix]:
+    """They keep their 4 bits and all their numbers, whatever the precision. Only fp32 widens them."""
+
+    def load(name: str, rows: Channels, columns: Channels) -> Matrix:
+        shape = spec.count, rows.total, columns.total // GROUP_SIZE
+        blocks = reader.tensor(f"{name}_blocks", *shape, GROUP_SIZE // 2)
+        exponents = reader.tensor(f"{name}_scales", *shape)
+        key = reader.prefix + name
+        if key in reader.fixed:
+            return reader.fixed[key]
+        parts = [decode_mxfp4(*expert)[rows.own, columns.own] for expert in zip(blocks, exponents, strict=True)]
+        if reader.precision is Precision.FP32:
+            return _pack(reader, [[dense(part)] for part in parts])
+        reader.fixed[key] = pack_stack(reader.kernels, [[part] for part in parts], Precision.NF4, gated=False)
+        return reader.fixed[key]
+
+    gate_up = load(spec.stacks[0], Channels(2 * inner.total, scaled(inner.own, 2)), reader.hidden)
+    return gate_up, load(spec.stacks[1], reader.hidden, inner)
+
+
+def _load_bias(reader: Reader, stack: str, matrix: Matrix, count: int, total: int, own: slice) -> Tensor:
+    bias = reader.tensor(f"{stack}_bias", count, total)[:, own]
+    return reader.vector(pad(bias, (0, matrix.outputs // count - bias.shape[1])).flatten())
+
+
+def _pack(reader: Reader, stack: Stack) -> Matrix:
+    precision = reader.precision_for([part for parts in stack for part in parts])
+    return pack_stack(reader.kernels, stack, precision, gated=len(stack[0]) == 2)

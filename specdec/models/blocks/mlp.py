@@ -1,0 +1,34 @@
+"""The gated MLP."""
+
+from dataclasses import dataclass
+
+from specdec.kernels.activation import Activation
+from specdec.kernels.interface import Norm
+from specdec.models.program import Program, Target
+from specdec.models.reader import Channels, Linear, Reader
+from specdec.models.specs import MlpSpec
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate_up: Linear
+    activation: Activation
+    down: Linear
+
+    @classmethod
+    def load(cls, spec: MlpSpec, reader: Reader) -> "Mlp":
+        size = spec.inner_size
+        inner = Channels(size, reader.shard.channels(size))
+        if spec.is_fused:
+            halves = inner.own, slice(size + inner.own.start, size + inner.own.stop)
+            projections = [("mlp.gate_up_proj", Channels(2 * size, own)) for own in halves]
+        else:
+            projections = [("mlp.gate_proj", inner), ("mlp.up_proj", inner)]
+        gate_up = reader.linear(projections, reader.hidden, gated=True)
+        return cls(gate_up, spec.activation, reader.output_linear("mlp.down_proj", inner))
+
+    def record(self, program: Program, norm: Norm | None, target: Target) -> None:
+        activated = program.buffer("activated", self.down.weight.inputs)
+        options = {"norm": norm, "bias": self.gate_up.bias, "gated": True, "activation": self.activation}
+        program.call(program.kernels.linear, program.hidden, self.gate_up.weight, activated, **options)
+        program.finish(activated, self.down, target)

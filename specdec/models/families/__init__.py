@@ -1,0 +1,102 @@
+"""Reads a checkpoint's config into an `Architecture`. What the decoder cannot run faithfully is refused.
+
+torch and transformers are imported where they are used, since a cached architecture needs neither.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+
+from specdec.errors import ConfigError
+from specdec.models.architecture import Architecture
+from specdec.models.disk_cache import load_or_compute
+from specdec.models.families import gemma3, gemma4, gpt_oss, granite, llama, qwen3, qwen3_5, video
+from specdec.models.families.common import require_one_of
+from specdec.models.files import model_folder, read_json
+
+# By `model_type`.
+TEXT_FAMILIES = {
+    "llama": llama.llama,
+    "mistral": llama.mistral,
+    "ministral": llama.mistral,
+    "qwen2": llama.mistral,
+    "smollm3": llama.smollm3,
+    "phi3": llama.phi3,
+    "granite": granite.granite,
+    "granitemoe": granite.granite_moe,
+    "qwen3": qwen3.qwen3,
+    "qwen3_moe": qwen3.qwen3,
+    "qwen3_5_text": qwen3_5.qwen3_5,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5,
+    "gemma3_text": gemma3.gemma3,
+    "gemma4_text": gemma4.gemma4,
+    "gpt_oss": gpt_oss.gpt_oss,
+}
+VIDEO_FAMILIES = {
+    "smolvlm": video.smolvlm,
+    "llava_onevision": video.llava_onevision,
+    "qwen2_5_vl": video.qwen2_5_vl,
+    "qwen3_vl": video.qwen3_vl,
+    "qwen3_vl_moe": video.qwen3_vl,
+    "qwen3_5": video.qwen3_5,
+    "qwen3_5_moe": video.qwen3_5,
+    "gemma3": video.gemma3,
+    "gemma4": video.gemma4,
+}
+# With those that exist only within a video model.
+_DECODERS = TEXT_FAMILIES | {
+    "qwen2_5_vl_text": llama.mistral,
+    "qwen3_vl_text": qwen3.qwen3,
+    "qwen3_vl_moe_text": qwen3.qwen3,
+}
+
+
+def read_architecture(model: str) -> Architecture:
+    """Needs config.json alone."""
+    folder = model_folder(model)
+    if not (folder / "config.json").is_file():
+        raise ConfigError(f"{model}: config.json is missing")
+    try:
+        # config.json may defer to a file for this version of transformers, such as config.5.0.0.json.
+        return load_or_compute(Architecture, folder.glob("config*.json"), lambda: _read_config(folder))
+    except (ConfigError, OSError, ValueError, KeyError, TypeError, StrictDataclassError) as error:
+        raise ConfigError(f"{model}: {error}") from error
+
+
+def _read_config(folder: Path) -> Architecture:
+    from transformers import AutoConfig
+
+    family = read_json(folder / "config.json").get("model_type")
+    require_one_of("model_type", family, *TEXT_FAMILIES, *VIDEO_FAMILIES)
+    return describe(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+
+
+def describe(config: Any) -> Architecture:
+    """The architecture of a transformers config."""
+    if config.model_type not in VIDEO_FAMILIES:
+        return replace(TEXT_FAMILIES[config.model_type](config), quantization=_quantization(config))
+    text = config.text_config
+    require_one_of("text_config.model_type", text.model_type, *_DECODERS)
+    return replace(
+        VIDEO_FAMILIES[config.model_type](config, _DECODERS[text.model_type](text)),
+        ties_embeddings=config.tie_word_embeddings,
+        quantization=_quantization(config),
+        vision_family=config.model_type,
+    )
+
+
+def _quantization(config: Any) -> str | None:
+    settings = getattr(config, "quantization_config", None)
+    if not settings:
+        return None
+    method = settings.get("quant_method", "bitsandbytes")  # the oldest of its checkpoints do not say
+    if method == "bitsandbytes" and settings.get("load_in_4bit"):
+        return settings.get("bnb_4bit_quant_type", "fp4")
+    if method == "mxfp4" and config.model_type == "gpt_oss":
+        return None  # its experts' specs say so, and the rest takes any precision
+    name = "8-bit bitsandbytes" if method == "bitsandbytes" else method
+    raise ConfigError(
+        f"checkpoints quantised with {name} are not supported, only bitsandbytes NF4 and FP4, and gpt-oss's MXFP4"
+    )

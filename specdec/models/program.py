@@ -1,0 +1,98 @@
+"""A pass as a list of calls on fixed buffers, which the blocks write down once for each row count."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from specdec.kernels.interface import Norm
+from specdec.models.reader import Linear
+from specdec.models.workspace import Workspace
+
+Call = Callable[[], object]
+
+
+class Target(NamedTuple):
+    """Where a block's result goes."""
+
+    out: Tensor
+    scale: float = 1
+    accumulate: bool = False
+
+
+class Block(Protocol):
+    def record(self, program: "Program", norm: Norm | None, target: Target) -> None:
+        """Writes down the calls that take `norm(program.hidden)` to the target."""
+
+
+class _Kind(Enum):
+    KERNEL = auto()
+    COLLECTIVE = auto()  # cannot be captured
+    SCORING = auto()  # runs only in a pass that measures attention
+
+
+@dataclass(frozen=True)
+class _Step:
+    kind: _Kind
+    run: Call
+
+
+class Program:
+    def __init__(self, workspace: Workspace, rows: int) -> None:
+        self.workspace = workspace
+        self.kernels = workspace.kernels
+        self.rows = rows
+        self.hidden = self.buffer("hidden", workspace.architecture.hidden_size)
+        self._steps: list[_Step] = []
+        self._stages: list[Call] = []
+
+    def buffer(self, name: str, width: int) -> Tensor:
+        """fp32 [rows, width]. All who ask for one name and width share it."""
+        return self.workspace.buffer(name, width)[: self.rows]
+
+    def call(self, operator: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        self._steps.append(_Step(_Kind.KERNEL, partial(operator, *arguments, **options)))
+
+    def call_between_ranks(self, collective: Call) -> None:
+        self._steps.append(_Step(_Kind.COLLECTIVE, collective))
+
+    def call_when_scoring(self, measure: Call) -> None:
+        self._steps.append(_Step(_Kind.SCORING, measure))
+
+    def project(self, linear: Linear, norm: Norm | None, name: str) -> Tensor:
+        """From the hidden state into the buffer of this name."""
+        out = self.buffer(name, linear.weight.outputs)
+        self.call(self.kernels.linear, self.hidden, linear.weight, out, norm=norm, bias=linear.bias)
+        return out
+
+    def finish(self, x: Tensor, linear: Linear, target: Target) -> None:
+        """A block's last product."""
+        options = {"bias": linear.bias, "scale": target.scale, "accumulate": target.accumulate}
+        self.call(self.kernels.linear, x, linear.weight, target.out, **options)
+
+    def rescale(self, x: Tensor, target: Target, norm: Norm | None = None) -> None:
+        self.call(self.kernels.rescale, x, target.out, norm=norm, scale=target.scale, accumulate=target.accumulate)
+
+    def compile(self, *, captures: bool) -> None:
+        """Capturing may run the kernels, so the buffers must hold a valid batch."""
+        usual_steps = [step for step in self._steps if step.kind is not _Kind.SCORING]
+        for kind, steps in groupby(usual_steps, key=lambda step: step.kind):
+            stage = partial(_run_all, list(steps))
+            self._stages.append(self.kernels.capture(stage) if captures and kind is _Kind.KERNEL else stage)
+
+    def run(self) -> None:
+        for stage in self._stages:
+            stage()
+
+    def run_and_score(self) -> None:
+        """Runs uncaptured, since each layer's queries must be read before the next layer overwrites them."""
+        _run_all(self._steps)
+
+
+def _run_all(steps: list[_Step]) -> None:
+    for step in steps:
+        step.run()
