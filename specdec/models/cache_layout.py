@@ -16,6 +16,7 @@ from specdec.protocol.pages import PAGE_SIZE, pages_for
 
 MAX_TREE_SIZE = 64
 STATES_PER_SEQUENCE = 2  # a pass reads one and writes the other
+SPARE_STATES = 4  # for the prefix cache, even while every sequence runs
 
 
 class SlotShape(NamedTuple):
@@ -68,12 +69,13 @@ class CacheLayout:
         """The pools in which this many sequences, of `tokens` together, never run out of anything."""
         num_pages = pages_for(tokens)
         num_window_pages = 0
+        num_spare = SPARE_STATES if self.states else 0
         if self.window:
             # A state lags by up to a page and a draft. Both ends of a window may lie within a page.
             lag = PAGE_SIZE + MAX_TREE_SIZE if self.states else 0
             pages_each = pages_for(self.window + lag) + 2
-            num_window_pages = min(num_pages, num_sequences * pages_each + pages_for(max_rows))
-        num_states = STATES_PER_SEQUENCE * num_sequences if self.states else 0
+            num_window_pages = min(num_pages, num_sequences * pages_each + pages_for(max_rows) + num_spare)
+        num_states = STATES_PER_SEQUENCE * num_sequences + num_spare if self.states else 0
         return CacheSizes(num_pages * PAGE_SIZE, num_window_pages * PAGE_SIZE, num_states)
 
     def num_bytes(self, sizes: CacheSizes, padded: Callable[[int], int] = int) -> int:

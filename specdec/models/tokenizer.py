@@ -14,6 +14,7 @@ from specdec.models.control_tokens import ControlTokens, encode_text, unescape
 from specdec.models.description import describe_model
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
 _MAX_ERROR_CHARACTERS = 500
 
 
@@ -21,9 +22,11 @@ class ModelTokenizer:
     def __init__(self, model: str, today: date | None = None) -> None:
         description = describe_model(model)
         self._template = description.tokenizer.chat_template
-        self._template_variables = description.tokenizer.special_tokens.copy()
-        if today:
-            self._template_variables["strftime_now"] = today.strftime
+        self._template_variables = description.tokenizer.special_tokens
+        if today and self._template:
+            # transformers lets no function into a template, so each call is replaced by its result.
+            self._template = _DATE_CALL.sub(lambda call: repr(today.strftime(call[2])), self._template)
+            self._template_variables = self._template_variables | {"strftime_now": None}  # any other call fails
         self.backend: Tokenizer = Tokenizer.from_str(description.tokenizer.backend_json)
         self.token_map: dict[str, int] = self.backend.get_vocab()
         self.longest_token = max(map(len, self.token_map))

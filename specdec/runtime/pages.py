@@ -1,6 +1,6 @@
 """Which parts of the cache belong to which sequence, and which prefixes they hold."""
 
-from specdec.models.cache_layout import STATES_PER_SEQUENCE
+from specdec.models.cache_layout import SPARE_STATES, STATES_PER_SEQUENCE
 from specdec.models.kv_cache import Move
 from specdec.protocol.pages import PAGE_SIZE, page_hash, pages_for
 from specdec.runtime.page_table import PageTable
@@ -19,7 +19,7 @@ class PageAllocator:
         self.num_pages = num_pages
         self.windows = windows
         self.states = RecurrentStates(num_states) if num_states else None
-        self._num_seats = num_states // STATES_PER_SEQUENCE
+        self._num_seats = (num_states - SPARE_STATES) // STATES_PER_SEQUENCE
         self._pool = Pool(num_pages)
         self._tables: dict[int, PageTable] = {}
 

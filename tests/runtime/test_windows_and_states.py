@@ -46,7 +46,7 @@ def test_memory_stops_growing_and_is_all_given_back(model, runners):
         assert ask(engine, PROMPT, max_tokens=300).usage.total_tokens == 1000
         ask(engine, [5], max_tokens=1)
     [(runner, held)] = runners.items()
-    assert runner.decoder.cache.sizes.window_slots <= 160
+    assert runner.decoder.cache.sizes.window_slots <= 224
     assert (max(held) <= 5, held[-1]) == (True, 1)
 
 
@@ -63,7 +63,7 @@ def test_a_second_turn_and_a_repeated_prompt_resume_with_the_same_bits(model):
 def test_a_prefix_whose_window_has_gone_is_run_again(model):
     with Engine(model, max_sequences=1, max_rows=16) as engine:
         cold = ask(engine, PROMPT[:100])
-        ask(engine, PROMPT[::-1])
+        ask(engine, 2 * PROMPT[::-1])
         again, once_more = ask(engine, PROMPT[:100]), ask(engine, PROMPT[:100])
     assert content(cold) == content(again) == content(once_more)
     assert (again.specdec.cached_tokens, once_more.specdec.cached_tokens) == (0, 96)

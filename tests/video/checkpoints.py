@@ -198,6 +198,7 @@ def _gemma3(tokenizer, text, token_ids):
 def _gemma4(tokenizer, text, token_ids):
     kinds = ["boi", "image", "eoi", "video", "boa", "audio", "eoa"]
     _name_tokens(tokenizer, token_ids, [f"{kind}_token" for kind in kinds])
+    tokenizer.pad_token = tokenizer.eos_token  # its processor always pads
     is_small = text["hidden_size_per_layer_input"] > 0
     vision = _SIGLIP | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256}
     geometry = {"patch_size": 4, "pooling_kernel_size": 2}

@@ -72,6 +72,7 @@ def attend(queries: Queries, cache: Tensor, batch: AttentionBatch, out: Tensor, 
             head_dim=options.size,
             lanes=group_block,
             block=2 * block if has_tensor_cores and excess <= 2 else block,
+            merge_stages=max(1, 6 // excess),
             num_stages=1,
             **constants,
         )
@@ -190,6 +191,7 @@ def _attend_tail(
     head_dim: tl.constexpr,
     lanes: tl.constexpr,
     block: tl.constexpr,
+    merge_stages: tl.constexpr,
 ):
     row, kv_head = tl.program_id(0), tl.program_id(1)
     key_count, trunk_length = tl.load(key_counts + row), tl.load(trunk_lengths + row)
@@ -216,7 +218,7 @@ def _attend_tail(
         block_values = tl.load(values + cells, visible[:, None], 0.0)
         peak, mass, total = _add_block(query, block_keys, block_values, visible[None, :], peak, mass, total, scale)
 
-    for part in tl.range(0, tl.minimum((body_length + _CHUNK - 1) // _CHUNK, parts), num_stages=6):
+    for part in tl.range(0, tl.minimum((body_length + _CHUNK - 1) // _CHUNK, parts), num_stages=merge_stages):
         log_mass = tl.load(part_log_masses + heads * parts + part, live, 0.0)
         mean = tl.load(part_means + (heads * parts + part)[:, None] * width + columns, live[:, None], 0.0)
         new_peak = tl.maximum(peak, log_mass)
