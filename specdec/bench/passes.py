@@ -6,6 +6,7 @@ Run as `python -m specdec.bench.passes MODEL`.
 import statistics
 import time
 import timeit
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated
 
@@ -22,30 +23,34 @@ from specdec.precision import Precision
 from specdec.worker.loading import load_verifier
 
 _REPEATS = 15
-_PENDING_TOKENS = 3
+_PENDING_TOKENS = 3  # that have yet to enter a recurrent state, as after a usual round
 _SPIN_SECONDS = 0.05  # PyTorch's threads keep the cores busy for a while after their work
 
 
+def sample_pass(decoder: Decoder, context: int) -> Callable[..., None]:
+    """Fills the context. Returns a function that runs so many rows after it: a chain, or a tree with these parents."""
+    generator = torch.Generator().manual_seed(0)
+    token_ids = torch.randint(decoder.architecture.vocab_size, (decoder.max_rows,), generator=generator).int()
+    slots = np.arange(context + decoder.max_rows, dtype=np.int32)
+    stored = max(0, context - _PENDING_TOKENS)
+    decoder.forward(token_ids[:context], [Segment(slots[:context], range(context), state=StateUpdate(1, 0, 0, stored))])
+
+    def run(rows: int, parents: Sequence[int] = ()) -> None:
+        state = StateUpdate(0, stored, 1, context)
+        segment = Segment(slots[: context + rows], range(context, context + rows), parents, state=state)
+        decoder.logits(decoder.forward(token_ids[:rows], [segment]))
+
+    return run
+
+
 def time_in_turns(
-    decoder: Decoder, row_counts: list[int], context: int, probe: torch.Tensor, as_tree: bool = False
+    decoder: Decoder, row_counts: list[int], context: int, probe: torch.Tensor
 ) -> tuple[float, list[float]]:
     """Median seconds of a read of the probe by all of PyTorch's threads, then of each pass.
 
     They take turns, so that the machine's drift hits them alike.
     """
-
-    generator = torch.Generator().manual_seed(0)
-    token_ids = torch.randint(decoder.architecture.vocab_size, (decoder.max_rows,), generator=generator).int()
-
-    def run(rows: int, start: int = context) -> None:
-        # Three accepted tokens have yet to enter a recurrent state, as after a usual round.
-        stored = max(0, context - _PENDING_TOKENS)
-        state = StateUpdate(0, stored, 1, start) if start else StateUpdate(1, 0, 0, stored)
-        parents = [(node - 1) // 2 for node in range(rows)] if as_tree and start else []
-        segment = Segment(np.arange(start + rows, dtype=np.int32), range(start, start + rows), parents, state=state)
-        decoder.logits(decoder.forward(token_ids[:rows], [segment]))
-
-    run(context, start=0)
+    run = sample_pass(decoder, context)
     read_seconds = []
     pass_seconds: list[list[float]] = [[] for _ in row_counts]
     for _ in range(_REPEATS):
@@ -62,7 +67,6 @@ def main(
     rows: Annotated[list[int] | None, typer.Option(min=1, help="By default from 1 to 32.")] = None,
     context: Annotated[int, typer.Option(min=1, help="Cached tokens before the rows.")] = 64,
     probe_mebibytes: Annotated[int, typer.Option(min=1, help="The memory that the bandwidth is read from.")] = 2048,
-    tree: Annotated[bool, typer.Option(help="Run the rows as a binary tree, not as a chain.")] = False,
 ) -> None:
     rows = rows or [1, 2, 4, 6, 8, 12, 16, 32]
     probe = HugePageArena().allocate(probe_mebibytes << 20).view(torch.float32).fill_(1)
@@ -71,7 +75,7 @@ def main(
         worker = {"model": model, "precision": each, "device": "cpu", "cache_tokens": length}
         config = ModelConfig.parse({"name": model, "verifier": worker, "max_rows": length})
         decoder = load_verifier(config, read_architectures(config)).runner.decoder
-        read_seconds, pass_seconds = time_in_turns(decoder, rows, context, probe, tree)
+        read_seconds, pass_seconds = time_in_turns(decoder, rows, context, probe)
         bandwidth = probe.nbytes / read_seconds
         print(f"memory bandwidth: {bandwidth / 1e9:.1f} GB/s\nprecision rows      ms   GB/s  of bandwidth  GMAC/s")
         for count, seconds in zip(rows, pass_seconds, strict=True):

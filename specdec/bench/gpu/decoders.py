@@ -18,9 +18,12 @@ from specdec.precision import Precision
 
 
 def random_decoder(
-    kernels: Kernels, architecture: Architecture, precision: Precision, rows: int, slots: int
+    kernels: Kernels, architecture: Architecture, precision: Precision, rows: int, slots: int, *, has_biases: bool = True
 ) -> Decoder:
-    weights = load_weights(RandomWeights(architecture, kernels.device), architecture, kernels, precision)
+    source = RandomWeights(architecture, kernels.device)
+    if not has_biases:
+        source.shapes = {}  # it then lists nothing, and so suits any family
+    weights = load_weights(source, architecture, kernels, precision)
     layout = CacheLayout.of(architecture, WHOLE, precision)
     cache = KVCache(layout, layout.sizes(slots, 2, rows), kernels)
     return Decoder(architecture, weights, kernels, cache, max_rows=rows, max_sequences=2, context_length=slots)

@@ -77,7 +77,7 @@ class DeltaRuleKernel {
     for (int i = 0; i < op_.key_size; ++i) head[i] *= factor;
   }
 
-  // Steps along the trunk. Where a row's branch leaves it, a second state follows that.
+  // Steps along the trunk. Each row whose branch leaves it there gets a state of its own.
   void walk(int sequence, int tile, Scratch& scratch) const {
     const int first_row = batch_.row_offsets[sequence], end_row = batch_.row_offsets[sequence + 1];
     const int32_t* trunk = batch_.slots + batch_.slot_offsets[sequence];
@@ -87,7 +87,8 @@ class DeltaRuleKernel {
 
     const int64_t size = op_.key_size * kPanel;
     const auto stored = [&](int64_t index) { return op_.states + (index * op_.value_heads * panels_ + tile) * size; };
-    float *on_trunk = scratch.reserve<float>(2 * size), *on_branch = on_trunk + size;
+    float* on_trunk = scratch.reserve<float>((1 + end_row - first_branch) * size);
+    const auto state_of = [&](int row) { return on_trunk + (1 + row - first_branch) * size; };
     int length = op_.start_lengths[sequence];
     if (length == 0) std::fill_n(on_trunk, size, 0.0f);
     const float* state = length ? stored(op_.sources[sequence]) : on_trunk;
@@ -95,8 +96,12 @@ class DeltaRuleKernel {
     while (true) {
       for (int row = first_branch; row < end_row; ++row) {
         if (batch_.trunk_lengths[row] != length) continue;
-        for (int at = length, count = batch_.key_count(row); at < count; ++at)
-          step(at == length ? state : on_branch, on_branch, tile, batch_.slot_of(trunk, row, at), at + 1 == count ? row : -1);
+        // A drafter's earlier passes have left only slots, so such a parent's branch has to be walked again.
+        const int count = batch_.key_count(row), parent_slot = batch_.slot_of(trunk, row, std::max(0, count - 2));
+        const int parent = std::find(batch_.write_slots + first_branch, batch_.write_slots + row, parent_slot) - batch_.write_slots;
+        const float* before = parent < row ? state_of(parent) : state;
+        for (int at = parent < row ? count - 1 : length; at < count; ++at, before = state_of(row))
+          step(before, state_of(row), tile, batch_.slot_of(trunk, row, at), at + 1 == count ? row : -1);
       }
       if (length++ == longest) return;
       const int row = first_row + length - batch_.trunk_lengths[first_row];

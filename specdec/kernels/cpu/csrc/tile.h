@@ -44,6 +44,8 @@ struct Prefetcher {
 };
 
 constexpr int kScaleLookahead = 16;  // groups
+// The L1 cache can wait for only a few lines at once. When other programs make memory slow, that halves the bandwidth.
+constexpr int kIntoL2 = 2;
 
 // Short tiles are wide, so that enough independent sums hide the instructions' latency.
 constexpr int tile_vectors(int rows) { return std::min(kPanel / kLanes, rows == 1 ? 8 : rows == 2 ? 4 : 2); }
@@ -57,7 +59,7 @@ SPECDEC_INLINE void multiply_group(const Groups<Format>& weights, int column, co
     SPECDEC_UNROLL
     for (int plane = 0; plane < kPlanes; ++plane) {
       for (size_t byte = 0; byte < Vectors * sizeof(U32); byte += 64)
-        __builtin_prefetch(prefetcher.next + plane * weights.plane_stride + byte);
+        __builtin_prefetch(prefetcher.next + plane * weights.plane_stride + byte, 0, kIntoL2);
       SPECDEC_UNROLL
       for (int part = 0; part < Format::kParts; ++part, x += 4) {
         U32 unpacked[Vectors];
