@@ -18,7 +18,13 @@ from specdec.precision import Precision
 
 
 def random_decoder(
-    kernels: Kernels, architecture: Architecture, precision: Precision, rows: int, slots: int, *, has_biases: bool = True
+    kernels: Kernels,
+    architecture: Architecture,
+    precision: Precision,
+    rows: int,
+    slots: int,
+    *,
+    has_biases: bool = True,
 ) -> Decoder:
     source = RandomWeights(architecture, kernels.device)
     if not has_biases:
