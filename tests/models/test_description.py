@@ -83,7 +83,7 @@ def test_a_cached_architecture_has_the_same_bits(tmp_path, computed):
     [
         lambda text: text[:100],
         lambda text: "[]",
-        lambda text: text.replace('"num_layers": 2', '"num_layers": 3'),
+        lambda text: text.replace('"hidden_size": 64', '"hidden_size": 65'),
     ],
     ids=["cut short", "another shape", "another number"],
 )

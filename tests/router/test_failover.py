@@ -188,7 +188,7 @@ def test_windows_and_recurrent_states_are_rebuilt_on_another_verifier(cluster, t
 
     replies, num_moved = asyncio.run(run())
     with Engine({"model": text_model(name), "device": "cpu"}, name="tiny") as engine:
-        assert (replies, num_moved > 0) == (solo(engine, 4), True)
+        assert (replies, num_moved > 0) == (solo(engine, 4, speculation="off"), True)
 
 
 @pytest.mark.parametrize("fields", [{}, {"echo": True, "stop": "zzz", "top_logprobs": 2}], ids=["plain", "echo"])

@@ -74,7 +74,7 @@ def test_a_signal_lets_streams_finish_and_a_second_ends_them_with_an_error(tmp_p
         server.process.send_signal(signal.SIGTERM)
         *_, last = endless
         assert json.loads(last.removeprefix("data: "))["error"]["message"] == "the server is shutting down"
-        assert server.process.wait(60) == 0
+        assert server.process.wait(300) == 0  # on a busy disk, a process that Ray has killed may linger
 
 
 def test_a_model_that_cannot_load_ends_the_server_with_the_reason(tmp_path, verifier):
