@@ -109,7 +109,7 @@ def started(folder, args, api_key="", *, command=SERVE_RUN, has_grpc=True, base=
         if process.poll() is None:
             family = [process, *process.children(recursive=True)]
             process.send_signal(signal.SIGTERM)
-            for survivor in psutil.wait_procs(family, timeout=20)[1]:
+            for survivor in psutil.wait_procs(family, timeout=8)[1]:
                 with suppress(psutil.NoSuchProcess):
                     survivor.kill()
 

@@ -25,6 +25,13 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def refuse_date(self, node: Any) -> None:
+        """Serve turns a config into JSON, and would fail on a date without saying where."""
+        raise ConfigError(f"line {node.start_mark.line + 1}: put the date {node.value} in quotes")
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.refuse_date)
+
 
 def read_config(path: str | Path) -> ServerConfig:
     """The `args` of the one application in a Serve config file, with its router's `user_config` applied."""

@@ -2,6 +2,7 @@
 
 import inspect
 import typing
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,13 @@ def keys_of_field(name, field):
         config = dict.fromkeys(RuntimeEnvConfig.known_fields)
         return dict.fromkeys(RuntimeEnv.known_fields | parameters) | {"config": config}
     return keys_of(field.annotation)
+
+
+def test_a_date_needs_quotes(config_with):
+    place = f"{APPLICATION}.args.models.0.template_date"
+    assert check_config_file(config_with({place: "2026-01-31"})).models[0].template_date == date(2026, 1, 31)
+    with pytest.raises(ConfigError, match=r"line \d+: put the date 2026-01-31 in quotes"):
+        check_config_file(config_with({place: date(2026, 1, 31)}))
 
 
 def test_the_listed_keys_are_those_of_rays_schema():
