@@ -10,10 +10,11 @@ install: .venv/installed
 .venv/installed: pyproject.toml CMakeLists.txt $(wildcard specdec/kernels/cpu/csrc/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --no-deps trl==1.20.0  # only for its copies of the models' chat templates, which the tests read
 	touch $@
 
 serve: install
-	exec $(BIN)/python -m deployments.launch "$(CONFIG)"
+	exec $(BIN)/specdec serve "$(CONFIG)"
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup

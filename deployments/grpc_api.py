@@ -1,19 +1,24 @@
-"""The methods of `specdec.v1.Inference`, which Serve finds on ingress by name."""
+"""The methods of `specdec.v1.Inference` and `grpc.health.v1.Health`, which Serve finds on ingress by name."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from ray.serve.grpc_util import RayServegRPCContext
 
 from specdec.api import inference_pb2 as pb
 from specdec.api.access import Gate, grpc_peer_host
 from specdec.api.protobuf import STATUS_CODES, decode_request, encode_reply
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, UnavailableError
 from specdec.ingress.call import Call, write_out
 from specdec.ingress.service import Service
 
 Context = RayServegRPCContext
+
+_SERVICE_NAMES = ("", "specdec.v1.Inference")
+_WATCH_SECONDS = 0.5
 
 
 class GrpcMethods:
@@ -50,6 +55,34 @@ class GrpcMethods:
             _set_status(grpc_context, error)
             return pb.ListModelsReply()
         return pb.ListModelsReply(models=[pb.Model(**model) for model in self.service.list_models()])
+
+    async def Check(self, request: HealthCheckRequest, grpc_context: Context) -> HealthCheckResponse:
+        """Like `/health`, it needs no key."""
+        if request.service not in _SERVICE_NAMES:
+            grpc_context.set_code(grpc.StatusCode.NOT_FOUND)
+            grpc_context.set_details(f"the only service is {_SERVICE_NAMES[1]}")
+        return self._health(request.service)
+
+    async def Watch(self, request: HealthCheckRequest, grpc_context: Context) -> AsyncIterator[HealthCheckResponse]:
+        """It ends once the server drains, which would otherwise wait for it."""
+        reported = None
+        while True:
+            health = self._health(request.service)
+            if health != reported:
+                yield health
+            if self.service.is_draining:
+                return
+            reported = health
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    def _health(self, service_name: str) -> HealthCheckResponse:
+        if service_name not in _SERVICE_NAMES:
+            return HealthCheckResponse(status="SERVICE_UNKNOWN")
+        try:
+            self.service.check_ready()
+        except UnavailableError:
+            return HealthCheckResponse(status="NOT_SERVING")
+        return HealthCheckResponse(status="SERVING")
 
     async def _start(self, call: Call, request: Any, context: Context) -> None:
         self._authenticate(context)

@@ -1,41 +1,63 @@
-"""The OpenAI-compatible routes, the metrics and the health probe."""
+"""The HTTP routes: OpenAI's and Anthropic's, the tokenizer's, the metrics and the health probe."""
 
+import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from specdec.api.access import Gate
-from specdec.api.openai import ChatExchange, Exchange, TextExchange, error_body, error_response, event
+from specdec.api.anthropic import MessagesExchange, MessagesTokenCount
+from specdec.api.exchange import Exchange, Translation, error_body
+from specdec.api.openai import ChatExchange, TextExchange
 from specdec.api.reply import Reply, is_large
-from specdec.errors import SpecdecError
+from specdec.api.responses import STATELESS, ResponsesExchange
+from specdec.api.tokenization import Detokenization, TokenCount
+from specdec.config import CorsConfig
+from specdec.errors import InvalidRequestError, SpecdecError
 from specdec.ingress.call import Call, write_out
 from specdec.ingress.parser import read_http
 from specdec.ingress.service import Service
+from specdec.validation import quote
 
 _EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8")]
+_POSTED: dict[str, type[Translation]] = {
+    "/v1/chat/completions": ChatExchange,
+    "/v1/completions": TextExchange,
+    "/v1/responses": ResponsesExchange,
+    "/v1/messages": MessagesExchange,
+    "/v1/messages/count_tokens": MessagesTokenCount,
+    "/tokenize": TokenCount,
+    "/detokenize": Detokenization,
+}
 
 
-def http_app(service: Service, gate: Callable[[], Gate]) -> FastAPI:
+def http_app(service: Service, gate: Callable[[], Gate], cors: CorsConfig) -> FastAPI:
     async def authenticate(request: Request) -> None:
         with Call(service, request.headers.get("x-request-id"), counts_success=False):
             _check_key(request, gate())
 
     app = FastAPI(openapi_url=None)
     guarded = APIRouter(dependencies=[Depends(authenticate)])
+    if cors.allow_origins:
+        app.add_middleware(CORSMiddleware, allow_origins=cors.allow_origins, allow_methods=["*"], allow_headers=["*"])
 
     @app.exception_handler(SpecdecError)
     async def refuse(_: Request, error: SpecdecError) -> Response:
-        return _refusal(error)
+        return _refusal(ChatExchange, error)
 
     @app.exception_handler(HTTPException)
-    async def refuse_route(_: Request, error: HTTPException) -> Response:
-        return JSONResponse(error_body(error.detail), error.status_code, error.headers)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        route = quote(f"{request.method} {request.scope['path']}")
+        message = f"{error.detail}: {route} is not served. POST goes to {', '.join(_POSTED)}; GET to /v1/models"
+        return JSONResponse(error_body(message), error.status_code, error.headers)
 
     @app.get("/health")
     async def health() -> Response:
@@ -54,47 +76,68 @@ def http_app(service: Service, gate: Callable[[], Gate]) -> FastAPI:
     async def model(name: str) -> Response:
         return JSONResponse(_models(service)[service.find(name).config.name])
 
-    app.add_route("/v1/chat/completions", _Completions(ChatExchange, service, gate), methods=["POST"])  # type: ignore[arg-type]
-    app.add_route("/v1/completions", _Completions(TextExchange, service, gate), methods=["POST"])  # type: ignore[arg-type]
+    @guarded.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"])
+    async def stored_response(rest: str) -> Response:
+        raise InvalidRequestError(f"{quote(f'/v1/responses/{rest}')}: {STATELESS}")
+
+    for path, kind in _POSTED.items():
+        app.add_route(path, _Posted(kind, service, gate), methods=["POST"])  # type: ignore[arg-type]
     app.include_router(guarded)
     return app
 
 
-class _Completions:
+@dataclass
+class _Posted:
     """A plain ASGI application, so that one call spans a request from its body to its last event."""
 
-    def __init__(self, kind: type[Exchange], service: Service, gate: Callable[[], Gate]) -> None:
-        self._kind = kind
-        self._service = service
-        self._gate = gate
+    kind: type[Translation]
+    service: Service
+    gate: Callable[[], Gate]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        is_streaming = False
+        streaming: Exchange | None = None
+        is_generation = issubclass(self.kind, Exchange)
         try:
-            with Call(self._service, request.headers.get("x-request-id")) as call:
-                _check_key(request, self._gate())
+            with Call(self.service, request.headers.get("x-request-id"), counts_success=is_generation) as call:
+                _check_key(request, self.gate())
                 exchange = await self._read(call, request)
+                if not isinstance(exchange, Exchange):
+                    return await (await self._use_tokenizer(call, exchange))(scope, receive, send)
                 await call.start(exchange.take_requests())
                 if not exchange.is_streamed:
                     return await _whole_response(exchange, await call.whole())(scope, receive, send)
-                is_streaming = True
-                await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
-                async for chunks in call.chunks():
-                    for chunk in chunks:
-                        events = await write_out(exchange.events, chunk, call.generation.usage)
-                        await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+                streaming = exchange
+                await _stream(call, exchange, send)
             await send({"type": "http.response.body"})
         except ClientDisconnect:
             pass
         except SpecdecError as error:
-            if not is_streaming:
-                return await _refusal(error)(scope, receive, send)
-            await send({"type": "http.response.body", "body": event(error_response(error)[1]).encode()})
+            if not streaming:
+                return await _refusal(self.kind, error)(scope, receive, send)
+            await send({"type": "http.response.body", "body": streaming.error_event(error).encode()})
 
-    async def _read(self, call: Call, request: Request) -> Exchange:
+    async def _read(self, call: Call, request: Request) -> Translation:
         body = await call.receive_json(request.stream(), int(request.headers.get("content-length", 0)))
-        return await call.parse(read_http, body, self._kind, self._service.limits.max_choices)
+        return await call.parse(read_http, body, self.kind, self.service.limits.max_choices)
+
+    async def _use_tokenizer(self, call: Call, question: Translation) -> Response:
+        if isinstance(question, Detokenization):
+            model = self.service.find(question.request.model)
+            answer = {"prompt": await asyncio.to_thread(model.detokenize, question.request.tokens)}
+        else:
+            assert isinstance(question, TokenCount)
+            answer = await call.count_tokens(question)
+        return await asyncio.to_thread(JSONResponse, answer)
+
+
+async def _stream(call: Call, exchange: Exchange, send: Send) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
+    async for chunks in call.chunks():
+        for chunk in chunks:
+            events = await write_out(exchange.events, chunk, call.generation.usage)
+            # While a call is held back, a comment shows that the connection lives.
+            await send({"type": "http.response.body", "body": (events or ":\n\n").encode(), "more_body": True})
 
 
 def _whole_response(exchange: Exchange, reply: Reply) -> Response:
@@ -104,11 +147,14 @@ def _whole_response(exchange: Exchange, reply: Reply) -> Response:
 
 
 def _check_key(request: Request, gate: Gate) -> None:
-    gate.check(request.headers.get("authorization", ""), request.client.host if request.client else "")
+    authorization = request.headers.get("authorization", "")
+    if not authorization and "x-api-key" in request.headers:  # as Anthropic's clients send it
+        authorization = f"Bearer {request.headers['x-api-key']}"
+    gate.check(authorization, request.client.host if request.client else "")
 
 
-def _refusal(error: SpecdecError) -> Response:
-    status, body = error_response(error)
+def _refusal(kind: type[Translation], error: SpecdecError) -> Response:
+    status, body = kind.refusal(error)
     return JSONResponse(body, status, {"retry-after": "1"} if status == 429 else None)
 
 

@@ -23,6 +23,7 @@ class IngressReplica(GrpcMethods):
     async def __init__(self, config: ServerConfig, router: DeploymentHandle) -> None:  # type: ignore[misc]
         show_log(requests=True)
         self._router = router
+        self._cors = config.cors
         self.service = Service(config, self._connect)
         await self.service.start()
         self.service.warm_up()
@@ -44,4 +45,4 @@ class IngressReplica(GrpcMethods):
             raise ConnectionError("there is no router just now") from error
 
     def __serve_build_asgi_app__(self) -> object:
-        return http_app(self.service, lambda: self.gate)
+        return http_app(self.service, lambda: self.gate, self._cors)

@@ -1,21 +1,24 @@
 """`serve run` with a beginning and an end: it checks the config, exits if that cannot deploy, and drains on a signal.
 
-Run as `python -m deployments.launch CONFIG`.
+`specdec serve` runs it as `python -m deployments.launch CONFIG`.
 """
 
 import logging
-import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
 import typer
 import yaml
 
+from deployments.quiet import only_our_lines
+from deployments.ray_setup import check_ports, set_variables, without_cloud_probes
 from specdec.errors import ConfigError
 from specdec.plan.config_file import check_config_file
 from specdec.progress import show_log
@@ -24,45 +27,60 @@ logger = logging.getLogger("specdec")
 
 DRAIN_SECONDS = 600
 _FLUSH_SECONDS = 0.5  # for the proxy to write the last events
-# Ray's token keeps others off the ports that Ray itself opens. The other two bound what its proxy holds for a client.
-_ENVIRONMENT = {
-    "RAY_AUTH_MODE": "token",
-    "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(256 << 20),
-    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.proxy.http_middleware",
-}
+_EXCEPTION_NAME = re.compile(r"^[\w.]+(Error|Exception)(\(\w+\))?: ")
 
 
-def main(config: Path, address: str | None = None) -> None:
-    """Serve CONFIG. --address is that of `serve run`."""
+def main(config: Path, address: str | None = None, quiet: bool = False) -> None:
+    """Serve CONFIG. --address is that of `serve run`. --quiet hides Ray's log."""
     show_log()
     try:
         check_config_file(config)
+        document = yaml.safe_load(config.read_bytes())
+        if address == "local":
+            check_ports(document)
     except ConfigError as error:
         sys.exit(f"specdec: {error}")
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
-    # The models are checked while Ray starts. Ray reads its variables when it is imported.
-    with subprocess.Popen([sys.executable, "-m", "specdec.cli", "plan", config]) as plan:
-        import ray
-        from ray import serve
-        from ray.serve.scripts import run
+    set_variables(address)
+    with only_our_lines() if quiet else nullcontext():
+        failure = _serve(config, document["applications"][0].get("name", "default"), address)
+    if failure:
+        sys.exit(f"specdec: {_last_line(failure) if quiet else failure}")
 
-        ray.init(address, namespace="serve")
-    if plan.returncode:
-        sys.exit(plan.returncode)
 
+def _serve(config: Path, application: str, address: str | None) -> str | None:
+    """Returns why the config did not deploy."""
     signals: list[int] = []
-    for kind in signal.SIGINT, signal.SIGTERM:
-        signal.signal(kind, lambda number, _: signals.append(number))
-    run.main([str(config), "--non-blocking"], standalone_mode=False)
-    application = yaml.safe_load(config.read_bytes())["applications"][0].get("name", "default")
-    failure = _wait_for_signal_or_failure(application, signals)
-    if not failure:
-        _drain(application, signals)
-    # Not `serve.shutdown`: a cluster that was joined may serve other applications.
-    serve.delete(application)
-    ray.shutdown()  # first, so that the reason is the last thing printed
-    sys.exit(f"specdec: {failure}" if failure else 0)
+    with ExitStack() as resources:
+        # The models are checked while Ray starts.
+        with subprocess.Popen([sys.executable, "-m", "specdec.cli", "plan", config]) as plan:
+            logger.info("starting Ray")
+            import ray
+            from ray import serve
+            from ray.serve.scripts import run
+
+            resources.enter_context(without_cloud_probes())
+            ray.init(address, namespace="serve")
+            resources.callback(ray.shutdown)
+        if plan.returncode:
+            sys.exit(plan.returncode)
+
+        for kind in signal.SIGINT, signal.SIGTERM:
+            signal.signal(kind, lambda number, _: signals.append(number))
+        try:
+            run.main([str(config), "--non-blocking"], standalone_mode=False)
+        except SystemExit:  # with the status 0, after it has logged why
+            return "Serve could not take the config; --verbose shows why"
+        failure = _wait_for_signal_or_failure(application, signals)
+        if not failure:
+            _drain(application, signals)
+        # Not `serve.shutdown`: a cluster that was joined may serve other applications.
+        serve.delete(application)
+    return failure
+
+
+def _last_line(failure: str) -> str:
+    """Serve's account of a failure ends with a traceback, and that with the reason."""
+    return _EXCEPTION_NAME.sub("", failure.strip().splitlines()[-1])
 
 
 def _wait_for_signal_or_failure(application: str, signals: list[int]) -> str | None:

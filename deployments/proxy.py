@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import grpc
+from grpc_health.v1 import health_pb2_grpc
 from starlette.middleware import Middleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -15,7 +16,7 @@ from deployments.relay import Write, relay
 from deployments.turnstile import BUSY, Turnstile
 from deployments.uploads import UploadPacer
 from specdec.api import inference_pb2
-from specdec.api.openai import error_response, event
+from specdec.api.exchange import error_response, event, named_event
 from specdec.errors import QueueFullError, UnavailableError
 
 # Past 1,000 calls that Python has yet to see, gRPC cancels some without a reason. The turnstile gives one.
@@ -41,6 +42,7 @@ def add_grpc_service(servicer: object, server: Any) -> None:
         kind = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
         handlers[method.name] = kind(getattr(servicer, method.name))
     server.add_generic_rpc_handlers((grpc.method_handlers_generic_handler(service.full_name, handlers),))
+    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
 
 
 def http_middleware() -> list[Middleware]:
@@ -97,7 +99,9 @@ class _GuardedHttp:
             await self.app(scope, _uploads.pace(receive), partial(watch, write))
             if is_in_event_stream:
                 _, body = error_response(UnavailableError("the ingress replica of this stream was lost"))
-                await write({"type": "http.response.body", "body": event(body).encode()})
+                is_named = scope["path"].endswith(("/messages", "/responses"))
+                text = named_event({"type": "error"} | body) if is_named else event(body)
+                await write({"type": "http.response.body", "body": text.encode()})
 
         if scope.get("method") == "POST" and not await _turnstile.enter():
             status, body = error_response(QueueFullError(BUSY))

@@ -1,9 +1,10 @@
 """The `args` of a Serve config, which are also the settings of `specdec.Engine`."""
 
 from datetime import date
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from specdec.errors import ConfigError
 from specdec.precision import Precision
@@ -18,7 +19,35 @@ FrameRate = Annotated[float, Field(ge=1e-6, le=1000)]
 FrameCount = Annotated[int, Field(ge=1)]
 
 # What `user_config` may change in a running server, besides the limits.
-_LIVE_SETTINGS = {"speculation", "draft_tokens", "draft_shape", "alignment_sampling", "conditional_threshold", "video"}
+_LIVE_SETTINGS = {
+    "speculation",
+    "draft_tokens",
+    "draft_shape",
+    "draft_from_history",
+    "alignment_sampling",
+    "conditional_threshold",
+    "video",
+}
+# transformers' renderer has parameters of these names, so a template could never see such a variable.
+_RESERVED_VARIABLES = {
+    "add_generation_prompt",
+    "chat_template",
+    "continue_final_message",
+    "conversations",
+    "messages",
+    "return_assistant_tokens_mask",
+    "tools",
+}
+
+
+def _is_template(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def check_template_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    if reserved := variables.keys() & _RESERVED_VARIABLES:
+        raise ValueError(f"{min(reserved)} cannot be set here")
+    return variables
 
 
 class Autoscaling(Schema):
@@ -107,6 +136,9 @@ class ModelConfig(Schema):
     alignment_sampling: bool | None = None  # by default, only with `speculation: retrieval`
     conditional_threshold: ConditionalThreshold = ConditionalThreshold()
     video: VideoSettings = VideoSettings()
+    draft_from_history: bool | None = None  # by default, with the prefix cache
+    chat_template: str | None = None  # in place of the checkpoint's
+    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(check_template_variables)] = Field({})
     template_date: date | None = None  # what a chat template takes for today
     prefix_cache: bool = True
     context_length: Annotated[Count, Field(ge=2)] | None = None
@@ -117,6 +149,20 @@ class ModelConfig(Schema):
     @classmethod
     def _unquoted_off(cls, value: Any) -> Any:
         return "off" if value is False else value  # as YAML reads it
+
+    @field_validator("chat_template", mode="before")
+    @classmethod
+    def _read_once(cls, template: Any) -> Any:
+        """From here on it is the template itself, so every replica has the same one and needs no file."""
+        if not isinstance(template, str | Path) or _is_template(str(template)):
+            return template
+        try:
+            text = Path(template).expanduser().read_text("utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise ValueError(f"the file cannot be read as UTF-8 text: {error}") from None
+        if not _is_template(text):
+            raise ValueError("the file holds no Jinja template")
+        return text
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -155,6 +201,7 @@ class Limits(Schema):
     max_choices: Count = 128  # `n` times the prompts of one request
     max_unread_tokens: Count = 16_384
     max_frame_pixels: Count = 7680 * 4320
+    max_image_pixels: Count | None = None  # see `image_pixels`
     max_video_seconds: Seconds = 7200
     max_video_frames: Count = 768
     max_decode_seconds: Seconds = 300
@@ -162,9 +209,19 @@ class Limits(Schema):
     max_step_seconds: Seconds = 120  # after which a verifier counts as hung
     max_failover_seconds: Seconds = 900  # that a request waits for a replacement
 
+    @property
+    def image_pixels(self) -> int:
+        """By default enough for a phone's photo. A `max_frame_pixels` that was set bounds images too."""
+        is_bounded = "max_frame_pixels" in self.model_fields_set
+        return self.max_image_pixels or (self.max_frame_pixels if is_bounded else 64 << 20)
+
 
 class IngressConfig(Schema):
     replicas: Count = 1
+
+
+class CorsConfig(Schema):
+    allow_origins: list[Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/\s]+)$")]] = Field([])
 
 
 class ServerConfig(Schema):
@@ -173,6 +230,7 @@ class ServerConfig(Schema):
     models: list[ModelConfig] = Field(min_length=1)
     ingress: IngressConfig = IngressConfig()
     limits: Limits = Limits()
+    cors: CorsConfig = CorsConfig()
     allow_remote_clients_without_api_key: bool = False
     cluster_autoscales: bool = False  # so a worker that finds no room waits for a node
 

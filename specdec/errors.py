@@ -4,6 +4,8 @@
 class SpecdecError(Exception):
     """The base of every error whose message is meant for a user."""
 
+    code: str | None = None  # by which OpenAI's clients tell it from others of its kind
+
 
 class ConfigError(SpecdecError):
     """A config or checkpoint that cannot be served."""
@@ -35,3 +37,10 @@ class QueueFullError(SpecdecError):
 
 class UnavailableError(SpecdecError):
     """No server or no verifier can be reached."""
+
+
+def past_the_context(context_length: int, problem: str) -> InvalidRequestError:
+    """In the words that agent frameworks look for before they shorten a conversation."""
+    error = InvalidRequestError(f"{problem}; this model's maximum context length is {context_length} tokens")
+    error.code = "context_length_exceeded"
+    return error

@@ -11,7 +11,18 @@ _MAX_FIELDS = 200
 _MAX_REPORTED = 5
 _MAX_QUOTED = 80
 _MAX_PROBLEM = 300
-_PRIVATE_FIELDS = {"messages", "content", "text", "name", "prompt", "data", "schema"}
+_PRIVATE_FIELDS = {
+    "messages",
+    "content",
+    "text",
+    "name",
+    "prompt",
+    "data",
+    "schema",
+    "arguments",
+    "reasoning_content",
+    "input",
+}
 
 
 class Schema(BaseModel):
@@ -33,6 +44,12 @@ class Schema(BaseModel):
         if len(fields) > _MAX_FIELDS:  # each would get an error of its own
             raise ValueError(f"{len(fields)} fields are more than there can be")
         return {key: value for key, value in fields.items() if value is not None}
+
+
+class Annotatable(Schema):
+    """A piece of a conversation. Clients and gateways add notes of their own to these, which are dropped."""
+
+    model_config = ConfigDict(extra="ignore")
 
 
 def quote(value: object) -> str:

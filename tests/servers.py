@@ -23,6 +23,7 @@ MAX_BUFFERED_BYTES = 200 << 20
 SERVICER = "deployments.proxy.add_grpc_service"
 SHIPPED_CONFIG = Path(__file__).parents[1] / "serve_config.yaml"
 SERVE_RUN = [BIN / "serve", "run"]
+SPECDEC_SERVE = [BIN / "specdec", "serve"]
 LAUNCHER = [sys.executable, "-m", "deployments.launch"]
 
 
@@ -92,7 +93,7 @@ def write_config(folder, args, http_port=8000, grpc_port=9000, base=SHIPPED_CONF
 
 @contextmanager
 def started(folder, args, api_key="", *, command=SERVE_RUN, has_grpc=True, base=SHIPPED_CONFIG):
-    """A server that may not be ready yet."""
+    """A server that may not be ready yet. With no `args`, the command names its model."""
     http_port, grpc_port = free_ports()
     config = write_config(folder, args, http_port, grpc_port if has_grpc else None, base)
     environment = os.environ | {"SPECDEC_API_KEY": api_key, "RAY_USAGE_STATS_ENABLED": "0"}
@@ -101,7 +102,8 @@ def started(folder, args, api_key="", *, command=SERVE_RUN, has_grpc=True, base=
         environment["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"] = "deployments.proxy.http_middleware"
     log = folder / "serve.log"
     with log.open("w") as output:
-        arguments = [*command, "--address", "local", config]
+        target = [config] if args else [f"--port={http_port}", f"--grpc-port={grpc_port}"]
+        arguments = [*command, "--address", "local", *target]
         process = psutil.Popen(arguments, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT)
     try:
         yield Server(f"http://127.0.0.1:{http_port}", f"127.0.0.1:{grpc_port}", process, log, config)

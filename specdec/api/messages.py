@@ -2,28 +2,33 @@
 
 import base64
 import re
+from dataclasses import asdict
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from specdec.api.reply import ToolCall
+from specdec.api.tools import EarlierCall
+from specdec.api.values import Text
 from specdec.config import FrameCount, FrameRate
-from specdec.validation import Schema
+from specdec.validation import Annotatable, Schema
 
-NO_TOOLS = "tool calls are not supported"
-_INERT_OPTIONS = {"cache_control", "detail", "format", "mime_type", "uuid"}  # that clients put on a media part
+# That clients put on a media part.
+_INERT_OPTIONS = {"cache_control", "detail", "format", "id", "mime_type", "prompt_cache_breakpoint", "uuid"}
+# Keys of a message that would change the reply elsewhere, so dropping them would mislead.
+_UNSUPPORTED_KEYS = {
+    "audio": "audio is not supported",
+    "function_call": "send tool_calls instead",
+    "images": "send them as image_url parts of the content",
+    "partial": "send continue_final_message instead",
+    "prefix": "send continue_final_message instead",
+    "tools": "send them beside the messages",
+}
 _DATA_URL = re.compile(r"data:[^,]{0,200}(,[^,]{0,100}){0,3};base64,", re.IGNORECASE)
 
 
-def _encodable(text: str) -> str:
-    text.encode()  # JSON can spell half a surrogate pair, which no tokenizer takes
-    return text
-
-
-Text = Annotated[str, AfterValidator(_encodable)]
-
-
-class TextPart(Schema):
+class TextPart(Annotatable):
     type: Literal["text"]
     text: Text
 
@@ -65,48 +70,88 @@ def _from_data_url(url: Any, kind: str) -> bytes:
     header = _DATA_URL.match(url) if isinstance(url, str) else None
     if not header:
         raise ValueError(f"the url must hold the file itself, as data:{kind}/...;base64,...; nothing is fetched")
-    without_line_breaks = "".join(url[header.end() :].split())
+    digits = "".join(url[header.end() :].split()).rstrip("=")
     try:
-        return base64.b64decode(without_line_breaks, validate=True)
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
     except ValueError as error:
         raise ValueError(f"the url's base64 is damaged: {error}") from None
+
+
+def _as_part(part: Any) -> Any:
+    match part:
+        case str(text) | {"type": "refusal", "refusal": text} | {"type": "input_text" | "output_text", "text": text}:
+            return {"type": "text", "text": text}
+    return part
 
 
 Part = Annotated[TextPart | MediaPart, Field(discriminator="type")]
 
 
-class Message(Schema):
-    role: Literal["system", "developer", "user", "assistant"]
+class Message(Annotatable):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[Part] = Field(max_length=4096, fail_fast=True)
     name: Text | None = None
+    reasoning_content: Text = ""
+    tool_calls: list[EarlierCall] = Field([], max_length=1024, fail_fast=True)
+    tool_call_id: Text = ""
 
     @model_validator(mode="before")
     @classmethod
-    def _from_openai(cls, fields: Any) -> Any:
+    def _as_clients_send_it(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        if fields.get("role") in ("tool", "function") or fields.get("tool_calls") or fields.get("function_call"):
-            raise ValueError(NO_TOOLS)
-        # Clients send a reply back with all that it came with.
-        return {key: value for key, value in fields.items() if key not in ("annotations", "tool_calls")}
+        for key, advice in _UNSUPPORTED_KEYS.items():
+            if fields.get(key):
+                raise ValueError(f"{key}: {advice}")
+        if fields.get("role") != "assistant":
+            return fields
+        fields = dict(fields)
+        if fields.get("content") is None:
+            fields["content"] = fields.get("refusal") or ""
+        if isinstance(fields.get("reasoning"), str) and not fields.get("reasoning_content"):
+            fields["reasoning_content"] = fields["reasoning"]
+        return fields
 
     @field_validator("content", mode="before")
     @classmethod
-    def _string_is_one_part(cls, content: Any) -> Any:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    def _text_in_any_form(cls, content: Any) -> Any:
+        parts = [content] if isinstance(content, str) else content
+        return list(map(_as_part, parts)) if isinstance(parts, list) else parts
+
+    @field_validator("tool_calls", mode="before")
+    @classmethod
+    def _from_a_reply(cls, calls: Any) -> Any:
+        return (
+            [asdict(call) if isinstance(call, ToolCall) else call for call in calls]
+            if isinstance(calls, list)
+            else calls
+        )
+
+    @model_validator(mode="after")
+    def _calls_are_the_assistants(self) -> Self:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only an assistant message has tool_calls")
+        return self
 
     @property
     def text(self) -> str:
         return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
 
+    @property
+    def media(self) -> list[MediaPart]:
+        return [part for part in self.content if isinstance(part, MediaPart)]
+
     def for_template(self, *, in_parts: bool = False) -> dict[str, Any]:
         """A video model's template takes the content in parts."""
         fields: dict[str, Any] = {
             "role": "system" if self.role == "developer" else self.role,
-            "content": self._parts() if in_parts else self.text,
+            "content": self._parts() if in_parts and (self.role != "tool" or self.media) else self.text,
         }
-        if self.name:
-            fields["name"] = self.name
+        for key in "name", "reasoning_content", "tool_call_id":
+            if getattr(self, key):
+                fields[key] = getattr(self, key)
+        if self.tool_calls:
+            fields["tool_calls"] = [call.model_dump() for call in self.tool_calls]
         return fields
 
     def _parts(self) -> list[dict[str, str]]:

@@ -1,9 +1,9 @@
-"""Requests, replies and errors in the form of OpenAI's chat and text completions."""
+"""OpenAI's chat and text completions."""
 
 import json
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Annotated, Any, ClassVar
@@ -11,36 +11,19 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from specdec import errors
-from specdec.api.messages import NO_TOOLS
-from specdec.api.reply import Reply, TokenLogprob, Usage, total
-from specdec.api.request import Conversation, Request
+from specdec.api.exchange import Exchange, Json, event, meaningful_fields
+from specdec.api.reply import Reply, TokenLogprob, Usage, statistics_fields, total
+from specdec.api.request import ChatRequest, Request
 from specdec.validation import Schema
 
-Json = dict[str, Any]
-
-_ERRORS: dict[type[errors.SpecdecError], tuple[int, str]] = {
-    errors.InvalidRequestError: (400, "invalid_request_error"),
-    errors.AuthenticationError: (401, "authentication_error"),
-    errors.UnknownModelError: (404, "not_found_error"),
-    errors.UploadTimeoutError: (408, "invalid_request_error"),
-    errors.RequestTooLargeError: (413, "invalid_request_error"),
-    errors.QueueFullError: (429, "rate_limit_error"),
-    errors.UnavailableError: (503, "server_error"),
+_OLD_TOOL_FIELDS = ("functions", "function_call")
+_NEUTRAL_VALUES: dict[str, list[Any]] = {
+    "modalities": [["text"]],
+    "best_of": [1],
+    "suffix": [""],
+    "verbosity": ["medium"],
 }
-_INERT_FIELDS = {
-    "metadata",
-    "parallel_tool_calls",
-    "prediction",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-}
-_TOOL_FIELDS = ("tools", "tool_choice", "functions", "function_call")
-# Unsupported, but these values ask for nothing.
-_NEUTRAL_VALUES: dict[str, list[Any]] = {"modalities": [["text"]], "best_of": [1], "suffix": [""]}
-_NEUTRAL_VALUES |= {name: [[], "none", "auto"] for name in _TOOL_FIELDS}
+_NEUTRAL_VALUES |= {name: [[], "none", "auto"] for name in _OLD_TOOL_FIELDS}
 _DEFAULT_COMPLETION_TOKENS = 16
 _DONE = "data: [DONE]\n\n"
 
@@ -56,28 +39,18 @@ class _Delivery(Schema):
     stream_options: _StreamOptions = _StreamOptions()
 
 
-class _ChatRequest(Request):
-    messages: Conversation
-
-
 class _TextFields(Schema):
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
 
 
-class Exchange(ABC):
-    """Reads one HTTP request, and writes its reply."""
-
+class _Completion(Exchange):
     id_prefix: ClassVar[str]
     kinds: ClassVar[tuple[str, str]]  # of a whole reply, and of a chunk
 
     def __init__(self, body: Json, max_choices: int) -> None:
-        fields = {
-            key: value
-            for key, value in body.items()
-            if key not in _INERT_FIELDS and value is not None and value not in _NEUTRAL_VALUES.get(key, ())
-        }
-        if tools := [name for name in _TOOL_FIELDS if name in fields]:
-            raise errors.InvalidRequestError(f"{tools[0]}: {NO_TOOLS}")
+        fields = meaningful_fields(body, _NEUTRAL_VALUES)
+        if old := [name for name in _OLD_TOOL_FIELDS if name in fields]:
+            raise errors.InvalidRequestError(f"{old[0]}: it is obsolete; send tools and tool_choice instead")
         self._delivery = _Delivery.parse({name: fields.pop(name, None) for name in _Delivery.model_fields})
         self.is_streamed = self._delivery.stream
         self._requests = self._read(fields, max_choices)
@@ -87,12 +60,6 @@ class Exchange(ABC):
         self._identity = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
         self._started: set[int] = set()  # choices
         self._finished: list[Reply] = []
-
-    def take_requests(self) -> list[Request]:
-        """Once only, so that their media do not stay in memory while the reply is written."""
-        requests = self._requests
-        self._requests = []
-        return requests
 
     def whole(self, reply: Reply) -> Iterator[str]:
         """The JSON text, a choice at a time, so that a large reply never holds up others while it is sent."""
@@ -143,16 +110,24 @@ class Exchange(ABC):
         return entry
 
 
-class ChatExchange(Exchange):
+class ChatExchange(_Completion):
     id_prefix = "chatcmpl"
     kinds = ("chat.completion", "chat.completion.chunk")
 
     def _read(self, fields: Json, max_choices: int) -> list[Request]:
-        return [_ChatRequest.parse(fields)]
+        return [ChatRequest.parse(fields)]
 
     def _content(self, choice: Reply) -> Json:
-        role = {} if choice.index in self._started else {"role": "assistant"}
-        return {"delta" if self.is_streamed else "message": role | {"content": choice.text}}
+        message = choice.message
+        if choice.tool_calls and not choice.text:
+            message["content"] = None
+        if not self.is_streamed:
+            return {"message": message}
+        if choice.index in self._started:
+            del message["role"]
+        if choice.tool_calls:
+            message["tool_calls"] = [{"index": call.index, **call.for_openai()} for call in choice.tool_calls]
+        return {"delta": message}
 
     def _logprobs(self, choice: Reply) -> Json:
         return {
@@ -160,7 +135,7 @@ class ChatExchange(Exchange):
         }
 
 
-class TextExchange(Exchange):
+class TextExchange(_Completion):
     id_prefix = "cmpl"
     kinds = ("text_completion", "text_completion")
 
@@ -192,26 +167,12 @@ class TextExchange(Exchange):
         }
 
 
-def event(body: Json) -> str:
-    return f"data: {json.dumps(body)}\n\n"
-
-
-def error_response(error: errors.SpecdecError) -> tuple[int, Json]:
-    status, kind = _ERRORS.get(type(error), (500, "server_error"))
-    return status, error_body(str(error), kind)
-
-
-def error_body(message: str, kind: str = "invalid_request_error") -> Json:
-    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
-
-
 def _totals(reply: Reply) -> Json:
     assert reply.usage and reply.specdec
-    usage = asdict(reply.usage) | {"prompt_tokens_details": {"cached_tokens": reply.specdec.cached_tokens}}
-    return {
-        "usage": usage,
-        "specdec": {key: value for key, value in asdict(reply.specdec).items() if value is not None},
-    }
+    usage = asdict(reply.usage)
+    usage["prompt_tokens_details"] = {"cached_tokens": reply.specdec.cached_tokens}
+    usage["completion_tokens_details"] = {"reasoning_tokens": reply.specdec.reasoning_tokens}
+    return {"usage": usage, "specdec": statistics_fields(reply.specdec)}
 
 
 def _spelled(entry: TokenLogprob) -> Json:

@@ -12,8 +12,10 @@ from pydantic import TypeAdapter
 from specdec import errors
 from specdec.api import inference_pb2 as pb
 from specdec.api.messages import MediaPart, TextPart
+from specdec.api.messages import Message as ChatMessage
 from specdec.api.reply import Reply, TokenLogprob
 from specdec.api.request import Request
+from specdec.jsonl import parse_object
 
 STATUS_CODES: dict[type[errors.SpecdecError], grpc.StatusCode] = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -32,10 +34,14 @@ def encode_request(request: Request) -> pb.GenerateRequest:
     fields = request.model_dump(exclude_unset=True, exclude={"messages"}, by_alias=True)
     if schema := fields.get("response_format", {}).get("json_schema"):
         schema["schema"] = json.dumps(schema.get("schema", {}))
-    fields["messages"] = [
-        {"role": message.role, "name": message.name, "parts": list(map(_encode_part, message.content))}
-        for message in request.messages or ()
-    ]
+    if outputs := fields.get("structured_outputs"):
+        outputs.pop("disable_any_whitespace", None)
+        _to_json_text(outputs, "json")
+    for tool in fields.get("tools", ()):
+        _to_json_text(tool["function"], "parameters")
+    _to_json_text(fields, "tool_choice")
+    _to_json_text(fields, "chat_template_kwargs")
+    fields["messages"] = list(map(_encode_message, request.messages or ()))
     try:
         return pb.GenerateRequest(**fields)
     except ValueError as error:
@@ -47,8 +53,11 @@ def decode_request(data: bytes) -> Request:
         request = pb.GenerateRequest.FromString(data)
     except DecodeError:
         raise errors.InvalidRequestError("the message is no GenerateRequest, or has far too many fields") from None
-    if len(request.messages) > _MAX_PARTS or sum(len(message.parts) for message in request.messages) > _MAX_PARTS:
+    num_parts = (len(message.parts) + len(message.tool_calls) for message in request.messages)
+    if len(request.messages) > _MAX_PARTS or sum(num_parts) > _MAX_PARTS:
         raise errors.InvalidRequestError(f"messages: they have more than {_MAX_PARTS} parts")
+    if len(request.tools) > _MAX_PARTS:
+        raise errors.InvalidRequestError(f"tools: there are more than {_MAX_PARTS}")
     for field, value in request.ListFields():
         if field.is_repeated and len(value) > _MAX_REPEATS:
             raise errors.InvalidRequestError(f"{field.name}: it has more than {_MAX_REPEATS} items")
@@ -56,6 +65,8 @@ def decode_request(data: bytes) -> Request:
     for message in fields.get("messages", ()):
         # A part's first key is its type.
         message["content"] = [{"type": next(iter(part), None), **part} for part in message.pop("parts", ())]
+    if request.tool_choice.startswith("{"):
+        fields["tool_choice"] = parse_object(request.tool_choice.encode())
     return Request.parse(fields)
 
 
@@ -70,6 +81,9 @@ def encode_reply(reply: Reply) -> pb.GenerateReply:
         usage=asdict(reply.usage) if reply.usage else None,
         specdec=asdict(reply.specdec) if reply.specdec else None,
         index=reply.index,
+        reasoning_content=reply.reasoning_content,
+        tool_calls=map(asdict, reply.tool_calls),
+        stop_string=reply.stop_string,
     )
     _add_logprobs(encoded.logprobs, reply.logprobs)
     _add_logprobs(encoded.prompt_logprobs, reply.prompt_logprobs)
@@ -82,6 +96,21 @@ def encode_reply(reply: Reply) -> pb.GenerateReply:
 
 def decode_reply(reply: pb.GenerateReply) -> Reply:
     return _REPLY.validate_python(_as_dict(reply, with_defaults=True))
+
+
+def _to_json_text(fields: dict[str, Any], key: str) -> None:
+    if isinstance(fields.get(key), dict):
+        fields[key] = json.dumps(fields[key])
+
+
+def _encode_message(message: ChatMessage) -> dict[str, Any]:
+    fields = message.model_dump(exclude={"content", "tool_calls"})
+    fields["parts"] = list(map(_encode_part, message.content))
+    fields["tool_calls"] = [
+        {"id": call.id, "name": call.function.name, "arguments": json.dumps(call.function.arguments)}
+        for call in message.tool_calls
+    ]
+    return fields
 
 
 def _encode_part(part: TextPart | MediaPart) -> dict[str, Any]:

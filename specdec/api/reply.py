@@ -1,10 +1,10 @@
 """A reply, or one chunk of a streamed reply."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-_COUNTS = ("verifier_passes", "drafted_tokens", "accepted_tokens")
+_COUNTS = ("verifier_passes", "drafted_tokens", "accepted_tokens", "reasoning_tokens")
 _MANY_ENTRIES = 200
 
 
@@ -24,8 +24,19 @@ class TokenLogprob:
 class TokenOrigin:
     """Who thought of a token first, and the text that it let out."""
 
-    source: str  # verifier, drafter, retrieval, alignment or grammar
+    source: str  # verifier, drafter, retrieval, alignment, history or grammar
     text: str
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object
+    index: int = 0  # among its choice's calls
+
+    def for_openai(self) -> dict[str, Any]:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,7 @@ class Statistics:
     accepted_tokens: int = 0
     cached_tokens: int = 0
     video: VideoStatistics | None = None
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -72,6 +84,23 @@ class Reply:
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
     index: int = 0  # of the choice
     choices: list["Reply"] = field(default_factory=list)  # of an unstreamed reply that has several
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # a chunk has whole calls
+    stop_string: str | None = None  # that ended it
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """To append to `messages` for the next turn."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning_content:
+            message["reasoning_content"] = self.reasoning_content
+        if self.tool_calls:
+            message["tool_calls"] = [call.for_openai() for call in self.tool_calls]
+        return message
+
+
+def statistics_fields(statistics: Statistics) -> dict[str, Any]:
+    return {key: value for key, value in asdict(statistics).items() if value is not None}
 
 
 def is_large(reply: Reply) -> bool:
@@ -92,6 +121,8 @@ def join(chunks: Sequence[Reply]) -> Reply:
         logprobs=[entry for chunk in chunks for entry in chunk.logprobs],
         token_origins=[origin for chunk in chunks for origin in chunk.token_origins],
         prompt_logprobs=chunks[0].prompt_logprobs,
+        reasoning_content="".join(chunk.reasoning_content for chunk in chunks),
+        tool_calls=[call for chunk in chunks for call in chunk.tool_calls],
     )
 
 

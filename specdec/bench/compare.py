@@ -41,7 +41,7 @@ def compare(
 ) -> Iterator[Summary]:
     """With `warm`, every side finds its prompts in the prefix cache, so that decoding is measured alone."""
     if warm:
-        fields = fields | {"prompt_cache_key": "warm"}
+        fields = fields | {"prompt_cache_key": "warm", "draft_from_history": False}  # or a side would copy another's
     for side in sides:
         side.measure("Say hello.", fields | {"max_tokens": 8})
     batches = [(category, batch) for category, prompts in groups.items() for batch in _batches(prompts, concurrency)]

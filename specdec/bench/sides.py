@@ -78,14 +78,14 @@ def open_sides(urls: list[str], configs: list[str], api_key: str | None, resourc
     headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
     http = resources.enter_context(httpx.Client(headers=headers, timeout=3600, limits=httpx.Limits()))
     for target in urls:
-        url, name, fields = _parse(target)
+        url, name, fields = parse_target(target)
         base = url.rstrip("/").removesuffix("/v1") + "/v1"
         if "model" not in fields:
-            fields["model"] = _first_model(http, base)
+            fields["model"] = first_model(http, base)
         sides.append(Side(name, partial(_stream_http, http, base), fields))
     engines: dict[tuple[str, str | None], specdec.Engine] = {}
     for target in configs:
-        path, name, fields = _parse(target)
+        path, name, fields = parse_target(target)
         key = (path, fields.get("model"))
         if key not in engines:
             engines[key] = resources.enter_context(specdec.Engine.from_config(*key))
@@ -93,7 +93,7 @@ def open_sides(urls: list[str], configs: list[str], api_key: str | None, resourc
     return sides
 
 
-def _parse(target: str) -> tuple[str, str, dict[str, Any]]:
+def parse_target(target: str) -> tuple[str, str, dict[str, Any]]:
     location, _, query = target.partition("?")
     fields = {
         key: value if key in ("name", "model", "prompt_cache_key") else _literal(value)
@@ -112,12 +112,12 @@ def _literal(text: str) -> Any:
 def _stream_engine(engine: "specdec.Engine", request: dict[str, Any]) -> Iterator[Chunk]:
     for chunk in engine.stream(**request):
         if chunk.usage and chunk.specdec:
-            yield Chunk(chunk.text, chunk.usage.completion_tokens, asdict(chunk.specdec))
+            yield Chunk(chunk.reasoning_content + chunk.text, chunk.usage.completion_tokens, asdict(chunk.specdec))
         else:
-            yield Chunk(chunk.text)
+            yield Chunk(chunk.reasoning_content + chunk.text)
 
 
-def _first_model(http: httpx.Client, base: str) -> str:
+def first_model(http: httpx.Client, base: str) -> str:
     try:
         return http.get(f"{base}/models").raise_for_status().json()["data"][0]["id"]
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError) as error:
@@ -143,6 +143,7 @@ def _stream_http(http: httpx.Client, base: str, request: dict[str, Any]) -> Iter
 def _parse_chunk(chunk: dict[str, Any], base: str) -> Chunk:
     if "error" in chunk:
         raise SpecdecError(f"{base} failed in mid-stream: {chunk['error']}")
-    text = "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
+    deltas = [choice["delta"] for choice in chunk["choices"]]
+    text = "".join(delta.get(key) or "" for delta in deltas for key in ("reasoning_content", "content"))
     usage = chunk.get("usage") or {}
     return Chunk(text, usage.get("completion_tokens"), chunk.get("specdec"))

@@ -15,6 +15,7 @@ from specdec.cli.options import (
     MaxFrames,
     MaxTokens,
     Model,
+    ReasoningEffort,
     Seed,
     Speculation,
     System,
@@ -38,6 +39,7 @@ def chat(
     temperature: Temperature = None,
     seed: Seed = None,
     speculation: Speculation = None,
+    reasoning_effort: ReasoningEffort = None,
     verification: Annotated[str | None, Option(help="exact, or conditional, which may change the reply.")] = None,
     color: Annotated[bool, Option("--color", "--colour", help="Show where each token came from.")] = False,
 ) -> None:
@@ -48,6 +50,7 @@ def chat(
         temperature=temperature,
         seed=seed,
         speculation=speculation,
+        reasoning_effort=reasoning_effort,
         verification=verification,
         token_origins=color or None,
         video=given(fps=fps, max_frames=max_frames, keep_ratio=keep_ratio),
@@ -60,7 +63,7 @@ def chat(
             messages.append(user_message(text, media))
             media = []  # they go with the first turn only
             reply = print_stream(client.stream(messages, **fields))
-            messages.append({"role": "assistant", "content": reply.text})
+            messages.append(reply.message)
 
 
 def _user_turns() -> Iterable[str]:

@@ -10,20 +10,6 @@ def given(**options: Any) -> Fields:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def with_defaults(request: Fields, defaults: Fields) -> Fields:
-    """The request wins, field by field and at any depth. As everywhere, a null is a field left out."""
-    merged = dict(request)
-    if request.get("max_completion_tokens") is not None:  # the newer name of `max_tokens`
-        defaults = {name: value for name, value in defaults.items() if name != "max_tokens"}
-    for name, default in defaults.items():
-        value = request.get(name)
-        if value is None:
-            merged[name] = default
-        elif isinstance(value, dict) and isinstance(default, dict):
-            merged[name] = with_defaults(value, default)
-    return merged
-
-
 def system_messages(system: str | None) -> list[Fields]:
     return [{"role": "system", "content": system}] if system else []
 

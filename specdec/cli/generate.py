@@ -1,29 +1,31 @@
 """`specdec generate`."""
 
-import json
 import sys
-from collections.abc import Iterable
-from contextlib import ExitStack
-from dataclasses import asdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import typer
 from typer import Argument, Option
 
-import specdec
-from specdec.api.reply import Reply
 from specdec.api.request import make_request
-from specdec.cli.fields import Fields, given, media_parts, system_messages, user_message, with_defaults
+from specdec.cli.batch.job import Job
+from specdec.cli.batch.lines import read_lines
+from specdec.cli.batch.outputs import FileOutput, Output
+from specdec.cli.fields import given, media_parts, system_messages, user_message
+from specdec.cli.models import Models
 from specdec.cli.options import (
-    DEFAULT_CONFIG,
     Config,
+    Drafter,
     Fps,
     Images,
     KeepRatio,
+    LocalModel,
     MaxFrames,
     MaxTokens,
-    Model,
+    Precision,
+    ReasoningEffort,
     Seed,
     Speculation,
     System,
@@ -32,15 +34,18 @@ from specdec.cli.options import (
 )
 from specdec.cli.printing import print_stream
 from specdec.errors import InvalidRequestError
-from specdec.jsonl import read_objects
+from specdec.progress import logger
 
 
 def generate(
     prompt: Annotated[str | None, Argument(help="Leave it out to answer JSON Lines.")] = None,
-    config: Config = DEFAULT_CONFIG,
-    model: Model = None,
+    config: Config = None,
+    model: LocalModel = None,
+    drafter: Drafter = None,
+    precision: Precision = None,
     requests: Annotated[typer.FileBinaryRead | None, Option("--input", help="JSON Lines; by default stdin.")] = None,
     output: Annotated[Path | None, Option(help="Where JSON Lines go; by default stdout.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Keep the lines that --output has, and do the rest.")] = False,
     system: System = None,
     video: Videos = None,
     image: Images = None,
@@ -51,15 +56,16 @@ def generate(
     temperature: Temperature = None,
     seed: Seed = None,
     speculation: Speculation = None,
+    reasoning_effort: ReasoningEffort = None,
 ) -> None:
     """Answer a prompt, or a file of requests, without a server."""
-    from specdec.plan.config_file import find_model, read_config
-
+    models = Models(config, drafter, precision)
     fields = given(
         max_tokens=max_tokens,
         temperature=temperature,
         seed=seed,
         speculation=speculation,
+        reasoning_effort=reasoning_effort,
         video=given(fps=fps, max_frames=max_frames, keep_ratio=keep_ratio),
     )
     media = media_parts(video, image)
@@ -69,35 +75,27 @@ def generate(
             raise InvalidRequestError(
                 "--system, --video and --image need a prompt; in JSON Lines, put them in `messages`"
             )
-        _answer_lines(requests or sys.stdin.buffer, fields, config, model, output)
+        _run_job(requests or sys.stdin.buffer, output, resume, partial(Job, models, model, fields))
         return
 
-    if requests or output:
-        raise InvalidRequestError("--input and --output are for JSON Lines; leave out the prompt")
-    name = find_model(read_config(config), model, needs_vision=bool(media)).name
+    if requests or output or resume:
+        raise InvalidRequestError("--input, --output and --resume are for JSON Lines; leave out the prompt")
     messages = [*system_messages(system), user_message(prompt, media)]
-    with specdec.Engine.from_config(config, name) as engine:
+    with models.load(models.find(model, needs_vision=bool(media))) as engine:
         print_stream(engine.stream(messages, **fields))
 
 
-def _answer_lines(
-    source: Iterable[bytes], defaults: Fields, config: Path, model: str | None, output: Path | None
-) -> None:
-    """Writes a line for each request, in their order. One that fails does not stop the others."""
-    lines = dict(read_objects(source))
-    requests = [with_defaults(line, defaults) for line in lines.values() if isinstance(line, dict)]
-    num_failed = 0
-    with ExitStack() as resources:
-        engine = resources.enter_context(specdec.Engine.from_config(config, model))
-        file = resources.enter_context(output.open("w", encoding="utf-8")) if output else sys.stdout
-        replies = engine.generate_many(requests)
-        for number, line in lines.items():
-            result = next(replies) if isinstance(line, dict) else line
-            if isinstance(result, Reply):
-                record = {"line": number, **asdict(result)}
-            else:
-                record = {"line": number, "error": str(result)}
-                num_failed += 1
-            print(json.dumps(record, ensure_ascii=False), file=file, flush=True)
-    if num_failed:
-        raise InvalidRequestError(f"{num_failed} of {len(lines)} requests failed; see `error` in their lines of output")
+def _run_job(source: BinaryIO, path: Path | None, resume: bool, make_job: Callable[[Path, Output], Job]) -> None:
+    if resume and not path:
+        raise InvalidRequestError("--resume needs --output")
+    source_path = Path(str(getattr(source, "name", "")))
+    if path and path.is_file() and source_path.is_file() and path.samefile(source_path):
+        raise InvalidRequestError("--output would overwrite --input")
+    lines = list(read_lines(source))
+    output = FileOutput(lines, path, resumes=resume) if path else Output(lines)
+    try:
+        make_job(source_path.parent if source_path.is_file() else Path(), output).run(lines)
+    except KeyboardInterrupt:
+        if path:
+            logger.info("%d of %d lines are in %s; add --resume to go on", len(output.has_failed), len(lines), path)
+        raise

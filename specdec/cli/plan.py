@@ -1,20 +1,33 @@
 """`specdec plan`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
 
-from specdec.cli.options import DEFAULT_CONFIG
+from specdec.cli.models import is_config, refuse_with_a_config
+from specdec.cli.options import DEFAULT_CONFIG, Drafter, Precision
+from specdec.config import ModelConfig
 
 
-def plan(config: Annotated[Path, Argument(help="A Serve config.")] = DEFAULT_CONFIG) -> None:
-    """Check a config and estimate its memory, without loading any weights."""
+def plan(
+    target: Annotated[
+        str, Argument(metavar="MODEL_OR_CONFIG", help="A hub id, a model's folder or a Serve config.")
+    ] = str(DEFAULT_CONFIG),
+    drafter: Drafter = None,
+    precision: Precision = None,
+) -> None:
+    """Check a model or a config and estimate its memory, without loading any weights."""
     from specdec.plan.checks import check_model
     from specdec.plan.config_file import check_config_file
+    from specdec.plan.defaults import model_settings
     from specdec.plan.memory import describe
 
-    for model in check_config_file(config).models:
+    if is_config(target):
+        refuse_with_a_config(drafter=drafter, precision=precision)
+        models = check_config_file(target).models
+    else:
+        models = [ModelConfig.parse(model_settings(target, drafter=drafter, precision=precision))]
+    for model in models:
         check_model(model)
         print(model.name, *describe(model), sep="\n  ")
-    print(f"{config} is valid")
+    print(f"{target} is valid")

@@ -8,15 +8,26 @@ import typer
 
 from specdec.api.reply import Reply, join
 
-_SOURCE_COLORS = {"drafter": "green", "retrieval": "cyan", "alignment": "magenta", "grammar": "yellow"}
+_SOURCE_COLORS = {
+    "drafter": "green",
+    "retrieval": "cyan",
+    "alignment": "magenta",
+    "history": "blue",
+    "grammar": "yellow",
+}
 
 
 def print_stream(stream: Iterable[Reply]) -> Reply:
-    """The text goes to stdout, and the figures to stderr."""
-    chunks = []
+    """The text goes to stdout, and the reasoning and the figures to stderr."""
+    chunks: list[Reply] = []
     arrival_times = []
     for chunk in stream:
         colored = "".join(_in_color(origin.text, origin.source) for origin in chunk.token_origins)
+        is_first_text = bool(chunk.text) and not any(earlier.text for earlier in chunks)
+        if not colored:
+            typer.secho(chunk.reasoning_content, nl=False, dim=True, err=True)
+        if is_first_text and any(each.reasoning_content for each in (*chunks, chunk)):
+            typer.echo("\n", err=True)
         print(colored or chunk.text, end="", flush=True)
         chunks.append(chunk)
         arrival_times.append(time.perf_counter())

@@ -7,15 +7,16 @@ from typer import Argument, Option
 
 from specdec.api.request import make_request
 from specdec.cli.fields import given, media_parts, user_message
-from specdec.cli.options import DEFAULT_CONFIG, Config, Fps, KeepRatio, MaxFrames, Model
+from specdec.cli.models import Models
+from specdec.cli.options import Config, Fps, KeepRatio, LocalModel, MaxFrames
 from specdec.errors import InvalidRequestError
 
 
 def prune(
     clip: Annotated[Path, Argument(exists=True, dir_okay=False)],
     prompt: Annotated[str, Argument(help="The question, which the attention depends on.")] = "Describe this video.",
-    config: Config = DEFAULT_CONFIG,
-    model: Model = None,
+    config: Config = None,
+    model: LocalModel = None,
     output: Annotated[Path | None, Option(help="The picture; by default CLIP's name with .kept.png, here.")] = None,
     fps: Fps = None,
     max_frames: MaxFrames = None,
@@ -24,18 +25,17 @@ def prune(
     """Draw a clip's frames with the tokens that each stage of pruning keeps."""
     from specdec.cli import picture
     from specdec.engine.inspection import score_clip
-    from specdec.plan.config_file import find_model, read_config
     from specdec.router import token_selection
 
     video = given(fps=fps, max_frames=max_frames, keep_ratio=keep_ratio)
     request = make_request([user_message(prompt, media_parts([clip]))], {"video": video})
-    server = read_config(config)
-    settings = find_model(server, model, needs_vision=True)
+    models = Models(config)
+    settings = models.find(model, needs_vision=True, needs_drafter=False)
     output = output or Path(f"{clip.stem}.kept.png")
     if output.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
         raise InvalidRequestError(f"--output {output}: expected a .png, .jpg or .webp file")
 
-    media, scores = score_clip(settings, server.limits, request)
+    media, scores = score_clip(settings, models.limits, request)
     kept = token_selection.prune(scores, video.get("keep_ratio", settings.video.keep_ratio))
     picture.draw_kept(media, kept, output)
     print(f"{output}: of {len(scores)} tokens, {len(kept.by_score)} kept by attention and {len(kept.by_spread)} spread")

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,10 +11,10 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from specdec.api.reply import Reply
-from specdec.api.request import Messages, Request, make_request
+from specdec.api.request import Messages, Request, make_request, with_defaults
 from specdec.config import ModelConfig, ServerConfig
 from specdec.engine.threaded_gang import load_in_process
-from specdec.errors import SpecdecError, UnavailableError
+from specdec.errors import InvalidRequestError, SpecdecError, UnavailableError
 from specdec.ingress.call import Call
 from specdec.ingress.service import Service
 from specdec.plan.checks import check_model
@@ -24,6 +25,8 @@ from specdec.router.router import Router
 
 T = TypeVar("T")
 WorkerSettings = str | Path | dict[str, Any]
+
+_READ_AHEAD = 4  # batches, so that one long reply does not leave the others' seats empty
 
 
 class Engine:
@@ -78,20 +81,33 @@ class Engine:
         while chunk := _wait(self._submit(read())):
             yield chunk
 
-    def generate_many(self, requests: Iterable[dict[str, Any]]) -> Iterator[Reply | SpecdecError]:
-        """Runs requests as a batch, and yields each one's reply or error in their order."""
-        seats = asyncio.Semaphore(min(2 * self.config.max_sequences, self._service.limits.max_queued_requests))
+    def generate_many(
+        self, requests: Iterable[Messages | dict[str, Any] | Request], **shared: Any
+    ) -> Iterator[Reply | SpecdecError]:
+        """Runs requests as a batch, and yields each one's reply or error in their order.
 
-        async def answer(fields: dict[str, Any]) -> Reply | SpecdecError:
+        A request is a string, a list of messages, or a dictionary of fields, which win over the `shared` ones.
+        """
+        if isinstance(requests, str):
+            raise InvalidRequestError("generate_many takes several requests; for one string, use generate")
+        num_seats = min(2 * self.config.max_sequences, self._service.limits.max_queued_requests)
+        seats = asyncio.Semaphore(num_seats)
+
+        async def answer(request: Any) -> Reply | SpecdecError:
             try:
                 async with seats:
-                    return await self._generate(Request.parse(fields))
+                    return await self._generate(_with_shared(request, shared))
             except SpecdecError as error:
                 return error
 
-        futures = [self._submit(answer(fields)) for fields in requests]
+        futures: deque[Future[Reply | SpecdecError]] = deque()
         try:
-            yield from (future.result() for future in futures)
+            for request in requests:
+                futures.append(self._submit(answer(request)))
+                if len(futures) >= _READ_AHEAD * num_seats:
+                    yield _wait(futures.popleft())
+            while futures:
+                yield _wait(futures.popleft())
         finally:
             for future in futures:
                 future.cancel()
@@ -162,6 +178,12 @@ class Engine:
             coroutine.close()
             raise UnavailableError("the engine is closed")
         return asyncio.run_coroutine_threadsafe(coroutine, self._event_loop)
+
+
+def _with_shared(request: Any, shared: dict[str, Any]) -> Request:
+    if isinstance(request, str | list):
+        return make_request(request, shared)
+    return Request.parse(with_defaults(request, shared) if isinstance(request, dict) else request)
 
 
 def _as_mapping(worker: Any) -> Any:

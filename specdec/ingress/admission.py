@@ -4,14 +4,19 @@ import asyncio
 import hashlib
 import secrets
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 from specdec.api.messages import TextPart
 from specdec.api.reply import VideoStatistics
 from specdec.api.request import Request
 from specdec.config import Limits, ModelConfig
-from specdec.errors import InvalidRequestError
+from specdec.errors import InvalidRequestError, past_the_context
 from specdec.ingress.budget import ByteBudget
+from specdec.ingress.chats import ChatWriter
+from specdec.ingress.dialects.reader import Expectation, Start
+from specdec.ingress.dialects.registry import find_dialect
+from specdec.ingress.drafting import draft_settings
 from specdec.ingress.media_reader import MediaReader
 from specdec.ingress.schemas import SchemaCompiler
 from specdec.ingress.spelling import Speller
@@ -20,10 +25,18 @@ from specdec.models.families import read_architecture
 from specdec.models.tokenizer import ModelTokenizer
 from specdec.protocol.media import Media, MediaPrompt
 from specdec.protocol.pages import prompt_page_hashes
-from specdec.protocol.requests import DraftSettings, PlacedInput, Prompt, Sampling, TokenizedRequest
+from specdec.protocol.requests import PlacedInput, Prompt, Sampling, TokenizedRequest
 from specdec.validation import quote
 
 _SHORT_PROMPT = 1000  # characters or tokens, which take less time than a change of threads
+
+T = TypeVar("T")
+
+
+class PromptTokens(NamedTuple):
+    token_ids: list[int]
+    media: list[Media]
+    media_prompt: MediaPrompt | None
 
 
 @dataclass(frozen=True)
@@ -33,8 +46,11 @@ class Admitted:
     tokenized: TokenizedRequest
     page_hashes: list[bytes]
     stop: list[str]
-    is_chat: bool
+    expected: Expectation | None  # None without a chat
+    may_call_twice: bool
+    skip_special_tokens: bool
     wants_origins: bool
+    wants_tokens: bool  # false if only the prompt is to be scored
     echo: str | None  # the text with which the reply begins
     media: list[Media]
 
@@ -57,9 +73,11 @@ class Admission:
         description = describe_model(model)
         drafter = config.drafter
         self.config = config
-        self.tokenizer = ModelTokenizer(model, config.template_date)
+        self.tokenizer = ModelTokenizer(model, config.template_date, config.chat_template)
+        self.dialect = find_dialect(self.tokenizer)
         self.speller = Speller(self.tokenizer)
         self.reader = MediaReader(config, budget, limits) if description.architecture.vision_family else None
+        self._chats = ChatWriter(self.tokenizer, self.dialect, config.chat_template_kwargs, in_parts=bool(self.reader))
         self._schemas = schemas
         self._limits = limits
         self._vocab_size = description.architecture.vocab_size
@@ -71,36 +89,51 @@ class Admission:
 
     async def admit(self, request: Request, context_length: int, owner: object) -> Admitted:
         """The budget holds the decoded media for `owner`."""
-        size = _prompt_size(request)
-        self._check_early(request, size, context_length)
         request = self._with_defaults(request)
-        tenant = hashlib.sha256(request.prompt_cache_key.encode()).digest()
-        grammar = await self._grammar(request, tenant)
+        tenant = _tenant(request)
+        tokens = await self.tokenize(request, context_length, owner)
+        is_short = len(tokens.token_ids) <= _SHORT_PROMPT
+        prompt, page_hashes = await _run(is_short, self._prompt, request, tokens, context_length)
+        expected = self._chats.expect(request, prompt.token_ids) if request.messages else None
+        outlines = await asyncio.to_thread(self._chats.outlines, expected) if expected and expected.functions else []
+        grammar = await self._grammar(request, expected, tenant) if request.has_grammar else None
 
-        media: list[Media] = []
-        media_prompt = None
-        if request.media:
-            if not self.reader:
-                raise InvalidRequestError(f"messages: {self.config.name} takes text only, no {request.media[0].type}")
-            media = await self.reader.read(request, tenant, context_length - 1, owner)
-            messages = [message.for_template(in_parts=True) for message in request.messages or ()]
-            media_prompt = await self.reader.build_prompt(messages, media)
+        # Scoring a prompt takes the pass that chooses one token.
+        max_tokens = context_length if request.max_tokens is None else max(request.max_tokens, 1)
+        max_length = min(len(prompt) + max_tokens, context_length)
+        drafting = draft_settings(request, self.config, outlines, drafter_sees_video=self._drafter_sees_video)
+        return Admitted(
+            tokenized=TokenizedRequest(prompt, self._sampling(request, grammar), drafting, max_length, request.n),
+            page_hashes=page_hashes,
+            stop=request.stop,
+            expected=expected,
+            may_call_twice=request.may_call_twice,
+            skip_special_tokens=request.skip_special_tokens,
+            wants_origins=request.token_origins,
+            wants_tokens=request.max_tokens != 0,
+            echo=await _run(is_short, self._echo, request, prompt) if request.echo else None,
+            media=tokens.media,
+        )
 
-        def finish() -> Admitted:
-            prompt = self._prompt(request, media_prompt, tenant, context_length)
-            max_length = min(len(prompt) + (request.max_tokens or context_length), context_length)
-            sampling = self._sampling(request, grammar)
-            return Admitted(
-                tokenized=TokenizedRequest(prompt, sampling, self._draft_settings(request), max_length, request.n),
-                page_hashes=prompt_page_hashes(prompt),
-                stop=request.stop,
-                is_chat=bool(request.messages),
-                wants_origins=request.token_origins,
-                echo=self._echo(request, prompt) if request.echo else None,
-                media=media,
-            )
+    async def tokenize(self, request: Request, context_length: int, owner: object) -> PromptTokens:
+        """Its prompt may be somewhat past the context."""
+        request = self._with_defaults(request)
+        has_json = bool(
+            request.tools or request.chat_template_kwargs or any(m.tool_calls for m in request.messages or ())
+        )
+        size = await _run(not has_json, _prompt_size, request)
+        self._check_early(request, size, context_length)
+        if not request.media:
+            return PromptTokens(await _run(size <= _SHORT_PROMPT, self._encode, request), [], None)
+        if not self.reader:
+            raise InvalidRequestError(f"messages: {self.config.name} takes text only, no {request.media[0].type}")
+        media = await self.reader.read(request, _tenant(request), context_length - 1, owner)
+        media_prompt = await self.reader.build_prompt(await asyncio.to_thread(self._chats.write, request), media)
+        return PromptTokens(media_prompt.token_ids, media, media_prompt)
 
-        return finish() if size <= _SHORT_PROMPT and not media else await asyncio.to_thread(finish)
+    def detokenize(self, token_ids: list[int]) -> str:
+        self._check_token_ids("tokens", token_ids)
+        return self.tokenizer.backend.decode_batch([token_ids], skip_special_tokens=False)[0]
 
     def _with_defaults(self, request: Request) -> Request:
         """What the request leaves out comes from the config, and from the model's generation_config.json."""
@@ -113,44 +146,45 @@ class Admission:
             raise InvalidRequestError(f"speculation: {self.config.name} has no drafter")
         self._check_token_ids("stop_token_ids", request.stop_token_ids)
         self._check_token_ids("logit_bias", request.logit_bias)
+        self._chats.check(request)
         # Tokenising a huge prompt only to refuse it would take minutes.
         if request.prompt_token_ids is None and size > self.max_characters(context_length):
-            raise InvalidRequestError(f"the prompt has {size} characters, past the context of {context_length} tokens")
+            raise past_the_context(context_length, f"the prompt has {size} characters, past the context")
         if len(request.messages or ()) >= context_length:
-            raise InvalidRequestError(f"the messages are more than the context of {context_length} tokens can hold")
+            raise past_the_context(context_length, "the messages are more than the context can hold")
 
-    async def _grammar(self, request: Request, tenant: bytes) -> str | None:
-        if request.response_format.type == "text":
-            return None
+    async def _grammar(self, request: Request, expected: Expectation | None, tenant: bytes) -> str:
         if not self.tokenizer.end_token_ids:
             raise InvalidRequestError(f"response_format: {self.config.name} has no end token to finish a value with")
-        given = request.response_format.json_schema
-        schema = given.body if given else {"type": "object"}
-        return await self._schemas.compile(schema, tenant, self._limits().max_schema_seconds)
+        dialect = self.dialect if expected and self.dialect.reader(expected) else None
+        start = expected.start if expected else Start.ANSWERING
+        return await self._schemas.compile(request, dialect, start, tenant, self._limits().max_schema_seconds)
 
-    def _prompt(self, request: Request, media_prompt: MediaPrompt | None, tenant: bytes, context_length: int) -> Prompt:
-        token_ids = media_prompt.token_ids if media_prompt else self._tokenize(request)
+    def _prompt(self, request: Request, tokens: PromptTokens, context_length: int) -> tuple[Prompt, list[bytes]]:
+        """With the hashes of its pages."""
+        token_ids = tokens.token_ids
         if not token_ids:
             raise InvalidRequestError("the prompt is empty")
         if len(token_ids) >= context_length:
-            raise InvalidRequestError(
-                f"the prompt has {len(token_ids)} tokens, but it and the reply must fit a context of {context_length}"
-            )
+            problem = f"the prompt has {len(token_ids)} tokens, but it and the reply must fit a context of"
+            raise past_the_context(context_length, f"{problem} {context_length}")
         self._check_token_ids("prompt", token_ids)
+        tenant = _tenant(request)
         cache_key = tenant if self.config.prefix_cache else None
         if not cache_key and request.n > 1:  # choices still share their prompt, under a key that nobody else has
             cache_key = secrets.token_bytes(len(tenant))
-        if not media_prompt:
-            return Prompt(token_ids, cache_key, tenant=tenant)
-        inputs = [PlacedInput(start, content) for start, content in media_prompt.encoder_inputs]
-        return Prompt(token_ids, cache_key, inputs, media_prompt.positions, tenant=tenant)
+        prompt = Prompt(token_ids, cache_key, tenant=tenant)
+        if tokens.media_prompt:
+            inputs = [PlacedInput(start, content) for start, content in tokens.media_prompt.encoder_inputs]
+            prompt = replace(prompt, encoder_inputs=inputs, axes=tokens.media_prompt.positions)
+        return prompt, prompt_page_hashes(prompt)
 
-    def _tokenize(self, request: Request) -> list[int]:
+    def _encode(self, request: Request) -> list[int]:
         if request.messages:
-            in_parts = self.reader is not None
-            return self.tokenizer.encode_chat([message.for_template(in_parts=in_parts) for message in request.messages])
+            return self.tokenizer.encode_escaped(self._chats.write(request))
         if request.prompt is not None:
-            return self.tokenizer.encode(request.prompt)
+            return self.tokenizer.encode(request.prompt, add_special_tokens=request.add_special_tokens is not False)
+        self._check_token_ids("prompt", request.prompt_token_ids or ())
         return list(request.prompt_token_ids or ())
 
     def _echo(self, request: Request, prompt: Prompt) -> str:
@@ -159,11 +193,12 @@ class Admission:
     def _sampling(self, request: Request, grammar: str | None) -> Sampling:
         end_token_ids = frozenset() if request.ignore_eos else self.tokenizer.end_token_ids
         threshold = self.config.conditional_threshold
+        top_k = request.top_k if 0 < request.top_k < self._vocab_size else 0
         return Sampling(
             seed=secrets.randbits(53) if request.seed is None else request.seed,  # what a JSON number holds exactly
             temperature=request.temperature,
-            top_k=request.top_k if 0 < request.top_k < self._vocab_size else 0,
-            top_p=request.top_p,
+            top_k=top_k if request.top_p else 1,  # a nucleus always holds the best token
+            top_p=request.top_p or 1,
             min_p=request.min_p,
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
@@ -176,30 +211,6 @@ class Admission:
             grammar=grammar,
         )
 
-    def _draft_settings(self, request: Request) -> DraftSettings:
-        config = self.config
-        speculation = request.speculation or config.speculation
-        if request.verification == "conditional":
-            speculation = "retrieval"
-
-        aligns = request.alignment_sampling
-        if aligns is None and speculation in ("auto", "retrieval"):
-            aligns = config.alignment_sampling
-        if aligns is None:
-            aligns = speculation == "retrieval"
-
-        keep_ratio = 1.0
-        if config.drafter and speculation in ("auto", "drafter"):
-            keep_ratio = request.video.keep_ratio if self._drafter_sees_video else 0
-        return DraftSettings(
-            speculation=speculation,
-            draft_tokens=request.draft_tokens or config.draft_tokens,
-            draft_shape=request.draft_shape or config.draft_shape,
-            aligns=aligns,
-            keep_ratio=keep_ratio,
-            is_guided=request.video.guided,
-        )
-
     def _check_token_ids(self, field: str, token_ids: Iterable[int]) -> None:
         largest = max(token_ids, default=0)
         if largest >= self._vocab_size:
@@ -208,10 +219,21 @@ class Admission:
             )
 
 
+def _tenant(request: Request) -> bytes:
+    return hashlib.sha256(request.prompt_cache_key.encode()).digest()
+
+
+async def _run(is_quick: bool, function: Callable[..., T], *arguments: object) -> T:
+    return function(*arguments) if is_quick else await asyncio.to_thread(function, *arguments)
+
+
 def _prompt_size(request: Request) -> int:
     """In characters, or in tokens if it has no text."""
     size = len(request.prompt or request.prompt_token_ids or ())
+    size += sum(len(tool.model_dump_json()) for tool in request.tools)
+    size += sum(len(str(value)) for value in request.chat_template_kwargs.values())
     for message in request.messages or ():
-        size += len(message.name or "")
+        size += len(message.name or "") + len(message.reasoning_content) + len(message.tool_call_id)
         size += sum(len(part.text) + 1 for part in message.content if isinstance(part, TextPart))
+        size += sum(len(call.model_dump_json()) for call in message.tool_calls)
     return size

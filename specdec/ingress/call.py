@@ -9,8 +9,10 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable
 from types import TracebackType
 from typing import Self, TypeVar
 
+from specdec.api.exchange import Json
 from specdec.api.reply import Reply, is_large, total
 from specdec.api.request import Request
+from specdec.api.tokenization import TokenCount
 from specdec.errors import (
     InvalidRequestError,
     QueueFullError,
@@ -149,6 +151,17 @@ class Call:
             service.num_waiting[name] -= 1
         if self.generation.error and self.generation.first_token_seconds is None:
             raise self.generation.error
+
+    async def count_tokens(self, question: TokenCount) -> Json:
+        request = question.request
+        model = self._service.find(request.model, needs_vision=bool(request.media))
+        context_length = self._service.statuses[model.config.name].context_length
+        token_ids = (await model.tokenize(request, context_length, self)).token_ids
+        spellings = None
+        if question.wants_spellings:
+            spell = model.tokenizer.backend.id_to_token
+            spellings = await asyncio.to_thread(lambda: [spell(token_id) or "" for token_id in token_ids])
+        return question.answer(token_ids, context_length, spellings)
 
     async def whole(self) -> Reply:
         await self.generation.wait_for_end()

@@ -1,10 +1,15 @@
 """One choice of a reply as it grows. It takes tokens one by one, so it cannot tell how they were found."""
 
+import hashlib
+import json
+from array import array
 from dataclasses import replace
 
-from specdec.api.reply import Reply, Statistics, TokenLogprob, TokenOrigin, Usage
+from specdec.api.reply import Reply, Statistics, TokenLogprob, TokenOrigin, ToolCall, Usage
 from specdec.ingress.admission import Admission, Admitted
 from specdec.ingress.detokenizer import Detokenizer, StopStrings
+from specdec.ingress.dialects.reader import Pieces, Start
+from specdec.ingress.dialects.syntax import FunctionCall
 from specdec.protocol.outputs import VERIFIER, Output
 from specdec.protocol.submissions import Started
 
@@ -23,19 +28,31 @@ class Choice:
         self._model = admission.config.name
         self._speller = admission.speller
         self._sampling = request.sampling
-        preceding = () if admitted.is_chat else request.prompt.token_ids[-_CONTEXT_TOKENS:]
-        self._detokenizer = Detokenizer(admission.tokenizer, preceding)
+        expected = admitted.expected
+        is_new_message = expected and expected.start is not Start.MID_ANSWER
+        preceding = () if is_new_message else request.prompt.token_ids[-_CONTEXT_TOKENS:]
+        self._detokenizer = Detokenizer(
+            admission.tokenizer, preceding, skip_control_tokens=admitted.skip_special_tokens
+        )
+        self._reader = admission.dialect.reader(expected) if expected else None
+        self._markers = admission.dialect.markers
+        self._num_calls = 0
         self._stops = StopStrings(admitted.stop)
         self._text_length = len(admitted.echo or "")
         # What the client has not read yet.
         self._num_read = 0
+        self._is_end_read = False
         self._texts = [admitted.echo or ""]
+        self._reasoning: list[str] = []
+        self._calls: list[ToolCall] = []
         self._logprobs: list[TokenLogprob] = []
         self._origins: list[TokenOrigin] = []
 
     @property
     def num_unread_tokens(self) -> int:
-        return len(self.token_ids) - self._num_read
+        """An ending that came with no token counts as one."""
+        has_unread_end = bool(self.finish_reason) and not self._is_end_read
+        return max(len(self.token_ids) - self._num_read, has_unread_end)
 
     def start(self, message: Started) -> None:
         self.fingerprint = message.fingerprint
@@ -45,6 +62,9 @@ class Choice:
 
     def add(self, output: Output) -> None:
         """Tokens past a stop string are dropped."""
+        if not self.admitted.wants_tokens:
+            self.finish_reason = "length"
+            return
         rounds = iter(output.num_drafted)
         for place, token_id in enumerate(output.token_ids):
             source = output.sources[place]
@@ -66,9 +86,11 @@ class Choice:
                 )
                 self._text_length += len(text)
 
-            self._texts.append(self._let_out(text, finish_reason))
+            pieces = self._sort(token_id, text, finish_reason)
+            self._reasoning.append(pieces.reasoning)
+            self._texts.append(self._let_out(pieces, finish_reason))
             if self.admitted.wants_origins:
-                self._origins.append(TokenOrigin(source, self._texts[-1]))
+                self._origins.append(TokenOrigin(source, pieces.reasoning + self._texts[-1]))
             if self.finish_reason:
                 return
 
@@ -88,16 +110,50 @@ class Choice:
             token_origins=self._origins,
             prompt_logprobs=[] if self._num_read else prompt_logprobs,
             index=self.index,
+            reasoning_content="".join(self._reasoning),
+            tool_calls=self._calls,
+            stop_string=self._stops.found,
         )
         self._num_read = len(self.token_ids)
+        self._is_end_read = bool(self.finish_reason)
         self._texts = []
+        self._reasoning = []
+        self._calls = []
         self._logprobs = []
         self._origins = []
         return chunk
 
-    def _let_out(self, text: str, finish_reason: str | None) -> str:
-        """The text that is safe to send, now that this has been added."""
+    def _sort(self, token_id: int, text: str, finish_reason: str | None) -> Pieces:
+        if not self._reader:
+            return Pieces(content=text)
+        was_thinking = self._reader.is_thinking
+        marked = text if finish_reason == "stop" else self._markers.mark(token_id, text)
+        if finish_reason:
+            pieces = self._reader.finish(marked, is_cut_off=finish_reason == "length")
+        else:
+            pieces = self._reader.add(marked)
+        if was_thinking or self._reader.is_thinking:
+            self.statistics.reasoning_tokens += 1
+        return pieces
+
+    def _let_out(self, pieces: Pieces, finish_reason: str | None) -> str:
+        """Takes the calls, and returns the content that is safe to send now. Stop strings apply to that alone."""
+        text = pieces.content
         if self.admitted.stop and len(self.token_ids) >= self._sampling.min_tokens:
             text = self._stops.add(text)
-        self.finish_reason = "stop" if self._stops.found else finish_reason
+        calls = pieces.calls if self.admitted.may_call_twice else pieces.calls[:1]
+        for call in () if self._stops.found else calls:
+            self._add_call(call)
+
+        if self._stops.found or (self._num_calls and not self.admitted.may_call_twice):
+            finish_reason = "stop"
+        self.finish_reason = "tool_calls" if finish_reason == "stop" and self._num_calls else finish_reason
         return text + self._stops.flush() if self.finish_reason else text
+
+    def _add_call(self, call: FunctionCall) -> None:
+        """Its id follows from the conversation, like the rest of the reply, and so differs from turn to turn."""
+        place = (self.index, self._num_calls)
+        digest = hashlib.sha256(array("i", [*place, *self.admitted.tokenized.prompt.token_ids, *self.token_ids]))
+        arguments = json.dumps(call.arguments, ensure_ascii=False)
+        self._calls.append(ToolCall(f"call_{digest.hexdigest()[:24]}", call.name, arguments, self._num_calls))
+        self._num_calls += 1

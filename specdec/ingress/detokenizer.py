@@ -15,13 +15,16 @@ class Detokenizer:
     _shown: list[int]  # the tokens of the latest text that was given out
     _pending: list[int]
 
-    def __init__(self, tokenizer: ModelTokenizer, preceding_ids: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: ModelTokenizer, preceding_ids: Sequence[int] = (), *, skip_control_tokens: bool = True
+    ) -> None:
+        self._skip_control_tokens = skip_control_tokens
         self._tokenizer = tokenizer
         self._restart(preceding_ids)
 
     def add(self, token_id: int) -> str:
         if token_id in self._tokenizer.control_token_ids:
-            return ""
+            return "" if self._skip_control_tokens else self._tokenizer.spell(token_id)
         self._pending.append(token_id)
         try:
             text = self._stream.step(self._tokenizer.backend, token_id)
@@ -59,15 +62,15 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.found = False
+        self.found: str | None = None
 
     def add(self, text: str) -> str:
         """The text that is now safe to send. Once a stop is found, that is all before it."""
         text = self.flush() + text
-        starts = [text.index(stop) for stop in self._stops if stop in text]
-        if starts:
-            self.found = True
-            return text[: min(starts)]
+        present = [stop for stop in self._stops if stop in text]
+        if present:
+            self.found = min(present, key=text.index)
+            return text[: text.index(self.found)]
         for start in range(len(text)):
             if any(stop.startswith(text[start:]) for stop in self._stops):
                 self._held = text[start:]

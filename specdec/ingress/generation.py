@@ -84,7 +84,7 @@ class Generation:
             self._has_started.set()
 
     def add(self, index: int, output: Output) -> bool:
-        """Returns whether a stop string has ended the choice before the router would."""
+        """Returns whether a stop string or a call has ended the choice before the router would."""
         choice = self.choices[index]
         if choice.finish_reason:
             return False
@@ -92,9 +92,10 @@ class Generation:
             self.fail(QueueFullError(f"the client left more than {self.max_unread_tokens} tokens unread"))
             return False
         num_before = len(choice.token_ids)
+        num_unread_before = choice.num_unread_tokens
         choice.add(output)
         self._num_tokens += len(choice.token_ids) - num_before
-        self._num_unread_tokens += len(choice.token_ids) - num_before
+        self._num_unread_tokens += choice.num_unread_tokens - num_unread_before
         self._has_news.set()
         if not choice.finish_reason:
             return False

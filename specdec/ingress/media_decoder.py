@@ -1,13 +1,13 @@
 """What ingress runs in a video model's sandboxes: FFmpeg, Pillow, and all that needs torch or the model's processor."""
 
 from datetime import date
-from typing import Any
 
+from specdec.models.chat import Chat
 from specdec.protocol.media import Media, MediaLimits, MediaPrompt, MediaRequest
 
 
 class MediaDecoder:
-    def __init__(self, model: str, today: date | None = None) -> None:
+    def __init__(self, model: str, today: date | None = None, template: str | None = None) -> None:
         # Imported here, since they take seconds and ingress itself does without.
         from PIL import Image
 
@@ -17,10 +17,10 @@ class MediaDecoder:
 
         Image.MAX_IMAGE_PIXELS = None  # `MediaLimits` decides
         self._decode = decode
-        self._prompts = PromptBuilder(model, ModelTokenizer(model, today))
+        self._prompts = PromptBuilder(model, ModelTokenizer(model, today, template))
 
     def decode(self, data: bytes, request: MediaRequest, limits: MediaLimits) -> Media:
         return self._decode(data, request, self._prompts.adapter, limits)
 
-    def build_prompt(self, messages: list[dict[str, Any]], media: list[Media]) -> MediaPrompt:
-        return self._prompts.build(messages, media)
+    def build_prompt(self, chat: Chat, media: list[Media]) -> MediaPrompt:
+        return self._prompts.build(chat, media)

@@ -15,6 +15,7 @@ from specdec.config import Limits, ModelConfig
 from specdec.errors import InvalidRequestError
 from specdec.ingress.budget import ByteBudget
 from specdec.ingress.media_decoder import MediaDecoder
+from specdec.models.chat import Chat
 from specdec.protocol.media import Media, MediaLimits, MediaPrompt, MediaRequest
 from specdec.sandbox import CrashError, ForkServer, SandboxPool
 
@@ -29,7 +30,8 @@ class MediaReader:
 
     def __init__(self, config: ModelConfig, budget: ByteBudget, limits: Callable[[], Limits]) -> None:
         self.decoders = SandboxPool(
-            ForkServer(MediaDecoder, config.verifier.model, config.template_date), _MAX_DECODERS + 1
+            ForkServer(MediaDecoder, config.verifier.model, config.template_date, config.chat_template),
+            _MAX_DECODERS + 1,
         )
         self._budget = budget
         self._limits = limits
@@ -50,10 +52,10 @@ class MediaReader:
                 media.append(item)
         return media
 
-    async def build_prompt(self, messages: list[dict[str, Any]], media: list[Media]) -> MediaPrompt:
+    async def build_prompt(self, chat: Chat, media: list[Media]) -> MediaPrompt:
         """The sandbox has no use for the pixels, so they stay here."""
         originals = {each.digest: each for item in media for each in item.encoder_inputs + item.compact_inputs}
-        prompt = await self._run("messages", MediaDecoder.build_prompt, messages, list(map(_without_pixels, media)))
+        prompt = await self._run("messages", MediaDecoder.build_prompt, chat, list(map(_without_pixels, media)))
         placed = [(start, originals[each.digest]) for start, each in prompt.encoder_inputs]
         return replace(prompt, encoder_inputs=placed)
 
@@ -64,7 +66,8 @@ class MediaReader:
             how.check_tokens(media.min_tokens, len(media.timestamps))
             return media
         limits = self._limits()
-        media_limits = MediaLimits(limits.max_frame_pixels, limits.max_video_seconds, limits.max_video_frames)
+        max_pixels = limits.max_frame_pixels if how.is_video else limits.image_pixels
+        media_limits = MediaLimits(max_pixels, limits.max_video_seconds, limits.max_video_frames)
         media = await self._run(how.kind, MediaDecoder.decode, part.data, how, media_limits)
         if media.num_bytes <= self._cache.maxsize:
             self._cache[key] = media

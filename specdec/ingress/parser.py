@@ -2,25 +2,23 @@
 
 import resource
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
-from llguidance import LLMatcher
 
-from specdec.api.openai import Exchange
+from specdec.api.exchange import Translation
 from specdec.errors import InvalidRequestError
+from specdec.ingress.grammars import GrammarRequest, build_grammar, unusable
 from specdec.jsonl import parse_object
 
 T = TypeVar("T")
 
-# With free white space, a small model can pad a reply until `max_tokens`.
-_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # One emoji makes Python keep a whole body at four bytes a character, and base64 is copied while it is decoded.
 _MEMORY_PER_BYTE = 10
 _MEMORY_BESIDES = 256 << 20
 
 
-def read_http(body: bytes, kind: type[Exchange], max_choices: int) -> Exchange:
+def read_http(body: bytes, kind: type[Translation], max_choices: int) -> Translation:
     return kind(parse_object(body), max_choices)
 
 
@@ -34,16 +32,8 @@ class Parser:
         except MemoryError:
             raise InvalidRequestError("the body takes too much memory for its size") from None
 
-    def compile_schema(self, text: str) -> str:
+    def build_grammar(self, request: GrammarRequest) -> str:
         try:
-            grammar = LLMatcher.grammar_from_json_schema(text, overrides=_LAYOUT)
-            problem = LLMatcher.validate_grammar(grammar)
-        except ValueError as error:
-            problem = str(error)
-        if problem:
-            raise unusable_schema(problem.strip().partition("\n")[0][:300])
-        return grammar
-
-
-def unusable_schema(problem: str) -> InvalidRequestError:
-    return InvalidRequestError(f"response_format: the schema cannot be used: {problem}")
+            return build_grammar(request)
+        except RecursionError:
+            raise unusable(request.field, "it is nested too deeply") from None

@@ -47,7 +47,8 @@ def _describe_tokenizer(model: str) -> TokenizerDescription:
     if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
         raise ConfigError(f"{model}: tokenizer.json is missing")
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # With mistral-common installed, transformers would pick a class that has no template and no `tokenizers` form.
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
         backend = tokenizer.backend_tokenizer
         template = _chat_template(folder, tokenizer)
         end_token_ids = _end_token_ids(folder, tokenizer)

@@ -1,31 +1,34 @@
 """A model's tokenizer, chat template and end tokens. It needs no torch."""
 
 import re
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
+from functools import partial
 from typing import Any
 
 from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from specdec.errors import InvalidRequestError
-from specdec.models.control_tokens import ControlTokens, encode_text, unescape
+from specdec.models.chat import Chat
+from specdec.models.control_tokens import ControlTokens, encode_text, new_mark, unescape
 from specdec.models.description import describe_model
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
+_STRUCTURAL_TAG = re.compile(r"[<\[].*(tool|think|\|).*[>\]]", re.IGNORECASE)
 _MAX_ERROR_CHARACTERS = 500
 
 
 class ModelTokenizer:
-    def __init__(self, model: str, today: date | None = None) -> None:
+    def __init__(self, model: str, today: date | None = None, own_template: str | None = None) -> None:
         description = describe_model(model)
-        self._template = description.tokenizer.chat_template
+        self.has_own_template = own_template is not None
+        self.template = own_template or description.tokenizer.chat_template
         self._template_variables = description.tokenizer.special_tokens
-        if today and self._template:
+        if today and self.template:
             # transformers lets no function into a template, so each call is replaced by its result.
-            self._template = _DATE_CALL.sub(lambda call: repr(today.strftime(call[2])), self._template)
+            self.template = _DATE_CALL.sub(lambda call: repr(today.strftime(call[2])), self.template)
             self._template_variables = self._template_variables | {"strftime_now": None}  # any other call fails
         self.backend: Tokenizer = Tokenizer.from_str(description.tokenizer.backend_json)
         self.token_map: dict[str, int] = self.backend.get_vocab()
@@ -35,7 +38,15 @@ class ModelTokenizer:
         added = self.backend.get_added_tokens_decoder()
         self._control_spellings = {token_id: token.content for token_id, token in added.items() if token.special}
         self.control_token_ids = frozenset(self._control_spellings)
-        self._control_tokens = ControlTokens(self.backend, [*self._control_spellings.values(), *description.markers])
+        tags = [token.content for token in added.values() if _STRUCTURAL_TAG.fullmatch(token.content)]
+        reserved = [*self._control_spellings.values(), *description.markers]
+        self._control_tokens = ControlTokens(self.backend, reserved, tags)
+        # Those that llguidance keeps apart from text.
+        self.tag_token_ids = {
+            token.content: token_id
+            for token_id, token in added.items()
+            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+        }
 
         self._added_token_ids = frozenset(added)
         self._last_token_id = max(self.token_map.values())
@@ -44,21 +55,37 @@ class ModelTokenizer:
         self._has_byte_fallback = self._decode_mid_text("<0x41>") == "A"
         self._byte_of_character = _byte_level_alphabet()
 
-    def encode(self, text: str) -> list[int]:
-        return encode_text(self.backend, text, add_special_tokens=True)
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return encode_text(self.backend, text, add_special_tokens=add_special_tokens)
 
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], template: str | None = None, expand: Callable[[str], str] = str
-    ) -> list[int]:
-        """Only the template can produce control tokens: their spellings in a message stay text.
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], template: str | None = None) -> list[int]:
+        return self.encode_escaped(self.escape_chat(messages), template)
 
-        `expand` rewrites the rendered prompt, in which it finds no reserved spelling that a message holds.
+    def escape_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[dict[str, Any]] = (),
+        variables: dict[str, Any] | None = None,
+    ) -> Chat:
+        """Only the template can produce control tokens: their spellings in these stay text.
+
+        So do tags such as `<think>` and `<tool_call>`, except in the content of a system or assistant message.
         """
-        mark = secrets.token_hex(16)
-        # As transformers does, since a template would print "None".
-        given = [{key: value for key, value in message.items() if value is not None} for message in messages]
-        prompt = self._render(self._control_tokens.escape(given, mark), template or self._template, mark)
-        return self._control_tokens.encode(expand(prompt), mark)
+        mark = new_mark()
+        escape = partial(self._control_tokens.escape, mark=mark)
+        escaped = []
+        for message in messages:
+            is_trusted = message.get("role") in ("system", "assistant")
+            # As transformers does, since a template would print "None".
+            given = {key: value for key, value in message.items() if value is not None}
+            escaped.append({k: escape(value, keeps_tags=is_trusted and k == "content") for k, value in given.items()})
+        return Chat(mark, escaped, escape(list(tools)), escape(variables or {}))
+
+    def encode_escaped(self, chat: Chat, template: str | None = None, expand: Callable[[str], str] = str) -> list[int]:
+        """`expand` rewrites the rendered prompt, in which it finds no reserved spelling that a message holds."""
+        prompt = self._render(chat, template or self.template)
+        prompt += "".join(addition for ending, addition in chat.endings.items() if prompt.endswith(ending))
+        return self._control_tokens.encode(expand(prompt), chat.mark, add_special_tokens=chat.add_special_tokens)
 
     def spell(self, token_id: int) -> str:
         return self.backend.decode([token_id], skip_special_tokens=False)
@@ -87,15 +114,20 @@ class ModelTokenizer:
         # After a letter, since a decoder may drop the space before the first word.
         return decoder.decode(["a", token]).removeprefix("a")
 
-    def _render(self, messages: list[dict[str, Any]], template: str | None, mark: str) -> str:
+    def _render(self, chat: Chat, template: str | None) -> str:
         if not template:
             raise InvalidRequestError("messages: this model has no chat template; send a prompt instead")
         try:
             prompts: Any = render_jinja_template(
-                [messages], chat_template=template, add_generation_prompt=True, **self._template_variables
+                [chat.messages],
+                tools=[*chat.tools] or None,
+                chat_template=template,
+                add_generation_prompt=chat.add_generation_prompt,
+                continue_final_message=chat.continue_final_message,
+                **self._template_variables | chat.variables,
             )[0]
         except Exception as error:  # a template is a program, and fails as one: TypeError, ZeroDivisionError...
-            cause = unescape(str(error), mark)[:_MAX_ERROR_CHARACTERS]
+            cause = unescape(str(error), chat.mark)[:_MAX_ERROR_CHARACTERS]
             raise InvalidRequestError(f"messages: the model's chat template refuses them: {cause}") from error
         return prompts[0]
 

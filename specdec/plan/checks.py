@@ -1,5 +1,6 @@
 """Checks a model's settings against its small files, without loading any weights."""
 
+from jinja2 import TemplateSyntaxError
 from tokenizers import Tokenizer
 
 from specdec.config import DrafterConfig, ModelConfig, WorkerConfig
@@ -24,10 +25,21 @@ def check_model(config: ModelConfig) -> None:
     try:
         verifier = describe_model(config.verifier.model)
         _check_verifier(config, verifier.architecture)
+        if config.chat_template:
+            _check_template(config.chat_template)
         if config.drafter and not config.drafter.is_self:
             _check_drafter(config.drafter, verifier)
     except ConfigError as error:
         raise ConfigError(f"{config.name}: {error}") from error
+
+
+def _check_template(template: str) -> None:
+    from transformers.utils.chat_template_utils import render_jinja_template  # takes a second
+
+    try:
+        render_jinja_template([], chat_template=template)
+    except TemplateSyntaxError as error:
+        raise ConfigError(f"chat_template: line {error.lineno}: {error.message}") from None
 
 
 def _check_verifier(config: ModelConfig, architecture: Architecture) -> None:
@@ -60,10 +72,10 @@ def _check_token_maps(drafter_name: str, drafter: ModelDescription, verifier: Mo
         return
     drafter_tokens = _tokens(drafter)
     verifier_tokens = _tokens(verifier)
-    if verifier.architecture.vision_family and not drafter.architecture.vision_family:
-        # A video model adds tokens to those of the text model that it was made from.
-        verifier_tokens = {(token_id, token) for token_id, token in verifier_tokens if token_id < len(drafter_tokens)}
-    if differences := verifier_tokens ^ drafter_tokens:
+    # A fine-tune or a video model adds tokens to those of the model that it was made from.
+    num_shared = min(len(drafter_tokens), len(verifier_tokens))
+    differences = {(token_id, token) for token_id, token in verifier_tokens ^ drafter_tokens if token_id < num_shared}
+    if differences:
         token_id, token = min(differences)
         raise ConfigError(
             f"the drafter {drafter_name} has another token map than the verifier: "

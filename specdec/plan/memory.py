@@ -42,8 +42,8 @@ def describe(config: ModelConfig) -> Iterator[str]:
         num_ranks = settings.tensor_parallel * settings.min_replicas
         noun = "rank" if num_ranks == 1 else "ranks"
         yield (
-            f"{num_ranks} {role} {noun} of {_gib(memory.total)} GiB: weights {_gib(memory.weights)}, "
-            f"runtime {_gib(memory.runtime)}, KV cache {_gib(memory.cache)} for {memory.cache_tokens} tokens"
+            f"{num_ranks} {role} {noun} of {gib(memory.total)} GiB: weights {gib(memory.weights)}, "
+            f"runtime {gib(memory.runtime)}, KV cache {gib(memory.cache)} for {memory.cache_tokens} tokens"
         )
 
 
@@ -51,13 +51,13 @@ def estimate(config: ModelConfig, role: str) -> RankMemory:
     """A verifier's includes its colocated drafter."""
     settings = config.workers[role]
     architecture = read_architecture(settings.model)
-    weights = _weight_bytes(settings)
+    weights = weight_bytes(settings)
     cache_tokens = settings.cache_tokens or config.context_length or architecture.context_length
     cache = _cache_bytes(config, settings, cache_tokens)
 
     drafter = config.drafter_at("colocated") if role == "verifier" else None
     if drafter and not drafter.is_self:
-        weights += _weight_bytes(drafter)
+        weights += weight_bytes(drafter)
         cache += _cache_bytes(config, drafter, cache_tokens)
     elif drafter and architecture.precision(settings.precision).weight_bits > 4:
         # A self-drafter shares the verifier's cache, but its weights only if they have 4 bits.
@@ -70,7 +70,7 @@ def _describe_weights(settings: WorkerConfig) -> str:
     return f"{settings.model} in {saved_as or settings.precision}"
 
 
-def _weight_bytes(settings: WorkerConfig) -> int:
+def weight_bytes(settings: WorkerConfig) -> int:
     architecture = read_architecture(settings.model)
     precision = architecture.precision(settings.precision)
     total = _decoder_bytes(architecture, settings.tensor_parallel, precision)
@@ -142,5 +142,5 @@ def _bytes(num_weights: int, precision: Precision) -> int:
     return total
 
 
-def _gib(num_bytes: int) -> str:
+def gib(num_bytes: int) -> str:
     return f"{num_bytes / 2**30:.2f}"

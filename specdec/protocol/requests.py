@@ -10,6 +10,8 @@ import numpy as np
 from specdec.config import DraftShape, Speculation
 from specdec.protocol.media import EncoderInput
 
+Outline = list[list[int]]  # the tokens of a tool's call: before its first value, between the others, and after the last
+
 
 class PlacedInput(NamedTuple):
     """An encoder input, and where its placeholder tokens begin."""
@@ -86,6 +88,8 @@ class DraftSettings:
     aligns: bool = False  # whether the prefill keeps the model's predictions, for alignment sampling
     keep_ratio: float = 1  # the share of the video tokens that the drafter sees
     is_guided: bool = True  # whether the verifier's attention picks them
+    uses_history: bool = False  # whether it drafts from its tenant's earlier replies, and joins them
+    outlines: list[Outline] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)

@@ -151,7 +151,7 @@ class PageAllocator:
 def _reusable_length(sequence: SequenceState) -> int:
     """How many tokens may come from the cache. The rest are run for their logits or their attention."""
     if sequence.num_output_tokens == 0 and sequence.wants_prompt_logprobs:
-        return 0
+        return sequence.num_scored_tokens
     if sequence.num_output_tokens == 0 and sequence.scored_from is not None:
         return max(sequence.scored_from, len(sequence.token_ids) - _MIN_SCORED_ROWS)
     return len(sequence.token_ids) - 1

@@ -19,6 +19,7 @@ class SequenceState:
     wants_prompt_logprobs: bool = False
     scored_from: int | None = None
     visible: np.ndarray | None = None
+    num_scored_tokens: int = 0  # leading ones of the prompt, whose logprobs are known without running them
 
     def __post_init__(self) -> None:
         self.prompt = self.request.prompt

@@ -105,7 +105,7 @@ class Clip:
         try:
             container = av.open(io.BytesIO(self._data), "r", options=options, metadata_errors="ignore")
         except (FFmpegError, OSError, ValueError) as error:
-            formats = ", ".join(_CONTAINERS.values())
+            formats = ", ".join([*_CONTAINERS.values(), "WebP"])
             raise InvalidRequestError(f"video: the file is damaged, or in none of the formats {formats}") from error
         with container:
             yield _main_stream(container)

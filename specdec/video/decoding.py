@@ -14,6 +14,7 @@ from specdec.video.clip import CannotSkimError, Clip, SkimmedClip
 from specdec.video.display import Screen
 from specdec.video.image import show_image
 from specdec.video.sampling import Timeline
+from specdec.video.webp import WebpClip, is_webp
 
 
 def decode(data: bytes, request: MediaRequest, adapter: Adapter, limits: MediaLimits) -> Media:
@@ -24,6 +25,8 @@ def decode(data: bytes, request: MediaRequest, adapter: Adapter, limits: MediaLi
             image = adapter.cut_image(_channels_first(show_image(data, limits.max_pixels)))
         request.check_tokens(image.min_tokens)
         return image
+    if is_webp(data):
+        return _decode_clip(WebpClip(data, limits), request, adapter, limits)
     try:
         return _decode_clip(SkimmedClip(data, limits), request, adapter, limits)
     except CannotSkimError:
@@ -31,7 +34,7 @@ def decode(data: bytes, request: MediaRequest, adapter: Adapter, limits: MediaLi
     return _decode_clip(Clip(data, limits), request, adapter, limits)
 
 
-def _decode_clip(clip: Clip, request: MediaRequest, adapter: Adapter, limits: MediaLimits) -> Media:
+def _decode_clip(clip: Clip | WebpClip, request: MediaRequest, adapter: Adapter, limits: MediaLimits) -> Media:
     indices = _choose_frames(clip.timeline, request, adapter, limits)
     resized: list[np.ndarray] = []
     for frame in clip.frames(indices):

@@ -44,5 +44,5 @@ class Drafter:
 
     def _release(self, sequence_ids: list[int]) -> None:
         for sequence_id in sequence_ids:
-            del self.sequences[sequence_id]
+            self._builder.remember(self.sequences.pop(sequence_id))
             self._builder.release(sequence_id)

@@ -161,6 +161,8 @@ def _fingerprint(model: _Model, config: ModelConfig) -> str:
         description.digest,
         description.input_shape,
         config.template_date,
+        config.chat_template,
+        sorted(config.chat_template_kwargs.items()),
         model.precision.value,
         model.settings.tensor_parallel,
         model.kernels.name,

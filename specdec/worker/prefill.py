@@ -1,7 +1,7 @@
 """What a verifier takes from a prompt's rows besides their keys: predictions, logprobs and attention scores."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -9,11 +9,12 @@ from torch import Tensor
 from specdec.kernels.interface import Draw
 from specdec.models.kv_cache import Move
 from specdec.models.specs import AttentionSpec
-from specdec.protocol.outputs import LogprobTable, PrefillResult
+from specdec.protocol.outputs import PrefillResult
 from specdec.runtime import logprobs
 from specdec.runtime.batch import BatchEntry
 from specdec.runtime.runner import ModelRunner
 from specdec.runtime.sequences import SequenceState
+from specdec.worker.prompt_logprobs import PromptLogprobs
 
 _KEPT_PREDICTIONS = 3
 _ROWS_AT_ONCE = 256  # a row of logits may take over half a megabyte
@@ -24,7 +25,6 @@ _UNKNOWN = -1
 class _Notes:
     attention: np.ndarray
     num_scored_rows: int = 0
-    logprobs: list[LogprobTable] = field(default_factory=list)
 
 
 class PrefillReader:
@@ -34,6 +34,13 @@ class PrefillReader:
         # By cache slot, so that a cached prefix keeps them.
         self._predictions = np.empty((runner.decoder.cache.sizes.slots, self._count), np.int32)
         self._notes: dict[int, _Notes] = {}
+        self._logprobs = PromptLogprobs()
+
+    def recall(self, sequences: Sequence[SequenceState]) -> None:
+        """Lets a prompt that is being scored take from the prefix cache as much as has been scored before."""
+        for sequence in sequences:
+            if sequence.wants_prompt_logprobs:
+                sequence.num_scored_tokens = self._logprobs.recall(sequence)
 
     def compute(self, batch: Sequence[BatchEntry], hidden: Tensor) -> list[Tensor]:
         """The tensors that `read` wants back as arrays."""
@@ -58,7 +65,7 @@ class PrefillReader:
         for entry, positions in _blocks(batch):
             self._predictions[entry.table.slots[positions]] = next(arrays)
             if entry.sequence.wants_prompt_logprobs:
-                self._notes_on(entry.sequence).logprobs.append(logprobs.read(arrays))
+                self._logprobs.add(entry.sequence, positions.start, logprobs.read(arrays))
         for entry in batch:
             if entry.scored_rows:
                 notes = self._notes_on(entry.sequence)
@@ -69,11 +76,9 @@ class PrefillReader:
     def finish(self, sequence: SequenceState) -> PrefillResult | None:
         """What there is to say with the sequence's first token."""
         notes = self._notes.pop(sequence.id, None)
+        table = self._logprobs.take(sequence.id)
         if not notes:
-            return None
-        table = None
-        if notes.logprobs:
-            table = LogprobTable(*(np.concatenate(column) for column in zip(*notes.logprobs, strict=True)))
+            return PrefillResult(table) if table else None
         attentions = self._runner.decoder.architecture.blocks(AttentionSpec)
         num_heads = sum(spec.num_heads for spec in attentions if spec.window is None)
         num_terms = notes.num_scored_rows * max(1, num_heads)
@@ -87,6 +92,7 @@ class PrefillReader:
 
     def release(self, sequence_id: int) -> None:
         self._notes.pop(sequence_id, None)
+        self._logprobs.take(sequence_id)
 
     def predictions(self, sequence: SequenceState, position: int) -> list[int]:
         """The model's best tokens for this position, if its prefill kept them."""

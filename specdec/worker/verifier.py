@@ -120,7 +120,9 @@ class Verifier:
 
     def _release(self, sequence_ids: list[int]) -> None:
         for sequence_id in sequence_ids:
-            self._grammars.release(self.sequences.pop(sequence_id))
+            sequence = self.sequences.pop(sequence_id)
+            self._builder.remember(sequence)
+            self._grammars.release(sequence)
             self._num_cached_tokens.pop(sequence_id, None)
             for owner in self.runner, self._prefills, self._builder, self._planner:
                 owner.release(sequence_id)
@@ -128,6 +130,7 @@ class Verifier:
     def _claim_cached(self, prefilling: list[SequenceState], result: StepResult) -> None:
         """Before each chunk, since another prefill may have got further with the same text."""
         lengths = [self.runner.pages.table(sequence).length for sequence in prefilling]
+        self._prefills.recall(prefilling)
         self._prefills.move(self.runner.claim_cached(prefilling))
         for sequence, length in zip(prefilling, lengths, strict=True):
             self._num_cached_tokens[sequence.id] += self.runner.pages.table(sequence).length - length

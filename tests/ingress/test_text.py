@@ -72,7 +72,7 @@ def test_nothing_of_a_stop_string_is_sent(chunks, stop):
         if stops.found:
             break
     assert sent + stops.flush() == "".join(chunks).partition(stop)[0]
-    assert stops.found == (stop in "".join(chunks))
+    assert (stops.found == stop) == (stop in "".join(chunks))
 
 
 def test_a_stream_joins_to_the_whole_reply(engine):

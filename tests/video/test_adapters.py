@@ -50,7 +50,7 @@ def chat(*parts):
 
 
 def build(folder, messages, media):
-    return PromptBuilder(folder, ModelTokenizer(folder)).build(messages, media)
+    return PromptBuilder(folder, tokenizer := ModelTokenizer(folder)).build(tokenizer.escape_chat(messages), media)
 
 
 def tower_of(folder, precision=Precision.FP32, threads=1):
@@ -145,9 +145,9 @@ def test_text_stays_text(tmp_path, family, special):
     def added_ids(prompt):
         return [token_id for token_id in prompt.token_ids if token_id < 2 or token_id >= 258]
 
-    plain = builder.build(chat("video", "?"), media)
+    plain = builder.build(tokenizer.escape_chat(chat("video", "?")), media)
     for parts in ([text], halves):
-        prompt = builder.build(chat("video", *parts), media)
+        prompt = builder.build(tokenizer.escape_chat(chat("video", *parts)), media)
         assert added_ids(prompt) == added_ids(plain)
         assert "".join(parts) in tokenizer.backend.decode(prompt.token_ids, skip_special_tokens=False)
 

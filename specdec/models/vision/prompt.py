@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from specdec.errors import ConfigError, InvalidRequestError
+from specdec.models.chat import Chat
 from specdec.models.tokenizer import ModelTokenizer
 from specdec.models.vision.adapter import Placed
 from specdec.models.vision.families import load_adapter
@@ -23,7 +24,7 @@ class PromptBuilder:
             raise ConfigError(f"{model}: the tokenizer lacks the token {min(missing)}")
         self._placeholder_ids = {tokenizer.token_map[placeholder] for placeholder in placeholders}
 
-    def build(self, messages: list[dict[str, Any]], media: list[Media]) -> MediaPrompt:
+    def build(self, chat: Chat, media: list[Media]) -> MediaPrompt:
         """`media` fills the messages' image and video parts, in order."""
         images = [item for item in media if not item.is_video]
         videos = [item for item in media if item.is_video]
@@ -31,7 +32,7 @@ class PromptBuilder:
             images = [replace(image, encoder_inputs=image.compact_inputs or image.encoder_inputs) for image in images]
         ordered: list[Media] = []  # a template may put a message's images before its videos
         if self.adapter.shows_clips_as_images:
-            messages = list(map(_with_images_for_videos, messages))
+            chat = replace(chat, messages=list(map(_with_images_for_videos, chat.messages)))
             images, videos = media, []
 
         def expand(text: str) -> str:
@@ -48,8 +49,8 @@ class PromptBuilder:
             spellings = map(self.adapter.spell, ordered)
             return self._marker.sub(lambda _: next(spellings), text)
 
-        template = self.adapter.video_template if videos else None
-        short_ids = self._tokenizer.encode_chat(messages, template, expand)
+        template = self.adapter.video_template if videos and not self._tokenizer.has_own_template else None
+        short_ids = self._tokenizer.encode_escaped(chat, template, expand)
         token_ids, placed = self._expand_placeholders(short_ids, ordered)
         encoder_inputs = [encoder_input for _, own_inputs in placed for encoder_input in own_inputs]
         return MediaPrompt(token_ids, encoder_inputs, self.adapter.positions(len(token_ids), placed))

@@ -44,6 +44,10 @@ class TreeBuilder:
         """For the sequence's latest tree."""
         return self._latest[sequence_id].has_run_model
 
+    def remember(self, sequence: SequenceState) -> None:
+        for proposer in self._proposers:
+            proposer.remember(sequence)
+
     def release(self, sequence_id: int) -> None:
         self._latest.pop(sequence_id, None)
         self._resources.calibration.release(sequence_id)

@@ -45,6 +45,9 @@ class Proposer:
     def run_model(self, drafts: Sequence[Draft], plan: DraftPlan, lookups: "Lookups") -> None:
         """Adds children to the drafts for as long as that pays, and sets `has_run_model` on those that it ran."""
 
+    def remember(self, sequence: SequenceState) -> None:
+        """Learns from a sequence that is about to be released."""
+
     def release(self, sequence_id: int) -> None:
         """Forgets a sequence, which it may never have seen."""
 

@@ -8,7 +8,7 @@ import httpx
 
 from specdec import Client
 from tests.checkpoints import edit_json
-from tests.servers import LAUNCHER, descendants, metric, serve_run, started
+from tests.servers import LAUNCHER, SPECDEC_SERVE, descendants, metric, serve_run, started
 from tests.streams import Stream, check_all
 from tests.waiting import eventually
 
@@ -80,7 +80,8 @@ def test_a_signal_lets_streams_finish_and_a_second_ends_them_with_an_error(tmp_p
 def test_a_model_that_cannot_load_ends_the_server_with_the_reason(tmp_path, verifier):
     folder = shutil.copytree(verifier, tmp_path / "model")
     edit_json(folder / "config.json", {"num_hidden_layers": 3})
-    args = {"models": [{"name": "tiny", "verifier": {"model": str(folder), **ONE_CORE}}]}
-    with started(tmp_path, args, command=LAUNCHER) as server:
+    with started(tmp_path, None, command=[*SPECDEC_SERVE, folder]) as server:
         assert server.process.wait(300) == 1
-    assert "is missing" in server.log.read_text().rpartition("specdec: ")[2]
+    lines = server.log.read_text().splitlines()
+    assert "is missing" in lines[-1]
+    assert all(line.startswith("specdec: ") for line in lines)

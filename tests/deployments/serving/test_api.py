@@ -114,7 +114,7 @@ def test_nulls_and_fields_that_change_nothing_are_accepted(http):
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"temperature": float("nan")}, 400, "temperature"),
         ({"logit_bias": {"258": 1}}, 400, "vocabulary of 258"),
-        ({"tools": [{"type": "function"}]}, 400, "tool calls are not supported"),
+        ({"tools": [{"type": "function"}]}, 400, "tools.0.function"),
         ({"n": 0}, 400, "n: "),
         ({"\ud800": 1}, 400, ""),
         ({"messages": [{"role": "user", "content": "x" * 300}]}, 400, "context of 256"),

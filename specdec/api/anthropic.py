@@ -1,0 +1,205 @@
+"""Anthropic's Messages API."""
+
+import json
+import uuid
+from typing import Any
+
+from specdec.api.exchange import Block, BlockExchange, Json, error_response, meaningful_fields, objects, rename
+from specdec.api.reply import Reply, Usage, statistics_fields
+from specdec.api.request import ChatRequest, Request
+from specdec.api.tokenization import TokenCount
+from specdec.errors import InvalidRequestError, SpecdecError
+from specdec.validation import quote
+
+_ERROR_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+def _refusal(error: SpecdecError) -> tuple[int, Json]:
+    status, body = error_response(error)
+    # Its clients look for these words before they shorten a conversation.
+    message = f"prompt is too long: {error}" if error.code == "context_length_exceeded" else str(error)
+    kind = _ERROR_TYPES.get(status, body["error"]["type"])
+    return status, {"type": "error", "error": {"type": kind, "message": message}}
+
+
+class MessagesExchange(BlockExchange):
+    refusal = staticmethod(_refusal)
+
+    def __init__(self, body: Json, max_choices: int) -> None:
+        super().__init__(_read(body), body.get("stream") or False)
+        self._id = f"msg_{uuid.uuid4().hex}"
+
+    def error_event(self, error: SpecdecError) -> str:
+        return self._event(_refusal(error)[1])
+
+    def _envelope(self, reply: Reply) -> Json:
+        identity = {"id": self._id, "type": "message", "role": "assistant", "model": reply.model}
+        return identity | {"system_fingerprint": reply.system_fingerprint}
+
+    def _body(self, reply: Reply, blocks: list[Block]) -> Json:
+        return self._envelope(reply) | {"content": list(map(_block, blocks))} | _stop(reply) | _totals(reply)
+
+    def _beginning(self, chunk: Reply, usage: Usage) -> list[Json]:
+        message: Json = self._envelope(chunk) | {"content": [], "stop_reason": None, "stop_sequence": None}
+        message["usage"] = {"input_tokens": usage.prompt_tokens, "output_tokens": 0}
+        return [{"type": "message_start", "message": message}]
+
+    def _opening(self, index: int, block: Block) -> list[Json]:
+        empty = block._replace(text="{}" if block.call else "")
+        return [{"type": "content_block_start", "index": index, "content_block": _block(empty)}]
+
+    def _delta(self, index: int, piece: Block) -> Json:
+        kind, key = _DELTAS[piece.kind]
+        return {"type": "content_block_delta", "index": index, "delta": {"type": kind, key: piece.text}}
+
+    def _closing(self, index: int, block: Block) -> list[Json]:
+        return [{"type": "content_block_stop", "index": index}]
+
+    def _ending(self, last_chunk: Reply, blocks: list[Block]) -> list[Json]:
+        return [{"type": "message_delta", "delta": _stop(last_chunk)} | _totals(last_chunk), {"type": "message_stop"}]
+
+
+class MessagesTokenCount(TokenCount):
+    refusal = staticmethod(_refusal)
+
+    def __init__(self, body: Json, max_choices: int) -> None:
+        self.request = _read(body)
+
+    def answer(self, token_ids: list[int], context_length: int, spellings: list[str] | None) -> Json:
+        return {"input_tokens": len(token_ids)}
+
+
+def _block(block: Block) -> Json:
+    if block.call:
+        return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": json.loads(block.text)}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    return {"type": "text", "text": block.text}
+
+
+def _stop(reply: Reply) -> Json:
+    if reply.stop_string and reply.finish_reason == "stop":
+        return {"stop_reason": "stop_sequence", "stop_sequence": reply.stop_string}
+    return {"stop_reason": _STOP_REASONS[str(reply.finish_reason)], "stop_sequence": None}
+
+
+def _totals(reply: Reply) -> Json:
+    assert reply.usage and reply.specdec
+    usage = {
+        "input_tokens": reply.usage.prompt_tokens - reply.specdec.cached_tokens,
+        "cache_read_input_tokens": reply.specdec.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": reply.usage.completion_tokens,
+    }
+    return {"usage": usage, "specdec": statistics_fields(reply.specdec)}
+
+
+def _read(body: Json) -> Request:
+    fields = meaningful_fields(body, {})
+    for name in "stream", "context_management":  # the latter only permits a server to drop old turns
+        fields.pop(name, None)
+    rename(fields, {"stop_sequences": "stop"})
+
+    system = fields.pop("system", None)
+    messages = [{"role": "system", "content": system}] if system else []
+    for place, message in objects(fields.get("messages"), "messages"):
+        messages += _messages(place, message)
+    fields["messages"] = messages
+    if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
+        fields.setdefault("continue_final_message", True)
+    fields["tools"] = [_tool(place, tool) for place, tool in objects(fields.get("tools", []), "tools")]
+    fields |= _tool_choice(fields.pop("tool_choice", {"type": "auto"}))
+
+    output = fields.pop("output_config", {})
+    if not isinstance(output, dict):
+        raise InvalidRequestError("output_config: expected an object")
+    match fields.pop("output_format", output.get("format")):
+        case {"type": "json_schema", "schema": schema}:
+            fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+        case other if other is not None:
+            raise InvalidRequestError("output_config.format: expected the type json_schema, and a schema")
+    _read_thinking(fields, output.get("effort"))
+    return ChatRequest.parse(fields)
+
+
+def _read_thinking(fields: Json, effort: Any) -> None:
+    """As in Anthropic's API, a model thinks only when it is asked to."""
+    match fields.pop("thinking", {"type": "disabled"}):
+        case {"type": "disabled"}:
+            fields.setdefault("reasoning_effort", "none")
+        case {"type": "enabled" | "adaptive"}:
+            fields.setdefault("reasoning_effort", effort)
+            if isinstance(variables := fields.get("chat_template_kwargs", {}), dict):
+                fields["chat_template_kwargs"] = {"enable_thinking": True} | variables
+        case _:
+            raise InvalidRequestError("thinking: expected the type enabled, adaptive or disabled")
+
+
+def _tool(place: str, tool: Json) -> Json:
+    if tool.get("type") not in (None, "custom"):
+        raise InvalidRequestError(f"{place}: only custom tools are supported, not {quote(tool['type'])}")
+    return {"function": tool | {"parameters": tool.get("input_schema")}}
+
+
+def _tool_choice(choice: Any) -> Json:
+    match choice:
+        case {"type": "auto" | "none" as mode}:
+            ours = mode
+        case {"type": "any"}:
+            ours = "required"
+        case {"type": "tool", "name": name}:
+            ours = {"function": {"name": name}}
+        case _:
+            raise InvalidRequestError("tool_choice: expected the type auto, any or none, or tool with a name")
+    return {"tool_choice": ours, "parallel_tool_calls": not choice.get("disable_parallel_tool_use")}
+
+
+def _messages(field: str, message: Json) -> list[Json]:
+    """Each tool result is a message of its own, before the rest of the user's."""
+    if isinstance(message.get("content"), str):
+        return [{"role": message.get("role"), "content": message["content"]}]
+    ours: Json = {"role": message.get("role"), "content": [], "tool_calls": []}
+    results = []
+    for place, block in objects(message.get("content"), f"{field}.content"):
+        match block.get("type"):
+            case "thinking":
+                ours["reasoning_content"] = block.get("thinking")
+            case "redacted_thinking":
+                pass
+            case "tool_use":
+                function = {"name": block.get("name"), "arguments": block.get("input")}
+                ours["tool_calls"].append({"id": block.get("id"), "function": function})
+            case "tool_result":
+                results.append(_result(place, block))
+            case _:
+                ours["content"].append(_part(place, block))
+    return results if results and not ours["content"] else [*results, ours]
+
+
+def _result(field: str, block: Json) -> Json:
+    content = block.get("content") or ""
+    parts: list[Any] = [content]
+    if not isinstance(content, str):
+        parts = [_part(place, part) for place, part in objects(content, f"{field}.content")]
+    if block.get("is_error"):
+        parts.insert(0, "Error:")
+    return {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": parts}
+
+
+def _part(place: str, block: Json) -> Json:
+    match block:
+        case {"type": "text"}:
+            return block
+        case {"type": "document", "source": {"type": "text", "data": text}}:
+            return {"type": "text", "text": text}
+        case {"type": "image" | "video" as kind, "source": {"type": "base64", "data": str(data)}}:
+            return {"type": f"{kind}_url", f"{kind}_url": f"data:;base64,{data}"}
+        case {"type": "image" | "video"}:
+            raise InvalidRequestError(f"{place}: the source must hold the file itself, in base64; nothing is fetched")
+    raise InvalidRequestError(f"{place}: blocks of the type {quote(block.get('type'))} are not supported")

@@ -1,0 +1,186 @@
+"""What the HTTP protocols have in common. Each is a translation to the one request type, and from the one reply."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from specdec import errors
+from specdec.api.reply import Reply, ToolCall, Usage
+from specdec.api.request import Request
+
+Json = dict[str, Any]
+
+_ERRORS: dict[type[errors.SpecdecError], tuple[int, str]] = {
+    errors.InvalidRequestError: (400, "invalid_request_error"),
+    errors.AuthenticationError: (401, "authentication_error"),
+    errors.UnknownModelError: (404, "not_found_error"),
+    errors.UploadTimeoutError: (408, "invalid_request_error"),
+    errors.RequestTooLargeError: (413, "invalid_request_error"),
+    errors.QueueFullError: (429, "rate_limit_error"),
+    errors.UnavailableError: (503, "server_error"),
+}
+# They cannot change a reply.
+_INERT_FIELDS = {
+    "cache_control",
+    "client_metadata",
+    "metadata",
+    "prediction",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
+
+
+def event(body: Json) -> str:
+    return f"data: {json.dumps(body)}\n\n"
+
+
+def named_event(body: Json) -> str:
+    return f"event: {body['type']}\n{event(body)}"
+
+
+def error_response(error: errors.SpecdecError) -> tuple[int, Json]:
+    status, kind = _ERRORS.get(type(error), (500, "server_error"))
+    return status, error_body(str(error), kind, error.code)
+
+
+def error_body(message: str, kind: str = "invalid_request_error", code: str | None = None) -> Json:
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def meaningful_fields(body: Json, neutral_values: dict[str, list[Any]]) -> Json:
+    """`neutral_values` are those of unsupported fields that ask for nothing."""
+    return {
+        key: value
+        for key, value in body.items()
+        if key not in _INERT_FIELDS and value is not None and value not in neutral_values.get(key, ())
+    }
+
+
+def rename(fields: Json, names: dict[str, str]) -> None:
+    for theirs, ours in names.items():
+        if theirs in fields:
+            fields[ours] = fields.pop(theirs)
+
+
+def objects(value: Any, field: str) -> Iterator[tuple[str, Json]]:
+    """Each object of a list, with its place for an error to name."""
+    if not isinstance(value, list):
+        raise errors.InvalidRequestError(f"{field}: expected a list")
+    for index, item in enumerate(value):
+        if not isinstance(item, dict):
+            raise errors.InvalidRequestError(f"{field}.{index}: expected an object")
+        yield f"{field}.{index}", item
+
+
+class Translation(ABC):
+    """One HTTP request's body, once read."""
+
+    @abstractmethod
+    def __init__(self, body: Json, max_choices: int) -> None: ...
+
+    @staticmethod
+    def refusal(error: errors.SpecdecError) -> tuple[int, Json]:
+        return error_response(error)
+
+
+class Exchange(Translation):
+    """A request that the model answers. It also writes the reply."""
+
+    is_streamed: bool
+    _requests: list[Request]
+
+    def take_requests(self) -> list[Request]:
+        """Once only, so that their media do not stay in memory while the reply is written."""
+        requests = self._requests
+        self._requests = []
+        return requests
+
+    @abstractmethod
+    def whole(self, reply: Reply) -> Iterator[str]:
+        """The JSON text, in pieces."""
+
+    @abstractmethod
+    def events(self, chunk: Reply, usage_so_far: Usage) -> str:
+        """The server-sent events for a stream's next chunk."""
+
+    def error_event(self, error: errors.SpecdecError) -> str:
+        return event(error_response(error)[1])
+
+
+class Block(NamedTuple):
+    kind: Literal["reasoning", "text", "call"]
+    text: str  # of a call, its arguments
+    call: ToolCall | None = None
+
+
+def blocks_of(reply: Reply) -> list[Block]:
+    texts = [Block("reasoning", reply.reasoning_content), Block("text", reply.text)]
+    return [block for block in texts if block.text] + [Block("call", call.arguments, call) for call in reply.tool_calls]
+
+
+class BlockExchange(Exchange):
+    """For a protocol whose reply is one series of blocks, each of which a stream opens, fills and closes."""
+
+    def __init__(self, request: Request, is_streamed: Any) -> None:
+        if request.n > 1:
+            raise errors.InvalidRequestError("n: this route gives one reply")
+        if not isinstance(is_streamed, bool):
+            raise errors.InvalidRequestError("stream: expected true or false")
+        self.is_streamed = is_streamed
+        self._requests = [request]
+        self._has_begun = False
+        self._closed: list[Block] = []
+        self._open: list[Block] = []  # the pieces so far of one block
+
+    def whole(self, reply: Reply) -> Iterator[str]:
+        yield json.dumps(self._body(reply, blocks_of(reply) or [Block("text", "")]))
+
+    def events(self, chunk: Reply, usage_so_far: Usage) -> str:
+        bodies = [] if self._has_begun else self._beginning(chunk, usage_so_far)
+        self._has_begun = True
+        blocks = blocks_of(chunk)
+        if chunk.finish_reason and not (blocks or self._open):
+            blocks = [Block("text", "")]
+        for block in blocks:
+            if self._open and (block.call or block.kind != self._open[0].kind):
+                bodies += self._close()
+            if not self._open:
+                bodies += self._opening(len(self._closed), block)
+            self._open.append(block)
+            bodies.append(self._delta(len(self._closed), block))
+        if chunk.finish_reason:
+            bodies += self._close()
+            bodies += self._ending(chunk, self._closed)
+        return "".join(map(self._event, bodies))
+
+    def _close(self) -> list[Json]:
+        block = self._open[0]._replace(text="".join(piece.text for piece in self._open))
+        self._open = []
+        self._closed.append(block)
+        return self._closing(len(self._closed) - 1, block)
+
+    def _event(self, body: Json) -> str:
+        return named_event(body)
+
+    @abstractmethod
+    def _body(self, reply: Reply, blocks: list[Block]) -> Json: ...
+
+    @abstractmethod
+    def _beginning(self, chunk: Reply, usage: Usage) -> list[Json]: ...
+
+    @abstractmethod
+    def _opening(self, index: int, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def _delta(self, index: int, piece: Block) -> Json: ...
+
+    @abstractmethod
+    def _closing(self, index: int, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def _ending(self, last_chunk: Reply, blocks: list[Block]) -> list[Json]: ...

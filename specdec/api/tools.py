@@ -1,0 +1,68 @@
+"""The tools that a request offers, and the calls in its history."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Field, Tag, field_validator, model_validator
+
+from specdec.api.values import JsonObject, Text, checked_json
+from specdec.validation import Annotatable, Schema
+
+# OpenAI's, and what MCP servers add to it. Anything more could end a call's name early.
+ToolName = Annotated[str, Field(pattern=r"^[\w./:-]{1,128}$")]
+
+
+class Function(Annotatable):
+    name: ToolName
+    description: Text | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+class Tool(Annotatable):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def for_template(self) -> dict[str, Any]:
+        return {"type": self.type, "function": self.function.model_dump(exclude={"strict"}, exclude_unset=True)}
+
+
+class _Name(Schema):
+    name: ToolName
+
+
+class NamedTool(Schema):
+    type: Literal["function"] = "function"
+    function: _Name
+
+
+ToolChoice = Annotated[
+    Annotated[Literal["auto", "none", "required"], Tag("mode")] | Annotated[NamedTool, Tag("named")],
+    Discriminator(lambda choice: "mode" if isinstance(choice, str) else "named"),
+]
+
+
+class _CalledFunction(Annotatable):
+    name: Text
+    arguments: dict[str, Any] = Field({})
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _from_text(cls, arguments: Any) -> Any:
+        try:
+            return checked_json(json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise ValueError(f"they are not valid JSON: {error}") from None
+
+
+class EarlierCall(Annotatable):
+    id: Text = ""
+    type: Literal["function"] = "function"
+    function: _CalledFunction
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_flat_form(cls, call: Any) -> Any:
+        """As gRPC sends it, and as `Reply.tool_calls` has it."""
+        is_flat = isinstance(call, dict) and "function" not in call and "name" in call
+        return call | {"function": call} if is_flat else call

@@ -1,0 +1,1 @@
+"""Batch jobs: `specdec generate` on JSON Lines."""

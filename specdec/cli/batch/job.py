@@ -1,0 +1,98 @@
+"""Runs a job's lines, one model at a time. A line that fails does not stop the others."""
+
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from specdec.api.reply import Reply
+from specdec.api.request import Request
+from specdec.cli.batch.lines import Line
+from specdec.cli.batch.local_media import media_parts_of
+from specdec.cli.batch.outputs import Output
+from specdec.cli.fields import Fields
+from specdec.cli.models import Models
+from specdec.config import ModelConfig
+from specdec.errors import InvalidRequestError, SpecdecError
+from specdec.progress import LoggedProgress
+
+
+@dataclass
+class Job:
+    models: Models
+    model: str | None  # of the lines that name none
+    defaults: Fields
+    folder: Path  # from which the paths of media start
+    output: Output
+
+    def run(self, lines: Sequence[Line]) -> None:
+        waiting = [line for line in lines if line.key not in self.output.has_failed]
+        groups = self._group(waiting)
+        bar = tqdm if sys.stderr.isatty() else LoggedProgress
+        with bar(total=len(lines), initial=len(lines) - len(waiting), desc="answered", unit="lines") as progress:
+            for model, group in groups:
+                for line, results in self._answer(model, group):
+                    self.output.add(line, line.record(results))
+                    progress.update()
+        self.output.finish()
+        if num_failed := sum(self.output.has_failed.values()):
+            raise InvalidRequestError(
+                f"{num_failed} of {len(lines)} requests failed; see `error` in their lines of output"
+            )
+
+    def _group(self, lines: list[Line]) -> list[tuple[ModelConfig | None, list[Line]]]:
+        """A line with an error stays with the line before it, which keeps the records in order."""
+        found: dict[tuple[str | None, bool], ModelConfig | SpecdecError] = {}
+        groups: dict[str, tuple[ModelConfig | None, list[Line]]] = {}
+        name = ""
+        for line in lines:
+            model = None if line.error else self._model_of(line, found)
+            name = model.name if model else name
+            groups.setdefault(name, (model, []))[1].append(line)
+        return list(groups.values())
+
+    def _model_of(
+        self, line: Line, found: dict[tuple[str | None, bool], ModelConfig | SpecdecError]
+    ) -> ModelConfig | None:
+        own = line.fields.get("model")
+        name = str(own) if own else self.model
+        wanted = (name, not name and bool(media_parts_of(line.fields)))
+        if wanted not in found:
+            try:
+                found[wanted] = self.models.find(name, needs_vision=wanted[1])
+            except SpecdecError as error:
+                if not own and not wanted[1]:  # the command is at fault, and not the line
+                    raise
+                found[wanted] = error
+        model = found[wanted]
+        if isinstance(model, SpecdecError):
+            line.error = model
+            return None
+        return model
+
+    def _answer(
+        self, model: ModelConfig | None, lines: list[Line]
+    ) -> Iterator[tuple[Line, list[Reply | SpecdecError]]]:
+        if not model:
+            yield from ((line, []) for line in lines)
+            return
+        begun: deque[tuple[Line, int]] = deque()  # with the number of its requests
+
+        def requests() -> Iterator[Request]:
+            for line in lines:
+                of_line = line.requests(self.defaults, self.folder, self.models.limits)
+                begun.append((line, len(of_line)))
+                yield from of_line
+
+        results: list[Reply | SpecdecError] = []
+        with self.models.load(model) as engine:
+            for result in engine.generate_many(requests()):
+                results.append(result)
+                while begun and begun[0][1] <= len(results):
+                    line, count = begun.popleft()
+                    yield line, results[:count]
+                    del results[:count]
+        yield from ((line, []) for line, _ in begun)

@@ -1,0 +1,61 @@
+"""Reads the clips and images that a job names by their paths. Only local commands do so, and never a server."""
+
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from specdec.cli.fields import Fields
+from specdec.errors import InvalidRequestError
+from specdec.validation import quote
+
+_MEDIA_TYPES = ("image", "video", "image_url", "video_url")
+
+
+def media_parts_of(fields: Fields) -> list[Fields]:
+    return [part for content in _contents(fields) for part in content if _is_media(part)]
+
+
+def with_local_media(fields: Fields, folder: Path, max_bytes: int) -> Fields:
+    """A copy, so that the files' bytes go with it. Relative paths start from `folder`."""
+    if not media_parts_of(fields):
+        return fields
+    messages = []
+    for message in fields["messages"]:
+        if isinstance(message, dict) and isinstance(message.get("content"), list):
+            parts = [_read(part, folder, max_bytes) if _is_media(part) else part for part in message["content"]]
+            message = message | {"content": parts}
+        messages.append(message)
+    return fields | {"messages": messages}
+
+
+def _contents(fields: Fields) -> list[list[Any]]:
+    messages = fields["messages"] if isinstance(fields.get("messages"), list) else []
+    contents = [message.get("content") for message in messages if isinstance(message, dict)]
+    return [content for content in contents if isinstance(content, list)]
+
+
+def _is_media(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _MEDIA_TYPES
+
+
+def _read(part: Fields, folder: Path, max_bytes: int) -> Fields:
+    options = dict(part)
+    form = options.pop("type")
+    location = options.pop(form, None) or options.pop("path", None)
+    if isinstance(location, dict):
+        options |= location
+        location = options.pop("url", None)
+    if not isinstance(location, str) or location.lower().startswith(("data:", "http://", "https://")):
+        return part
+    kind = form.removesuffix("_url")
+    try:
+        name = url2pathname(urlsplit(location).path) if location.startswith("file:") else location
+        path = folder / Path(name).expanduser()
+        if not path.is_file():
+            raise InvalidRequestError(f"{kind}: there is no file {quote(name)}, counting from {folder}")
+        if path.stat().st_size > max_bytes:
+            raise InvalidRequestError(f"{kind}: {quote(name)} is past max_request_bytes ({max_bytes})")
+        return options | {"type": kind, kind: path.read_bytes()}
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InvalidRequestError(f"{kind}: {quote(location)} cannot be read: {type(error).__name__}") from None

@@ -1,0 +1,56 @@
+"""Finds the model that a command means: one of a config, or a hub id or a folder."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import specdec
+from specdec.cli.options import DEFAULT_CONFIG
+from specdec.config import Limits, ModelConfig, ServerConfig
+from specdec.errors import ConfigError
+
+
+def is_config(target: str) -> bool:
+    path = Path(target)
+    return not path.is_dir() and (path.is_file() or path.suffix.lower() in (".yaml", ".yml", ".json"))
+
+
+def refuse_with_a_config(**options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ConfigError(f"--{name} goes with a hub id or a folder; for a model of a config, edit the config")
+
+
+@dataclass
+class Models:
+    """A command's `--config`, `--drafter` and `--precision`."""
+
+    path: Path | None
+    drafter: str | None = None
+    precision: str | None = None
+
+    def find(self, name: str | None, *, needs_vision: bool = False, needs_drafter: bool = True) -> ModelConfig:
+        from specdec.plan.config_file import find_model
+        from specdec.plan.defaults import model_settings
+
+        is_configured = self._config and name in [model.name for model in self._config.models]
+        if name and not is_configured and not self.path and ("/" in name or Path(name).is_dir() or not self._config):
+            drafter = self.drafter if needs_drafter else "none"
+            return ModelConfig.parse(model_settings(name, drafter=drafter, precision=self.precision))
+        if not self._config:
+            raise ConfigError(f"there is no {DEFAULT_CONFIG} here: give --model a hub id or a folder, or give --config")
+        refuse_with_a_config(drafter=self.drafter, precision=self.precision)
+        return find_model(self._config, name, needs_vision=needs_vision)
+
+    def load(self, model: ModelConfig) -> "specdec.Engine":
+        return specdec.Engine(**model.model_dump(exclude_unset=True), limits=self.limits)
+
+    @property
+    def limits(self) -> Limits:
+        return self._config.limits if self._config else Limits()
+
+    @cached_property
+    def _config(self) -> ServerConfig | None:
+        from specdec.plan.config_file import read_config
+
+        return read_config(self.path or DEFAULT_CONFIG) if self.path or DEFAULT_CONFIG.exists() else None

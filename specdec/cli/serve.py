@@ -1,0 +1,74 @@
+"""`specdec serve`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from typer import Argument, Option
+
+from specdec.cli.fields import given
+from specdec.cli.models import is_config, refuse_with_a_config
+from specdec.cli.options import DEFAULT_CONFIG, Drafter, Precision
+
+Document = dict[str, Any]
+
+_SERVICER = "deployments.proxy.add_grpc_service"
+
+
+def serve(
+    target: Annotated[
+        str, Argument(metavar="MODEL_OR_CONFIG", help="A hub id, a model's folder or a Serve config.")
+    ] = str(DEFAULT_CONFIG),
+    name: Annotated[str | None, Option(help="What requests call the model; by default as it is given here.")] = None,
+    drafter: Drafter = None,
+    precision: Precision = None,
+    host: Annotated[str | None, Option(help="Where HTTP listens; by default 127.0.0.1.")] = None,
+    port: Annotated[int | None, Option(min=1, max=65535, help="For HTTP; by default 8000.")] = None,
+    grpc_port: Annotated[int | None, Option(min=1, max=65535, help="By default 9000.")] = None,
+    chat_template: Annotated[str | None, Option(help="A Jinja file, in place of the model's own template.")] = None,
+    template_date: Annotated[str | None, Option(help="What the template takes for today, as YYYY-MM-DD.")] = None,
+    allow_origin: Annotated[list[str] | None, Option(help="An origin whose web pages may call the server.")] = None,
+    address: Annotated[str | None, Option(help="A running Ray cluster to join.")] = None,
+    verbose: Annotated[bool, Option("--verbose", "-v", help="Also show Ray's log, and every request.")] = False,
+) -> None:
+    """Serve a model over HTTP and gRPC. SIGTERM or Ctrl-C lets open requests finish."""
+    from specdec.plan.config_file import check_config_file, parse_serve_config
+    from specdec.plan.defaults import model_settings
+
+    if is_config(target):
+        refuse_with_a_config(name=name, drafter=drafter, precision=precision)
+        refuse_with_a_config(**{"chat-template": chat_template, "template-date": template_date})
+        check_config_file(target)
+        document = yaml.safe_load(Path(target).read_bytes())
+    else:
+        model = model_settings(target, name=name, drafter=drafter, precision=precision)
+        document = _document_for(model | given(chat_template=chat_template, template_date=template_date))
+
+    if host or port:
+        document["http_options"] = (document.get("http_options") or {}) | given(host=host, port=port)
+    if grpc_port:
+        options = document.get("grpc_options") or {}
+        document["grpc_options"] = {"grpc_servicer_functions": [_SERVICER]} | options | {"port": grpc_port}
+    if allow_origin:
+        document["applications"][0]["args"]["cors"] = {"allow_origins": allow_origin}
+    parse_serve_config(document)
+    _launch(document, address or os.environ.get("RAY_ADDRESS", "local"), verbose=verbose)
+
+
+def _document_for(model: Document) -> Document:
+    return {
+        "http_options": {"host": "127.0.0.1", "port": 8000},
+        "grpc_options": {"port": 9000, "grpc_servicer_functions": [_SERVICER]},
+        "applications": [{"name": "specdec", "import_path": "deployments.app:build", "args": {"models": [model]}}],
+    }
+
+
+def _launch(document: Document, address: str, *, verbose: bool) -> None:
+    """This process becomes the launcher, which gets its signals. The config is a file that ends with it."""
+    descriptor = os.memfd_create("serve_config.yaml", flags=0)
+    with open(descriptor, "w", encoding="utf-8", closefd=False) as file:
+        yaml.safe_dump(document, file, sort_keys=False)
+    arguments = [f"/proc/{os.getpid()}/fd/{descriptor}", "--address", address, "--no-quiet" if verbose else "--quiet"]
+    os.execv(sys.executable, [sys.executable, "-m", "deployments.launch", *arguments])

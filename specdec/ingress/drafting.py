@@ -1,0 +1,37 @@
+"""How a request is drafted, from its own fields and its model's defaults."""
+
+from specdec.api.request import Request
+from specdec.config import ModelConfig
+from specdec.protocol.requests import DraftSettings, Outline
+
+
+def draft_settings(
+    request: Request, config: ModelConfig, outlines: list[Outline], *, drafter_sees_video: bool
+) -> DraftSettings:
+    speculation = request.speculation or config.speculation
+    if request.verification == "conditional":
+        speculation = "retrieval"
+
+    aligns = request.alignment_sampling
+    if aligns is None and speculation in ("auto", "retrieval"):
+        aligns = config.alignment_sampling
+    if aligns is None:
+        aligns = speculation == "retrieval"
+
+    keep_ratio = 1.0
+    if config.drafter and speculation in ("auto", "drafter"):
+        keep_ratio = request.video.keep_ratio if drafter_sees_video else 0
+
+    # Both show in the timing, so whoever turns the prefix cache off will not want this either.
+    settings = [request.draft_from_history, config.draft_from_history, config.prefix_cache]
+    uses_history = next(setting for setting in settings if setting is not None)
+    return DraftSettings(
+        speculation=speculation,
+        draft_tokens=request.draft_tokens or config.draft_tokens,
+        draft_shape=request.draft_shape or config.draft_shape,
+        aligns=aligns,
+        keep_ratio=keep_ratio,
+        is_guided=request.video.guided,
+        uses_history=uses_history and speculation == "auto",
+        outlines=outlines if speculation == "auto" else [],
+    )

@@ -1,0 +1,110 @@
+"""The config of a model that is given by its name alone, with a drafter that fits this machine."""
+
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from specdec.config import ModelConfig, ServerConfig
+from specdec.errors import ConfigError
+from specdec.kernels.machine import available_memory
+from specdec.models.description import describe_model
+from specdec.plan.checks import check_model
+from specdec.plan.memory import estimate, gib, weight_bytes
+
+logger = logging.getLogger("specdec")
+
+# Small models of the same makers, with the same tokenizer.
+_SMALL_RELATIVES = {
+    r"HuggingFaceTB/SmolLM2-.*-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    r"Qwen/Qwen2\.5-[\d.]+B-Instruct": "Qwen/Qwen2.5-0.5B-Instruct",
+    r"Qwen/Qwen3-[\d.]+B": "Qwen/Qwen3-0.6B",
+    r"meta-llama/Llama-3\.\d-\d+B-Instruct": "meta-llama/Llama-3.2-1B-Instruct",
+}
+_MAX_RELATIVE_SIZE = 0.25  # of the verifier's bytes
+_LEAST_CACHE_TOKENS = 8192  # that a drafter has to leave room for
+_USABLE_SHARE = 0.9
+_RAY_BYTES = 2 << 30
+
+Settings = dict[str, Any]
+
+
+def model_settings(
+    model: str, *, name: str | None = None, drafter: str | None = None, precision: str | None = None
+) -> Settings:
+    """One entry of a config's `models`. The drafter may be a model, `self`, `none`, or by default `auto`."""
+    folder = Path(model).expanduser()
+    verifier = {"model": str(folder.resolve()) if folder.is_dir() else model}
+    settings: Settings = {"name": name or model, "verifier": verifier | ({"precision": precision} if precision else {})}
+    check_model(_parse(settings))
+    if drafter in (None, "auto"):
+        return settings | _pick_drafter(settings)
+    if drafter != "none":
+        settings["drafter"] = {"model": drafter, "placement": "colocated"}
+        check_model(_parse(settings))
+    return settings
+
+
+def free_memory() -> int:
+    """Of the device that a worker would take."""
+    if Path("/dev/nvidiactl").exists():
+        import torch  # takes seconds
+
+        if torch.cuda.is_available():
+            return torch.cuda.get_device_properties(0).total_memory
+    return available_memory() - _RAY_BYTES
+
+
+def _pick_drafter(settings: Settings) -> Settings:
+    room = int(_USABLE_SHARE * free_memory())
+    plain = _parse(settings)
+    if _needed_bytes(plain) > room:
+        logger.warning(
+            "%s needs about %s GiB, and %s are free; --precision w8a8 or w4a8 takes less",
+            *(plain.name, gib(_needed_bytes(plain)), gib(max(room, 0))),
+        )
+    reason = "no small relative is known, and a 4-bit copy would save too little"
+    for candidate in _candidates(plain):
+        drafter = {"drafter": {"model": candidate, "placement": "colocated"}}
+        config = _parse(settings | drafter)
+        assert config.drafter
+        try:
+            check_model(config)
+        except ConfigError as error:
+            reason = str(error)
+            continue
+        if not config.drafter.is_self and weight_bytes(config.drafter) > _MAX_RELATIVE_SIZE * weight_bytes(
+            config.verifier
+        ):
+            continue
+        needed = _needed_bytes(config)
+        description = "its own 4-bit copy (self)" if config.drafter.is_self else candidate
+        if needed <= room:
+            logger.info("drafter: %s; about %s of %s GiB in all", description, gib(needed), gib(room))
+            return drafter
+        reason = f"{description} would take the total to {gib(needed)} of {gib(max(room, 0))} GiB"
+    logger.info("drafter: none (%s); drafts are still looked up in the text", reason)
+    return {}
+
+
+def _candidates(config: ModelConfig) -> Iterator[str]:
+    """The best first."""
+    model = config.verifier.model
+    for pattern, relative in _SMALL_RELATIVES.items():
+        if re.fullmatch(pattern, model, re.IGNORECASE):
+            yield relative
+    if describe_model(model).architecture.precision(config.verifier.precision).weight_bits >= 16:
+        yield "self"
+
+
+def _needed_bytes(config: ModelConfig) -> int:
+    context_length = min(_LEAST_CACHE_TOKENS, describe_model(config.verifier.model).architecture.context_length)
+    return estimate(config.model_copy(update={"context_length": context_length}), "verifier").total
+
+
+def _parse(settings: Settings) -> ModelConfig:
+    try:
+        return ServerConfig.parse({"models": [settings]}).models[0]
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("models.0.", "")) from None

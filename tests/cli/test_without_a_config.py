@@ -1,0 +1,55 @@
+import logging
+import socket
+import subprocess
+
+import pytest
+
+import specdec
+from specdec.plan import defaults
+from specdec.plan.defaults import model_settings
+from tests.servers import BIN, SHIPPED_CONFIG, free_ports
+
+SMOLLM = "HuggingFaceTB/SmolLM2-{}-Instruct"
+
+
+def test_version(run):
+    assert run("--version") == (0, f"specdec {specdec.__version__}\n")
+
+
+def test_generate_and_plan_take_a_folder(run, verifier, engine, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    expected = engine.generate("Hi", seed=2, max_tokens=9).text
+    assert run("generate", "Hi", "--model", verifier, "--seed", 2, "--max-tokens", 9) == (0, f"{expected}\n")
+    assert "drafter: self in w4a8" in run("plan", verifier)[1]
+    assert "verifier.precision" in run("plan", verifier, "--precision", "w3")[0]
+    assert "give --model" in run("generate", "Hi")[0]
+    assert "edit the config" in run("serve", SHIPPED_CONFIG, "--precision", "w8a8")[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "precision", "free_gib", "drafter", "said"),
+    [
+        (SMOLLM.format("1.7B"), None, 20, SMOLLM.format("135M"), "drafter: HuggingFaceTB/SmolLM2-135M"),
+        (SMOLLM.format("135M"), None, 20, "self", "its own 4-bit copy"),
+        (SMOLLM.format("135M"), "w4a8", 20, None, "drafter: none"),
+        ("HuggingFaceTB/SmolLM3-3B", None, 20, "self", "its own 4-bit copy"),
+        ("HuggingFaceTB/SmolLM3-3B", None, 8.5, None, "would take the total to"),
+        ("HuggingFaceTB/SmolLM3-3B", None, 4, None, "--precision w8a8"),
+    ],
+)
+def test_the_drafter_fits_the_memory(monkeypatch, caplog, model, precision, free_gib, drafter, said):
+    monkeypatch.setattr(defaults, "free_memory", lambda: int(free_gib * 2**30))
+    monkeypatch.setattr(defaults.logger, "propagate", True)
+    with caplog.at_level(logging.INFO, "specdec"):
+        assert model_settings(model, precision=precision).get("drafter", {}).get("model") == drafter
+    assert said in caplog.text
+
+
+@pytest.mark.parametrize("option", ["--port", "--grpc-port"])
+def test_a_taken_port_is_one_line(option):
+    ports = dict(zip(["--port", "--grpc-port"], free_ports(), strict=True))
+    with socket.create_server(("127.0.0.1", ports[option]), reuse_port=True):
+        arguments = [f"{name}={port}" for name, port in ports.items()]
+        ended = subprocess.run([BIN / "specdec", "serve", SHIPPED_CONFIG, *arguments], capture_output=True, text=True)
+    [line] = ended.stderr.splitlines()
+    assert (ended.returncode, line.endswith(f"{ports[option]}: Address already in use; see {option}")) == (1, True)
