@@ -28,7 +28,7 @@ def from_json_text(value: Any) -> Any:
 
 
 def checked_json(value: Any) -> Any:
-    """Raises `ValueError` unless it is plain JSON of a sane depth."""
+    """As plain JSON. Raises `ValueError` if it is none, or is nested too deeply."""
     level = [value]
     for _ in range(_MAX_DEPTH):
         containers = [item for item in level if isinstance(item, dict | list)]
@@ -38,10 +38,9 @@ def checked_json(value: Any) -> Any:
     else:
         raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
     try:
-        _encodable(json.dumps(value, ensure_ascii=False, allow_nan=False))
+        return json.loads(_encodable(json.dumps(value, ensure_ascii=False, allow_nan=False)))
     except TypeError as error:
         raise ValueError(str(error)) from None
-    return value
 
 
 Text = Annotated[str, AfterValidator(_encodable)]

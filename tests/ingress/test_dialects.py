@@ -175,7 +175,7 @@ def test_where_the_text_is_cut_changes_nothing(model):
     "demand", [{"tool_choice": "required"}, {"tools": [NOTE, tool("weather", {"city": STRING}, strict=True)]}]
 )
 def test_the_grammar_allows_the_templates_own_calls(model, demand):
-    request, expected, token_ids = own_rendering(model, calls_for(model), reasoning_content="Hm.")
+    _, expected, token_ids = own_rendering(model, calls_for(model), reasoning_content="Hm.")
     matcher = matcher_for(model, Request.parse({"messages": QUESTION, "tools": TOOLS} | demand), expected)
     allowed = matcher.try_consume_tokens(token_ids)
     assert spelled(model, token_ids[:allowed]) == spelled(model, token_ids)
@@ -239,7 +239,7 @@ def test_a_tag_that_the_model_only_spells_is_content(model_of):
 @pytest.mark.parametrize(
     "body",
     ["", "{", "[]", '{"name": "other"}', '{"name": "note", "arguments": 1}', '{"name": "note", "body": "x"}']
-    + ['{"name": "note", "arguments": {"a": %s}}' % value for value in ("NaN", "1e999", '"\\ud800"', "[" * 2000)],
+    + ['{"name": "note", "arguments": {"a": ' + value + "}}" for value in ("NaN", "1e999", '"\\ud800"', "[" * 2000)],
     ids=lambda body: body[:44],
 )
 def test_a_malformed_call_is_content(model_of, body):
