@@ -81,7 +81,7 @@ def _conversation(generator: random.Random, number: int) -> tuple[str, list[tupl
     ]
     wish, status, action, arguments = cases[number % len(cases)]
     note = f"{name} wrote about the {item}; did {action.replace('_', ' ')}."
-    steps = [
+    steps: list[tuple[str, Json, Json]] = [
         ("get_order", key, key | {"customer": name, "item": item, "price": price, "status": status}),
         (action, key | arguments, {"ok": True, "reference": f"R{generator.randrange(1000, 9999)}"}),
         ("add_note", key | {"text": note}, {"ok": True}),
