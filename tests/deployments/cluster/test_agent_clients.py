@@ -188,7 +188,7 @@ def test_grpcs_health_service_needs_no_key(server):
 
 def test_it_prints_only_its_own_lines_and_ray_asks_no_cloud(server, over_grpc):
     lines = server.log.read_text().splitlines()
-    assert lines[0].startswith("specdec: drafter: ")
+    assert any(line.startswith("specdec: drafter: ") for line in lines)  # a download's progress may come first
     assert [line for line in lines if not line.startswith("specdec: ") or "request id" in line] == []
     [dashboard, *_] = descendants(server.process, "dashboard/dashboard.py")
     home = Path(dashboard.environ()["HOME"])
