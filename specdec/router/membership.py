@@ -75,11 +75,7 @@ class Membership:
         if self.members.get(member.name) is not member:
             return
         logger.warning("lost the %s %s: %s", self._role, member.name, reason)
-        del self.members[member.name]
-        self._attendants.pop(member.name).cancel()
-        member.link.close()
-        self._observer.on_loss(member)
-        self._is_due.set()
+        self._remove(member)
 
     def close(self) -> None:
         for attendant in self._attendants.values():
@@ -99,7 +95,15 @@ class Membership:
             member.num_absences = 0 if member.name in listed else member.num_absences + 1
         for member in list(self.members.values()):
             if member.is_leaving and not self._observer.is_needed(member):
-                self.drop(member, "it is no longer listed")
+                logger.info("the %s %s has left", self._role, member.name)
+                self._remove(member)
+
+    def _remove(self, member: Member) -> None:
+        del self.members[member.name]
+        self._attendants.pop(member.name).cancel()
+        member.link.close()
+        self._observer.on_loss(member)
+        self._is_due.set()
 
     async def _attend(self, name: str, link: Link) -> None:
         try:
