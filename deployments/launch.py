@@ -70,6 +70,8 @@ def _serve(config: Path, application: str, address: str | None) -> str | None:
             run.main([str(config), "--non-blocking"], standalone_mode=False)
         except SystemExit:  # with the status 0, after it has logged why
             return "Serve could not take the config; --verbose shows why"
+        except (ray.exceptions.RayActorError, TimeoutError):
+            return "Serve's proxy did not start, as when the machine is very busy; --verbose shows why"
         failure = _wait_for_signal_or_failure(application, signals)
         if not failure:
             _drain(application, signals)

@@ -17,6 +17,8 @@ _ENVIRONMENT = {
     # These two bound what its proxy holds for a client.
     "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(256 << 20),
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.proxy.http_middleware",
+    # Serve kills a proxy that is not up after three of these. A busy machine needs more than the default's 15 s.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",
     "RAY_DEDUP_LOGS": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1/",  # Ray may report once even so

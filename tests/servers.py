@@ -99,6 +99,7 @@ def started(folder, args, api_key="", *, command=SERVE_RUN, has_grpc=True, base=
     environment = os.environ | {"SPECDEC_API_KEY": api_key, "RAY_USAGE_STATS_ENABLED": "0"}
     if command is SERVE_RUN:  # the launcher sets these itself
         environment["RAY_AUTH_MODE"] = "token"
+        environment["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "20"
         environment["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"] = "deployments.proxy.http_middleware"
     log = folder / "serve.log"
     with log.open("w") as output:
