@@ -1,6 +1,7 @@
 """Generated clips and images. A frame's number can be read back from its pixels."""
 
 import io
+import os
 from fractions import Fraction
 
 import av
@@ -65,6 +66,8 @@ def make_clip(frames=8, *, fps=4, width=64, height=48, seed=0, kind="mp4", times
             frame.pts, frame.time_base = index if times is None else round(times[index] / tick), tick
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    # As root, SVT-AV1 makes its caller a real-time thread. Later servers would inherit that, and starve the rest.
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return file.getvalue()
 
 
