@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def adapter(adapter_of):
+    return adapter_of("smolvlm")
