@@ -28,7 +28,7 @@ endfunction()
 # Oldest first: of an inline function that several objects hold, the linker keeps the first copy.
 add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(AVX2 -mavx2 -mfma)
+  set(AVX2 -mavx2 -mfma -mf16c)
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   add_instruction_set(avx2 ${AVX2})
   add_instruction_set(avx512 ${AVX512})

@@ -72,6 +72,7 @@ Replicas = Annotated[
 
 class WorkerConfig(Schema):
     model: str = Field(min_length=1)
+    adapter: Annotated[str, Field(min_length=1)] | None = None  # a LoRA, which is merged on load
     precision: Precision = Precision.BF16
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: Annotated[Count, Field(le=1024)] | None = None
@@ -109,6 +110,8 @@ class DrafterConfig(WorkerConfig):
             raise ValueError("a colocated drafter uses the verifier's device, threads, instruction_set and replicas")
         if self.is_self and (self.placement != "colocated" or self.cache_tokens):
             raise ValueError("a self-drafter uses the verifier's KV cache, so it is colocated and has no cache_tokens")
+        if self.is_self and self.adapter:
+            raise ValueError("a self-drafter has the verifier's adapter")
         return self
 
 

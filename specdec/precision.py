@@ -14,7 +14,7 @@ class Precision(StrEnum):
     W4A16 = "w4a16"
     W4A8 = "w4a8"
     W4A4 = "w4a4"
-    NF4 = "nf4"  # bitsandbytes' codebook. Kernels see it as w4a16 with `Matrix.codebook`.
+    NF4 = "nf4"  # bitsandbytes' codebook, times 16-bit activations
 
     @property
     def weight_bits(self) -> int:

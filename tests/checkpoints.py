@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedTokenizerFast
 
-from specdec.models.bitsandbytes import quantize_nf4
+from specdec.models.formats.bitsandbytes import quantize_nf4
 
 CONTROL_TOKENS = ["<|start|>", "<|end|>"]
 END_TOKEN_ID = 1

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from specdec.bench.prompts import BUILT_IN, by_category, read_prompts
 from specdec.config import ModelConfig
 from specdec.engine.engine import Engine
-from specdec.kernels.quantization import dequantize, quantize_activations
+from specdec.kernels.quantization import round_activations
 from specdec.models.batch import Segment
 from specdec.models.files import model_folder
 from specdec.models.tokenizer import ModelTokenizer
@@ -56,8 +56,7 @@ def q4_0_predictor(model: str) -> Predictor:
 
 def _round_activations(_: torch.nn.Module, arguments: tuple[Tensor]) -> Tensor:
     [rows] = arguments[0]  # a batch of one
-    codes, scales = quantize_activations(rows)
-    return dequantize(codes, scales, rows.shape[-1])[None]
+    return round_activations(rows)[None]
 
 
 def _peak_to_lowest_code(groups: Tensor, bits: int) -> Tensor:

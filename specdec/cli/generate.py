@@ -16,6 +16,7 @@ from specdec.cli.batch.outputs import FileOutput, Output
 from specdec.cli.fields import given, media_parts, system_messages, user_message
 from specdec.cli.models import Models
 from specdec.cli.options import (
+    Adapter,
     Config,
     Drafter,
     Fps,
@@ -43,6 +44,7 @@ def generate(
     model: LocalModel = None,
     drafter: Drafter = None,
     precision: Precision = None,
+    adapter: Adapter = None,
     requests: Annotated[typer.FileBinaryRead | None, Option("--input", help="JSON Lines; by default stdin.")] = None,
     output: Annotated[Path | None, Option(help="Where JSON Lines go; by default stdout.")] = None,
     resume: Annotated[bool, Option("--resume", help="Keep the lines that --output has, and do the rest.")] = False,
@@ -59,7 +61,7 @@ def generate(
     reasoning_effort: ReasoningEffort = None,
 ) -> None:
     """Answer a prompt, or a file of requests, without a server."""
-    models = Models(config, drafter, precision)
+    models = Models(config, drafter, precision, adapter)
     fields = given(
         max_tokens=max_tokens,
         temperature=temperature,

@@ -11,7 +11,11 @@ from specdec.errors import ConfigError
 
 
 def is_config(target: str) -> bool:
+    from specdec.models.files import is_gguf
+
     path = Path(target)
+    if is_gguf(target):
+        return False
     return not path.is_dir() and (path.is_file() or path.suffix.lower() in (".yaml", ".yml", ".json"))
 
 
@@ -23,23 +27,27 @@ def refuse_with_a_config(**options: object) -> None:
 
 @dataclass
 class Models:
-    """A command's `--config`, `--drafter` and `--precision`."""
+    """A command's `--config`, `--drafter`, `--precision` and `--adapter`."""
 
     path: Path | None
     drafter: str | None = None
     precision: str | None = None
+    adapter: str | None = None
 
     def find(self, name: str | None, *, needs_vision: bool = False, needs_drafter: bool = True) -> ModelConfig:
+        from specdec.models.files import is_gguf
         from specdec.plan.config_file import find_model
         from specdec.plan.defaults import model_settings
 
         is_configured = self._config and name in [model.name for model in self._config.models]
-        if name and not is_configured and not self.path and ("/" in name or Path(name).is_dir() or not self._config):
+        is_checkpoint = name and ("/" in name or Path(name).is_dir() or is_gguf(name) or not self._config)
+        if name and is_checkpoint and not is_configured and not self.path:
             drafter = self.drafter if needs_drafter else "none"
-            return ModelConfig.parse(model_settings(name, drafter=drafter, precision=self.precision))
+            settings = model_settings(name, drafter=drafter, precision=self.precision, adapter=self.adapter)
+            return ModelConfig.parse(settings)
         if not self._config:
             raise ConfigError(f"there is no {DEFAULT_CONFIG} here: give --model a hub id or a folder, or give --config")
-        refuse_with_a_config(drafter=self.drafter, precision=self.precision)
+        refuse_with_a_config(drafter=self.drafter, precision=self.precision, adapter=self.adapter)
         return find_model(self._config, name, needs_vision=needs_vision)
 
     def load(self, model: ModelConfig) -> "specdec.Engine":

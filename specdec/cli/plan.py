@@ -5,16 +5,17 @@ from typing import Annotated
 from typer import Argument
 
 from specdec.cli.models import is_config, refuse_with_a_config
-from specdec.cli.options import DEFAULT_CONFIG, Drafter, Precision
+from specdec.cli.options import DEFAULT_CONFIG, Adapter, Drafter, Precision
 from specdec.config import ModelConfig
 
 
 def plan(
     target: Annotated[
-        str, Argument(metavar="MODEL_OR_CONFIG", help="A hub id, a model's folder or a Serve config.")
+        str, Argument(metavar="MODEL_OR_CONFIG", help="A hub id, a folder, a GGUF file or a Serve config.")
     ] = str(DEFAULT_CONFIG),
     drafter: Drafter = None,
     precision: Precision = None,
+    adapter: Adapter = None,
 ) -> None:
     """Check a model or a config and estimate its memory, without loading any weights."""
     from specdec.plan.checks import check_model
@@ -23,10 +24,10 @@ def plan(
     from specdec.plan.memory import describe
 
     if is_config(target):
-        refuse_with_a_config(drafter=drafter, precision=precision)
+        refuse_with_a_config(drafter=drafter, precision=precision, adapter=adapter)
         models = check_config_file(target).models
     else:
-        models = [ModelConfig.parse(model_settings(target, drafter=drafter, precision=precision))]
+        models = [ModelConfig.parse(model_settings(target, drafter=drafter, precision=precision, adapter=adapter))]
     for model in models:
         check_model(model)
         print(model.name, *describe(model), sep="\n  ")

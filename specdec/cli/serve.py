@@ -11,7 +11,7 @@ from typer import Argument, Option
 from specdec.api.access import API_KEY_VARIABLE
 from specdec.cli.fields import given
 from specdec.cli.models import is_config, refuse_with_a_config
-from specdec.cli.options import DEFAULT_CONFIG, Drafter, Precision
+from specdec.cli.options import DEFAULT_CONFIG, Adapter, Drafter, Precision
 from specdec.progress import logger
 
 Document = dict[str, Any]
@@ -21,11 +21,12 @@ _SERVICER = "deployments.proxy.add_grpc_service"
 
 def serve(
     target: Annotated[
-        str, Argument(metavar="MODEL_OR_CONFIG", help="A hub id, a model's folder or a Serve config.")
+        str, Argument(metavar="MODEL_OR_CONFIG", help="A hub id, a folder, a GGUF file or a Serve config.")
     ] = str(DEFAULT_CONFIG),
     name: Annotated[str | None, Option(help="What requests call the model; by default as it is given here.")] = None,
     drafter: Drafter = None,
     precision: Precision = None,
+    adapter: Adapter = None,
     host: Annotated[str | None, Option(help="Where HTTP listens; by default 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(min=1, max=65535, help="For HTTP; by default 8000.")] = None,
     grpc_port: Annotated[int | None, Option(min=1, max=65535, help="By default 9000.")] = None,
@@ -40,12 +41,12 @@ def serve(
     from specdec.plan.defaults import model_settings
 
     if is_config(target):
-        refuse_with_a_config(name=name, drafter=drafter, precision=precision)
+        refuse_with_a_config(name=name, drafter=drafter, precision=precision, adapter=adapter)
         refuse_with_a_config(**{"chat-template": chat_template, "template-date": template_date})
         check_config_file(target)
         document = yaml.safe_load(Path(target).read_bytes())
     else:
-        model = model_settings(target, name=name, drafter=drafter, precision=precision)
+        model = model_settings(target, name=name, drafter=drafter, precision=precision, adapter=adapter)
         document = _document_for(model | given(chat_template=chat_template, template_date=template_date))
 
     if host or port:

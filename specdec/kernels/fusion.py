@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from specdec.kernels.coded import Coded
+
 _BLOCK_ELEMENTS = 1 << 20  # small enough to quantise inside the processor's cache
 ROW_MULTIPLE = 32  # as `Kernels.pack` asks
 
 
-def fused_shape(parts: Sequence[Tensor]) -> tuple[int, int]:
+def fused_shape(parts: Sequence[Tensor | Coded]) -> tuple[int, int]:
     return sum(len(part) for part in parts), parts[0].shape[1]
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,25 +11,41 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from specdec.kernels.activation import SILU, Activation, Weighting
+from specdec.kernels.coded import Coded, Factors
+from specdec.kernels.formats import HIGH_NIBBLES, SPLIT_INT8, WeightFormat
 from specdec.kernels.fusion import block_height, fused_blocks, fused_shape
 from specdec.kernels.machine import available_memory
-from specdec.kernels.quantization import Coded
-from specdec.precision import Precision
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """Weights of shape [outputs, inputs], laid out as the back end that packed them likes.
+    """Weights of shape [outputs, inputs], laid out as the back end that packed them likes."""
 
-    The 4-bit precisions share one layout, so changing `precision` among them changes only the activations.
-    """
-
-    precision: Precision
+    format: WeightFormat
     outputs: int
     inputs: int
-    tensors: tuple[Tensor, ...]
+    codes: tuple[Tensor, ...]  # of nibbles, first the highest four bits and then any others
+    factors: Factors = field(default_factory=dict)
+    wanted_activation_bits: int = 8
     is_rotated: bool = False  # by `quantization.rotate`, which `linear` then applies to the normalised input
-    codebook: tuple[float, ...] | None = None  # what the 4-bit codes from -8 to 7 stand for, if not themselves
+    order: Tensor | None = None  # int32, from `Coded.in_groups`
+
+    @property
+    def activation_bits(self) -> int:
+        return self.format.activation_bits(self.wanted_activation_bits)
+
+    @property
+    def stored_channels(self) -> int:
+        return self.inputs if self.order is None else len(self.order)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return *self.codes, *(each.values for each in self.factors.values())
+
+    def for_drafting(self, activation_bits: int) -> "Matrix":
+        """The cheapest product that the very same tensors allow."""
+        matrix = replace(self, format=HIGH_NIBBLES, codes=self.codes[:1]) if self.format == SPLIT_INT8 else self
+        return replace(matrix, wanted_activation_bits=activation_bits) if matrix.format.bits == 4 else matrix
 
 
 class Norm(NamedTuple):
@@ -138,15 +154,15 @@ class Kernels(ABC):
     default_max_rows = 128  # more would not raise the throughput, only the wait between tokens
 
     @abstractmethod
-    def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, precision: Precision) -> Matrix:
+    def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, weight_format: WeightFormat) -> Matrix:
         """Lays out a matrix that arrives in blocks of rows, each but the last a multiple of 32 high.
 
-        It quantises the blocks that are not `Coded` already.
+        The blocks are all `Coded` alike, with no act-order, or else all dense, and then it rounds them.
         """
 
     @abstractmethod
     def embed(self, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
-        """Looks up rows of `table`, which has 8 bits or more."""
+        """Looks up rows of `table`, which has no codebook and no order."""
 
     @abstractmethod
     def linear(
@@ -165,6 +181,7 @@ class Kernels(ABC):
         """Writes `scale * (norm(x) @ weight.T + bias)` to `out`, or adds it with `accumulate`.
 
         With `gated`, outputs alternate between gate and up, and each pair gives `activation(gate) * up`.
+        Rows of `out` may lie apart.
         """
 
     @abstractmethod
@@ -240,10 +257,10 @@ class Kernels(ABC):
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         """What turns each row's logits into log-probabilities."""
 
-    def pack_fused(self, parts: Sequence[Tensor], precision: Precision, *, gated: bool) -> Matrix:
+    def pack_fused(self, parts: Sequence[Tensor], weight_format: WeightFormat, *, gated: bool) -> Matrix:
         """Packs `parts` as one matrix: stacked, or with `gated` row by row in turn."""
         outputs, inputs = fused_shape(parts)
-        return self.pack(fused_blocks(parts, block_height(inputs), gated=gated), outputs, inputs, precision)
+        return self.pack(fused_blocks(parts, block_height(inputs), gated=gated), outputs, inputs, weight_format)
 
     def cache_width(self, head_dim: int) -> int:
         """The elements that one key or value takes in the cache."""

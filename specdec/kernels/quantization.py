@@ -1,23 +1,16 @@
-"""The integer formats, which all back ends share: groups of 32 channels, each with one scale."""
-
-from typing import NamedTuple
+"""How all back ends round dense weights and activations: in groups of 32 channels, each with one scale."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from specdec.kernels.coded import Coded, Factor
+from specdec.kernels.formats import WeightFormat
 from specdec.precision import GROUP_SIZE
 
-CODEBOOK_UNIT = 2047  # a codebook holds multiples of its inverse: the most that int32 sums have room for
-
 _HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(GROUP_SIZE)] for i in range(GROUP_SIZE)])
-
-
-class Coded(NamedTuple):
-    """Quantised rows."""
-
-    codes: Tensor  # int8 [rows, groups, GROUP_SIZE]; of 4 bits, from -8 to 7
-    scales: Tensor  # [rows, groups]; bf16 for weights, fp32 for activations
+# Where a group's peak may fall among 4-bit codes. They have one to spare, -8, so it takes that side whatever its sign.
+_PEAK_CODES = (-8, -7, -7.25, -7.5, -7.75, -8.25, -8.5, -8.75)
 
 
 def split_groups(rows: Tensor) -> Tensor:
@@ -37,32 +30,47 @@ def rotate(rows: Tensor) -> Tensor:
     return sums.float().mul_(GROUP_SIZE**-0.5).view(rows.shape)
 
 
-def quantize_weights(weight: Tensor | Coded, bits: int) -> Coded:
-    """No group depends on another, so a shard cut at group borders holds the same numbers as the whole.
+def quantize_weights(weight: Tensor | Coded, weight_format: WeightFormat) -> Coded:
+    """To 4 or 8 bits. No group depends on another, so a shard cut at group borders holds the same numbers as the whole.
 
     cpu/csrc/pack.h gives the same bits.
     """
     if isinstance(weight, Coded):
         return weight
-    groups = split_groups(weight).to(torch.float32, copy=True)
+    groups = split_groups(weight).float()
     lowest = groups.amin(-1)
     highest = groups.amax(-1)
     peaks = torch.where(highest > -lowest, highest, lowest)
-    # Four bits have a code to spare, -8, so the peak takes that whatever its sign.
-    smallest, largest = (-8, 7) if bits == 4 else (-127, 127)
-    scales = (peaks / smallest).bfloat16()
-    groups /= torch.where(scales == 0, 1, scales).float()[..., None]
-    return Coded(groups.round_().clamp_(smallest, largest).to(torch.int8), scales)
+    scales = _clip_scales(groups, peaks) if weight_format.bits == 4 else (peaks / -127).bfloat16()
+    codes = _nearest_codes(groups, scales, weight_format.bits).to(torch.int8)
+    return Coded(weight_format, codes.flatten(1)[:, : weight.shape[1]], {"scale": Factor(scales, GROUP_SIZE)})
 
 
-def quantize_activations(x: Tensor, bits: int = 8) -> Coded:
+def round_activations(x: Tensor, bits: int = 8) -> Tensor:
+    """As a product with integers sees them."""
     groups = split_groups(x)
-    scales = groups.abs().amax(-1) / (2 ** (bits - 1) - 1)
-    divisors = torch.where(scales == 0, 1, scales)
-    codes = (groups / divisors[..., None]).round()
-    return Coded(codes.to(torch.int8), scales)
+    scales = groups.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)
+    codes = (groups / torch.where(scales == 0, 1, scales)).round()
+    return (codes * scales).flatten(1)[:, : x.shape[1]]
 
 
-def dequantize(codes: Tensor, scales: Tensor, channels: int, codebook: tuple[float, ...] | None = None) -> Tensor:
-    values = torch.tensor(codebook, device=codes.device)[codes.int() + 8] if codebook else codes.float()
-    return (values * scales.float()[..., None]).flatten(1)[:, :channels]
+def _nearest_codes(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
+    smallest, largest = (-8, 7) if bits == 4 else (-127, 127)
+    divisors = torch.where(scales == 0, 1, scales).float()
+    return (groups / divisors[..., None]).round_().clamp_(smallest, largest)
+
+
+def _clip_scales(groups: Tensor, peaks: Tensor) -> Tensor:
+    """MLWQ's clipping, as far as it needs no data: of a few scales, the first with the least error.
+
+    A weight's own size stands in for its salience. By plain squared error, the model would get worse.
+    """
+    # A tensor, since a GPU would multiply by a number's inverse.
+    candidates = (peaks[..., None] / peaks.new_tensor(_PEAK_CODES)).bfloat16()
+    totals = []
+    for scales in candidates.unbind(-1):
+        errors = _nearest_codes(groups, scales, 4).mul_(scales.float()[..., None]).sub_(groups).mul_(groups).square_()
+        while errors.shape[-1] > 1:  # by halves, an order that every back end can follow
+            errors = torch.add(*errors.chunk(2, -1))
+        totals.append(errors)
+    return candidates.gather(-1, torch.cat(totals, -1).argmin(-1, keepdim=True))[..., 0]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import cast
 
 import torch
@@ -10,10 +9,11 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from specdec.kernels.activation import SILU, Activation, Weighting
+from specdec.kernels.coded import Coded, Factor, combine_rows
+from specdec.kernels.formats import SPLIT_INT8, WeightFormat
 from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
 from specdec.kernels.noise import gumbel_noise
-from specdec.kernels.quantization import Coded, dequantize, quantize_activations, quantize_weights, rotate
-from specdec.precision import Precision
+from specdec.kernels.quantization import quantize_weights, rotate, round_activations
 
 
 class ReferenceKernels(Kernels):
@@ -21,14 +21,13 @@ class ReferenceKernels(Kernels):
     name = "reference"
     build = torch.__version__
 
-    def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, precision: Precision) -> Matrix:
-        if precision.is_quantized:
-            coded = [quantize_weights(block, precision.weight_bits) for block in blocks]
-            codes = torch.cat([block.codes for block in coded])
-            scales = torch.cat([block.scales for block in coded])
-            return Matrix(precision, outputs, inputs, (codes, scales))
-        weight = torch.cat(cast(list[Tensor], list(blocks)))
-        return Matrix(precision, outputs, inputs, (weight.bfloat16() if precision is Precision.BF16 else weight,))
+    def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, weight_format: WeightFormat) -> Matrix:
+        if not weight_format.is_scaled:
+            weight = torch.cat(cast(list[Tensor], list(blocks)))
+            return Matrix(weight_format, outputs, inputs, (weight.to(weight_format.dtype),))
+        coded = combine_rows([quantize_weights(block, weight_format) for block in blocks], torch.cat)
+        codes = (coded.codes >> 4, coded.codes & 15) if weight_format == SPLIT_INT8 else (coded.codes,)
+        return Matrix(weight_format, outputs, inputs, codes, coded.factors)
 
     def embed(self, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
         out.copy_(_dense(table)[token_ids])
@@ -65,8 +64,7 @@ class ReferenceKernels(Kernels):
         def product(row: Tensor, weight: Matrix, bias: Tensor | None, expert: int, width: int) -> Tensor:
             first = expert * (weight.outputs // experts.count)
             own = slice(first, first + width)
-            alone = replace(weight, tensors=tuple(tensor[own] for tensor in weight.tensors))
-            return _product(row, weight, _dense(alone), None if bias is None else bias[own])
+            return _product(row, weight, _dense(weight, own), None if bias is None else bias[own])
 
         for row, logits, target in zip(x, router_logits, out, strict=True):
             total = torch.zeros_like(row)
@@ -215,21 +213,25 @@ def _step(state: Tensor, token: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor
     return state, (state * query).sum(1).flatten()
 
 
-def _dense(matrix: Matrix) -> Tensor:
-    if not matrix.precision.is_quantized:
-        return matrix.tensors[0].float()
-    codes, scales = matrix.tensors
-    return dequantize(codes, scales, matrix.inputs, matrix.codebook)
+def _dense(matrix: Matrix, rows: slice = slice(None)) -> Tensor:
+    codes = matrix.codes[0][rows]
+    if not matrix.format.is_scaled:
+        return codes.float()
+    if matrix.format == SPLIT_INT8:
+        codes = codes << 4 | matrix.codes[1][rows]
+    factors = {name: Factor(values[rows], span) for name, (values, span) in matrix.factors.items()}
+    return Coded(matrix.format, codes, factors).dense()
 
 
 def _encode(row: Tensor, weight: Matrix) -> Tensor:
     """The activations as the product sees them."""
+    if weight.order is not None:
+        row = torch.where(weight.order < 0, 0, row[weight.order])
     if weight.is_rotated:
         row = rotate(row)
-    bits = weight.precision.activation_bits
-    if bits <= 8:
-        return dequantize(*quantize_activations(row[None], bits), len(row))[0]
-    return row.bfloat16().float() if bits == 16 else row
+    if weight.activation_bits <= 8:
+        return round_activations(row[None], weight.activation_bits)[0]
+    return row.bfloat16().float() if weight.activation_bits == 16 else row
 
 
 def _apply_rope(x: Tensor, angles: Tensor | None) -> Tensor:

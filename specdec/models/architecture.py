@@ -2,12 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import TypeVar
 
 from specdec.models.specs import AttentionSpec, BlockSpec, BranchSpec, DeltaNetSpec, LayerSpec, ResidualSpec
 from specdec.precision import Precision
 
 Spec = TypeVar("Spec")
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How a checkpoint stores its layers' matrices."""
+
+    name: str
+    bits: int  # of a code, in most of them
+    bits_per_weight: float  # with the scales; an estimate
+    is_integer: bool = True
+
+
+class Sharing(Enum):
+    """What a self-drafter reads."""
+
+    SAME_WEIGHTS = "on the verifier's weights"
+    HIGH_NIBBLES = "on the high nibbles of the verifier's weights"
+    OWN_COPY = "on a copy of its own"
 
 
 @dataclass(frozen=True)
@@ -23,7 +42,7 @@ class Architecture:
     residual_scale: float = 1
     logit_scale: float = 1
     logit_cap: float | None = None
-    quantization: str | None = None  # of a bitsandbytes checkpoint: nf4 or fp4
+    quantization: Quantization | None = None  # also of a GGUF file of floats
     vision_family: str | None = None
     num_deepstack_layers: int = 0  # after each of so many first layers, visual rows get a further embedding
     media_token_id: int | None = None  # is looked up for visual rows, in place of their placeholder
@@ -47,9 +66,33 @@ class Architecture:
     def blocks(self, kind: type[Spec]) -> list[Spec]:
         return [block for layer in self.layers for block in layer.blocks if isinstance(block, kind)]
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.quantization is not None and self.quantization.bits <= 8
+
     def precision(self, configured: Precision) -> Precision:
-        """A quantised checkpoint brings its own."""
-        return Precision.NF4 if self.quantization else configured
+        """A bitsandbytes checkpoint brings its own."""
+        return Precision.NF4 if self.quantization and self.quantization.name in ("nf4", "fp4") else configured
+
+    def weight_bits(self, configured: Precision) -> int:
+        """Of its layers' matrices, once they are loaded."""
+        precision = self.precision(configured)
+        keeps_codes = self.is_quantized and precision is not Precision.FP32
+        return self.quantization.bits if self.quantization and keeps_codes else precision.weight_bits
+
+    def label(self, precision: Precision) -> str:
+        """What a log line calls its weights."""
+        is_as_saved = self.weight_bits(precision) == (self.quantization and self.quantization.bits)
+        return self.quantization.name if self.quantization and is_as_saved else precision.value
+
+    def sharing(self, verifier: Precision, drafter: Precision) -> Sharing:
+        bits = self.weight_bits(verifier)
+        if bits == 4:
+            return Sharing.SAME_WEIGHTS
+        is_fp8 = self.quantization is not None and self.is_quantized and not self.quantization.is_integer
+        if bits == 8 and not is_fp8 and drafter in (Precision.W4A8, Precision.W4A4):
+            return Sharing.HIGH_NIBBLES
+        return Sharing.OWN_COPY
 
     def for_context(self, length: int | None) -> "Architecture":
         """As a deployment with this `context_length` runs it."""

@@ -1,7 +1,9 @@
 """Reads safetensors files one tensor at a time."""
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -10,13 +12,19 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from specdec.errors import ConfigError
-from specdec.models.bitsandbytes import CodebookMatrix, decode
-from specdec.models.files import weight_files
+from specdec.kernels.coded import Coded
+from specdec.models.files import model_folder, read_json, weight_files
+from specdec.models.formats.methods import find_method
 
-Part = Tensor | CodebookMatrix
+Part = Tensor | Coded
 
 _SAMPLE_BYTES = 1024
 _SAMPLES_PER_FILE = 4096
+_PART_OF_A_WEIGHT = re.compile(
+    r"(.+?)\.(weight\..+|weight_(?:packed|scale|scale_inv|shape|zero_point|g_idx)|qweight|qzeros|scales|g_idx)"
+)
+# Activations are scaled as they come, and the KV cache is not quantised.
+_ACTIVATION_SCALE = re.compile(r".+\.(input|output|activation|q|k|v|kv)_(scale|zero_point|scale_ub)")
 
 
 class TensorSource(ABC):
@@ -39,6 +47,10 @@ class TensorSource(ABC):
     def shape(self, name: str) -> tuple[int, ...]:
         """As it is stored; empty if there is no such tensor."""
 
+    def check_shape(self, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
+        if found != expected:
+            raise ConfigError(f"{self.name}: {name} has shape {found}, but its config says {expected}")
+
     def __contains__(self, name: str) -> bool:
         return name in self._names
 
@@ -52,63 +64,79 @@ class Checkpoint(TensorSource):
 
     def __init__(self, model: str) -> None:
         self.name = model
-        self._paths = weight_files(model)
-        self._files = {name: path for path in self._paths for name in _tensor_names(path)}
-        self._states: dict[str, list[str]] = {}  # what bitsandbytes saves beside each weight
+        self.paths = weight_files(model)
+        self._files = {name: path for path in self.paths for name in tensor_names(path)}
+        config = model_folder(model) / "config.json"
+        self._settings = (read_json(config).get("quantization_config") if config.is_file() else None) or {}
+        self._plain: set[str] = set()
+        self._quantized: dict[str, list[str]] = {}  # by a weight's name, the last names of the tensors that hold it
         for name in self._files:
-            module, separator, suffix = name.partition(".weight.")
-            if separator:
-                self._states.setdefault(f"{module}.weight", []).append(suffix)
+            if match := _PART_OF_A_WEIGHT.fullmatch(name):
+                self._quantized.setdefault(f"{match[1]}.weight", []).append(match[2])
+            elif not _ACTIVATION_SCALE.fullmatch(name):
+                self._plain.add(name)
 
     def names(self) -> set[str]:
-        return {name for name in self._files if ".weight." not in name}
+        return self._plain | self._quantized.keys()
 
     def read(self, name: str, *shape: int) -> Part:
-        if name not in self._files:
+        if name not in self:
             raise ConfigError(f"{self.name}: the tensor {name} is missing")
-        tensor = self._map(name)
-        part: Part = tensor
-        if name in self._states:
-            try:
-                state = {suffix: self._map(f"{name}.{suffix}") for suffix in self._states[name]}
-                part = decode(tensor, state)
-            except (KeyError, StopIteration, RuntimeError, ValueError) as error:
-                raise ConfigError(f"{self.name}: the quantisation state of {name} is damaged: {error!r}") from error
-        elif not _has_usable_type(name, tensor):
-            raise ConfigError(f"{self.name}: {name} holds {tensor.dtype}, which is not supported")
-        if part.shape != shape:
-            raise ConfigError(f"{self.name}: {name} has shape {tuple(part.shape)}, but its config says {shape}")
+        part = self._decode(name, shape) if name in self._quantized else self._map(name)
+        if isinstance(part, Tensor) and not _has_usable_type(name, part):
+            raise ConfigError(f"{self.name}: {name} holds {part.dtype} without scales, which is not supported")
+        self.check_shape(name, tuple(part.shape), shape)
         return part
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._map(name).shape) if name in self._files else ()
 
     def digest(self) -> str:
-        """Hashes evenly spread samples of each file: all of a 72B model would take minutes."""
-        digest = hashlib.sha256()
-        for path in self._paths:
-            size = path.stat().st_size
-            stride = max(size // _SAMPLES_PER_FILE, _SAMPLE_BYTES)
-            with path.open("rb", buffering=0) as file:
-                for offset in range(0, size, stride):
-                    file.seek(offset)
-                    digest.update(file.read(_SAMPLE_BYTES))
-        return digest.hexdigest()
+        return sample_digest(self.paths)
+
+    def _decode(self, name: str, shape: tuple[int, ...]) -> Part:
+        module = name.removesuffix(".weight")
+        if not self._settings:
+            raise ConfigError(f"{self.name}: {name} is quantised, but config.json has no quantization_config")
+        last_names = self._quantized[name] + (["weight"] if name in self._plain else [])
+        tensors = {last_name: self._map(f"{module}.{last_name}") for last_name in last_names}
+        try:
+            return find_method(self._settings).decode(tensors, shape, self._settings)
+        except (KeyError, StopIteration, RuntimeError, ValueError, IndexError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+            raise ConfigError(f"{self.name}: the quantisation state of {name} is damaged: {cause}") from error
 
     def _map(self, name: str) -> Tensor:
-        with safe_open(self._files[name], "pt") as file:
-            return file.get_tensor(name)
+        return map_tensor(self._files[name], name)
+
+
+def sample_digest(paths: Iterable[Path], *, whole: bool = False) -> str:
+    """Hashes evenly spread samples of each file: all of a 72B model would take minutes."""
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        stride = _SAMPLE_BYTES if whole else max(size // _SAMPLES_PER_FILE, _SAMPLE_BYTES)
+        with path.open("rb", buffering=-1 if whole else 0) as file:
+            for offset in range(0, size, stride):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def map_tensor(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)
+
+
+def tensor_names(path: Path) -> list[str]:
+    try:
+        with safe_open(path, "pt") as file:
+            return file.keys()
+    except SafetensorError as error:
+        raise ConfigError(f"{path} is damaged or incomplete: {error}") from error
 
 
 def _has_usable_type(name: str, tensor: Tensor) -> bool:
     if name.endswith(("_blocks", "_scales")):  # MXFP4
         return tensor.dtype == torch.uint8
     return tensor.is_floating_point() and tensor.itemsize >= 2
-
-
-def _tensor_names(path: Path) -> list[str]:
-    try:
-        with safe_open(path, "pt") as file:
-            return file.keys()
-    except SafetensorError as error:
-        raise ConfigError(f"{path} is damaged or incomplete: {error}") from error

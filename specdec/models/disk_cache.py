@@ -10,6 +10,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -37,6 +38,25 @@ def load_or_compute(kind: type[T], sources: Iterable[Path], compute: Callable[[]
     return adapter.validate_python(fields)
 
 
+def cached_folder(identity: Any, write: Callable[[Path], None]) -> Path:
+    """A folder that `write` has filled, for the sources that `identity` names."""
+    name = f"files-{json_digest([_code_digest(), identity])}"
+    try:
+        _folder().mkdir(parents=True, exist_ok=True)
+        is_usable = os.access(_folder(), os.W_OK) or (_folder() / name).is_dir()
+    except (OSError, RuntimeError):
+        is_usable = False
+    root = _folder() if is_usable else Path(_passing_folder().name)
+    if not (root / name).is_dir():
+        with tempfile.TemporaryDirectory(dir=root) as scratch:
+            draft = Path(scratch) / name
+            draft.mkdir()
+            write(draft)
+            with suppress(OSError):  # another replica was first
+                draft.rename(root / name)
+    return root / name
+
+
 def json_digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
@@ -60,6 +80,12 @@ def _code_digest() -> str:
 def _folder() -> Path:
     root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(root) / "specdec"
+
+
+@cache
+def _passing_folder() -> tempfile.TemporaryDirectory[str]:
+    """It ends with this process."""
+    return tempfile.TemporaryDirectory(prefix="specdec-")
 
 
 def _read(name: str) -> Any:

@@ -2,6 +2,8 @@
 
 import glob
 import json
+import re
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path, PurePath
 from typing import Any
@@ -10,8 +12,21 @@ from huggingface_hub import get_token, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from specdec.errors import ConfigError
+from specdec.models.disk_cache import cached_folder
 from specdec.progress import LoggedProgress
 
+ADAPTER_CONFIG = "adapter_config.json"
+GGUF_INDEX = "gguf.index"
+
+_ADAPTER_FILE = "adapter_model.safetensors"
+_UNMERGEABLE_SETTINGS = (
+    "alora_invocation_tokens",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+    "lora_bias",
+)
+_REPO_AND_QUANT = re.compile(r"([\w.-]+/[\w.-]+):([\w.-]+)")
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -19,20 +34,66 @@ _HOW_TO_LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 
 def model_folder(model: str, *, with_weights: bool = False) -> Path:
-    """Downloads what is missing."""
-    folder = Path(model).expanduser()
-    is_local = folder.is_dir()
-    if not is_local:
-        folder = _download_small_files(model)
-    if (folder / "adapter_config.json").is_file():
-        # transformers would apply it, so the weights beside it are not the model that was meant.
-        raise ConfigError(
-            f"{model} holds a LoRA or other PEFT adapter (adapter_config.json), which is not supported: "
-            "merge it into the weights with `merge_and_unload()`, or move it out to serve the base model"
-        )
-    if with_weights and not is_local:
+    """Downloads what is missing. A GGUF model's is a folder in the cache, with what its header says."""
+    if is_gguf(model):
+        return _gguf_folder(gguf_files(model))
+    folder = _small_files_folder(model)
+    if (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
+        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "its base"
+        raise ConfigError(f"{model} is an adapter alone: give it as the `adapter`, and {base} as the model")
+    if with_weights and not _is_local(model):
         _download_weights(model, folder)
     return folder
+
+
+def is_gguf(model: str) -> bool:
+    """A file, or REPO:QUANT."""
+    return not _is_local(model) and (model.lower().endswith(".gguf") or bool(_REPO_AND_QUANT.fullmatch(model)))
+
+
+def gguf_files(model: str) -> list[Path]:
+    """One, or all the parts of a split model."""
+    path = Path(model).expanduser().absolute()
+    if not path.is_file() and (match := _REPO_AND_QUANT.fullmatch(model)):
+        path = _download_gguf(*match.groups())
+    paths = [path]
+    if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", path.name, re.IGNORECASE):
+        stem, count, suffix = split.groups()
+        paths = [path.with_name(f"{stem}-{number:05}-of-{count}{suffix}") for number in range(1, int(count) + 1)]
+    for part in paths:
+        if not part.is_file():
+            raise ConfigError(f"the GGUF file {part} is missing")
+    return paths
+
+
+def find_adapter(model: str, configured: str | None) -> str | None:
+    """The configured one, or else one that lies in the model's folder, which transformers would apply too."""
+    has_own = (model_folder(model) / ADAPTER_CONFIG).is_file()
+    if has_own and configured and _small_files_folder(configured).resolve() != model_folder(model).resolve():
+        raise ConfigError(f"{model} holds an adapter already, so {configured} cannot be applied as well")
+    adapter = configured or (model if has_own else None)
+    if adapter:
+        _check_adapter(adapter)
+    return adapter
+
+
+def adapter_weights(adapter: str) -> Path:
+    folder = _small_files_folder(adapter)
+    if not _is_local(adapter):
+        _download(adapter, revision=folder.name, allow_patterns=[ADAPTER_CONFIG, _ADAPTER_FILE])
+    if not (folder / _ADAPTER_FILE).is_file():
+        raise ConfigError(f"the adapter {adapter} has no {_ADAPTER_FILE}; pickled weights are never loaded")
+    return folder / _ADAPTER_FILE
+
+
+def stored_bytes(model: str) -> int | None:
+    """Of its weights, if they are on this machine already."""
+    if not is_gguf(model) and not _is_local(model):
+        return None
+    try:
+        return sum(path.stat().st_size for path in (gguf_files if is_gguf(model) else weight_files)(model))
+    except ConfigError:
+        return None
 
 
 def small_files(folder: Path) -> list[Path]:
@@ -59,6 +120,38 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise ConfigError(f"{path} does not hold a JSON object")
     return fields
+
+
+def _is_local(name: str) -> bool:
+    return Path(name).expanduser().is_dir()
+
+
+def _small_files_folder(name: str) -> Path:
+    return Path(name).expanduser() if _is_local(name) else _download_small_files(name)
+
+
+def _gguf_folder(paths: list[Path]) -> Path:
+    def write(folder: Path) -> None:
+        from specdec.models.formats.gguf.header import write_small_files  # imports transformers
+
+        write_small_files(paths, folder)
+
+    return cached_folder([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths], write)
+
+
+def _check_adapter(adapter: str) -> None:
+    config = read_json(_small_files_folder(adapter) / ADAPTER_CONFIG)
+    if config.get("peft_type") != "LORA":
+        raise ConfigError(f"the adapter {adapter} has peft_type {config.get('peft_type')!r}; only LORA is supported")
+    for key in _UNMERGEABLE_SETTINGS:
+        if config.get(key):
+            raise ConfigError(f"the adapter {adapter} sets {key}, which is not supported")
+    start = config.get("init_lora_weights")
+    if isinstance(start, str) and start.lower().startswith(("pissa", "olora", "corda", "loftq", "lora_ga")):
+        raise ConfigError(
+            f"the adapter {adapter} has init_lora_weights {start!r}, which changed the base model's weights: "
+            "convert it to a plain LoRA with PEFT"
+        )
 
 
 def _weight_names(model: str, folder: Path) -> list[str]:
@@ -106,6 +199,18 @@ def _download_weights(model: str, snapshot: Path) -> None:
     # Which shards count, if any, shows only once the preferred file is here or known to be absent.
     fetch([_configured_weights(snapshot) or _SINGLE_FILE])
     fetch(_weight_names(model, snapshot))
+
+
+@cache
+def _download_gguf(repository: str, quant: str) -> Path:
+    any_case = "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in quant)
+    patterns = [f"*[-./]{any_case}.gguf", f"*[-./]{any_case}-?????-of-?????.gguf"]
+    snapshot = _download(repository, allow_patterns=[*patterns, ".gitattributes"], ignore_patterns=["*mmproj*"])
+    files = [path for path in sorted(snapshot.rglob("*.gguf")) if "mmproj" not in path.name]
+    for path in files:
+        if any(fnmatchcase(str(path), pattern) for pattern in patterns):
+            return path
+    raise ConfigError(f"{repository} has no GGUF file whose name ends in {quant}")
 
 
 def _download(model: str, **options: Any) -> Path:

@@ -9,13 +9,8 @@ from torch import Tensor
 
 from specdec.kernels.interface import Kernels
 from specdec.models.cache_layout import CacheLayout, CacheSizes, SlotShape
-from specdec.precision import Precision
 
 Move = tuple[int, int]  # from one slot to another
-
-
-def cache_dtype(precision: Precision) -> torch.dtype:
-    return torch.float32 if precision is Precision.FP32 else torch.bfloat16
 
 
 class KVCache:

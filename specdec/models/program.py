@@ -65,14 +65,21 @@ class Program:
 
     def project(self, linear: Linear, norm: Norm | None, name: str) -> Tensor:
         """From the hidden state into the buffer of this name."""
-        out = self.buffer(name, linear.weight.outputs)
-        self.call(self.kernels.linear, self.hidden, linear.weight, out, norm=norm, bias=linear.bias)
+        out = self.buffer(name, linear.outputs)
+        self.multiply(self.hidden, linear, out, norm=norm)
         return out
 
     def finish(self, x: Tensor, linear: Linear, target: Target) -> None:
         """A block's last product."""
-        options = {"bias": linear.bias, "scale": target.scale, "accumulate": target.accumulate}
-        self.call(self.kernels.linear, x, linear.weight, target.out, **options)
+        self.multiply(x, linear, target.out, scale=target.scale, accumulate=target.accumulate)
+
+    def multiply(self, x: Tensor, linear: Linear, out: Tensor, **options: Any) -> None:
+        """Each of its matrices writes its own columns."""
+        start = 0
+        for part in linear.apart():
+            own = out[:, start : start + part.outputs]
+            self.call(self.kernels.linear, x, part.weights[0], own, bias=part.bias, **options)
+            start += part.outputs
 
     def rescale(self, x: Tensor, target: Target, norm: Norm | None = None) -> None:
         self.call(self.kernels.rescale, x, target.out, norm=norm, scale=target.scale, accumulate=target.accumulate)

@@ -8,20 +8,37 @@ import torch
 from torch import Tensor
 
 from specdec.errors import ConfigError
+from specdec.kernels.coded import Coded
 from specdec.kernels.fusion import fused_rows
 from specdec.kernels.interface import Kernels, Matrix, Norm
 from specdec.models.architecture import Architecture
-from specdec.models.bitsandbytes import quantize_nf4
 from specdec.models.checkpoint import Part, TensorSource
-from specdec.models.matrices import dense, pack_matrix
+from specdec.models.formats.bitsandbytes import quantize_nf4
+from specdec.models.matrices import Stack, Storage, can_fuse, dense, pack_matrix, pack_stack
 from specdec.models.sharding import Shard
 from specdec.precision import Precision
 
 
 @dataclass(frozen=True)
 class Linear:
-    weight: Matrix
+    """Projections of one input. They are one matrix, unless the checkpoint holds them in different formats."""
+
+    weights: list[Matrix]
     bias: Tensor | None
+
+    @property
+    def inputs(self) -> int:
+        return self.weights[0].inputs
+
+    @property
+    def outputs(self) -> int:
+        return sum(weight.outputs for weight in self.weights)
+
+    def apart(self) -> list["Linear"]:
+        """One for each matrix."""
+        sizes = [weight.outputs for weight in self.weights]
+        biases = [None] * len(sizes) if self.bias is None else self.bias.split(sizes)
+        return [Linear([weight], bias) for weight, bias in zip(self.weights, biases, strict=True)]
 
 
 class Channels(NamedTuple):
@@ -42,6 +59,7 @@ class Reader:
     architecture: Architecture
     kernels: Kernels
     precision: Precision
+    storage: Storage
     shard: Shard
     unread: set[str]
     fixed: dict[str, Matrix]  # by name, those that are the same in any precision, and so serve a self-drafter too
@@ -71,7 +89,7 @@ class Reader:
             raise ConfigError(f"{self.source.name}: the decoder has no use for the tensor {min(self.unread)}")
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return dense(self._part(name, *shape))
+        return dense(self.part(name, *shape))
 
     def vector(self, tensor: Tensor) -> Tensor:
         """A copy in fp32, on the device."""
@@ -85,33 +103,50 @@ class Reader:
         return Norm(self.vector(gain), self.architecture.norm_eps)
 
     def matrix(self, name: str, rows: Channels, columns: Channels) -> Part:
-        return self.cut(self._part(name, rows.total, columns.total), rows.own, columns.own)
+        return self.cut(self.part(name, rows.total, columns.total), rows.own, columns.own)
 
     def cut(self, part: Part, rows: slice, columns: slice) -> Part:
         part = part[rows, :]
-        if self.precision is Precision.NF4 and not self.architecture.quantization:
+        if self.precision is Precision.NF4 and not self.architecture.is_quantized:
             part = quantize_nf4(dense(part))  # its blocks run along whole rows
         return part[:, columns]
 
-    def precision_for(self, parts: Sequence[Part]) -> Precision:
-        """What bitsandbytes has left dense stays so."""
-        is_dense = any(isinstance(part, Tensor) for part in parts)
-        return Precision.BF16 if self.precision is Precision.NF4 and is_dense else self.precision
+    def pack(self, stack: Stack, *, gated: bool = False) -> Matrix:
+        """A layer's matrix. What a quantiser has left dense is treated as the vocabulary is."""
+        is_dense = any(isinstance(part, Tensor) for parts in stack for part in parts)
+        is_left_dense = is_dense and (self.precision is Precision.NF4 or self.architecture.is_quantized)
+        precision = self.precision.for_vocabulary if is_left_dense else self.precision
+        return pack_stack(self.kernels, stack, precision, gated=gated, storage=self.storage)
+
+    def pack_table(self, part: Part) -> Matrix:
+        """An embedding or an output layer."""
+        if isinstance(part, Coded) and (part.format.codebook or part.group_ids is not None):
+            part = part.dense()  # no back end looks rows up in these
+        return pack_matrix(self.kernels, [part], self.precision.for_vocabulary, storage=self.storage)
 
     def linear(self, projections: Sequence[Projection], inputs: Channels, *, gated: bool = False) -> Linear:
-        """The projections as one product."""
-        parts = [self.matrix(f"{module}.weight", rows, inputs) for module, rows in projections]
-        weight = pack_matrix(self.kernels, parts, self.precision_for(parts), gated=gated)
+        """The projections as one product. Gates and ups that cannot be one matrix are stacked, not taken in turn."""
+        totals = {module: rows.total for module, rows in projections}
+        wholes = {module: self.part(f"{module}.weight", total, inputs.total) for module, total in totals.items()}
+        runs: list[list[Part]] = []
+        for module, rows in projections:
+            part = self.cut(wholes[module], rows.own, inputs.own)
+            if not runs or not can_fuse([runs[-1][0], part]):
+                runs.append([])
+            runs[-1].append(part)
+        gated = gated and len(runs) == 1
+        linear = Linear([self.pack([parts], gated=gated) for parts in runs], None)
         if not any(self.has(f"{module}.bias") for module, _ in projections):
-            return Linear(weight, None)
+            return linear
         biases = [self.tensor(f"{module}.bias", rows.total)[rows.own] for module, rows in projections]
-        return Linear(weight, self.vector(fused_rows(biases, 0, weight.outputs, gated=gated)))
+        return replace(linear, bias=self.vector(fused_rows(biases, 0, linear.outputs, gated=gated)))
 
     def output_linear(self, module: str, inputs: Channels) -> Linear:
         """Back to the hidden state. Its results are summed over the ranks, so only the first has the bias."""
         linear = self.linear([(module, self.hidden)], inputs)
         return replace(linear, bias=None) if self.shard.rank else linear
 
-    def _part(self, name: str, *shape: int) -> Part:
+    def part(self, name: str, *shape: int) -> Part:
         self.unread.discard(self.prefix + name)
-        return self.source.read(self.prefix + name, *shape)
+        part = self.source.read(self.prefix + name, *shape)
+        return part if self.architecture.is_quantized else dense(part)

@@ -5,13 +5,14 @@ from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from specdec.kernels.interface import Experts, Kernels, Matrix, Norm
 from specdec.models.architecture import Architecture
 from specdec.models.blocks.layer_input import LayerInputs
 from specdec.models.checkpoint import TensorSource
 from specdec.models.layer import Layer
-from specdec.models.matrices import pack_matrix
+from specdec.models.matrices import Storage
 from specdec.models.reader import Reader
 from specdec.models.sharding import WHOLE, Shard
 from specdec.models.specs import LayerInputSpec
@@ -44,19 +45,20 @@ class Weights:
         """The multiplications that a pass takes for each row."""
         return sum(share * matrix.outputs * matrix.inputs for matrix, share in self.matrices())
 
-    def with_activations(self, precision: Precision) -> "Weights":
-        """The very same tensors, whose 4-bit matrices take their activations in another width."""
+    def for_drafting(self, precision: Precision) -> "Weights":
+        """QSpec: the very same tensors, read in 4 bits where they allow it, and with these activations."""
 
         def relabel(value: Any) -> Any:
             if isinstance(value, Matrix):
-                return replace(value, precision=precision) if value.precision.weight_bits == 4 else value
+                return value.for_drafting(precision.activation_bits)
             if isinstance(value, list):
                 return list(map(relabel, value))
             if is_dataclass(value) and not isinstance(value, type):
                 return replace(value, **{name: relabel(part) for name, part in vars(value).items()})
             return value
 
-        return relabel(self)
+        # A lookup reads one row, so it may as well read all of its bits.
+        return replace(relabel(self), embedding=self.embedding)
 
 
 def load_weights(
@@ -66,10 +68,13 @@ def load_weights(
     precision: Precision,
     shard: Shard = WHOLE,
     fixed: dict[str, Matrix] | None = None,
+    *,
+    splits_bytes: bool = False,
 ) -> Weights:
     """Two loads of one shard share the matrices that no precision changes, if they are given the same `fixed`."""
     unread = {name for name in source.names() if not name.endswith("rotary_emb.inv_freq")}
-    reader = Reader(source, architecture, kernels, precision, shard, unread, {} if fixed is None else fixed)
+    storage = Storage(keeps_fp16=architecture.quantization is not None, splits_bytes=splits_bytes)
+    reader = Reader(source, architecture, kernels, precision, storage, shard, unread, {} if fixed is None else fixed)
     specs = LoggedProgress(architecture.layers, desc=f"loading {source.name}", unit="layers")
     layers = [Layer.load(spec, reader.for_layer(index)) for index, spec in enumerate(specs)]
     input_specs = architecture.blocks(LayerInputSpec)
@@ -85,15 +90,14 @@ def _load_vocabulary(reader: Reader) -> tuple[Matrix, Matrix]:
     architecture = reader.architecture
     shape = (architecture.vocab_size, architecture.hidden_size)
     own = reader.shard.channels(architecture.vocab_size)
-    precision = reader.precision.for_vocabulary
-    table = reader.tensor("model.embed_tokens.weight", *shape)[own]
-    embedding = pack_matrix(reader.kernels, [table], precision)
+    table = reader.part("model.embed_tokens.weight", *shape)[own, :]
+    embedding = reader.pack_table(table)
     if architecture.ties_embeddings and not reader.has("lm_head.weight"):
         return embedding, embedding
-    head = reader.tensor("lm_head.weight", *shape)[own]
-    if torch.equal(head, table):
+    head = reader.part("lm_head.weight", *shape)[own, :]
+    if isinstance(head, Tensor) and isinstance(table, Tensor) and torch.equal(head, table):
         return embedding, embedding
-    return embedding, pack_matrix(reader.kernels, [head], precision)
+    return embedding, reader.pack_table(head)
 
 
 def _matrices(value: Any) -> Iterator[tuple[Matrix, float]]:

@@ -5,9 +5,10 @@ from tokenizers import Tokenizer
 
 from specdec.config import DrafterConfig, ModelConfig, WorkerConfig
 from specdec.errors import ConfigError
-from specdec.models.architecture import Architecture
+from specdec.models.architecture import Architecture, Sharing
 from specdec.models.description import ModelDescription, describe_model
 from specdec.models.families import read_architecture
+from specdec.models.files import find_adapter
 from specdec.models.sharding import split
 from specdec.precision import Precision
 
@@ -46,10 +47,10 @@ def _check_verifier(config: ModelConfig, architecture: Architecture) -> None:
     """With its self-drafter, which runs on the same shards."""
     if config.context_length and config.context_length > architecture.context_length:
         raise ConfigError(f"context_length is {config.context_length}, past the model's {architecture.context_length}")
-    precision = _checked_precision(config.verifier, architecture)
-    is_quantized = precision.is_quantized
+    is_quantized = _checked_weight_bits(config.verifier, architecture) <= 8
     if config.drafter and config.drafter.is_self:
-        if precision.weight_bits == 4 and config.drafter.precision not in (Precision.W4A8, Precision.W4A4):
+        sharing = architecture.sharing(config.verifier.precision, config.drafter.precision)
+        if sharing is Sharing.SAME_WEIGHTS and config.drafter.precision not in (Precision.W4A8, Precision.W4A4):
             raise ConfigError("a self-drafter shares the verifier's 4-bit weights, so it is w4a8 or w4a4")
         is_quantized = is_quantized or config.drafter.precision.is_quantized
     split(architecture, config.verifier.tensor_parallel, is_quantized=is_quantized)
@@ -57,8 +58,8 @@ def _check_verifier(config: ModelConfig, architecture: Architecture) -> None:
 
 def _check_drafter(settings: DrafterConfig, verifier: ModelDescription) -> None:
     drafter = describe_model(settings.model)
-    precision = _checked_precision(settings, drafter.architecture)
-    split(drafter.architecture, settings.tensor_parallel, is_quantized=precision.is_quantized)
+    is_quantized = _checked_weight_bits(settings, drafter.architecture) <= 8
+    split(drafter.architecture, settings.tensor_parallel, is_quantized=is_quantized)
     _check_token_maps(settings.model, drafter, verifier)
     if verifier.input_shape and drafter.input_shape and verifier.input_shape != drafter.input_shape:
         raise ConfigError(
@@ -88,10 +89,19 @@ def _tokens(description: ModelDescription) -> set[tuple[int, str]]:
     return {(token_id, token) for token, token_id in token_map.items()}
 
 
-def _checked_precision(settings: WorkerConfig, architecture: Architecture) -> Precision:
+def _checked_weight_bits(settings: WorkerConfig, architecture: Architecture) -> int:
+    """Also checks the adapter. A quantised checkpoint is never rounded again, so a precision must have its bits."""
+    find_adapter(settings.model, settings.adapter)
     saved_as = architecture.quantization
-    if saved_as and "precision" in settings.model_fields_set and settings.precision != saved_as:
-        raise ConfigError(
-            f"{settings.model} is quantised as {saved_as} already, so leave out `precision: {settings.precision}`"
-        )
-    return architecture.precision(settings.precision)
+    precision = settings.precision
+    if saved_as and architecture.is_quantized and "precision" in settings.model_fields_set:
+        if architecture.precision(precision) is Precision.NF4:
+            suits = precision == saved_as.name
+        else:
+            has_its_bits = saved_as.is_integer and precision.weight_bits == saved_as.bits
+            suits = precision is Precision.FP32 or has_its_bits
+        if not suits or (precision is Precision.NF4 and saved_as.is_integer):
+            raise ConfigError(
+                f"{settings.model} is quantised as {saved_as.name} already, so leave out `precision: {precision}`"
+            )
+    return architecture.weight_bits(precision)

@@ -9,18 +9,20 @@ from typing import Any
 from specdec.config import ModelConfig, ServerConfig
 from specdec.errors import ConfigError
 from specdec.kernels.machine import available_memory
+from specdec.models.architecture import Sharing
 from specdec.models.description import describe_model
 from specdec.plan.checks import check_model
 from specdec.plan.memory import estimate, gib, weight_bytes
+from specdec.precision import Precision
 
 logger = logging.getLogger("specdec")
 
-# Small models of the same makers, with the same tokenizer.
+# Small models of the same makers, with the same tokenizer, by the maker and the name of the large one.
 _SMALL_RELATIVES = {
-    r"HuggingFaceTB/SmolLM2-.*-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    r"Qwen/Qwen2\.5-[\d.]+B-Instruct": "Qwen/Qwen2.5-0.5B-Instruct",
-    r"Qwen/Qwen3-[\d.]+B": "Qwen/Qwen3-0.6B",
-    r"meta-llama/Llama-3\.\d-\d+B-Instruct": "meta-llama/Llama-3.2-1B-Instruct",
+    ("HuggingFaceTB", r"SmolLM2-.*-Instruct"): "SmolLM2-135M-Instruct",
+    ("Qwen", r"Qwen2\.5-[\d.]+B-Instruct"): "Qwen2.5-0.5B-Instruct",
+    ("Qwen", r"Qwen3-[\d.]+B"): "Qwen3-0.6B",
+    ("meta-llama", r"Llama-3\.\d-\d+B-Instruct"): "Llama-3.2-1B-Instruct",
 }
 _MAX_RELATIVE_SIZE = 0.25  # of the verifier's bytes
 _LEAST_CACHE_TOKENS = 8192  # that a drafter has to leave room for
@@ -31,17 +33,21 @@ Settings = dict[str, Any]
 
 
 def model_settings(
-    model: str, *, name: str | None = None, drafter: str | None = None, precision: str | None = None
+    model: str,
+    *,
+    name: str | None = None,
+    drafter: str | None = None,
+    precision: str | None = None,
+    adapter: str | None = None,
 ) -> Settings:
     """One entry of a config's `models`. The drafter may be a model, `self`, `none`, or by default `auto`."""
-    folder = Path(model).expanduser()
-    verifier = {"model": str(folder.resolve()) if folder.is_dir() else model}
-    settings: Settings = {"name": name or model, "verifier": verifier | ({"precision": precision} if precision else {})}
+    verifier = {"model": _absolute(model), "precision": precision, "adapter": adapter and _absolute(adapter)}
+    settings: Settings = {"name": name or model, "verifier": {key: value for key, value in verifier.items() if value}}
     check_model(_parse(settings))
     if drafter in (None, "auto"):
         return settings | _pick_drafter(settings)
     if drafter != "none":
-        settings["drafter"] = {"model": drafter, "placement": "colocated"}
+        settings["drafter"] = {"model": drafter if drafter == "self" else _absolute(drafter), "placement": "colocated"}
         check_model(_parse(settings))
     return settings
 
@@ -54,6 +60,14 @@ def free_memory() -> int:
         if torch.cuda.is_available():
             return torch.cuda.get_device_properties(0).total_memory
     return available_memory() - _RAY_BYTES
+
+
+def _absolute(name: str) -> str:
+    """A path, for workers that start elsewhere. A file's link is not followed, since the hub's lead to bare hashes."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return str(path.resolve())
+    return str(path.absolute()) if path.is_file() else name
 
 
 def _pick_drafter(settings: Settings) -> Settings:
@@ -79,7 +93,7 @@ def _pick_drafter(settings: Settings) -> Settings:
         ):
             continue
         needed = _needed_bytes(config)
-        description = "its own 4-bit copy (self)" if config.drafter.is_self else candidate
+        description = "its own weights in 4 bits (self)" if config.drafter.is_self else candidate
         if needed <= room:
             logger.info("drafter: %s; about %s of %s GiB in all", description, gib(needed), gib(room))
             return drafter
@@ -91,10 +105,17 @@ def _pick_drafter(settings: Settings) -> Settings:
 def _candidates(config: ModelConfig) -> Iterator[str]:
     """The best first."""
     model = config.verifier.model
-    for pattern, relative in _SMALL_RELATIVES.items():
+    architecture = describe_model(model).architecture
+    for (maker, name), relative in _SMALL_RELATIVES.items():
+        # Anyone may publish a quantised copy, under a name that holds the original's.
+        pattern = f".*{name}.*" if architecture.quantization else f"{maker}/{name}"
         if re.fullmatch(pattern, model, re.IGNORECASE):
-            yield relative
-    if describe_model(model).architecture.precision(config.verifier.precision).weight_bits >= 16:
+            yield f"{maker}/{relative}"
+    precision = config.verifier.precision
+    if (
+        architecture.weight_bits(precision) >= 16
+        or architecture.sharing(precision, Precision.W4A8) is Sharing.HIGH_NIBBLES
+    ):
         yield "self"
 
 

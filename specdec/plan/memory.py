@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from specdec.config import ModelConfig, WorkerConfig
-from specdec.models.architecture import Architecture
+from specdec.models.architecture import Architecture, Sharing
 from specdec.models.cache_layout import CacheLayout
 from specdec.models.description import describe_model
 from specdec.models.families import read_architecture
+from specdec.models.files import find_adapter, stored_bytes
 from specdec.models.sharding import Shard, split, width
 from specdec.models.specs import AttentionSpec, BlockSpec, DeltaNetSpec, ExpertsSpec, LayerInputSpec, MlpSpec
 from specdec.precision import GROUP_SIZE, Precision
@@ -15,7 +16,7 @@ from specdec.precision import GROUP_SIZE, Precision
 # Python, PyTorch and transformers, measured on a CPU. A GPU's context and workspace take about 2 GiB.
 _RUNTIME_BYTES = 490 << 20
 _USUAL_MAX_ROWS = 128
-_SCALE_BYTES = 2  # of each group of quantised weights
+_SCALE_BITS = 16  # of each group of quantised weights
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,9 @@ class RankMemory:
 
 def describe(config: ModelConfig) -> Iterator[str]:
     """The lines that `specdec plan` prints for a model."""
-    yield f"verifier: {_describe_weights(config.verifier)}"
+    yield f"verifier: {_describe_weights(config.verifier, config)}"
     if config.drafter:
-        yield f"drafter: {_describe_weights(config.drafter)}"
+        yield f"drafter: {_describe_weights(config.drafter, config)}"
     for role, settings in config.workers.items():
         memory = estimate(config, role)
         num_ranks = settings.tensor_parallel * settings.min_replicas
@@ -59,23 +60,34 @@ def estimate(config: ModelConfig, role: str) -> RankMemory:
     if drafter and not drafter.is_self:
         weights += weight_bytes(drafter)
         cache += _cache_bytes(config, drafter, cache_tokens)
-    elif drafter and architecture.precision(settings.precision).weight_bits > 4:
-        # A self-drafter shares the verifier's cache, but its weights only if they have 4 bits.
+    elif drafter and architecture.sharing(settings.precision, drafter.precision) is Sharing.OWN_COPY:
         weights += _decoder_bytes(architecture, settings.tensor_parallel, drafter.precision, is_copy=True)
     return RankMemory(weights, cache, cache_tokens)
 
 
-def _describe_weights(settings: WorkerConfig) -> str:
-    saved_as = None if settings.model == "self" else read_architecture(settings.model).quantization
-    return f"{settings.model} in {saved_as or settings.precision}"
+def _describe_weights(settings: WorkerConfig, config: ModelConfig) -> str:
+    if settings.model == "self":
+        sharing = read_architecture(config.verifier.model).sharing(config.verifier.precision, settings.precision)
+        return f"self in {settings.precision}, {sharing.value}"
+    adapter = find_adapter(settings.model, settings.adapter)
+    text = f"{settings.model} in {read_architecture(settings.model).label(settings.precision)}"
+    return f"{text}, with the adapter {adapter}" if adapter else text
 
 
 def weight_bytes(settings: WorkerConfig) -> int:
     architecture = read_architecture(settings.model)
     precision = architecture.precision(settings.precision)
-    total = _decoder_bytes(architecture, settings.tensor_parallel, precision)
+    layer_bits = None
+    if architecture.quantization and architecture.weight_bits(precision) == architecture.quantization.bits <= 8:
+        if find_adapter(settings.model, settings.adapter):
+            precision = precision.for_vocabulary  # at the most, since only the matrices that it changes become dense
+        elif precision is Precision.BF16 and (size := stored_bytes(settings.model)):
+            return size // settings.tensor_parallel
+        else:
+            layer_bits = architecture.quantization.bits_per_weight
+    total = _decoder_bytes(architecture, settings.tensor_parallel, precision, layer_bits=layer_bits)
     if architecture.vision_family:
-        total += _bytes(describe_model(settings.model).num_tower_weights, precision.for_vocabulary)
+        total += _bytes(describe_model(settings.model).num_tower_weights, _bits(precision.for_vocabulary))
     return total
 
 
@@ -92,7 +104,12 @@ def _cache_bytes(config: ModelConfig, settings: WorkerConfig, tokens: int) -> in
 
 
 def _decoder_bytes(
-    architecture: Architecture, tensor_parallel: int, precision: Precision, is_copy: bool = False
+    architecture: Architecture,
+    tensor_parallel: int,
+    precision: Precision,
+    *,
+    layer_bits: float | None = None,
+    is_copy: bool = False,
 ) -> int:
     """Of the largest shard. A self-drafter's copy shares the experts that are in MXFP4."""
     blocks = [block for layer in architecture.layers for block in layer.blocks]
@@ -100,17 +117,19 @@ def _decoder_bytes(
         blocks = [block for block in blocks if not (isinstance(block, ExpertsSpec) and block.is_mxfp4)]
 
     def shard_bytes(shard: Shard) -> int:
-        layer_bytes = sum(_block_bytes(block, architecture.hidden_size, shard, precision) for block in blocks)
+        bits = layer_bits or _bits(precision)
+        layer_bytes = sum(_block_bytes(block, architecture.hidden_size, shard, bits) for block in blocks)
         num_tables = 1 if architecture.ties_embeddings else 2
         row_size = num_tables * architecture.hidden_size + sum(
             spec.size for spec in architecture.blocks(LayerInputSpec)
         )
-        return layer_bytes + _bytes(row_size * width(shard.channels(architecture.vocab_size)), precision.for_vocabulary)
+        num_rows = width(shard.channels(architecture.vocab_size))
+        return layer_bytes + _bytes(row_size * num_rows, _bits(precision.for_vocabulary))
 
     return max(map(shard_bytes, split(architecture, tensor_parallel)))
 
 
-def _block_bytes(spec: BlockSpec, hidden_size: int, shard: Shard, precision: Precision) -> int:
+def _block_bytes(spec: BlockSpec, hidden_size: int, shard: Shard, bits: float) -> int:
     """Every matrix has the hidden state on one side, so it is enough to count the channels on the other."""
     router_bytes = 0
     match spec:
@@ -126,20 +145,22 @@ def _block_bytes(spec: BlockSpec, hidden_size: int, shard: Shard, precision: Pre
             channels = 3 * width(shard.channels(spec.inner_size))  # gate, up and down
         case ExpertsSpec():
             channels = spec.count * 3 * width(shard.channels(spec.inner_size))
-            is_fp32 = precision is Precision.FP32
-            router_bytes = _bytes(spec.count * hidden_size, Precision.FP32 if is_fp32 else Precision.BF16)
+            is_fp32 = bits == 32
+            router_bytes = _bytes(spec.count * hidden_size, 32 if is_fp32 else 16)
             if spec.is_mxfp4 and not is_fp32:
-                precision = Precision.W4A16
+                bits = _bits(Precision.W4A16)
         case LayerInputSpec():
             channels = 3 * spec.size  # its gate, its output, and its share of the projection
-    return router_bytes + _bytes(channels * hidden_size, precision)
+    return router_bytes + _bytes(channels * hidden_size, bits)
 
 
-def _bytes(num_weights: int, precision: Precision) -> int:
-    total = num_weights * precision.weight_bits // 8
-    if precision.is_quantized:
-        total += _SCALE_BYTES * num_weights // GROUP_SIZE
-    return total
+def _bits(precision: Precision) -> float:
+    """For each weight, with its share of a scale."""
+    return precision.weight_bits + (_SCALE_BITS / GROUP_SIZE if precision.is_quantized else 0)
+
+
+def _bytes(num_weights: int, bits: float) -> int:
+    return int(num_weights * bits / 8)
 
 
 def gib(num_bytes: int) -> str:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING
@@ -17,15 +17,16 @@ from specdec.errors import ConfigError
 from specdec.kernels.interface import Kernels, Matrix
 from specdec.kernels.machine import default_threads
 from specdec.kernels.selection import create_kernels
-from specdec.models.architecture import Architecture
+from specdec.models.architecture import Architecture, Sharing
 from specdec.models.cache_layout import CacheLayout
-from specdec.models.checkpoint import Checkpoint, TensorSource
+from specdec.models.checkpoint import TensorSource
 from specdec.models.decoder import Decoder
 from specdec.models.description import describe_model
 from specdec.models.gang import Gang
 from specdec.models.kv_cache import KVCache
 from specdec.models.sharded_decoder import ShardedDecoder
 from specdec.models.sharding import WHOLE, Shard
+from specdec.models.sources import open_tensors
 from specdec.models.vision.tensors import text_tensors
 from specdec.models.weights import Weights, load_weights
 from specdec.precision import Precision
@@ -66,8 +67,9 @@ def load_verifier(
 ) -> Verifier:
     """`memory_share` is this rank's part of the device's default budget for KV caches."""
     kernels = kernels or worker_kernels(config.verifier)
-    model = _Model.load(config.verifier, architectures, kernels, gang)
     drafter = config.drafter_at("colocated")
+    self_precision = drafter.precision if drafter and drafter.is_self else None
+    model = _Model.load(config.verifier, architectures, kernels, gang, self_precision)
     is_leader = not gang or gang.rank == 0
     if drafter and drafter.is_self:
         runner, draft_runner = _self_drafting_runners(config, model, drafter.precision, memory_share)
@@ -107,24 +109,34 @@ class _Model:
     tensors: TensorSource
     kernels: Kernels
     gang: Gang | None
+    sharing: Sharing | None  # with its self-drafter
 
     @classmethod
     def load(
-        cls, settings: WorkerConfig, architectures: Architectures, kernels: Kernels, gang: Gang | None
+        cls,
+        settings: WorkerConfig,
+        architectures: Architectures,
+        kernels: Kernels,
+        gang: Gang | None,
+        self_drafter: Precision | None = None,
     ) -> "_Model":
-        return cls(settings, architectures[settings.model], Checkpoint(settings.model), kernels, gang)
+        architecture = architectures[settings.model]
+        sharing = architecture.sharing(settings.precision, self_drafter) if self_drafter else None
+        tensors = open_tensors(settings.model, architecture, settings.adapter)
+        return cls(settings, architecture, tensors, kernels, gang, sharing)
 
     def __post_init__(self) -> None:
         self.precision = self.architecture.precision(self.settings.precision)
         self.shard = Shard(self.gang.rank, self.gang.size) if self.gang else WHOLE
         self._fixed_matrices: dict[str, Matrix] = {}
-        self.weights = self.read(self.precision)
+        self.weights = self._read(self.architecture, self.precision)
         self.vision = self._load_vision() if self.architecture.vision_family else None
 
-    def read(self, precision: Precision) -> Weights:
-        logger.info("loading %s in %s on %s", self.settings.model, precision, self.kernels.name)
-        tensors = text_tensors(self.tensors, self.architecture)
-        return load_weights(tensors, self.architecture, self.kernels, precision, self.shard, self._fixed_matrices)
+    def drafting_weights(self, precision: Precision) -> Weights:
+        if self.sharing is not Sharing.OWN_COPY:
+            return self.weights.for_drafting(precision)
+        # As if the checkpoint were dense, so that quantised matrices are rounded anew too.
+        return self._read(replace(self.architecture, quantization=None), precision)
 
     def max_rows(self, config: ModelConfig) -> int:
         return config.max_rows or self.kernels.default_max_rows
@@ -141,6 +153,18 @@ class _Model:
         build = partial(ShardedDecoder, self.gang) if self.gang else Decoder
         sizes = {"max_rows": self.max_rows(config), "max_sequences": max_sequences}
         return build(self.architecture, weights, self.kernels, cache, context_length=context_length, **sizes)
+
+    def _read(self, architecture: Architecture, precision: Precision) -> Weights:
+        logger.info("loading %s in %s on %s", self.settings.model, architecture.label(precision), self.kernels.name)
+        return load_weights(
+            text_tensors(self.tensors, architecture),
+            architecture,
+            self.kernels,
+            precision,
+            self.shard,
+            self._fixed_matrices,
+            splits_bytes=self.sharing is Sharing.HIGH_NIBBLES,
+        )
 
     def _load_vision(self) -> "Vision":
         # Imported here: transformers' vision code takes seconds, which a text model need not wait.
@@ -180,8 +204,7 @@ def _self_drafting_runners(
     config: ModelConfig, model: _Model, precision: Precision, memory_share: float
 ) -> tuple[ModelRunner, ModelRunner | None]:
     """The verifier's, and a drafter's on the same cache."""
-    shares_weights = model.precision.weight_bits == 4
-    weights = model.weights.with_activations(precision) if shares_weights else model.read(precision)
+    weights = model.drafting_weights(precision)
     [runner] = _runners(config, [model], model.architecture, memory_share)
     decoder = model.decoder(config, weights, runner.decoder.cache, runner.context_length, runner.decoder.max_sequences)
     return runner, ModelRunner(decoder, runner.pages, runner.transfers, model.architecture.vocab_size)

@@ -56,7 +56,7 @@ def _attention_work(runner: ModelRunner) -> tuple[float, float]:
         if isinstance(block, Attention):
             share = min(1, (block.spec.window or _USUAL_CONTEXT) / _USUAL_CONTEXT)
             key_bytes += share * decoder.cache.layers[block.cache_layer][:, :, 0].nbytes
-            pair_products += share * 2 * block.out.weight.inputs
+            pair_products += share * 2 * block.out.inputs
     return key_bytes, pair_products
 
 

@@ -5,11 +5,16 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from specdec.bench.random_formats import STYLES, random_coded
 from specdec.kernels.activation import GELU_TANH, SILU, Activation, Weighting
 from specdec.kernels.interface import DeltaRule, Draw, Experts, Heads, Norm, StateBatch
 from specdec.models.batch import Segment, StateUpdate, View, flatten, flatten_states, view_batch
-from specdec.models.matrices import pack_matrix, pack_stack
+from specdec.models.matrices import Storage, pack_matrix, pack_stack
+from specdec.precision import Precision
 
+TABLE_STYLES = [style for style in STYLES if style not in ("act-order", "codebook")]
+STYLE_CASES = [(style, Precision.W4A8) for style in STYLES]
+STYLE_CASES += [(style, Precision.W4A16) for style in ("Q4_0", "Q4_K", "AWQ", "act-order")]
 ATTENTION_TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2}  # bf16 rounds queries and softmax weights too
 
 
@@ -20,11 +25,38 @@ def randn(seed, *shape):
 def run_linear(kernels, precision, x, outputs, *, fused=False, gated=False, activations=None):
     device, inputs = kernels.device, x.shape[1]
     weight = pack_matrix(kernels, [randn(1, outputs, inputs) / inputs**0.5], precision)
-    weight = replace(weight, precision=activations or weight.precision)
+    weight = replace(weight, wanted_activation_bits=activations.activation_bits) if activations else weight
     out = torch.ones(len(x), outputs // 2 if gated else outputs, device=device)
     extras = {"norm": Norm(randn(2, inputs).to(device), 1e-5), "bias": randn(3, outputs).to(device), "accumulate": True}
     kernels.linear(x.to(device), weight, out, gated=gated, **(extras if fused else {}))
     return out.cpu()
+
+
+def run_style(kernels, style, precision, x, outputs=70, *, drafts=False):
+    """A checkpoint's format, with a norm, into some columns of a wider output."""
+    device, inputs = kernels.device, x.shape[1]
+    weight = pack_matrix(kernels, [random_coded(style, outputs, inputs)], precision)
+    out = torch.zeros(len(x), outputs + 5, device=device)
+    norm = Norm(randn(2, inputs).to(device), 1e-5)
+    kernels.linear(x.to(device), weight.for_drafting(8) if drafts else weight, out[:, 3:-2], norm=norm)
+    return out.cpu()
+
+
+def look_up_style(kernels, style, inputs):
+    """Some rows as the back end finds them, and as they are."""
+    coded, token_ids = random_coded(style, 70, inputs), torch.tensor([0, 31, 32, 69, 5], dtype=torch.int32)
+    kernels.embed(token_ids, pack_matrix(kernels, [coded], Precision.W4A16), out := torch.empty(5, inputs))
+    return out, coded.dense()[token_ids]
+
+
+def run_fp16(kernels, x):
+    """The product with fp16 weights, and the same in fp64. Some are subnormal."""
+    weight = (randn(1, 70, x.shape[1]) * 10 ** -(3 * randn(2, 70, 1).abs())).half()
+    matrix = pack_matrix(kernels, [weight[:40], weight[40:]], Precision.BF16, storage=Storage(keeps_fp16=True))
+    kernels.linear(x, matrix, out := torch.empty(len(x), 70))
+    kernels.embed(torch.arange(70, dtype=torch.int32), matrix, rows := torch.empty(weight.shape))
+    assert torch.equal(rows, weight.float())
+    return out, (x.bfloat16().double() @ weight.double().T).float()
 
 
 class AttentionProblem:

@@ -1,24 +1,32 @@
 import pytest
 import torch
 
+from specdec.bench.random_formats import STYLES, random_coded
 from specdec.errors import ConfigError
 from specdec.kernels.activation import Weighting
 from specdec.kernels.cpu.backend import CpuKernels
+from specdec.kernels.formats import INT8
 from specdec.kernels.interface import Draw
+from specdec.kernels.quantization import quantize_weights, round_activations
 from specdec.kernels.reference import ReferenceKernels
 from specdec.models.batch import Segment
-from specdec.models.matrices import pack_matrix
+from specdec.models.matrices import Storage, pack_matrix
 from specdec.precision import Precision
 from tests.kernels.problems import (
     ATTENTION_TOLERANCES,
+    STYLE_CASES,
+    TABLE_STYLES,
     AttentionProblem,
     DeltaProblem,
+    look_up_style,
     mixed_draws,
     path_to,
     randn,
     run_experts,
+    run_fp16,
     run_linear,
     run_small_operators,
+    run_style,
     tree_segment,
 )
 
@@ -95,6 +103,55 @@ def test_embed_matches_the_reference(cpu_kernels, precision):
     for kernels, out in zip((cpu_kernels, REFERENCE), outs, strict=True):
         kernels.embed(token_ids, pack_matrix(kernels, [randn(0, 70, 72)], precision), out)
     assert torch.equal(*outs)
+
+
+@pytest.mark.parametrize(("style", "precision"), STYLE_CASES)
+@pytest.mark.parametrize("inputs", [45, 1312])
+def test_checkpoints_formats_match_the_reference_and_are_row_invariant(cpu_kernels, style, precision, inputs):
+    x = randn(0, 150, inputs)
+    together = run_style(cpu_kernels, style, precision, x)
+    expected = run_style(REFERENCE, style, precision, x[:5])
+    assert (together[:5] - expected).norm() < 3e-4 * expected.norm()
+    for rows in range(1, 10):
+        assert torch.equal(run_style(cpu_kernels, style, precision, x[rows : 2 * rows]), together[rows : 2 * rows])
+
+
+@pytest.mark.parametrize("style", TABLE_STYLES)
+def test_a_lookup_gives_a_checkpoints_own_values(cpu_kernels, style):
+    actual, expected = look_up_style(cpu_kernels, style, 300)
+    # A zero point times an fp32 scale is the only product that is not exact.
+    torch.testing.assert_close(actual, expected, atol=1e-7 if style == "int8 by row" else 0, rtol=0)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_extreme_codes_do_not_overflow(cpu_kernels, style):
+    coded = random_coded(style, 4, 64)
+    half = 1 << coded.format.bits - 1
+    coded.codes[:] = torch.tensor([[-half], [half - 2 if style == "FP8" else half - 1], [-half], [0]])
+    coded.codes[2, 2::4] = coded.codes[2, 3::4] = coded.codes[1, 0]
+    x = torch.tensor([[1.0] * 4, [-1.0] * 4, [1, 1, -1, -1], [-1, -1, 1, 1]]).repeat(1, 16)
+    cpu_kernels.linear(x, pack_matrix(cpu_kernels, [coded], Precision.W4A8), out := torch.empty(4, 4))
+    torch.testing.assert_close(out, x @ coded.dense().T, atol=1e-4, rtol=1e-4)
+
+
+def test_fp16_weights_are_not_rounded(cpu_kernels):
+    actual, expected = run_fp16(cpu_kernels, randn(0, 13, 100))
+    assert ((actual - expected).norm(dim=0) <= 1e-6 * expected.norm(dim=0)).all()
+
+
+def test_split_bytes_give_the_same_bits_and_a_drafter_their_high_nibbles(cpu_kernels):
+    weight, x = randn(0, 70, 600), randn(1, 9, 600)
+    whole = pack_matrix(cpu_kernels, [weight], Precision.W8A8)
+    split = pack_matrix(cpu_kernels, [weight], Precision.W8A8, storage=Storage(splits_bytes=True))
+    outs = torch.empty(3, 9, 70)
+    for matrix, out in zip((whole, split, split.for_drafting(8)), outs, strict=True):
+        cpu_kernels.linear(x, matrix, out)
+    assert torch.equal(outs[0], outs[1])
+
+    coded = quantize_weights(weight, INT8)
+    middles = ((coded.codes & -16) + 7.5) * coded.factors["scale"].values.float().repeat_interleave(32, 1)[:, :600]
+    expected = round_activations(x) @ middles.T
+    assert (outs[2] - expected).norm() < 1e-3 * expected.norm() < (outs[2] - outs[0]).norm() / 50
 
 
 @pytest.mark.parametrize("shape", HEAD_SHAPES)

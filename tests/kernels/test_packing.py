@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
-from specdec.kernels.quantization import Coded, quantize_weights, split_groups
-from specdec.precision import Precision
+from specdec.kernels.formats import BF16, FP32, INT4, INT8
+from specdec.kernels.quantization import quantize_weights, split_groups
 from tests.kernels.problems import randn
 
-PRECISIONS = [Precision.FP32, Precision.BF16, Precision.W8A8, Precision.W4A8]
+FORMATS = [FP32, BF16, INT8, INT4]
 
 
 def in_panels(rows):
@@ -16,11 +16,12 @@ def in_panels(rows):
 
 
 def assert_holds(matrix, weight):
-    bits = matrix.precision.weight_bits
-    planes, scales = matrix.tensors
-    if matrix.precision.is_quantized:
-        values, expected_scales = map(in_panels, quantize_weights(weight, bits))
-        assert torch.equal(scales.view(torch.int16), expected_scales.mT.flatten().view(torch.int16))
+    bits = matrix.format.bits
+    [planes] = matrix.codes
+    if matrix.format.is_scaled:
+        coded = quantize_weights(weight, matrix.format)
+        values, expected_scales = in_panels(split_groups(coded.codes)), in_panels(coded.factors["scale"].values)
+        assert torch.equal(matrix.factors["scale"].values.view(torch.int16), expected_scales.mT.view(torch.int16))
     else:
         values = in_panels(split_groups(weight.to(torch.float32 if bits == 32 else torch.bfloat16)))
     if bits == 4:
@@ -31,25 +32,27 @@ def assert_holds(matrix, weight):
     assert torch.equal(planes.view(torch.int32)[:, : expected.shape[1]], expected)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("weight_format", FORMATS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("rows", "inputs"), [(1, 1), (32, 64), (35, 45), (50, 300)])
-def test_fused_slices_are_laid_out_as_one_matrix(cpu_kernels, precision, dtype, rows, inputs):
+def test_fused_slices_are_laid_out_as_one_matrix(cpu_kernels, weight_format, dtype, rows, inputs):
     first, second = randn(0, 2, rows, inputs + 5).to(dtype)[:, :, 3:-2]
-    assert_holds(cpu_kernels.pack_fused([first, second[1:]], precision, gated=False), torch.cat([first, second[1:]]))
+    assert_holds(
+        cpu_kernels.pack_fused([first, second[1:]], weight_format, gated=False), torch.cat([first, second[1:]])
+    )
     in_turn = torch.stack([first, second], 1).flatten(0, 1)
-    assert_holds(cpu_kernels.pack_fused([first, second], precision, gated=True), in_turn)
-    assert_holds(cpu_kernels.pack_fused([first.T], precision, gated=False), first.T)
+    assert_holds(cpu_kernels.pack_fused([first, second], weight_format, gated=True), in_turn)
+    assert_holds(cpu_kernels.pack_fused([first.T], weight_format, gated=False), first.T)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_parts_may_differ_in_type(cpu_kernels, precision):
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_parts_may_differ_in_type(cpu_kernels, weight_format):
     parts = [randn(0, 20, 40).bfloat16(), randn(1, 20, 40)]
-    assert_holds(cpu_kernels.pack_fused(parts, precision, gated=False), torch.cat(parts))
+    assert_holds(cpu_kernels.pack_fused(parts, weight_format, gated=False), torch.cat(parts))
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_ties_zeros_and_extremes_round_as_in_the_reference(cpu_kernels, precision):
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_ties_zeros_and_extremes_round_as_in_the_reference(cpu_kernels, weight_format):
     halves = torch.arange(-15, 17) / 2
     rows = [
         halves,  # with 4 bits the scale is -1, so every other code is a tie
@@ -60,23 +63,23 @@ def test_ties_zeros_and_extremes_round_as_in_the_reference(cpu_kernels, precisio
         *(randn(0, 32) * 10.0**exponent for exponent in (-44, -39, -37, 37)),
     ]
     weight = torch.stack(rows)
-    assert_holds(cpu_kernels.pack_fused([weight], precision, gated=False), weight)
+    assert_holds(cpu_kernels.pack_fused([weight], weight_format, gated=False), weight)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_a_nan_weight_spoils_its_output_alone(cpu_kernels, precision):
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_a_nan_weight_spoils_its_output_alone(cpu_kernels, weight_format):
     weight = randn(0, 3, 32)
     weight.view(torch.int32)[1, 7] = 0x7FFFFFFF  # which rounding would carry over into -0
     out = torch.empty(1, 3)
-    cpu_kernels.linear(torch.ones(1, 32), cpu_kernels.pack_fused([weight], precision, gated=False), out)
+    cpu_kernels.linear(torch.ones(1, 32), cpu_kernels.pack_fused([weight], weight_format, gated=False), out)
     assert out.isnan().tolist() == [[False, True, False]]
 
 
-@pytest.mark.parametrize("precision", [Precision.W8A8, Precision.W4A8])
-def test_blocks_may_be_quantised_already(cpu_kernels, precision):
+@pytest.mark.parametrize("weight_format", [INT8, INT4])
+def test_blocks_may_be_quantised_already(cpu_kernels, weight_format):
     weight = randn(0, 100, 45)
-    blocks = [weight[:64], quantize_weights(weight[64:], precision.weight_bits)]
-    assert_holds(cpu_kernels.pack(blocks, 100, 45, precision), weight)
+    blocks = [quantize_weights(rows, weight_format) for rows in weight.split(64)]
+    assert_holds(cpu_kernels.pack(blocks, 100, 45, weight_format), weight)
 
 
 @pytest.mark.parametrize(
@@ -85,9 +88,8 @@ def test_blocks_may_be_quantised_already(cpu_kernels, precision):
         ([torch.ones(65, 32)], "more rows than outputs"),
         ([torch.ones(64, 33)], "shapes do not match"),
         ([torch.ones(5, 32), torch.ones(32, 32)], "must start at a panel"),
-        ([Coded(torch.ones(64, 1, 32).char(), torch.ones(63, 1).bfloat16())], "scales do not match"),
     ],
 )
 def test_blocks_that_do_not_fit_are_refused(cpu_kernels, blocks, message):
     with pytest.raises(ValueError, match=message):
-        cpu_kernels.pack(blocks, 64, 32, Precision.W8A8)
+        cpu_kernels.pack(blocks, 64, 32, INT8)

@@ -92,7 +92,7 @@ def test_mxfp4_experts_keep_their_bits_and_their_numbers(tmp_path):
         [matrix for matrix, share in runner.decoder.weights.matrices() if share < 1]
         for runner in (verifier.runner, verifier.drafter)
     ]
-    assert [matrix.precision.weight_bits for matrix in experts[0]] == [4] * 4
+    assert [matrix.format.bits for matrix in experts[0]] == [4] * 4
     assert all(ours is theirs for ours, theirs in zip(*experts, strict=True))
 
 

@@ -10,7 +10,8 @@ from specdec import Engine
 from specdec.config import ModelConfig
 from specdec.errors import ConfigError
 from specdec.kernels.cpu.backend import CpuKernels
-from specdec.kernels.quantization import dequantize, quantize_weights, rotate
+from specdec.kernels.formats import INTEGERS, format_of
+from specdec.kernels.quantization import quantize_weights, rotate
 from specdec.kernels.reference import ReferenceKernels
 from specdec.models.batch import Segment
 from specdec.models.files import model_folder
@@ -62,9 +63,9 @@ def test_lower_precisions_match_transformers_on_the_rounded_weights(verifier, co
     tensors, precision = load_file(copy / "model.safetensors"), Precision(precision)
     for name, weight in tensors.items():
         if weight.ndim == 2 and precision.is_quantized:
-            bits = (precision if "proj" in name else precision.for_vocabulary).weight_bits
+            weight_format = format_of(precision if "proj" in name else precision.for_vocabulary)
             turn = rotate if "proj" in name and precision.is_rotated else torch.clone  # its own inverse
-            tensors[name] = turn(dequantize(*quantize_weights(turn(weight), bits), weight.shape[1]))
+            tensors[name] = turn(quantize_weights(turn(weight), weight_format).dense().contiguous())
     save_file(tensors, copy / "model.safetensors")
     expected = their_logits(copy)
     assert 0 < (our_logits(verifier, CpuKernels(2), precision) - expected).norm() / expected.norm() < bound
@@ -73,7 +74,7 @@ def test_lower_precisions_match_transformers_on_the_rounded_weights(verifier, co
 @pytest.mark.parametrize(("bits", "bound"), [(8, 0.006), (4, 0.09)])
 def test_quantisation_loses_no_more_than_its_bits_must(bits, bound):
     weight = torch.randn(64, 500, generator=torch.Generator().manual_seed(0))
-    assert (dequantize(*quantize_weights(weight, bits), 500) - weight).norm() / weight.norm() < bound
+    assert (quantize_weights(weight, INTEGERS[bits]).dense() - weight).norm() / weight.norm() < bound
 
 
 def test_a_checkpoint_in_several_files_loads(verifier, tmp_path):

@@ -190,7 +190,7 @@ def test_qwens_published_config_describes_its_decoder(tmp_path):
     attention = shape.blocks(AttentionSpec)[0]
     assert (len(shape.layers), attention.head_dim, shape.window, shape.context_length) == (36, 128, None, 128000)
     assert attention.rope.axes == (0,) * 16 + (1,) * 24 + (2,) * 24
-    assert (shape.ties_embeddings, shape.quantization) == (True, "nf4")
+    assert (shape.ties_embeddings, shape.quantization.name) == (True, "nf4")
 
 
 PUBLISHED_NAMES = {

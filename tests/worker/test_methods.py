@@ -46,13 +46,30 @@ def test_a_qspec_drafter_has_no_weights_or_cache_of_its_own(verifier, precision)
     addresses = [[t.data_ptr() for matrix in matrices(decoder) for t in matrix.tensors] for decoder in (ours, theirs)]
     assert addresses[0] == addresses[1]
     assert ours.cache is theirs.cache
-    assert {(m.precision, m.is_rotated) for m in matrices(theirs)[2:]} == {("w4a4", precision == "w4a16")}
+    assert {(m.activation_bits, m.is_rotated) for m in matrices(theirs)[2:]} == {(4, precision == "w4a16")}
+
+
+def test_under_8_bits_a_self_drafter_reads_half_of_the_verifiers_bytes(verifier):
+    ours, theirs = self_drafting(verifier, "w8a8", None)
+    assert ours.cache is theirs.cache
+    our_addresses = {tensor.data_ptr() for matrix in matrices(ours) for tensor in matrix.tensors}
+    assert {tensor.data_ptr() for matrix in matrices(theirs) for tensor in matrix.tensors} <= our_addresses
+    assert 0.5 < theirs.weights.bytes_read() / ours.weights.bytes_read() < 0.55
+
+
+def test_sharing_its_bytes_changes_nothing_for_an_8_bit_verifier(verifier):
+    request = {"prompt": "Once", "max_tokens": 60, "ignore_eos": True, "seed": 0, "logprobs": True}
+    settings = {"model": verifier, "precision": "w8a8"}
+    with Engine(settings) as alone, Engine(settings, "self") as sharing:
+        plain, drafted = alone.generate(**request), sharing.generate(**request, speculation="drafter", draft_tokens=1)
+    assert (drafted.token_ids, drafted.logprobs) == (plain.token_ids, plain.logprobs)
+    assert drafted.specdec.accepted_tokens > 15
 
 
 def test_a_bf16_verifier_gets_a_4_bit_copy_on_its_cache(verifier):
     ours, theirs = self_drafting(verifier, "bf16", None)
     assert ours.cache is theirs.cache
-    assert {matrix.precision for matrix in matrices(theirs)[2:]} == {"w4a8"}
+    assert {(matrix.format.name, matrix.activation_bits) for matrix in matrices(theirs)[2:]} == {("int4", 8)}
 
 
 def test_a_self_drafter_cannot_be_wider_than_4_bit_weights(verifier):

@@ -79,7 +79,7 @@ def test_the_length_of_a_slice_changes_nothing(verifier, drafter, monkeypatch):
 def test_nothing_is_published_when_moving_the_accepted_keys_fails(verifier, drafter, free_drafts, monkeypatch):
     def fail_at_a_border(self, moves, window_moves=()):
         """When an accepted node's keys are to go into the last slot of a page."""
-        is_verifier = self.weights.head.precision == "bf16"
+        is_verifier = self.weights.head.format.name == "bf16"
         if is_verifier and not failures and any(target % 16 == 15 for _, target in moves):
             failures.append(moves)
             raise MemoryError

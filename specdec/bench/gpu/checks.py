@@ -1,7 +1,6 @@
 """Each kernel against the reference, and against itself among other rows."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +9,8 @@ import torch
 from torch import Tensor
 
 from specdec.bench.gpu.sizes import Sizes, matrix_shapes
+from specdec.bench.random_formats import STYLES, random_coded
+from specdec.kernels.formats import SPLIT_INT8
 from specdec.kernels.interface import Draw, Heads, Kernels, Matrix, Norm
 from specdec.kernels.noise import noise_key
 from specdec.kernels.reference import ReferenceKernels
@@ -21,7 +22,6 @@ from specdec.precision import Precision
 
 _REFERENCE = ReferenceKernels()
 _REFERENCE_ROWS = 3
-_CODEBOOK = tuple((code / 8) ** 3 for code in range(-8, 8))
 # Of the relative error. Any precision but fp32 may round an activation the other way, which with 4 bits is a
 # long way. 4-bit weights that meet bf16 are rounded to it, as are attention's queries and weights.
 _TOLERANCES = {Precision.FP32: 1e-5, Precision.W4A16: 1e-2, Precision.W4A4: 1e-2}
@@ -51,7 +51,7 @@ def _compare_values(name: str, pairs: list[tuple[Tensor, Tensor]], tolerance: fl
 def check_kernels(kernels: Kernels, sizes: Sizes) -> Iterator[Check]:
     for precision in sizes.precisions:
         yield from _check_linear(kernels, sizes, precision)
-    yield from _check_linear(kernels, sizes, Precision.W4A16, _CODEBOOK)
+    yield from _check_formats(kernels, sizes)
     yield _check_embed(kernels, sizes)
     for dtype in _ATTENTION_TOLERANCES:
         results = [_attend(kernels, sizes, architecture, dtype) for architecture in sizes.shapes.values()]
@@ -61,9 +61,7 @@ def check_kernels(kernels: Kernels, sizes: Sizes) -> Iterator[Check]:
     yield from _check_sampling(kernels, sizes)
 
 
-def _check_linear(
-    kernels: Kernels, sizes: Sizes, precision: Precision, codebook: tuple[float, ...] | None = None
-) -> Iterator[Check]:
+def _check_linear(kernels: Kernels, sizes: Sizes, precision: Precision) -> Iterator[Check]:
     randn = partial(torch.randn, device=kernels.device)
     products = [product for shape in sizes.shapes.values() for product in matrix_shapes(shape).items()]
     values = []
@@ -71,20 +69,41 @@ def _check_linear(
     for name, (outputs, inputs) in products:
         dense = randn(outputs, inputs) / inputs**0.5
         x = randn(sizes.max_rows, inputs)
-        ours = replace(pack_matrix(kernels, [dense], precision), codebook=codebook)
-        exact = replace(pack_matrix(_REFERENCE, [dense], precision), codebook=codebook)
+        ours = pack_matrix(kernels, [dense], precision)
+        exact = pack_matrix(_REFERENCE, [dense], precision)
         multiply = partial(_multiply, name=name, norm=Norm(randn(inputs), 1e-6), bias=randn(outputs))
         together = multiply(kernels, ours, x)
         values.append((together[-_REFERENCE_ROWS:].clone(), multiply(_REFERENCE, exact, x[-_REFERENCE_ROWS:])))
         # A race between a sum's parts would show only now and then.
         for rows in sizes.checked_rows * sizes.repeats:
             matches.append(torch.equal(multiply(kernels, ours, x[-rows:]), together[-rows:]))
-    label = f"linear in {precision}{' with a codebook' if codebook else ''}"
+    label = f"linear in {precision}"
     yield _compare_values(label, values, _TOLERANCES.get(precision, _USUAL_TOLERANCE))
     yield all_same(f"{label}: rows alone and together", matches)
 
 
-def _multiply(kernels: Kernels, weight: Matrix, x: Tensor, name: str, norm: Norm, bias: Tensor) -> Tensor:
+def _check_formats(kernels: Kernels, sizes: Sizes) -> Iterator[Check]:
+    """Those of quantised checkpoints, and QSpec's high nibbles."""
+    size = sizes.model.hidden_size
+    x = torch.randn(sizes.max_rows, size, device=kernels.device)
+    multiply = partial(_multiply, name="out", norm=None, bias=None)
+    values = []
+    matches = []
+    for style in STYLES:
+        coded = random_coded(style, size, size)
+        ours, exact = (pack_matrix(each, [coded], Precision.W4A8) for each in (kernels, _REFERENCE))
+        pairs = [(ours, exact)]
+        if coded.format == SPLIT_INT8:
+            pairs.append((ours.for_drafting(8), exact.for_drafting(8)))
+        for our_matrix, exact_matrix in pairs:
+            together = multiply(kernels, our_matrix, x)
+            values.append((together[-1:].cpu(), multiply(_REFERENCE, exact_matrix, x[-1:].cpu())))
+            matches.append(torch.equal(multiply(kernels, our_matrix, x[-1:]), together[-1:]))
+    yield _compare_values("linear in checkpoints' formats", values, _TOLERANCES[Precision.W4A16])
+    yield all_same("linear in checkpoints' formats: rows alone and together", matches)
+
+
+def _multiply(kernels: Kernels, weight: Matrix, x: Tensor, name: str, norm: Norm | None, bias: Tensor | None) -> Tensor:
     """With what the decoder fuses into the product of this name."""
     gated = name == "gate_up"
     accumulate = name in ("out", "down")

@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from copy import deepcopy
 from functools import partial
 
 import numpy as np
@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from specdec.bench.gpu.decoders import random_decoder
 from specdec.bench.gpu.sizes import Sizes, matrix_shapes
+from specdec.kernels.formats import BF16
 from specdec.kernels.interface import Draw, Kernels, Matrix
 from specdec.models.batch import Segment
 from specdec.models.decoder import Decoder
@@ -30,7 +31,7 @@ def time_products(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
     for model, architecture in sizes.shapes.items():
         for name, (outputs, inputs) in matrix_shapes(architecture).items():
             dense = torch.randn(outputs, inputs, device=kernels.device, dtype=torch.bfloat16)
-            theirs = _copies(Matrix(Precision.BF16, outputs, inputs, (dense,)), sizes)
+            theirs = _copies(Matrix(BF16, outputs, inputs, (dense,)), sizes)
             ours = [_copies(pack_matrix(kernels, [dense], precision), sizes) for precision in precisions]
             for rows in (*sizes.timed_rows, sizes.max_rows):
                 x = torch.randn(rows, inputs, device=kernels.device)
@@ -114,7 +115,7 @@ def _seconds_per_call(kernels: Kernels, sizes: Sizes, calls: Sequence[Callable[[
 
 def _copies(matrix: Matrix, sizes: Sizes) -> list[Matrix]:
     count = math.ceil(sizes.working_set / sum(tensor.nbytes for tensor in matrix.tensors))
-    return [replace(matrix, tensors=tuple(tensor.clone() for tensor in matrix.tensors)) for _ in range(count)]
+    return [deepcopy(matrix) for _ in range(count)]
 
 
 def _copy_bandwidth(kernels: Kernels, sizes: Sizes) -> float:

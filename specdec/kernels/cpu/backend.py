@@ -14,11 +14,14 @@ from torch import Tensor
 
 from specdec.errors import ConfigError
 from specdec.kernels.activation import SILU, Activation
-from specdec.kernels.cpu.packing import HugePageArena, empty_matrix
+from specdec.kernels.coded import Coded, Factor, offset_factors, scale_factors
+from specdec.kernels.cpu.packing import HugePageArena, empty_matrix, write_by_channel, write_factors
+from specdec.kernels.formats import FACTOR_TYPES, Layout, WeightFormat
 from specdec.kernels.fusion import fused_shape
 from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
-from specdec.kernels.quantization import GROUP_SIZE, Coded
-from specdec.precision import Precision
+from specdec.precision import GROUP_SIZE
+
+_BY_CHANNEL = (Layout.FP16, Layout.FP8)
 
 
 def instruction_sets() -> list[str]:
@@ -39,26 +42,30 @@ class CpuKernels(Kernels):
         self._arena = HugePageArena()
         self._recording: Any = None
 
-    def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, precision: Precision) -> Matrix:
-        matrix = empty_matrix(outputs, inputs, precision, self._arena)
+    def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, weight_format: WeightFormat) -> Matrix:
+        matrix = None
         first_row = 0
         for block in blocks:
-            if isinstance(block, Coded):
-                rows = block.codes.flatten(1).contiguous()
-                scales = block.scales.contiguous()
+            rows, factors = (block.codes, block.factors) if isinstance(block, Coded) else (block, None)
+            matrix = matrix or empty_matrix(outputs, inputs, weight_format, self._arena, factors)
+            if weight_format.layout in _BY_CHANNEL:
+                write_by_channel(matrix, rows, first_row)
             else:
-                rows = block if _is_packable(block) else block.float().contiguous()
-                scales = None
-            self._processor.pack([rows], scales, False, _describe(matrix), first_row)
+                rows = rows if factors or _is_packable(rows) else rows.float()
+                rows = rows if rows.stride(1) == 1 else rows.contiguous()
+                self._processor.pack([rows], False, _describe(matrix), first_row)
+            write_factors(matrix, factors or {}, first_row)
             first_row += len(rows)
+        assert matrix
         return matrix
 
-    def pack_fused(self, parts: Sequence[Tensor], precision: Precision, *, gated: bool) -> Matrix:
+    def pack_fused(self, parts: Sequence[Tensor], weight_format: WeightFormat, *, gated: bool) -> Matrix:
         """Reads the rows where they lie, which for a checkpoint's is in the page cache."""
-        if not all(_is_packable(part) and part.dtype == parts[0].dtype for part in parts):
-            return super().pack_fused(parts, precision, gated=gated)
-        matrix = empty_matrix(*fused_shape(parts), precision, self._arena)
-        self._processor.pack(parts, None, gated, _describe(matrix), 0)
+        are_packable = all(_is_packable(part) and part.dtype == parts[0].dtype for part in parts)
+        if not are_packable or weight_format.layout in _BY_CHANNEL:
+            return super().pack_fused(parts, weight_format, gated=gated)
+        matrix = empty_matrix(*fused_shape(parts), weight_format, self._arena)
+        self._processor.pack(parts, gated, _describe(matrix), 0)
         return matrix
 
     def embed(self, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
@@ -193,5 +200,18 @@ def _is_packable(rows: Tensor) -> bool:
 
 
 def _describe(matrix: Matrix) -> tuple[Any, ...]:
-    bits = matrix.precision.weight_bits, matrix.precision.activation_bits
-    return *bits, matrix.outputs, matrix.inputs, *matrix.tensors, matrix.is_rotated, matrix.codebook
+    def describe_factors(factors: list[Factor]) -> list[tuple[Tensor, int, int]]:
+        return [(values, FACTOR_TYPES.index(values.dtype), span) for values, span in factors]
+
+    row = matrix.format
+    return (
+        (int(row.layout), row.bits, row.center, row.unit, row.codebook),
+        matrix.activation_bits,
+        matrix.outputs,
+        matrix.inputs,
+        matrix.codes[0],  # any further planes follow it
+        describe_factors(scale_factors(matrix.factors)),
+        describe_factors(offset_factors(matrix.factors)),
+        matrix.order,
+        matrix.is_rotated,
+    )

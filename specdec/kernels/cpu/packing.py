@@ -1,9 +1,15 @@
 """The CPU's weight layout, and the memory that holds it.
 
-A matrix is a run of panels of 32 outputs, and a panel a run of groups of 32 channels. A group is lines
-of 32 words, one 32-bit word per output. A word holds its output's next 1, 2, 4 or 8 channels; with 4
-bits, the low nibbles hold the first four and the high nibbles the rest, each plus 8. The lines are dealt
-out in turn to four planes, which a product reads front to back, as it does the groups' bf16 scales.
+A matrix is a run of panels of 32 outputs, and a panel a run of groups of 32 channels. A group is lines of 128 bytes,
+which are dealt out in turn to four planes. A product reads the planes front to back, as it does each factor, whose
+shape is [panels, runs of channels, 32 outputs]. A line holds, by the layout:
+
+    fp32, bf16, bytes   a 32-bit word for each output, with its next 1, 2 or 4 channels
+    fp16, fp8           2 or 4 channels in turn, each with all the outputs
+    nibbles             a word for each output. Its low nibbles hold four channels and its high nibbles the next four.
+
+Nibbles count from zero. A code of more than four bits has its highest four there, and each further bit takes one more
+plane. In those, a word's four bytes again hold four channels at a time, from their lowest bits up.
 """
 
 import contextlib
@@ -12,10 +18,12 @@ import mmap
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from specdec.kernels.coded import Factor, Factors
+from specdec.kernels.formats import Layout, WeightFormat
 from specdec.kernels.interface import Matrix
-from specdec.kernels.quantization import GROUP_SIZE
-from specdec.precision import Precision
+from specdec.precision import GROUP_SIZE
 
 _PANEL_SIZE = 32
 _NUM_PLANES = 4
@@ -42,12 +50,40 @@ class HugePageArena:
         return taken
 
 
-def empty_matrix(outputs: int, inputs: int, precision: Precision, arena: HugePageArena) -> Matrix:
-    """Room for a matrix, which csrc/pack.h fills."""
-    padded_outputs = math.ceil(outputs / _PANEL_SIZE) * _PANEL_SIZE
-    num_groups = padded_outputs * math.ceil(inputs / GROUP_SIZE)
-    plane_bytes = num_groups * GROUP_SIZE * precision.weight_bits // 8 // _NUM_PLANES
-    scale_bytes = num_groups * torch.bfloat16.itemsize if precision.is_quantized else 0
-    planes = arena.allocate(_NUM_PLANES * (plane_bytes + _PLANE_GAP)).view(_NUM_PLANES, -1)
-    scales = arena.allocate(scale_bytes).view(torch.bfloat16)
-    return Matrix(precision, outputs, inputs, (planes, scales))
+def empty_matrix(
+    outputs: int, inputs: int, weight_format: WeightFormat, arena: HugePageArena, like: Factors | None = None
+) -> Matrix:
+    """Room for a matrix with factors like these, or else with the scales that csrc/pack.h makes."""
+    num_panels = math.ceil(outputs / _PANEL_SIZE)
+    num_groups = math.ceil(inputs / GROUP_SIZE)
+    num_planes = weight_format.bits if weight_format.layout is Layout.NIBBLES else _NUM_PLANES
+    plane_bytes = num_panels * _PANEL_SIZE * num_groups * GROUP_SIZE * weight_format.bits // 8 // num_planes
+    planes = arena.allocate(num_planes * (plane_bytes + _PLANE_GAP)).view(num_planes, -1)
+
+    if like is None and weight_format.is_scaled:
+        like = {"scale": Factor(torch.empty(0, num_groups, dtype=torch.bfloat16), GROUP_SIZE)}
+    factors = {}
+    for name, (values, span) in (like or {}).items():
+        shape = num_panels, values.shape[1], _PANEL_SIZE
+        factors[name] = Factor(arena.allocate(math.prod(shape) * values.itemsize).view(values.dtype).view(shape), span)
+    return Matrix(weight_format, outputs, inputs, planes.split(_NUM_PLANES), factors)
+
+
+def write_factors(matrix: Matrix, factors: Factors, first_row: int) -> None:
+    for name, (values, _) in factors.items():
+        panels = _by_panel(values)
+        matrix.factors[name].values[first_row // _PANEL_SIZE :][: len(panels)] = panels
+
+
+def write_by_channel(matrix: Matrix, rows: Tensor, first_row: int) -> None:
+    """The layouts fp16 and fp8, which csrc/pack.h does not write."""
+    rows = pad(rows.to(matrix.format.dtype), (0, -matrix.inputs % GROUP_SIZE))
+    lines = _by_panel(rows).contiguous().view(torch.uint8).view(-1, _NUM_PLANES, 4 * _PANEL_SIZE)
+    planes = lines.transpose(0, 1).flatten(1)
+    start = first_row * rows.shape[1] * rows.itemsize // _NUM_PLANES
+    matrix.codes[0][:, start : start + planes.shape[1]] = planes
+
+
+def _by_panel(rows: Tensor) -> Tensor:
+    """[panels, columns, outputs]."""
+    return pad(rows, (0, 0, 0, -len(rows) % _PANEL_SIZE)).unflatten(0, (-1, _PANEL_SIZE)).mT

@@ -9,7 +9,7 @@ from torch import Tensor
 from specdec.kernels.cuda.numerics import EXACT, aligned, inverse_rms, narrow
 from specdec.kernels.cuda.packing import GROUP, count_steps, step_channels
 from specdec.kernels.interface import Matrix, Norm
-from specdec.kernels.quantization import GROUP_SIZE
+from specdec.precision import GROUP_SIZE
 
 _BLOCK = 1024
 _WHOLE = tl.constexpr(1.5 * 2**23)  # a sum with it keeps no fraction
@@ -19,25 +19,27 @@ _ORTHONORMAL = tl.constexpr(GROUP_SIZE**-0.5)
 
 def operand_type(weight: Matrix) -> torch.dtype:
     """What the product multiplies. A codebook's entries are no integers, so they meet every activation as bf16."""
-    if weight.precision.activation_bits <= 8 and not weight.codebook:
+    if weight.activation_bits <= 8 and not weight.format.codebook:
         return torch.int8
-    return torch.float32 if weight.precision.activation_bits == 32 else torch.bfloat16
+    return torch.float32 if weight.activation_bits == 32 else torch.bfloat16
 
 
 def prepare(x: Tensor, weight: Matrix, norm: Norm | None) -> tuple[Tensor, Tensor | None]:
     """`x`, padded with zeros to whole steps, and the [rows, groups] scales that int8 needs."""
-    padded = count_steps(weight) * step_channels(weight.precision)
+    padded = count_steps(weight) * step_channels(weight.format)
     rounded = x.new_empty(len(x), padded, dtype=operand_type(weight))
     scales = x.new_empty(len(x), padded // GROUP_SIZE) if rounded.dtype == torch.int8 else None
     block = triton.next_power_of_2(padded) if norm else _BLOCK
     _prepare[len(x), triton.cdiv(padded, block)](
         aligned(x),
+        weight.order,
         *(norm or (None, 0.0)),
         rounded,
         scales,
         weight.inputs,
+        weight.stored_channels,
         padded,
-        bits=weight.precision.activation_bits,
+        bits=weight.activation_bits,
         is_rotated=weight.is_rotated,
         block=block,
         num_warps=16 if block > _BLOCK else 8,
@@ -48,14 +50,29 @@ def prepare(x: Tensor, weight: Matrix, norm: Norm | None) -> tuple[Tensor, Tenso
 
 @triton.jit
 def _prepare(
-    x, gain, eps, rounded, scales, inputs, padded, bits: tl.constexpr, is_rotated: tl.constexpr, block: tl.constexpr
+    x,
+    order,
+    gain,
+    eps,
+    rounded,
+    scales,
+    inputs,
+    stored,
+    padded,
+    bits: tl.constexpr,
+    is_rotated: tl.constexpr,
+    block: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     groups = tl.program_id(1) * (block // GROUP) + tl.arange(0, block // GROUP)
     channels = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    values = tl.load(x + row * inputs + channels, channels < inputs, 0.0)
+    sources = channels
+    if order is not None:
+        sources = tl.load(order + channels, channels < stored, -1)
+        sources = tl.where(sources < 0, inputs, sources)
+    values = tl.load(x + row * inputs + sources, sources < inputs, 0.0)
     if gain is not None:
-        gains = tl.load(gain + channels, channels < inputs, 0.0)
+        gains = tl.load(gain + sources, sources < inputs, 0.0)
         values = values * inverse_rms(tl.sum(tl.sum(values * values, 1), 0), inputs, eps) * gains
     if is_rotated:
         for bit in tl.static_range(_GROUP_BITS):

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from specdec.errors import ConfigError
 from specdec.kernels.activation import SILU, Activation
-from specdec.kernels.cuda import elementwise, packing, sampling
+from specdec.kernels.coded import Coded
+from specdec.kernels.cuda import decoding, elementwise, packing, sampling
 from specdec.kernels.cuda.attention import attend
 from specdec.kernels.cuda.delta_rule import run_delta_rule
 from specdec.kernels.cuda.experts import run_experts
@@ -23,9 +24,8 @@ from specdec.kernels.cuda.linear import Epilogue, linear
 from specdec.kernels.cuda.numerics import INTERPRETED
 from specdec.kernels.cuda.rotation import rotate_and_cache
 from specdec.kernels.cuda.tiling import RESIDENT_PROGRAMS
+from specdec.kernels.formats import WeightFormat
 from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
-from specdec.kernels.quantization import Coded
-from specdec.precision import Precision
 
 _ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 _CACHE_SHARE = 0.9
@@ -68,12 +68,12 @@ class TritonKernels(Kernels):
         self._graphs = GraphPool() if graphs and not INTERPRETED else None
         self._arrivals = torch.zeros(RESIDENT_PROGRAMS, dtype=torch.int32, device=self.device)
 
-    def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, precision: Precision) -> Matrix:
-        return packing.pack(blocks, outputs, inputs, precision, self.device)
+    def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, weight_format: WeightFormat) -> Matrix:
+        return packing.pack(blocks, outputs, inputs, weight_format, self.device)
 
     @_in_turn
     def embed(self, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
-        packing.embed(token_ids, table, out)
+        decoding.embed(token_ids, table, out)
 
     @_in_turn
     def linear(

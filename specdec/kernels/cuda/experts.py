@@ -16,7 +16,7 @@ from specdec.kernels.cuda.activations import prepare
 from specdec.kernels.cuda.elementwise import own_columns, sigmoid
 from specdec.kernels.cuda.linear import Epilogue, finish, product_constants, sum_steps
 from specdec.kernels.cuda.numerics import EXACT, aligned
-from specdec.kernels.cuda.packing import count_steps
+from specdec.kernels.cuda.packing import count_steps, weight_tensors
 from specdec.kernels.interface import Experts, Matrix, Norm
 
 _BLOCK = 1024
@@ -53,8 +53,7 @@ def run_experts(
         tile = tiling.choose_tile(weight, triton.cdiv(num_pairs, experts.count))
         _expert_product[triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs), experts.count](
             *prepare(inputs, weight, norm),
-            weight.tensors[0],
-            weight.tensors[-1],
+            weight_tensors(weight),
             result if epilogue.bias is None else epilogue.bias,
             result,
             pair_lists,
@@ -131,8 +130,7 @@ def _list_pairs(chosen, pair_lists, list_lengths, row_count, pair_count, block: 
 def _expert_product(
     x,
     x_scales,
-    codes,
-    scales,
+    weights,
     bias,
     out,
     pair_lists,
@@ -147,9 +145,8 @@ def _expert_product(
     accumulate,
     scale,
     activation,
-    bits: tl.constexpr,
+    form: tl.constexpr,
     table: tl.constexpr,
-    width: tl.constexpr,
     tile_outputs: tl.constexpr,
     tile_rows: tl.constexpr,
     stages: tl.constexpr,
@@ -164,9 +161,10 @@ def _expert_product(
         # Past the expert's end, a tile repeats its last output, so that no load of weights needs a mask.
         outputs = expert * stride + tl.minimum(first + tl.arange(0, tile_outputs), output_count - 1)
         rows = pairs // pairs_per_row
-        total = sum_steps(x, x_scales, codes, scales, rows, live, outputs, steps, 0, steps, bits, table, width, stages)
+        total = sum_steps(x, x_scales, weights, rows, live, outputs, steps, 0, steps, form, table, stages)
         own_bias = bias + expert * stride
-        finish(total, own_bias, out, pairs, live, first, output_count, biased, gated, accumulate, scale, activation)
+        targets = out + pairs.to(tl.int64) * tl.where(gated != 0, output_count // 2, output_count)
+        finish(total, own_bias, targets, live, first, output_count, biased, gated, accumulate, scale, activation)
 
 
 @triton.jit

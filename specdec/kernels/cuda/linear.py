@@ -10,10 +10,27 @@ from torch import Tensor
 from specdec.kernels.activation import SILU, Activation
 from specdec.kernels.cuda import tiling
 from specdec.kernels.cuda.activations import prepare
+from specdec.kernels.cuda.decoding import (
+    by_group,
+    load_bytes,
+    load_nibbles,
+    load_offsets,
+    load_scales,
+    load_slice,
+    to_values,
+)
 from specdec.kernels.cuda.elementwise import activate
-from specdec.kernels.cuda.nibbles import lookup_table, scaled_bf16, sixteenfold_int8
-from specdec.kernels.cuda.numerics import EXACT, dot
-from specdec.kernels.cuda.packing import GROUP, PANEL, STEP_GROUPS, count_steps, row_starts, slice_width
+from specdec.kernels.cuda.nibbles import lookup_table, scaled_bf16
+from specdec.kernels.cuda.numerics import EXACT, dot, narrow
+from specdec.kernels.cuda.packing import (
+    GROUP,
+    NIBBLES,
+    STEP,
+    STEP_GROUPS,
+    count_steps,
+    format_constants,
+    weight_tensors,
+)
 from specdec.kernels.interface import Matrix, Norm
 
 _MAX_PARTS = tl.constexpr(tiling.MAX_PARTS)
@@ -43,10 +60,10 @@ def linear(x: Tensor, weight: Matrix, out: Tensor, arrivals: Tensor, norm: Norm 
     partial_sums = x.new_empty(row_tiles * output_tiles * sharers if sharers > 1 else 1, tile.outputs, tile.rows)
     _product[row_tiles, output_tiles, sharers](
         *prepare(x, weight, norm),
-        weight.tensors[0],
-        weight.tensors[-1],
+        weight_tensors(weight),
         out if epilogue.bias is None else epilogue.bias,
         out,
+        out.stride(0),
         partial_sums,
         arrivals,
         rows,
@@ -60,9 +77,8 @@ def linear(x: Tensor, weight: Matrix, out: Tensor, arrivals: Tensor, norm: Norm 
 
 def product_constants(weight: Matrix, tile: tiling.Tile) -> dict[str, object]:
     return {
-        "bits": weight.precision.weight_bits,
-        "table": lookup_table(weight.codebook),
-        "width": slice_width(weight.precision),
+        "form": format_constants(weight),
+        "table": lookup_table(weight.format.codebook),
         "tile_outputs": tile.outputs,
         "tile_rows": tile.rows,
         "stages": tile.stages,
@@ -72,14 +88,25 @@ def product_constants(weight: Matrix, tile: tiling.Tile) -> dict[str, object]:
 
 
 # Shapes and switches are run-time values, so all the matrices of a model share one binary for each tile.
-@triton.jit(do_not_specialize=["row_count", "output_count", "steps", "part_steps", "biased", "gated", "accumulate"])
+@triton.jit(
+    do_not_specialize=[
+        "out_stride",
+        "row_count",
+        "output_count",
+        "steps",
+        "part_steps",
+        "biased",
+        "gated",
+        "accumulate",
+    ]
+)
 def _product(
     x,
     x_scales,
-    codes,
-    scales,
+    weights,
     bias,
     out,
+    out_stride,
     partial_sums,
     arrivals,
     row_count,
@@ -91,9 +118,8 @@ def _product(
     accumulate,
     scale,
     activation,
-    bits: tl.constexpr,
+    form: tl.constexpr,
     table: tl.constexpr,
-    width: tl.constexpr,
     tile_outputs: tl.constexpr,
     tile_rows: tl.constexpr,
     stages: tl.constexpr,
@@ -107,102 +133,121 @@ def _product(
     total = tl.full((tile_outputs, tile_rows), 0, tl.float32)
     for start in range(tl.program_id(2) * part_steps, steps, sharers * part_steps):
         stop = tl.minimum(start + part_steps, steps)
-        total += sum_steps(
-            x, x_scales, codes, scales, rows, live, outputs, steps, start, stop, bits, table, width, stages
-        )
+        total += sum_steps(x, x_scales, weights, rows, live, outputs, steps, start, stop, form, table, stages)
 
     is_last = sharers == 1
     if sharers > 1:
         total, is_last = _gather_parts(total, partial_sums, arrivals, live)
     if is_last:
-        finish(total, bias, out, rows, live, first_output, output_count, biased, gated, accumulate, scale, activation)
+        targets = out + rows.to(tl.int64) * out_stride
+        finish(total, bias, targets, live, first_output, output_count, biased, gated, accumulate, scale, activation)
 
 
 @triton.jit
 def sum_steps(
     x,
     x_scales,
-    codes,
-    scales,
+    weights,
     rows,
     live,
     outputs,
     steps,
     start,
     stop,
-    bits: tl.constexpr,
+    form: tl.constexpr,
     table: tl.constexpr,
-    width: tl.constexpr,
     stages: tl.constexpr,
 ):
     """The tile of these outputs and rows, summed over the steps from `start` to `stop`."""
-    step_slices: tl.constexpr = STEP_GROUPS if bits == 8 else 1
-    step_channels: tl.constexpr = STEP_GROUPS * GROUP if bits <= 8 else width
-    columns, groups = tl.arange(0, width)[None, :], tl.arange(0, STEP_GROUPS)[None, :]
-    x += rows.to(tl.int64)[:, None] * steps * step_channels + columns
-    codes += row_starts(outputs, steps * step_slices, width)[:, None] + columns
-    scales += row_starts(outputs, steps, STEP_GROUPS)[:, None] + groups
+    width: tl.constexpr = form[2]
+    step_channels: tl.constexpr = STEP if form[1] <= 8 else width
+    x += rows.to(tl.int64)[:, None] * steps * step_channels + tl.arange(0, width)[None, :]
     if x_scales is not None:
-        x_scales += rows[:, None] * steps * STEP_GROUPS + groups
+        x_scales += rows[:, None] * steps * STEP_GROUPS + tl.arange(0, STEP_GROUPS)[None, :]
 
     part = tl.full((outputs.shape[0], rows.shape[0]), 0, tl.float32)
     for step in tl.range(start, stop, num_stages=stages):
-        step_x, step_codes = x + step * step_channels, codes + step * (step_slices * PANEL * width)
-        if bits > 8:
-            part = dot(tl.load(step_codes), tl.trans(tl.load(step_x, live[:, None], 0.0)), part)
+        step_x = x + step * step_channels
+        if form[1] > 8:
+            part = _add_float_step(part, load_slice(weights[0], outputs, steps, step, width), step_x, live)
+        elif x_scales is None:
+            part = _add_bf16_step(part, weights, form, table, outputs, steps, step, step_x, live)
         else:
-            step_scales = tl.load(scales + step * (PANEL * STEP_GROUPS))
-            if x_scales is None:
-                part = _add_bf16_step(part, step_codes, step_scales, step_x, live, table)
-            else:
-                step_x_scales = tl.load(x_scales + step * STEP_GROUPS, live[:, None], 0.0)
-                part = _add_int8_step(part, step_codes, step_scales, step_x, step_x_scales, live, bits)
+            step_x_scales = tl.load(x_scales + step * STEP_GROUPS, live[:, None], 0.0)
+            part = _add_int8_step(part, weights, form, outputs, steps, step, step_x, step_x_scales, live)
     return part
 
 
 @triton.jit
-def finish(total, bias, out, rows, live, first_output, output_count, biased, gated, accumulate, scale, activation):
-    """Applies an `Epilogue` to a tile, and writes it."""
+def finish(total, bias, targets, live, first_output, output_count, biased, gated, accumulate, scale, activation):
+    """Applies an `Epilogue` to a tile, and writes it. `targets` point to its rows in the output."""
     outputs = first_output + tl.arange(0, total.shape[0])
     total += tl.load(bias + outputs, (outputs < output_count) & (biased != 0), 0.0)[:, None]
     if gated:
         _, _, limit, up_offset = activation
         gate, up = tl.split(tl.reshape(tl.trans(total), (total.shape[1], total.shape[0] // 2, 2)))
         values = activate(gate, activation) * (tl.minimum(tl.maximum(up, -limit), limit) + up_offset)
-        _write(out, values * scale, rows, live, first_output // 2, output_count // 2, accumulate)
+        _write(targets, values * scale, live, first_output // 2, output_count // 2, accumulate)
     else:
-        _write(out, tl.trans(total) * scale, rows, live, first_output, output_count, accumulate)
+        _write(targets, tl.trans(total) * scale, live, first_output, output_count, accumulate)
 
 
 @triton.jit
-def _by_group(scales):
-    """The four columns of a step's scales."""
-    even, odd = tl.split(tl.reshape(scales, (scales.shape[0], 2, 2)))
-    first, third = tl.split(even)
-    second, fourth = tl.split(odd)
-    return first, second, third, fourth
-
-
-@triton.jit
-def _add_bf16_step(total, codes, scales, x, live, table: tl.constexpr):
-    words, group_scales = tl.load(codes), _by_group(scales)
-    for group in tl.static_range(STEP_GROUPS):
-        weights = scaled_bf16(words, group_scales[group][:, None], group, table)
-        total = dot(weights, tl.trans(tl.load(x + group * GROUP, live[:, None], 0.0)), total)
+def _add_float_step(total, weights, x, live):
+    x = tl.trans(tl.load(x, live[:, None], 0.0))
+    if weights.dtype == tl.float16:  # which two bf16 numbers hold exactly
+        wide = weights.to(tl.float32)
+        leading = narrow(wide, tl.bfloat16)
+        total = dot(narrow(wide - leading.to(tl.float32), tl.bfloat16), x, dot(leading, x, total))
+    else:
+        total = dot(weights, x, total)
     return total
 
 
 @triton.jit
-def _add_int8_step(total, codes, scales, x, x_scales, live, bits: tl.constexpr):
-    scales = scales.to(tl.float32)
-    if bits == 4:
-        words = tl.load(codes)
-        scales *= 1 / 16
-    weight_scales, row_scales = _by_group(scales), _by_group(x_scales)
+def _add_bf16_step(total, weights, form: tl.constexpr, table: tl.constexpr, outputs, steps, step, x, live):
+    """The tensor cores need each weight rounded to bf16."""
+    highs, lows = load_nibbles(weights, form, outputs, steps, step)
+    scales = load_scales(weights, form, outputs, steps, step, 0)
+    offsets = load_offsets(weights, form, outputs, steps, step)
+    # With one scale in bf16 and nothing else, two weights at a time go through a single instruction.
+    is_plain: tl.constexpr = form[0] == NIBBLES and form[3] == 0 and form[6] == 0 and form[7] == 0
     for group in tl.static_range(STEP_GROUPS):
-        weights = sixteenfold_int8(words, group) if bits == 4 else tl.load(codes + group * PANEL * GROUP)
-        exact = tl.dot(weights, tl.trans(tl.load(x + group * GROUP, live[:, None], 0)), out_dtype=tl.int32)
-        total = tl.fma(exact.to(tl.float32), weight_scales[group][:, None] * row_scales[group][None, :], total)
+        if table is not None or (is_plain and weights[2].dtype.element_ty == tl.bfloat16):
+            values = scaled_bf16(highs, narrow(scales[group], tl.bfloat16)[:, None], group, table)
+        else:
+            wide = to_values(load_bytes(weights, form, outputs, steps, step, group, highs, lows), form)
+            wide *= scales[group][:, None]
+            if form[7] > 0:
+                wide -= offsets[group][:, None]
+            values = narrow(wide, tl.bfloat16)
+        total = dot(values, tl.trans(tl.load(x + group * GROUP, live[:, None], 0.0)), total)
+    return total
+
+
+@triton.jit
+def _add_int8_step(total, weights, form: tl.constexpr, outputs, steps, step, x, x_scales, live):
+    highs, lows = load_nibbles(weights, form, outputs, steps, step)
+    offsets = load_offsets(weights, form, outputs, steps, step)
+    row_scales = by_group(x_scales)
+    halves: tl.constexpr = 2 if form[5] == GROUP // 2 or form[6] == GROUP // 2 else 1
+    excess: tl.constexpr = 1 << (8 - form[1])  # of a byte over its code
+    for half in tl.static_range(halves):
+        scales = load_scales(weights, form, outputs, steps, step, half)
+        is_counted = live[:, None]
+        if halves == 2:
+            is_counted &= (tl.arange(0, GROUP) // (GROUP // 2) == half)[None, :]
+        for group in tl.static_range(STEP_GROUPS):
+            codes = load_bytes(weights, form, outputs, steps, step, group, highs, lows)
+            group_x = tl.load(x + group * GROUP, is_counted, 0)
+            exact = tl.dot(codes, tl.trans(group_x), out_dtype=tl.int32).to(tl.float32)
+            if form[3] != 0 or form[7] > 0:
+                x_sums = tl.sum(group_x.to(tl.int32), 1).to(tl.float32)
+                exact += (x_sums * (form[3] * excess))[None, :]
+                if form[7] > 0:
+                    total = tl.fma(-offsets[group][:, None], (x_sums * row_scales[group])[None, :], total)
+            own_scales = scales[group] * (form[4] / excess)
+            total = tl.fma(exact, own_scales[:, None] * row_scales[group][None, :], total)
     return total
 
 
@@ -225,8 +270,8 @@ def _gather_parts(part, partial_sums, arrivals, live):
 
 
 @triton.jit
-def _write(out, values, rows, live, first_column, column_count, accumulate):
+def _write(targets, values, live, first_column, column_count, accumulate):
     columns = first_column + tl.arange(0, values.shape[1])
-    out += rows.to(tl.int64)[:, None] * column_count + columns[None, :]
+    out = targets[:, None] + columns[None, :]
     inside = live[:, None] & (columns < column_count)[None, :]
     tl.store(out, tl.load(out, inside & (accumulate != 0), 0.0) + values, inside)

@@ -1,12 +1,15 @@
 # mypy: allow-untyped-defs
 """How weights lie in memory, and the lookup of their rows.
 
-Codes are [panels, slices, PANEL outputs, slice width], so a program streams whole kilobytes. A slice is
-64 channels of bf16, one group of fp32 or int8, or four groups of nibbles: bits `4 * g` and up of the
-int16 in column `c` are channel `c` of group `g`. Scales are [panels, steps, PANEL outputs, STEP_GROUPS].
+Codes are [panels, slices, PANEL outputs, slice width], so a program streams whole kilobytes. A slice is 64 channels
+of 16-bit floats, one group of fp32 or of bytes, or four groups of nibbles: bits `4 * g` and up of the int16 in column
+`c` are channel `c` of group `g`. What a code has below its highest four bits lies likewise in a second tensor, with as
+many groups to a word as fit. A factor is [panels, slices, PANEL outputs, its values for one step].
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import TypeVar
 
 import torch
 import triton
@@ -14,100 +17,127 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
+from specdec.kernels.coded import Coded, Factor, offset_factors, scale_factors
+from specdec.kernels.formats import Layout, WeightFormat
 from specdec.kernels.interface import Matrix
-from specdec.kernels.quantization import GROUP_SIZE, Coded, quantize_weights
-from specdec.precision import Precision
+from specdec.kernels.quantization import quantize_weights
+from specdec.precision import GROUP_SIZE
 
 PANEL = tl.constexpr(32)
 GROUP = tl.constexpr(GROUP_SIZE)
 STEP_GROUPS = tl.constexpr(4)
 WIDEST_TILE = 128  # outputs are padded to it, so no load of weights needs a mask
+STEP = tl.constexpr(STEP_GROUPS.value * GROUP_SIZE)  # channels, of a matrix that has scales
+FP8 = tl.constexpr(int(Layout.FP8))
+NIBBLES = tl.constexpr(int(Layout.NIBBLES))
 
-_CODE_TYPES = {32: torch.float32, 16: torch.bfloat16, 8: torch.int8, 4: torch.int16}
-_EMBED_BLOCK = 1024
+_WORD_BITS = 16
+
+T = TypeVar("T")
 
 
-def slice_width(precision: Precision) -> int:
-    return 64 if precision is Precision.BF16 else GROUP_SIZE
+def slice_width(weight_format: WeightFormat) -> int:
+    return 64 if weight_format.bits == 16 else GROUP_SIZE
 
 
-def step_channels(precision: Precision) -> int:
+def step_channels(weight_format: WeightFormat) -> int:
     """The channels that a product takes in at a time. Inputs are padded to a multiple."""
-    return STEP_GROUPS.value * GROUP_SIZE if precision.is_quantized else slice_width(precision)
+    return STEP.value if weight_format.is_scaled else slice_width(weight_format)
 
 
 def count_steps(matrix: Matrix) -> int:
-    return triton.cdiv(matrix.inputs, step_channels(matrix.precision))
+    return triton.cdiv(matrix.stored_channels, step_channels(matrix.format))
+
+
+def empty_matrix(outputs: int, inputs: int, weight_format: WeightFormat, device: torch.device) -> Matrix:
+    """Zeros, with no factors yet."""
+    steps = triton.cdiv(inputs, step_channels(weight_format))
+    panels = triton.cdiv(outputs, WIDEST_TILE) * WIDEST_TILE // PANEL.value
+    if weight_format.layout is Layout.NIBBLES:
+        widths = [4, weight_format.bits - 4] if weight_format.bits > 4 else [4]
+        slices = [triton.cdiv(steps * STEP_GROUPS.value * bits, _WORD_BITS) for bits in widths]
+        dtype = torch.int16
+    else:
+        slices = [steps * STEP_GROUPS.value if weight_format.is_scaled else steps]
+        dtype = weight_format.dtype
+    shapes = [(panels, count, PANEL.value, slice_width(weight_format)) for count in slices]
+    codes = tuple(torch.zeros(shape, dtype=dtype, device=device) for shape in shapes)
+    return Matrix(weight_format, outputs, inputs, codes)
+
+
+def with_factors(matrix: Matrix, like: dict[str, Factor]) -> Matrix:
+    """With zeros in the types and spans of these."""
+    factors = {}
+    for name, (values, span) in like.items():
+        slices = triton.cdiv(count_steps(matrix) * STEP.value, max(span, STEP.value))
+        shape = len(matrix.codes[0]), slices, PANEL.value, max(1, STEP.value // span)
+        factors[name] = Factor(matrix.codes[0].new_zeros(shape, dtype=values.dtype), span)
+    return replace(matrix, factors=factors)
 
 
 def pack(
-    blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, precision: Precision, device: torch.device
+    blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, weight_format: WeightFormat, device: torch.device
 ) -> Matrix:
-    panels = triton.cdiv(outputs, WIDEST_TILE) * WIDEST_TILE // PANEL.value
-    steps = triton.cdiv(inputs, step_channels(precision))
-    slices = steps * STEP_GROUPS.value if precision is Precision.W8A8 else steps
-    code_type = _CODE_TYPES[precision.weight_bits]
-    tensors = [torch.zeros(panels, slices, PANEL.value, slice_width(precision), dtype=code_type, device=device)]
-    if precision.is_quantized:
-        tensors.append(torch.zeros(panels, steps, PANEL.value, STEP_GROUPS.value, dtype=torch.bfloat16, device=device))
-
+    matrix = empty_matrix(outputs, inputs, weight_format, device)
     start = 0
     for block in blocks:
-        for tensor, rows in zip(tensors, _encode(block, precision, device), strict=True):
+        block = block.map_rows(lambda rows: rows.to(device)) if isinstance(block, Coded) else block.to(device)
+        if weight_format.is_scaled:
+            coded = quantize_weights(block, weight_format)
+            matrix = matrix if matrix.factors else with_factors(matrix, coded.factors)
+            parts = [*_encode(coded.codes, weight_format), *(each.values for each in coded.factors.values())]
+        else:
+            assert isinstance(block, Tensor)
+            parts = [block]
+        count = triton.cdiv(len(block), PANEL.value)
+        for tensor, rows in zip(matrix.tensors, parts, strict=True):
             _, slices, _, width = tensor.shape
             padded = pad(rows, (0, slices * width - rows.shape[1], 0, -len(rows) % PANEL.value))
-            count = len(padded) // PANEL.value
             tensor[start : start + count] = padded.reshape(count, PANEL.value, slices, width).transpose(1, 2)
         start += count
-    return Matrix(precision, outputs, inputs, tuple(tensors))
+    return matrix
 
 
-def _encode(block: Tensor | Coded, precision: Precision, device: torch.device) -> tuple[Tensor, ...]:
-    """The block's rows of each of a matrix's tensors."""
-    if isinstance(block, Coded):
-        codes, scales = (tensor.to(device) for tensor in block)
-    elif precision.is_quantized:
-        codes, scales = quantize_weights(block.to(device), precision.weight_bits)
-    else:
-        return (block.to(device),)
-    if precision.weight_bits == 4:
-        codes = pad(codes, (0, 0, 0, -codes.shape[1] % STEP_GROUPS.value))
-        first, second, third, fourth = codes.unflatten(1, (-1, STEP_GROUPS.value)).short().unbind(2)
-        codes = (first & 15) | (second & 15) << 4 | (third & 15) << 8 | fourth << 12
-    return codes.flatten(1), scales
+def _encode(codes: Tensor, weight_format: WeightFormat) -> list[Tensor]:
+    """The rows of each of a matrix's `codes`."""
+    if weight_format.layout is not Layout.NIBBLES:
+        return [codes]
+    low_bits = weight_format.bits - 4
+    highs = _into_words(codes >> low_bits, 4)
+    return [highs, _into_words(codes, low_bits)] if low_bits else [highs]
 
 
-def embed(token_ids: Tensor, table: Matrix, out: Tensor) -> None:
-    _embed[len(token_ids), triton.cdiv(table.inputs, _EMBED_BLOCK)](
-        token_ids,
-        table.tensors[0],
-        table.tensors[-1],
-        out,
-        table.inputs,
-        count_steps(table),
-        bits=table.precision.weight_bits,
-        width=slice_width(table.precision),
-        block=_EMBED_BLOCK,
-    )
+def _into_words(codes: Tensor, bits: int) -> Tensor:
+    """Keeps so many of each code's lowest bits."""
+    groups_each = _WORD_BITS // bits
+    fields = pad(codes, (0, -codes.shape[1] % (groups_each * GROUP_SIZE))).short() & (1 << bits) - 1
+    first, *later = fields.unflatten(1, (-1, groups_each, GROUP_SIZE)).unbind(2)
+    for place, field in enumerate(later, 1):
+        first = first | field << bits * place
+    return first.flatten(1)
+
+
+def weight_tensors(matrix: Matrix) -> tuple[Tensor | None, ...]:
+    """As the kernels take them: the codes, their low bits, and two factors each of the scale and the offset."""
+    return *_two(matrix.codes), *(each.values if each else None for each in _four_factors(matrix))
+
+
+def format_constants(matrix: Matrix) -> tuple[object, ...]:
+    """As the kernels take them: layout, bits, slice width, center, unit, and the four factors' spans."""
+    row = matrix.format
+    spans = [each.span if each else 0 for each in _four_factors(matrix)]
+    return int(row.layout), row.bits, slice_width(row), float(row.center), float(row.unit), *spans
+
+
+def _two(values: Iterable[T]) -> list[T | None]:
+    return [*values, None, None][:2]
+
+
+def _four_factors(matrix: Matrix) -> list[Factor | None]:
+    return _two(scale_factors(matrix.factors)) + _two(offset_factors(matrix.factors))
 
 
 @triton.jit
 def row_starts(outputs, slices, width: tl.constexpr):
     """Where these outputs begin in a tensor of [panels, slices, PANEL, width]."""
     return ((outputs // PANEL).to(tl.int64) * slices * PANEL + outputs % PANEL) * width
-
-
-@triton.jit(do_not_specialize=["token_ids", "steps"])
-def _embed(token_ids, codes, scales, out, inputs, steps, bits: tl.constexpr, width: tl.constexpr, block: tl.constexpr):
-    row = tl.program_id(0).to(tl.int64)
-    token = tl.load(token_ids + row)
-    channels = tl.program_id(1) * block + tl.arange(0, block)
-    inside = channels < inputs
-    slices = steps * STEP_GROUPS if bits == 8 else steps
-    codes += row_starts(token, slices, width) + channels // width * PANEL * width + channels % width
-    values = tl.load(codes, inside).to(tl.float32)
-    if bits == 8:
-        groups = channels // GROUP
-        scales += row_starts(token, steps, STEP_GROUPS) + groups // STEP_GROUPS * PANEL * STEP_GROUPS
-        values *= tl.load(scales + groups % STEP_GROUPS, inside).to(tl.float32)
-    tl.store(out + row * inputs + channels, values, inside)

@@ -7,6 +7,7 @@ from triton import cdiv
 
 from specdec.kernels.cuda.activations import operand_type
 from specdec.kernels.cuda.packing import count_steps, step_channels
+from specdec.kernels.formats import Layout
 from specdec.kernels.interface import Matrix
 
 MAX_PARTS = 8
@@ -35,7 +36,9 @@ _TILES: dict[tuple[int, torch.dtype], dict[int | None, Tile]] = {
 
 
 def choose_tile(weight: Matrix, rows: int) -> Tile:
-    tiles = _TILES[weight.precision.weight_bits, operand_type(weight)]
+    operand = operand_type(weight)
+    is_unpacked = weight.format.layout in (Layout.NIBBLES, Layout.FP8)  # in registers, whatever its bits
+    tiles = _TILES[4 if is_unpacked else weight.format.bits, operand]
     return next(tile for limit, tile in tiles.items() if limit is None or rows <= limit)
 
 
@@ -43,7 +46,7 @@ def steps_per_part(weight: Matrix) -> int:
     """Splits the sum over channels so that a single row has programs for the whole GPU, in one wave."""
     programs = cdiv(weight.outputs, choose_tile(weight, 1).outputs)
     parts = max(1, min(RESIDENT_PROGRAMS // programs, MAX_PARTS))
-    return max(cdiv(count_steps(weight), parts), _SHORTEST_PART // step_channels(weight.precision))
+    return max(cdiv(count_steps(weight), parts), _SHORTEST_PART // step_channels(weight.format))
 
 
 def spreads_parts(tile_count: int, rows: int) -> bool:

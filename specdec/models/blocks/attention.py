@@ -58,7 +58,7 @@ class Attention:
         rotation = workspace.rotations[spec.rope] if spec.rope else None
 
         qkv = program.project(self.qkv, norm, "qkv")
-        attended = program.buffer("attended", self.out.weight.inputs)
+        attended = program.buffer("attended", self.out.inputs)
         program.call(program.kernels.attention, qkv, cache, batch, rotation, attended, self.heads)
         if spec.window is None:  # through a window, a question sees little of a clip
             queries = qkv[:, : attended.shape[1]]

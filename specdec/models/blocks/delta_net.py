@@ -62,7 +62,7 @@ class DeltaNet:
 
         inputs = program.project(self.inputs, norm, "qkv")
         gates = program.project(self.gate, norm, "gates")
-        recalled = program.buffer("attended", self.out.weight.inputs)
+        recalled = program.buffer("attended", self.out.inputs)
         program.call(program.kernels.delta_rule, inputs, *storage, batch, state_batch, self.rule, recalled)
         by_head = recalled.view(-1, self.rule.value_size)
         program.rescale(by_head, Target(by_head), self.head_norm)

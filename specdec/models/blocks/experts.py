@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn.functional import pad
 
+from specdec.errors import ConfigError
+from specdec.kernels.coded import Coded
 from specdec.kernels.interface import Experts, Matrix, Norm
 from specdec.models.checkpoint import Part
-from specdec.models.matrices import dense, pack_matrix, pack_stack
-from specdec.models.mxfp4 import decode_mxfp4
+from specdec.models.formats.mxfp4 import decode_mxfp4
+from specdec.models.matrices import are_alike, dense, pack_matrix, pack_stack
 from specdec.models.program import Program, Target
 from specdec.models.reader import Channels, Linear, Reader
 from specdec.models.sharding import scaled
@@ -70,7 +72,7 @@ def _load_router(spec: ExpertsSpec, reader: Reader) -> Linear:
     weight = reader.tensor(f"{spec.router}.weight", spec.count, reader.hidden.total)
     bias_name = f"{spec.router}.bias"
     bias = reader.vector(reader.tensor(bias_name, spec.count)) if reader.has(bias_name) else None
-    return Linear(pack_matrix(reader.kernels, [weight], precision), bias)
+    return Linear([pack_matrix(reader.kernels, [weight], precision)], bias)
 
 
 def _load_separate(spec: ExpertsSpec, reader: Reader, inner: Channels) -> tuple[Matrix, Matrix]:
@@ -127,5 +129,10 @@ def _load_bias(reader: Reader, stack: str, matrix: Matrix, count: int, total: in
 
 
 def _pack(reader: Reader, stack: Stack) -> Matrix:
-    precision = reader.precision_for([part for parts in stack for part in parts])
-    return pack_stack(reader.kernels, stack, precision, gated=len(stack[0]) == 2)
+    parts = [part for parts in stack for part in parts]
+    if all(isinstance(part, Coded) for part in parts) and not are_alike(parts):
+        raise ConfigError(
+            f"{reader.source.name}: the experts of layer {reader.layer} differ in their formats or use act-order, "
+            "which is not supported"
+        )
+    return reader.pack(stack, gated=len(stack[0]) == 2)

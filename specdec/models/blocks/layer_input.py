@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from specdec.kernels.interface import Matrix, Norm
-from specdec.models.matrices import pack_matrix
 from specdec.models.program import Program, Target
 from specdec.models.reader import Channels, Linear, Reader
 from specdec.models.specs import LayerInputSpec
@@ -24,11 +23,9 @@ class LayerInputs:
     def load(cls, spec: LayerInputSpec, reader: Reader) -> "LayerInputs":
         vocab_size = reader.architecture.vocab_size
         total = len(reader.architecture.layers) * spec.size
-        table = reader.tensor("model.embed_tokens_per_layer.weight", vocab_size, total)[
-            reader.shard.channels(vocab_size)
-        ]
+        table = reader.part("model.embed_tokens_per_layer.weight", vocab_size, total)
         return cls(
-            pack_matrix(reader.kernels, [table], reader.precision.for_vocabulary),
+            reader.pack_table(table[reader.shard.channels(vocab_size), :]),
             reader.linear([("model.per_layer_model_projection", Channels(total))], reader.hidden),
             reader.norm("model.per_layer_projection_norm", spec.size),
         )

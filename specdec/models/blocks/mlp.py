@@ -28,7 +28,11 @@ class Mlp:
         return cls(gate_up, spec.activation, reader.output_linear("mlp.down_proj", inner))
 
     def record(self, program: Program, norm: Norm | None, target: Target) -> None:
-        activated = program.buffer("activated", self.down.weight.inputs)
-        options = {"norm": norm, "bias": self.gate_up.bias, "gated": True, "activation": self.activation}
-        program.call(program.kernels.linear, program.hidden, self.gate_up.weight, activated, **options)
+        activated = program.buffer("activated", self.down.inputs)
+        if len(self.gate_up.weights) == 1:
+            program.multiply(program.hidden, self.gate_up, activated, norm=norm, gated=True, activation=self.activation)
+        else:
+            gate, up = self.gate_up.apart()
+            program.multiply(program.hidden, gate, activated, norm=norm)
+            program.call(program.kernels.gate, activated, program.project(up, norm, "gates"), self.activation)
         program.finish(activated, self.down, target)

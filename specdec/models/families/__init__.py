@@ -10,7 +10,7 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 
 from specdec.errors import ConfigError
-from specdec.models.architecture import Architecture
+from specdec.models.architecture import Architecture, Quantization
 from specdec.models.disk_cache import load_or_compute
 from specdec.models.families import gemma3, gemma4, gpt_oss, granite, llama, qwen3, qwen3_5, video
 from specdec.models.families.common import require_one_of
@@ -57,7 +57,7 @@ def read_architecture(model: str) -> Architecture:
     """Needs config.json alone."""
     folder = model_folder(model)
     if not (folder / "config.json").is_file():
-        raise ConfigError(f"{model}: config.json is missing")
+        raise ConfigError(f"{model}: config.json is missing; for a GGUF model, name its file, or REPO:QUANT")
     try:
         # config.json may defer to a file for this version of transformers, such as config.5.0.0.json.
         return load_or_compute(Architecture, folder.glob("config*.json"), lambda: _read_config(folder))
@@ -87,16 +87,14 @@ def describe(config: Any) -> Architecture:
     )
 
 
-def _quantization(config: Any) -> str | None:
+def _quantization(config: Any) -> Quantization | None:
+    from specdec.models.formats.methods import find_method
+
+    if of_gguf := getattr(config, "gguf_quantization", None):
+        return Quantization(**of_gguf)
     settings = getattr(config, "quantization_config", None)
     if not settings:
         return None
-    method = settings.get("quant_method", "bitsandbytes")  # the oldest of its checkpoints do not say
-    if method == "bitsandbytes" and settings.get("load_in_4bit"):
-        return settings.get("bnb_4bit_quant_type", "fp4")
-    if method == "mxfp4" and config.model_type == "gpt_oss":
+    if settings.get("quant_method") == "mxfp4" and config.model_type == "gpt_oss":
         return None  # its experts' specs say so, and the rest takes any precision
-    name = "8-bit bitsandbytes" if method == "bitsandbytes" else method
-    raise ConfigError(
-        f"checkpoints quantised with {name} are not supported, only bitsandbytes NF4 and FP4, and gpt-oss's MXFP4"
-    )
+    return find_method(settings).describe(settings)

@@ -17,7 +17,6 @@ from transformers.activations import GELUTanh
 
 from specdec.kernels.interface import Kernels, Matrix
 from specdec.kernels.machine import default_threads
-from specdec.models.kv_cache import cache_dtype
 
 _ACTIVATIONS_AT_ONCE = 1 << 17  # stay in a core's cache
 
@@ -80,7 +79,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Unmasked attention over [pictures, heads, patches, channels], on the kernels of the module's own matrices."""
     linear = next(child for child in module.modules() if isinstance(child, PackedLinear))
-    dtype = cache_dtype(linear.matrix.precision)
+    dtype = torch.float32 if linear.matrix.activation_bits == 32 else torch.bfloat16
     usual_scaling = query.shape[-1] ** -0.5
     if scaling != usual_scaling:
         query = query * (scaling / usual_scaling)

@@ -16,15 +16,21 @@ _UNUSED = re.compile(r"(model\.)?(audio_tower|embed_audio|mtp)\b")  # the last i
 _DECODER_PREFIX = re.compile(r"^((model|language_model|text_model)\.)+")
 
 
+def canonical_name(stored_name: str) -> str:
+    """The one name that `text_tensors` or `tower_tensors` gives a tensor."""
+    if _TOWER.match(stored_name):
+        return stored_name.removeprefix("model.").replace("tower.vision_model", "tower")
+    bare_name = _DECODER_PREFIX.sub("", stored_name)
+    return bare_name if bare_name.startswith("lm_head.") else f"model.{bare_name}"
+
+
 def text_tensors(source: TensorSource, architecture: Architecture) -> TensorSource:
     """The decoder's tensors, under the names that a Llama checkpoint gives them."""
     stored_names = {}
     for stored_name in source.names():
         if _UNUSED.match(stored_name) or (architecture.vision_family and _TOWER.match(stored_name)):
             continue
-        bare_name = _DECODER_PREFIX.sub("", stored_name)
-        name = bare_name if bare_name.startswith("lm_head.") else f"model.{bare_name}"
-        stored_names[name] = stored_name
+        stored_names[canonical_name(stored_name)] = stored_name
     return _Renamed(source, stored_names)
 
 
@@ -33,8 +39,7 @@ def tower_tensors(source: TensorSource) -> TensorSource:
     stored_names = {}
     for stored_name in source.names():
         if _TOWER.match(stored_name):
-            name = stored_name.removeprefix("model.").replace("tower.vision_model", "tower")
-            stored_names[name] = stored_name
+            stored_names[canonical_name(stored_name)] = stored_name
     return _Renamed(source, stored_names)
 
 

@@ -10,10 +10,14 @@ import torch
 
 from specdec.bench.gpu.decoders import logits_of
 from specdec.bench.gpu.sizes import REAL
+from specdec.bench.random_formats import STYLES, random_coded
 from specdec.bench.random_weights import RandomWeights
 from specdec.kernels.activation import GELU_TANH, Weighting
+from specdec.kernels.coded import Factor
 from specdec.kernels.cuda.backend import TritonKernels
+from specdec.kernels.cuda.packing import empty_matrix, with_factors
 from specdec.kernels.cuda.tiling import RESIDENT_PROGRAMS
+from specdec.kernels.formats import FP16, format_of
 from specdec.kernels.interface import DeltaRule, Draw, Experts, Heads, Norm, StateBatch
 from specdec.models.batch import Segment, view_batch
 from specdec.models.cache_layout import CacheLayout
@@ -38,8 +42,9 @@ class MetaKernels(TritonKernels):
         self.device, self.name, self._programs, self._pads_rows, self._graphs = META, "meta", 264, False, None
         self._arrivals = torch.zeros(RESIDENT_PROGRAMS, dtype=torch.int32, device=META)
 
-    def pack(self, blocks, outputs, inputs, precision):
-        return super().pack([], outputs, inputs, precision)
+    def pack(self, blocks, outputs, inputs, weight_format):
+        scales = {"scale": Factor(empty(0, dtype=torch.bfloat16), 32)} if weight_format.is_scaled else {}
+        return with_factors(empty_matrix(outputs, inputs, weight_format, META), scales)
 
 
 class MetaWeights(RandomWeights):
@@ -72,14 +77,16 @@ def test_a_pass_compiles_and_fits(capability, precision):
     binaries = compile_passes(capability, precision, (1, 3, 64, 2048))
     assert max(binary.shared_bytes for binary in binaries) <= SHARED_BYTES[capability]
     assert max(binary.spilled_bytes for binary in binaries) <= SPILLED_BYTES
-    assert not any(binary.fuses_products for binary in binaries if binary.name != "_embed")
+    assert not any(binary.fuses_products for binary in binaries)
 
 
 @pytest.mark.parametrize("precision", [precision for precision in REAL.precisions if precision is not Precision.FP32])
 def test_products_and_attention_use_tensor_cores(capability, precision):
     binaries = compile_passes(capability, precision, (1, 64, 2048))
     instruction = (BF16 if precision.activation_bits == 16 else INT8)[capability]
-    products = [binary for binary in named(binaries, "_product") if binary.constants["bits"] == precision.weight_bits]
+    products = [
+        binary for binary in named(binaries, "_product") if binary.constants["form"][1] == precision.weight_bits
+    ]
     assert len(products) > 1
     assert all(re.search(instruction, binary.ptx) and "cp.async" in binary.ptx for binary in products)
     assert all(re.search(BF16[capability], binary.ptx) for binary in named(binaries, "_attend_body"))
@@ -99,7 +106,9 @@ def test_only_a_products_tile_follows_the_row_count(capability, precision):
     assert named(many, "_product")
     assert {binary.name for binary in set(many) - set(one)} <= {"_product"}
     if precision.activation_bits == 16:
-        products = [binary for binary in named(many, "_product") if binary.constants["bits"] == precision.weight_bits]
+        products = [
+            binary for binary in named(many, "_product") if binary.constants["form"][1] == precision.weight_bits
+        ]
         assert len({binary.operand_widths for binary in products}) == 1
 
 
@@ -108,14 +117,24 @@ def test_decoding_products_spill_nothing(capability, precision):
     assert not any(binary.spilled_bytes for binary in named(compile_passes(capability, precision, [16]), "_product"))
 
 
-def test_a_codebook_compiles(capability):
+@pytest.mark.parametrize("style", [*STYLES, "high nibbles", "fp16"])
+def test_checkpoints_formats_compile_for_the_tensor_cores(capability, style):
     kernels, x = MetaKernels(), torch.empty(1, 3584, device=META)
-    weight = replace(kernels.pack([], 3584, 3584, Precision.W4A8), codebook=tuple(np.linspace(-1, 1, 16).tolist()))
+    if style == "fp16":
+        weight = kernels.pack([], 3584, 3584, FP16)
+    else:
+        coded, order = random_coded(style if style in STYLES else "split int8", 1, 3584).in_groups()
+        weight = with_factors(empty_matrix(3584, 3584, coded.format, META), coded.factors)
+        weight = replace(weight, order=order if order is None else order.to(META))
+        weight = weight if style in STYLES else weight.for_drafting(8)
     with compiled_for(capability) as binaries:
         kernels.linear(x, weight, x, norm=Norm(x[0], 1e-6))
+        if style in ("Q6_K", "fp16"):
+            kernels.embed(empty(1, dtype=torch.int32), weight, x)
     (product,) = named(binaries, "_product")
-    assert re.search(BF16[capability], product.ptx)
-    assert not product.spilled_bytes
+    assert re.search((BF16 if style in ("FP8", "codebook", "fp16") else INT8)[capability], product.ptx)
+    assert product.shared_bytes <= SHARED_BYTES[capability]
+    assert product.spilled_bytes <= (0 if style == "codebook" else SPILLED_BYTES)
 
 
 def test_sampling_compiles_once_for_every_row_count(capability):
@@ -143,7 +162,7 @@ def assert_fit(binaries, capability, names):
 def test_experts_route_and_multiply_on_the_device(capability, precision):
     """At Qwen3-30B-A3B's shape."""
     kernels, x = MetaKernels(), empty(8, 2048)
-    matrices = kernels.pack([], 128 * 1536, 2048, precision), kernels.pack([], 128 * 2048, 768, precision)
+    matrices = [kernels.pack([], *shape, format_of(precision)) for shape in ((128 * 1536, 2048), (128 * 2048, 768))]
     with compiled_for(capability) as binaries:
         experts = Experts(128, 8, Weighting.SOFTMAX_OF_CHOSEN, GELU_TANH, *matrices)
         kernels.experts(x, empty(8, 128), experts, x, norm=Norm(x[0], 1e-6), accumulate=True)

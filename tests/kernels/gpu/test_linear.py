@@ -6,12 +6,13 @@ import pytest
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
-from specdec.kernels.quantization import Coded
+from specdec.kernels.coded import Coded, Factor
+from specdec.kernels.formats import INT4
 from specdec.kernels.reference import ReferenceKernels
 from specdec.kernels.selection import create_kernels
 from specdec.models.matrices import pack_matrix
 from specdec.precision import Precision
-from tests.kernels.problems import randn, run_linear
+from tests.kernels.problems import STYLE_CASES, TABLE_STYLES, look_up_style, randn, run_fp16, run_linear, run_style
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 
@@ -55,17 +56,41 @@ def test_4_bit_weights_take_any_activations(stored, activations):
 
 @pytest.mark.parametrize("codebook", [None, tuple(index**2 / 64 - 1 for index in range(16))])
 def test_weights_that_bf16_holds_are_multiplied_exactly(codebook):
-    codes = (4 * randn(0, 40, 5, 32)).clamp(-8, 7).to(torch.int8)
+    codes = (4 * randn(0, 40, 160)).clamp(-8, 7).to(torch.int8)
     scales = (2 ** randn(1, 40, 5).round()).bfloat16()
+    coded = Coded(replace(INT4, codebook=codebook), codes, {"scale": Factor(scales, 32)})
 
     def run(kernels):
-        weight = kernels.pack(
-            [Coded(codes[:32], scales[:32]), Coded(codes[32:], scales[32:])], 40, 160, Precision.W4A16
-        )
-        kernels.linear(randn(2, 3, 160), replace(weight, codebook=codebook), out := torch.empty(3, 40))
+        weight = kernels.pack([coded[:32, :], coded[32:, :]], 40, 160, coded.format)
+        kernels.linear(randn(2, 3, 160), replace(weight, wanted_activation_bits=16), out := torch.empty(3, 40))
         return out
 
     assert_matches(run, 1e-6)
+
+
+@pytest.mark.parametrize(("style", "precision"), STYLE_CASES)
+def test_checkpoints_formats_match_the_reference_and_are_row_invariant(style, precision):
+    x = randn(0, 50, 672)
+    together = run_style(create_kernels("cuda"), style, precision, x, 40)
+    is_rounded = precision is Precision.W4A16 or style in ("FP8", "codebook")
+    expected = run_style(REFERENCE, style, precision, x[:3], 40)
+    assert (together[:3] - expected).norm() < (8e-3 if is_rounded else 1e-5) * expected.norm()
+    assert torch.equal(run_style(create_kernels("cuda"), style, precision, x[7:8], 40), together[7:8])
+
+
+def test_a_drafter_reads_the_high_nibbles():
+    assert_matches(lambda k: run_style(k, "split int8", Precision.W8A8, randn(0, 3, 200), drafts=True), 1e-5)
+
+
+@pytest.mark.parametrize("style", TABLE_STYLES)
+def test_a_lookup_gives_a_checkpoints_own_values(style):
+    actual, expected = look_up_style(create_kernels("cuda"), style, 300)
+    torch.testing.assert_close(actual, expected, atol=1e-7 if style == "int8 by row" else 0, rtol=0)
+
+
+def test_fp16_weights_are_not_rounded():
+    actual, expected = run_fp16(create_kernels("cuda"), randn(0, 3, 100))
+    assert ((actual - expected).norm(dim=0) <= 1e-6 * expected.norm(dim=0)).all()
 
 
 @pytest.mark.parametrize("precision", sorted(set(Precision) - {Precision.W4A4}))  # which is for drafters only

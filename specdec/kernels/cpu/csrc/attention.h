@@ -156,7 +156,7 @@ class AttentionKernel {
     };
     for (int query = 0; query < queries; ++query)
       for (int group = 0; group < groups_; ++group)
-        Format::encode(queries_ + head_of(query) * dim_ + group * kGroup, 0, inputs[group * queries + query]);
+        Format::encode(queries_ + head_of(query) * dim_ + group * kGroup, {}, inputs[group * queries + query]);
 
     // The task reads every block's keys, then every block's values.
     const auto entries = [&](int step) {
@@ -243,7 +243,7 @@ class AttentionKernel {
         store(weights + i, exp(load<F32>(scores) - peaks[query]));
         totals[query] += load<F32>(weights + i);
       }
-      Format::encode(weights, 0, *inputs++);
+      Format::encode(weights, {}, *inputs++);
     }
   }
 

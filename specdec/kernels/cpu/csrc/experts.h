@@ -24,8 +24,8 @@ class ExpertsKernel {
     float* outputs = activated + size_t(num_pairs_) * inner;
     for_each_row(op_.rows, op_.count * op_.top_k, runtime_, [&](int row, Scratch&) { route(row); });
     sort_into_bands();
-    multiply({op_.gate_up, op_.x, activated, op_.rows, op_.norm, op_.gate_up_bias, true, op_.activation, 1, false}, 2 * inner);
-    multiply({op_.down, activated, outputs, num_pairs_, {}, op_.down_bias, false, {}, 1, false}, hidden);
+    multiply({op_.gate_up, op_.x, activated, op_.rows, op_.norm, op_.gate_up_bias, true, op_.activation, 1, false, inner}, 2 * inner);
+    multiply({op_.down, activated, outputs, num_pairs_, {}, op_.down_bias, false, {}, 1, false, hidden}, hidden);
     for_each_row(op_.rows, hidden * op_.top_k, runtime_, [&](int row, Scratch&) { add_up(row, outputs); });
   }
 
@@ -92,13 +92,13 @@ class ExpertsKernel {
   template <class Format>
   void multiply_as(const Linear& stack, int outputs) {
     using Input = typename Format::Input;
-    const int groups = ceil_div(stack.matrix.inputs, kGroup), pairs_per_row = num_pairs_ / stack.rows;
+    const int groups = stack.matrix.groups, pairs_per_row = num_pairs_ / stack.rows;
     Input* inputs = runtime_.shared.reserve<Input>(size_t(groups) * num_pairs_);
     const auto inputs_of = [&](const Band& band) { return inputs + size_t(band.first) * groups; };  // [group][row]
 
     for_each_row(stack.rows, stack.matrix.inputs, runtime_, [&](int row, Scratch& scratch) {
-      float* x = scratch.reserve<float>(groups * (kGroup + sizeof(Input) / sizeof(float)));
-      Input* encoded = reinterpret_cast<Input*>(x + groups * kGroup);
+      float* x = scratch.reserve<float>(row_room(stack.matrix) + groups * sizeof(Input) / sizeof(float));
+      Input* encoded = reinterpret_cast<Input*>(x + row_room(stack.matrix));
       encode_row<Format>(stack, row, x, encoded, 1);
       for (const Pair* pair = pairs_ + row * pairs_per_row; pair < pairs_ + (row + 1) * pairs_per_row; ++pair) {
         const Band& band = bands_[pair->band];

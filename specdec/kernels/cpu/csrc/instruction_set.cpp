@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "delta_rule.h"
 #include "elementwise.h"
+#include "embed.h"
 #include "experts.h"
 #include "linear.h"
 #include "pack.h"

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "elementwise.h"
+#include "factors.h"
 #include "norm.h"
 #include "tile.h"
 
@@ -25,7 +26,7 @@ inline void rotate_group(float* x) {
 }
 
 inline void write_outputs(const Linear& op, int row, int panel, float* sums) {
-  int first = panel * kPanel, count = std::min(kPanel, op.matrix.outputs - first), width = op.matrix.outputs;
+  int first = panel * kPanel, count = std::min(kPanel, op.matrix.outputs - first);
   if (op.bias)
     for (int i = 0; i < count; ++i) sums[i] += op.bias[first + i];
   if (op.gated) {
@@ -36,51 +37,73 @@ inline void write_outputs(const Linear& op, int row, int panel, float* sums) {
       const F32 up = max(-limit, min(limit, load<F32>(ups + i))) + op.activation.up_offset;
       store(sums + i, activate(load<F32>(gates + i), op.activation) * up);
     }
-    first /= 2, count /= 2, width /= 2;
+    first /= 2, count /= 2;
   }
-  float* out = op.out + int64_t(row) * width + first;
+  float* out = op.out + row * op.out_stride + first;
   for (int i = 0; i < count; ++i) out[i] = op.accumulate ? out[i] + sums[i] * op.scale : sums[i] * op.scale;
 }
 
 template <class Format>
 Groups<Format> panel_of(const Matrix& matrix, int panel) {
-  const Groups<Format> all{matrix.planes, matrix.plane_stride, matrix.scales, matrix.codebook ? &*matrix.codebook : nullptr};
-  return all.from(int64_t(panel) * ceil_div(matrix.inputs, kGroup));
+  const Groups<Format> all{matrix.planes, matrix.plane_stride, matrix.codebook ? &*matrix.codebook : nullptr};
+  return all.from(int64_t(panel) * matrix.groups);
 }
 
-// Puts a row of `op.x` into `inputs`, whose groups lie `stride` apart. `x` is room for the row.
+// The floats that `encode_row` works in: the row as it is stored, and if that is another order, as it came.
+inline int row_room(const Matrix& matrix) { return (matrix.order ? 2 : 1) * matrix.groups * kGroup; }
+
+// Puts a row of `op.x` into `inputs`, whose groups lie `stride` apart.
 template <class Format>
 void encode_row(const Linear& op, int row, float* x, typename Format::Input* inputs, int stride) {
-  normalize(op.x + int64_t(row) * op.matrix.inputs, op.matrix.inputs, op.norm, x);
-  for (int group = 0, groups = ceil_div(op.matrix.inputs, kGroup); group < groups; ++group, inputs += stride) {
-    if (op.matrix.rotated) rotate_group(x + group * kGroup);
-    Format::encode(x + group * kGroup, op.matrix.activation_bits, *inputs);
-    if constexpr (std::is_same_v<Format, Indexed>) inputs->scale /= op.matrix.codebook->unit;
+  const Matrix& matrix = op.matrix;
+  const int channels = matrix.groups * kGroup;
+  float* normalized = matrix.order ? x + channels : x;
+  normalize(op.x + int64_t(row) * matrix.inputs, matrix.inputs, op.norm, normalized);
+  if (matrix.order)
+    for (int i = 0; i < channels; ++i) x[i] = matrix.order[i] < 0 ? 0 : normalized[matrix.order[i]];
+  for (int group = 0; group < matrix.groups; ++group, inputs += stride) {
+    if (matrix.rotated) rotate_group(x + group * kGroup);
+    Format::encode(x + group * kGroup, matrix.encoding, *inputs);
   }
 }
+
+// The scales and offsets of up to `Count` groups of a panel.
+template <class Format, int Count>
+struct BlockFactors {
+  alignas(64) float scales[Count * std::max(1, Format::kScales) * kPanel], offsets[Count * kPanel];
+
+  void read(const Matrix& matrix, int panel, int group, int count) {
+    if constexpr (Format::kScales > 0) {
+      multiply_out(matrix.scale, {panel, group * kGroup, kGroup / Format::kScales, count * Format::kScales}, scales);
+      if (matrix.offset[0].values) multiply_out(matrix.offset, {panel, group * kGroup, kGroup, count}, offsets);
+    }
+  }
+};
 
 // A panel times at most kRowsPerTask rows. `sums` is [row][kPanel].
 template <class Format>
 void multiply_panel(const Matrix& matrix, int panel, const typename Format::Input* inputs, int stride, int rows, float* sums) {
   constexpr int kBlockGroups = kBlockBytes / (Format::kWords * kLineBytes);
-  const int groups = ceil_div(matrix.inputs, kGroup);
   const Tiling<Format> tiling(rows);
   const Groups<Format> weights = panel_of<Format>(matrix, panel);
+  BlockFactors<Format, kBlockGroups> factors;
+  const float* offsets = matrix.offset[0].values ? factors.offsets : nullptr;
   std::fill_n(sums, rows * kPanel, 0.0f);
-  for (int group = 0; group < groups; group += kBlockGroups) {
-    const int count = std::min(kBlockGroups, groups - group);
-    tiling.multiply({weights.from(group), count, inputs + group * stride, stride, sums}, kBlockGroups);
+  for (int group = 0; group < matrix.groups; group += kBlockGroups) {
+    const int count = std::min(kBlockGroups, matrix.groups - group);
+    factors.read(matrix, panel, group, count);
+    tiling.multiply({weights.from(group), count, inputs + group * stride, stride, sums, factors.scales, offsets}, kBlockGroups);
   }
 }
 
 template <class Format>
 void linear_as(const Linear& op, Runtime& runtime) {
   using Input = typename Format::Input;
-  const int groups = ceil_div(op.matrix.inputs, kGroup), panels = ceil_div(op.matrix.outputs, kPanel);
+  const int groups = op.matrix.groups, panels = ceil_div(op.matrix.outputs, kPanel);
   Input* inputs = runtime.shared.reserve<Input>(size_t(groups) * op.rows);
 
   runtime.parallel_for(ceil_div(op.rows, kRowsPerEncoding), [&](int task, Scratch& scratch) {
-    float* x = scratch.reserve<float>(groups * kGroup);
+    float* x = scratch.reserve<float>(row_room(op.matrix));
     for (int row = task * kRowsPerEncoding; row < std::min(op.rows, (task + 1) * kRowsPerEncoding); ++row)
       encode_row<Format>(op, row, x, inputs + row, op.rows);
   });
@@ -97,39 +120,20 @@ void linear_as(const Linear& op, Runtime& runtime) {
 
 template <class Visit>
 void with_format(const Matrix& matrix, Visit visit) {
-  if (matrix.weight_bits == 32) return visit(Fp32{});
-  if (matrix.weight_bits == 16) return visit(Bf16{});
-  if (matrix.weight_bits == 8) return visit(W8A8{});
+  if (matrix.layout == Layout::kFp32) return visit(Fp32{});
+  if (matrix.layout == Layout::kBf16) return visit(Bf16{});
+  if (matrix.layout == Layout::kFp16) return visit(Fp16{});
+  if (matrix.layout == Layout::kFp8) return visit(Fp8{});
+  if (matrix.layout == Layout::kBytes) return visit(Bytes{});
+  if (matrix.bits == 8) return visit(Nibbles<8>{});
+  if (matrix.bits == 6) return visit(Nibbles<6>{});
+  if (matrix.bits == 5) return visit(Nibbles<5>{});
   if (matrix.codebook) return visit(Indexed{});
-  return matrix.activation_bits == 16 ? visit(W4A16{}) : visit(W4A8{});
+  return matrix.encoding.bits == 16 ? visit(W4A16{}) : visit(Nibbles<4>{});
 }
 
 inline void linear(const Linear& op, Runtime& runtime) {
   with_format(op.matrix, [&]<class Format>(Format) { linear_as<Format>(op, runtime); });
-}
-
-// One weight of a packed group, of 8 bits or more.
-template <class Format>
-float weight_at(const Groups<Format>& group, int output, int channel) {
-  constexpr int kChannelsPerWord = kGroup / Format::kWords;
-  const auto widen = [](const void* bf16) { return __builtin_bit_cast(float, uint32_t(load<uint16_t>(bf16)) << 16); };
-  const uint8_t* word = group.line(channel / kChannelsPerWord) + 4 * output;
-  const int index = channel % kChannelsPerWord;
-  if constexpr (kChannelsPerWord == 1) return load<float>(word);
-  if constexpr (kChannelsPerWord == 2) return widen(word + 2 * index);
-  return int8_t(word[index]) * widen(group.scales + output);
-}
-
-inline void embed(const Embed& op, Runtime&) {
-  with_format(op.matrix, [&]<class Format>(Format) {
-    const int width = op.matrix.inputs;
-    for (int row = 0; row < op.rows; ++row) {
-      const int token = op.token_ids[row];
-      const Groups<Format> panel = panel_of<Format>(op.matrix, token / kPanel);
-      for (int i = 0; i < width; ++i)
-        op.out[int64_t(row) * width + i] = weight_at(panel.from(i / kGroup), token % kPanel, i % kGroup);
-    }
-  });
 }
 
 }  // namespace specdec::SPECDEC_ISA

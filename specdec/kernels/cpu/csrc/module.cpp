@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <functional>
 #include <stdexcept>
@@ -34,8 +35,11 @@ using Rows = Array<float, nb::ndim<2>>;
 using Floats = Array<float, nb::ndim<1>>;
 using Ints = Array<int32_t, nb::ndim<1>>;
 using CodebookArg = std::array<float, 16>;
+using FormatArg = std::tuple<int, int, float, float, std::optional<CodebookArg>>;
+using FactorsArg = std::vector<std::tuple<Array<nb::ndim<3>>, int, int>>;
 using MatrixArg =
-    std::tuple<int, int, int, int, Array<uint8_t, nb::ndim<2>>, Array<>, bool, std::optional<CodebookArg>>;
+    std::tuple<FormatArg, int, int, int, Array<uint8_t, nb::ndim<2>>, FactorsArg, FactorsArg, std::optional<Ints>, bool>;
+using SpacedRows = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
 using Strided = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using NormArg = std::optional<std::tuple<Floats, float>>;
 using VectorArg = std::optional<Floats>;
@@ -75,41 +79,49 @@ void require(bool condition, const char* message) {
 
 bool have_one_shape(const auto& a, const auto& b) { return a.shape(0) == b.shape(0) && a.shape(1) == b.shape(1); }
 
-Codebook split_bytes(const CodebookArg& values) {
+// Sets the unit to that of the integers.
+Codebook split_bytes(const CodebookArg& values, float& unit) {
   // MXFP4's values are whole halves. Others lie within ±1, as multiples of 1 / 2047.
   const bool are_halves = std::ranges::all_of(values, [](float value) { return 2 * value == std::round(2 * value); });
+  const float divisions = are_halves ? 2 : 2047;
+  unit = 1 / divisions;
   Codebook codebook;
-  codebook.unit = are_halves ? 2 : 2047;
   for (size_t i = 0; i < values.size(); ++i) {
-    const long value = std::lround(values[i] * codebook.unit);
+    const long value = std::lround(values[i] * divisions);
     codebook.low[i] = uint8_t(value);
     codebook.high[i] = uint8_t((value >> 8) - codebook.low[0]);
   }
   return codebook;
 }
 
-Matrix describe(const MatrixArg& matrix) {
-  const auto& [weight_bits, activation_bits, outputs, inputs, planes, scales, rotated, codebook] = matrix;
-  return {planes.data(), int64_t(planes.shape(1)), static_cast<uint16_t*>(scales.data()), weight_bits, activation_bits,
-          outputs, inputs, rotated, codebook ? std::optional(split_bytes(*codebook)) : std::nullopt};
+Factors describe(const FactorsArg& factors) {
+  Factors described{};
+  for (size_t i = 0; i < factors.size(); ++i) {
+    const auto& [values, type, span] = factors[i];
+    described.at(i) = {static_cast<uint8_t*>(values.data()), FactorType(type), int(values.shape(1)), std::countr_zero(unsigned(span))};
+  }
+  return described;
 }
 
-const uint8_t* row_of(const Strided& array, size_t row) {
-  return static_cast<const uint8_t*>(array.data()) + int64_t(row * array.itemsize()) * array.stride(0);
+Matrix describe(const MatrixArg& matrix) {
+  const auto& [format, activation_bits, outputs, inputs, planes, scale, offset, order, rotated] = matrix;
+  auto [layout, bits, center, unit, values] = format;
+  const std::optional<Codebook> codebook = values ? std::optional(split_bytes(*values, unit)) : std::nullopt;
+  const int channels = order ? order->size() : inputs;
+  return {planes.data(), int64_t(planes.shape(1)), Layout(layout), bits, {activation_bits, center, unit}, describe(scale),
+          describe(offset), outputs, inputs, (channels + kGroup - 1) / kGroup, order ? order->data() : nullptr, rotated, codebook};
 }
 
 // The rows of `parts`, stacked or in turn, padded to whole panels.
-std::vector<SourceRow> list_rows(const std::vector<Strided>& parts, const std::optional<Strided>& scales, bool gated) {
+std::vector<SourceRow> list_rows(const std::vector<Strided>& parts, bool gated) {
   size_t count = 0;
   for (const Strided& part : parts) count += part.shape(0);
   std::vector<SourceRow> rows((count + kPanel - 1) / kPanel * kPanel);
   size_t first = 0;
   for (const Strided& part : parts) {
     const size_t step = gated ? parts.size() : 1;
-    for (size_t row = 0; row < part.shape(0); ++row) {
-      const auto* row_scales = scales ? reinterpret_cast<const uint16_t*>(row_of(*scales, row)) : nullptr;
-      rows[first + row * step] = {row_of(part, row), row_scales};
-    }
+    for (size_t row = 0; row < part.shape(0); ++row)
+      rows[first + row * step] = static_cast<const uint8_t*>(part.data()) + int64_t(row * part.itemsize()) * part.stride(0);
     first += gated ? 1 : part.shape(0);
   }
   return rows;
@@ -118,14 +130,14 @@ std::vector<SourceRow> list_rows(const std::vector<Strided>& parts, const std::o
 // Kernel calls bound to their buffers, which it keeps alive.
 class Program {
  public:
-  void linear(const Rows& x, const MatrixArg& weight, const Rows& out, const NormArg& norm,
+  void linear(const Rows& x, const MatrixArg& weight, const SpacedRows& out, const NormArg& norm,
               const VectorArg& bias, bool gated, const ActivationArg& activation, float scale, bool accumulate) {
     const Matrix matrix = bind(weight);
     require(int(x.shape(1)) == matrix.inputs && x.shape(0) == out.shape(0) &&
-                int(out.shape(1)) * (gated ? 2 : 1) == matrix.outputs,
+                int(out.shape(1)) * (gated ? 2 : 1) == matrix.outputs && (out.shape(1) == 1 || out.stride(1) == 1),
             "linear: the shapes do not match");
     add(&InstructionSet::linear, Linear{matrix, keep(x), keep(out), int(x.shape(0)), bind(norm), bind(bias), gated,
-                                        bind(activation), scale, accumulate});
+                                        bind(activation), scale, accumulate, out.stride(0)});
   }
 
   void experts(const Rows& x, const Rows& router_logits, const RoutingArg& routing, const BiasedArg& gate_up,
@@ -148,8 +160,7 @@ class Program {
     add(&InstructionSet::rescale, Rescale{keep(x), keep(out), int(x.shape(0)), int(x.shape(1)), bind(norm), scale, accumulate});
   }
 
-  void gate(const Rows& gates, const nb::ndarray<float, nb::ndim<2>, nb::device::cpu>& values,
-            const std::optional<ActivationArg>& activation) {
+  void gate(const Rows& gates, const SpacedRows& values, const std::optional<ActivationArg>& activation) {
     require(have_one_shape(gates, values) && values.stride(1) == 1, "gate: the shapes do not match");
     add(&InstructionSet::gate, Gate{keep(gates), keep(values), int(gates.shape(0)), int(gates.shape(1)), values.stride(0),
                                     activation ? std::optional(bind(*activation)) : std::nullopt});
@@ -162,7 +173,7 @@ class Program {
   void embed(const Ints& token_ids, const MatrixArg& table, const Rows& out) {
     const Matrix matrix = bind(table);
     require(token_ids.size() == out.shape(0) && int(out.shape(1)) == matrix.inputs, "embed: the shapes do not match");
-    require(matrix.weight_bits >= 8, "embed: a table needs 8 bits or more");
+    require(!matrix.codebook && !matrix.order, "embed: a table has no codebook and no order");
     add(&InstructionSet::embed, Embed{matrix, keep(token_ids), keep(out), int(out.shape(0))});
   }
 
@@ -214,8 +225,11 @@ class Program {
   }
 
   Matrix bind(const MatrixArg& matrix) {
-    keep(std::get<4>(matrix));  // the planes
-    keep(std::get<5>(matrix));  // the scales
+    const auto& [format, activation_bits, outputs, inputs, planes, scale, offset, order, rotated] = matrix;
+    keep(planes);
+    for (const FactorsArg& factors : {scale, offset})
+      for (const auto& factor : factors) keep(std::get<0>(factor));
+    if (order) keep(*order);
     return describe(matrix);
   }
 
@@ -244,15 +258,13 @@ class Processor {
     exclusively([&] { program.run(set_, *runtime_); });
   }
 
-  // `parts` hold floats or bfloat16 numbers; or one part holds codes, and `scales` their scales.
-  void pack(const std::vector<Strided>& parts, const std::optional<Strided>& scales, bool gated, const MatrixArg& target,
-            int first_row) {
+  // `parts` hold floats, bfloat16 numbers or integer codes.
+  void pack(const std::vector<Strided>& parts, bool gated, const MatrixArg& target, int first_row) {
     const Matrix matrix = describe(target);
-    const size_t groups = (matrix.inputs + kGroup - 1) / kGroup, width = scales ? groups * kGroup : matrix.inputs;
+    const size_t width = matrix.inputs;
     require(!parts.empty() && first_row >= 0 && first_row % kPanel == 0, "pack: a block must start at a panel");
     const int source_bits = 8 * parts[0].itemsize();
-    require(scales ? source_bits == 8 && matrix.weight_bits <= 8 : source_bits == 16 || source_bits == 32,
-            "pack: the types do not match");
+    require(source_bits == 8 ? matrix.bits <= 8 : source_bits == 16 || source_bits == 32, "pack: the types do not match");
     size_t end = first_row;
     for (const Strided& part : parts) {
       require(part.dtype() == parts[0].dtype() && part.shape(1) == width && (width == 1 || part.stride(1) == 1) &&
@@ -261,10 +273,7 @@ class Processor {
       end += part.shape(0);
     }
     require(end <= size_t(matrix.outputs), "pack: there are more rows than outputs");
-    require(!scales || (parts.size() == 1 && scales->itemsize() == 2 && scales->shape(0) == parts[0].shape(0) &&
-                        scales->shape(1) == groups && (groups == 1 || scales->stride(1) == 1)),
-            "pack: the scales do not match the codes");
-    const std::vector<SourceRow> rows = list_rows(parts, scales, gated);
+    const std::vector<SourceRow> rows = list_rows(parts, gated);
     const Pack op{matrix, rows.data(), source_bits, first_row / kPanel, int(rows.size() / kPanel)};
     exclusively([&] { set_.pack(op, *runtime_); });
   }
@@ -340,7 +349,7 @@ NB_MODULE(_specdec_cpu, module) {
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>())
       .def("run", &Processor::run)
-      .def("pack", &Processor::pack, "parts"_a, "scales"_a.none(), "gated"_a, "target"_a, "first_row"_a)
+      .def("pack", &Processor::pack, "parts"_a, "gated"_a, "target"_a, "first_row"_a)
       .def("top_tokens", &Processor::top_tokens, "logits"_a, "draws"_a, "tokens"_a.noconvert(), "scores"_a.noconvert())
       .def("log_sum_exp", &Processor::log_sum_exp, "logits"_a, "out"_a.noconvert());
 }

@@ -1,6 +1,7 @@
 // The kernels' arguments. kernels/interface.py says what each kernel computes.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -12,20 +13,43 @@ constexpr int kPanel = 32;  // outputs stored side by side
 constexpr int kGroup = 32;  // input channels that share a scale
 constexpr int kPlanes = 4;  // streams that a product reads side by side
 
-// A codebook's values as int16, in units of 1 / `unit`, split for byte shuffles. A 16-bit lane's
+constexpr float kFp8Unit = 256;
+
+// A codebook's values as int16, split for byte shuffles. A 16-bit lane's
 // upper byte looks up entry 0, so `low[0]` has been taken off every `high`.
 struct Codebook {
   uint8_t low[16], high[16];
-  float unit;
+};
+
+// These two follow kernels/formats.py.
+enum class Layout { kFp32, kBf16, kFp16, kFp8, kBytes, kNibbles };
+enum class FactorType { kInt8, kFp16, kBf16, kFp32 };
+
+struct Factor {
+  uint8_t* values;  // [panel][count][kPanel], or null
+  FactorType type;
+  int count;
+  int span_bits;  // a value serves 2 ** span_bits channels
+};
+using Factors = std::array<Factor, 2>;  // to be multiplied
+
+// The activations' bits, and the part of a weight's value that goes into them: it is (code + center) * unit.
+struct Encoding {
+  int bits;
+  float center, unit;
 };
 
 // kernels/cpu/packing.py has the layout.
 struct Matrix {
   uint8_t* planes;
   int64_t plane_stride;
-  uint16_t* scales;
-  int weight_bits, activation_bits;
+  Layout layout;
+  int bits;
+  Encoding encoding;
+  Factors scale, offset;
   int outputs, inputs;
+  int groups;            // as they are stored
+  const int32_t* order;  // if not null, the input that each stored channel takes, or -1 for none
   bool rotated;
   std::optional<Codebook> codebook;
 };
@@ -50,6 +74,7 @@ struct Linear {
   Activation activation;
   float scale;
   bool accumulate;
+  int64_t out_stride;
 };
 
 enum class Weighting { kSoftmaxOfChosen, kSoftmaxOfAll, kSigmoid };
@@ -99,10 +124,7 @@ struct Embed {
 };
 
 // Where one output's weights come from. Null past the matrix's last row.
-struct SourceRow {
-  const uint8_t* values;
-  const uint16_t* scales;  // if the values are codes
-};
+using SourceRow = const uint8_t*;
 
 struct Pack {
   Matrix matrix;

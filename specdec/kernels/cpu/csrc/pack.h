@@ -9,6 +9,8 @@
 
 namespace specdec::SPECDEC_ISA {
 
+constexpr float kPeakCodes[] = {-8, -7, -7.25, -7.5, -7.75, -8.25, -8.5, -8.75};
+
 // One group of each of a tile's rows, as words. Whatever lies past the matrix's edges is zero.
 template <int kWords>
 SPECDEC_INLINE void read_words(const SourceRow* rows, int group, int row_bytes, U32 (&words)[kWords]) {
@@ -17,7 +19,7 @@ SPECDEC_INLINE void read_words(const SourceRow* rows, int group, int row_bytes, 
   alignas(64) uint8_t padded[kLanes][kBytes];
   const uint8_t* starts[kLanes];
   for (int lane = 0; lane < kLanes; ++lane) {
-    const uint8_t* row = rows[lane].values;
+    const uint8_t* row = rows[lane];
     if (row && available >= kBytes) {
       starts[lane] = row + offset;
       __builtin_prefetch(starts[lane] + 4 * kBytes);
@@ -58,88 +60,103 @@ SPECDEC_INLINE F32 peak_of(const F32 (&channels)[kGroup]) {
   return F32(best >> 1 | best << 31);
 }
 
+template <int kBits>
+SPECDEC_INLINE F32 nearest_codes(F32 weights, F32 scales) {
+  constexpr float kSmallest = kBits == 4 ? -8 : -127, kLargest = kBits == 4 ? 7 : 127;
+  const F32 exact = weights / (scales == 0.0f ? splat(1) : scales);
+  return min(max(exact, splat(kSmallest)), splat(kLargest)) + kRounder - kRounder;
+}
+
+// `_clip_scales` of kernels/quantization.py.
+SPECDEC_INLINE F32 clip_scales(const F32 (&channels)[kGroup], F32 peaks) {
+  F32 best_scales{}, best_errors{};
+  for (float peak_code : kPeakCodes) {
+    const F32 scales = F32(bf16_bits(peaks / peak_code));
+    F32 errors[kGroup];
+    for (int i = 0; i < kGroup; ++i) {
+      const F32 miss = (nearest_codes<4>(channels[i], scales) * scales - channels[i]) * channels[i];
+      errors[i] = miss * miss;
+    }
+    SPECDEC_UNROLL
+    for (int width = kGroup / 2; width > 0; width /= 2)
+      for (int i = 0; i < width; ++i) errors[i] += errors[i + width];
+    const I32 is_better = peak_code == kPeakCodes[0] ? I32{} - 1 : errors[0] < best_errors;
+    best_scales = is_better ? scales : best_scales;
+    best_errors = is_better ? errors[0] : best_errors;
+  }
+  return best_scales;
+}
+
 // Gives the codes as bytes, four channels to a word, and returns the scales.
 template <int kBits>
 SPECDEC_INLINE U32 quantize_tile(const F32 (&channels)[kGroup], U32 (&codes)[kGroup / 4]) {
-  constexpr float kSmallest = kBits == 4 ? -8 : -127, kLargest = kBits == 4 ? 7 : 127;
-  const U32 scales = bf16_bits(peak_of(channels) / kSmallest);
-  const F32 divisor = F32(scales) == 0.0f ? splat(1) : F32(scales);
+  const F32 peaks = peak_of(channels);
+  const F32 scales = kBits == 4 ? clip_scales(channels, peaks) : F32(bf16_bits(peaks / -127.0f));
   for (int word = 0; word < kGroup / 4; ++word) {
     U32 bytes{};
     SPECDEC_UNROLL
-    for (int byte = 0; byte < 4; ++byte) {
-      const I32 code = round_to_int(channels[4 * word + byte] / divisor);
-      const I32 raised = code < int(kSmallest) ? I32{} + int(kSmallest) : code;
-      const I32 clamped = raised > int(kLargest) ? I32{} + int(kLargest) : raised;
-      bytes |= (U32(clamped) & 0xff) << 8 * byte;
-    }
+    for (int byte = 0; byte < 4; ++byte)
+      bytes |= (U32(round_to_int(nearest_codes<kBits>(channels[4 * word + byte], scales))) & 0xff) << 8 * byte;
     codes[word] = bytes;
   }
-  return scales >> 16;
+  return U32(scales) >> 16;
 }
 
-// A group takes as many words as a weight takes bits. Sources of 8 bits are codes, and bring their scales.
-template <int kSourceBits, int kBits>
-SPECDEC_INLINE void pack_tile(const Matrix& matrix, const SourceRow* rows, int group, uint8_t* first_line, uint16_t* scales) {
-  const auto write = [&](int line, U32 words) {
-    store(first_line + line % kPlanes * matrix.plane_stride + line / kPlanes * 4 * kPanel, words);
-  };
-  U32 words[kSourceBits];
-  const int channels_per_row = kSourceBits == 8 ? ceil_div(matrix.inputs, kGroup) * kGroup : matrix.inputs;
-  read_words(rows, group, channels_per_row * (kSourceBits / 8), words);
-
-  if constexpr (kBits > 8 && kBits == kSourceBits) {
-    for (int line = 0; line < kBits; ++line) write(line, words[line]);
-  } else if constexpr (kBits > 8) {
-    F32 channels[kGroup];
-    widen(words, channels);
-    for (int line = 0; line < kBits; ++line) {
-      if constexpr (kBits == 32) write(line, U32(channels[line]));
-      else write(line, bf16_bits(channels[2 * line]) >> 16 | bf16_bits(channels[2 * line + 1]));
-    }
-  } else {
-    U32 codes[kGroup / 4];
-    if constexpr (kSourceBits == 8) {
-      std::copy_n(words, kGroup / 4, codes);
-      for (int lane = 0; lane < kLanes; ++lane) scales[lane] = rows[lane].values ? rows[lane].scales[group] : 0;
-    } else {
-      F32 channels[kGroup];
-      widen(words, channels);
-      const U32 found = quantize_tile<kBits>(channels, codes);
-      for (int lane = 0; lane < kLanes; ++lane) scales[lane] = rows[lane].values ? found[lane] : 0;
-    }
-    const auto plus_8 = [](U32 bytes) { return (bytes ^ 0x08080808) & 0x0f0f0f0f; };
-    for (int line = 0; line < kBits; ++line) {
-      if constexpr (kBits == 8) write(line, codes[line]);
-      else write(line, plus_8(codes[2 * line]) | plus_8(codes[2 * line + 1]) << 4);
-    }
+// The lines of `Nibbles`, from signed codes.
+SPECDEC_INLINE void split_codes(const U32 (&codes)[kGroup / 4], int bits, U32 (&lines)[kGroup / 4]) {
+  const int low_bits = bits - 4;
+  const auto in_every_byte = [](uint32_t value) { return value * 0x01010101; };
+  std::fill_n(lines, kGroup / 4, U32{});
+  for (int step = 0; step < kGroup / 4; ++step) {
+    const U32 from_zero = codes[step] ^ in_every_byte(1 << (bits - 1));
+    lines[step / 2] |= (from_zero >> low_bits & in_every_byte(15)) << 4 * (step % 2);
+    lines[4 + step * low_bits / 8] |= (from_zero & in_every_byte((1 << low_bits) - 1)) << step * low_bits % 8;
   }
 }
 
-template <int kSourceBits, int kBits>
-void pack_as(const Pack& op, Runtime& runtime) {
-  constexpr int kGroupBytes = kPanel * kGroup * kBits / 8 / kPlanes;  // in each plane
-  const int groups = ceil_div(op.matrix.inputs, kGroup);
-  runtime.parallel_for(op.panels, [&](int panel, Scratch&) {
-    const SourceRow* rows = op.rows + int64_t(panel) * kPanel;
-    for (int group = 0; group < groups; ++group) {
-      const int64_t index = int64_t(op.first_panel + panel) * groups + group;
-      for (int output = 0; output < kPanel; output += kLanes) {
-        uint16_t* scales = kBits <= 8 ? op.matrix.scales + index * kPanel + output : nullptr;
-        pack_tile<kSourceBits, kBits>(op.matrix, rows + output, group, op.matrix.planes + index * kGroupBytes + 4 * output, scales);
-      }
+// A group takes as many words as a weight takes bits. Sources of 8 bits are codes, whose scales are laid out already.
+template <int kSourceBits>
+SPECDEC_INLINE void pack_tile(const Matrix& matrix, const SourceRow* rows, int panel, int group, int output) {
+  const int planes = matrix.layout == Layout::kNibbles ? matrix.bits : kPlanes;
+  const int64_t index = int64_t(panel) * matrix.groups + group;
+  const auto write = [&](const U32* lines) {
+    uint8_t* target = matrix.planes + index * (matrix.bits / planes) * 4 * kPanel + 4 * output;
+    for (int first = 0; first < matrix.bits; first += planes, target += 4 * kPanel)
+      for (int plane = 0; plane < planes; ++plane) store(target + plane * matrix.plane_stride, lines[first + plane]);
+  };
+  U32 words[kSourceBits], codes[kGroup / 4];
+  read_words(rows, group, matrix.inputs * (kSourceBits / 8), words);
+
+  if constexpr (kSourceBits == 8) {
+    std::copy_n(words, kGroup / 4, codes);
+  } else {
+    if (matrix.bits == kSourceBits) return write(words);
+    F32 channels[kGroup];
+    widen(words, channels);
+    if (matrix.bits > 8) {
+      U32 lines[kGroup];
+      for (int line = 0; line < matrix.bits; ++line)
+        lines[line] = matrix.bits == 32 ? U32(channels[line]) : bf16_bits(channels[2 * line]) >> 16 | bf16_bits(channels[2 * line + 1]);
+      return write(lines);
     }
-  });
+    const U32 found = matrix.bits == 4 ? quantize_tile<4>(channels, codes) : quantize_tile<8>(channels, codes);
+    uint16_t* scales = reinterpret_cast<uint16_t*>(matrix.scale[0].values) + index * kPanel + output;
+    for (int lane = 0; lane < kLanes; ++lane) scales[lane] = rows[lane] ? found[lane] : 0;
+  }
+  if (matrix.layout == Layout::kBytes) return write(codes);
+  U32 lines[kGroup / 4];
+  split_codes(codes, matrix.bits, lines);
+  write(lines);
 }
 
 template <int kSourceBits>
 void pack_from(const Pack& op, Runtime& runtime) {
-  if (op.matrix.weight_bits == 4) return pack_as<kSourceBits, 4>(op, runtime);
-  if (op.matrix.weight_bits == 8) return pack_as<kSourceBits, 8>(op, runtime);
-  if constexpr (kSourceBits > 8) {
-    if (op.matrix.weight_bits == 16) return pack_as<kSourceBits, 16>(op, runtime);
-    return pack_as<kSourceBits, 32>(op, runtime);
-  }
+  runtime.parallel_for(op.panels, [&](int panel, Scratch&) {
+    const SourceRow* rows = op.rows + int64_t(panel) * kPanel;
+    for (int group = 0; group < op.matrix.groups; ++group)
+      for (int output = 0; output < kPanel; output += kLanes)
+        pack_tile<kSourceBits>(op.matrix, rows + output, op.first_panel + panel, group, output);
+  });
 }
 
 inline void pack(const Pack& op, Runtime& runtime) {

@@ -30,6 +30,7 @@ using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
 using I16 = int16_t __attribute__((vector_size(4 * kLanes)));
 using U16 = uint16_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));  // one for each lane
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
@@ -83,6 +84,8 @@ SPECDEC_INLINE void store_some(float* target, int count, F32 v) {
 // What each target supplies:
 //   fma         a * b + c
 //   load_bf16   a vector of floats from as many bfloat16 numbers
+//   from_fp16   the same from the bits of float16 numbers
+//   load_int8   the same from signed bytes; `load_signed_bytes` only widens them
 //   dot_pairs   per 32-bit lane, the sum of two int16 products, added to `sum`
 //   look_up     each byte, which is below 16, replaced by that entry of a table
 //   transpose   of a square of 32-bit words
@@ -92,6 +95,11 @@ SPECDEC_INLINE F32 fma(F32 a, F32 b, F32 c) { return F32(_mm512_fmadd_ps(__m512(
 SPECDEC_INLINE F32 load_bf16(const void* source) {
   return F32(U32(_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(source))) << 16);
 }
+SPECDEC_INLINE F32 from_fp16(Halves bits) { return F32(_mm512_maskz_cvtph_ps(0xffff, __m256i(bits))); }
+SPECDEC_INLINE F32 load_int8(const void* source) {
+  return to_float(I32(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(source))));
+}
+SPECDEC_INLINE Halves load_signed_bytes(const void* source) { return Halves(_mm256_cvtepi8_epi16(load<__m128i>(source))); }
 SPECDEC_INLINE I32 dot_pairs(I32 sum, U32 a, U32 b) {
   return I32(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
 }
@@ -109,6 +117,9 @@ SPECDEC_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 SPECDEC_INLINE F32 load_bf16(const void* source) {
   return F32(U32(_mm256_cvtepu16_epi32(load<__m128i>(source))) << 16);
 }
+SPECDEC_INLINE F32 from_fp16(Halves bits) { return _mm256_cvtph_ps(__m128i(bits)); }
+SPECDEC_INLINE F32 load_int8(const void* source) { return to_float(I32(_mm256_cvtepi8_epi32(_mm_loadu_si64(source)))); }
+SPECDEC_INLINE Halves load_signed_bytes(const void* source) { return Halves(_mm_cvtepi8_epi16(_mm_loadu_si64(source))); }
 SPECDEC_INLINE I32 dot_pairs(I32 sum, U32 a, U32 b) { return sum + I32(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 SPECDEC_INLINE U32 look_up(const uint8_t* table, U32 bytes) {
   return U32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(bytes)));
@@ -140,8 +151,16 @@ SPECDEC_INLINE F32 fma(F32 a, F32 b, F32 c) {
 #endif
 }
 SPECDEC_INLINE F32 load_bf16(const void* source) {
-  using Halves = uint16_t __attribute__((vector_size(8)));
   return F32(__builtin_convertvector(load<Halves>(source), U32) << 16);
+}
+SPECDEC_INLINE F32 from_fp16(Halves bits) {
+  const U32 wide = __builtin_convertvector(bits, U32);
+  return F32((wide & 0x8000) << 16 | (wide & 0x7fff) << 13) * 0x1p112f;  // the exponents' biases differ by 112
+}
+using SignedBytes = int8_t __attribute__((vector_size(kLanes)));
+SPECDEC_INLINE F32 load_int8(const void* source) { return __builtin_convertvector(load<SignedBytes>(source), F32); }
+SPECDEC_INLINE Halves load_signed_bytes(const void* source) {
+  return __builtin_convertvector(load<SignedBytes>(source), Halves);
 }
 SPECDEC_INLINE I32 dot_pairs(I32 sum, U32 a, U32 b) {
   return sum + (I32(a << 16) >> 16) * (I32(b << 16) >> 16) + (I32(a) >> 16) * (I32(b) >> 16);
@@ -204,7 +223,6 @@ SPECDEC_INLINE I32 round_to_int(F32 v) { return I32(v + kRounder) - I32(splat(kR
 SPECDEC_INLINE F32 round_to_bf16(F32 v) { return F32((U32(v) + 0x7fff + (U32(v) >> 16 & 1)) & 0xffff0000); }
 
 SPECDEC_INLINE void store_bf16(void* target, F32 v) {
-  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
   store(target, __builtin_convertvector(U32(round_to_bf16(v)) >> 16, Halves));
 }
 

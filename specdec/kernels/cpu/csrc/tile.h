@@ -8,24 +8,21 @@
 
 namespace specdec::SPECDEC_ISA {
 
-// Groups of packed weights. Their lines are dealt out to kPlanes regions in turn, because a core
+// Groups of packed weights. Their lines are dealt out to several regions in turn, because a core
 // reads several streams from memory faster than one.
 template <class Format>
 struct Groups {
-  static constexpr int kBytesPerPlane = Format::kWords / kPlanes * kLineBytes;  // of one group
+  static constexpr int kRounds = Format::kWords / Format::kNumPlanes, kBytesPerPlane = kRounds * kLineBytes;  // of one group
 
   uint8_t* lines;
   int64_t plane_stride;
-  const uint16_t* scales = nullptr;  // [group][kPanel] in bfloat16
   const Codebook* codebook = nullptr;
 
   SPECDEC_INLINE uint8_t* line(int index) const {
-    return lines + index % kPlanes * plane_stride + index / kPlanes * kLineBytes;
+    return lines + index % Format::kNumPlanes * plane_stride + index / Format::kNumPlanes * kLineBytes;
   }
-  SPECDEC_INLINE Groups from(int64_t group) const {
-    const uint16_t* later_scales = Format::kQuantized ? scales + group * kPanel : nullptr;
-    return {lines + group * kBytesPerPlane, plane_stride, later_scales, codebook};
-  }
+  SPECDEC_INLINE Lines round(int index) const { return {lines + index * kLineBytes, plane_stride, codebook}; }
+  SPECDEC_INLINE Groups from(int64_t group) const { return {lines + group * kBytesPerPlane, plane_stride, codebook}; }
 };
 
 template <class Format>
@@ -34,7 +31,9 @@ struct Product {
   int groups;
   const typename Format::Input* inputs;  // [group][row]
   int inputs_per_group;
-  float* sums;  // [row][kPanel], added to
+  float* sums;                     // [row][kPanel], added to
+  const float* scales = nullptr;   // [group][Format::kScales][kPanel]
+  const float* offsets = nullptr;  // [group][kPanel], if there are any
 };
 
 // Spreads the reads for a later block evenly over the arithmetic of this one.
@@ -43,46 +42,69 @@ struct Prefetcher {
   int stride;
 };
 
-constexpr int kScaleLookahead = 16;  // groups
 // The L1 cache can wait for only a few lines at once. When other programs make memory slow, that halves the bandwidth.
 constexpr int kIntoL2 = 2;
 
 // Short tiles are wide, so that enough independent sums hide the instructions' latency.
 constexpr int tile_vectors(int rows) { return std::min(kPanel / kLanes, rows == 1 ? 8 : rows == 2 ? 4 : 2); }
 
+// The channels of a group that share a scale: all of them, or the half of this number.
 template <class Format, int Rows, int Vectors>
-SPECDEC_INLINE void multiply_group(const Groups<Format>& weights, int column, const typename Format::Input* inputs,
-                                   typename Format::Sum (&sums)[Rows][Vectors], Prefetcher& prefetcher) {
-  const uint8_t *lines = weights.lines + 4 * column, *x = reinterpret_cast<const uint8_t*>(inputs);
+SPECDEC_INLINE void multiply_part(const Groups<Format>& weights, int part, int column, const typename Format::Input* inputs,
+                                  typename Format::Sum (&sums)[Rows][Vectors], Prefetcher& prefetcher) {
+  constexpr int kPartSteps = Format::kSteps / std::max(1, Format::kScales);
+  const uint8_t* x = reinterpret_cast<const uint8_t*>(inputs) + 4 * part * kPartSteps;
 #pragma GCC unroll 1
-  for (int line = 0; line < Format::kWords; line += kPlanes, lines += kLineBytes) {
+  for (int round = 0; round < Groups<Format>::kRounds; ++round) {
+    const Lines lines = weights.round(round);
     SPECDEC_UNROLL
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      for (size_t byte = 0; byte < Vectors * sizeof(U32); byte += 64)
-        __builtin_prefetch(prefetcher.next + plane * weights.plane_stride + byte, 0, kIntoL2);
+    for (int step = part * kPartSteps; step < (part + 1) * kPartSteps; ++step, x += 4) {
+      const int plane = step * Format::kNumPlanes / Format::kSteps;
+      if (step * Format::kNumPlanes % Format::kSteps < Format::kNumPlanes)  // the plane's first step
+        for (size_t byte = 0; byte < Vectors * sizeof(U32); byte += 64)
+          __builtin_prefetch(prefetcher.next + plane * weights.plane_stride + byte, 0, kIntoL2);
+      U32 unpacked[Vectors];
       SPECDEC_UNROLL
-      for (int part = 0; part < Format::kParts; ++part, x += 4) {
-        U32 unpacked[Vectors];
+      for (int v = 0; v < Vectors; ++v) unpacked[v] = Format::unpack(lines, step, column + v * kLanes);
+      SPECDEC_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        const U32 activations = splat_word(x + row * sizeof(*inputs));
         SPECDEC_UNROLL
         for (int v = 0; v < Vectors; ++v) {
-          const U32 words = load<U32>(lines + plane * weights.plane_stride + v * sizeof(U32));
-          unpacked[v] = Format::unpack(words, part, weights.codebook);
+          sums[row][v] = Format::multiply(sums[row][v], unpacked[v], activations);
+          pin(sums[row][v]);
         }
-        SPECDEC_UNROLL
-        for (int row = 0; row < Rows; ++row) {
-          const U32 activations = splat_word(x + row * sizeof(*inputs));
-          SPECDEC_UNROLL
-          for (int v = 0; v < Vectors; ++v) {
-            sums[row][v] = Format::multiply(sums[row][v], unpacked[v], activations);
-            pin(sums[row][v]);
-          }
-        }
-        // Reloading the words from the cache is cheaper than the registers that would keep them.
-        asm volatile("" ::: "memory");
       }
+      // Reloading the words from the cache is cheaper than the registers that would keep them.
+      asm volatile("" ::: "memory");
     }
-    prefetcher.next += prefetcher.stride;
+    if ((part + 1) * kPartSteps == Format::kSteps) prefetcher.next += prefetcher.stride;
   }
+}
+
+// Calls `visit(row, vector, where its sums lie)`.
+template <int Rows, int Vectors>
+SPECDEC_INLINE void for_each_vector(float* sums, auto visit) {
+  SPECDEC_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    SPECDEC_UNROLL
+    for (int v = 0; v < Vectors; ++v) visit(row, v, sums + row * kPanel + v * kLanes);
+  }
+}
+
+// An offset is the same for a group's channels, so it multiplies their sum.
+template <class Format, int Rows, int Vectors>
+SPECDEC_INLINE void subtract_offsets(const Product<Format>& product, int column) {
+  F32 totals[Rows][Vectors] = {};
+  for (int group = 0; group < product.groups; ++group) {
+    const auto* inputs = product.inputs + group * product.inputs_per_group;
+    const float* offsets = product.offsets + group * kPanel + column;
+    for_each_vector<Rows, Vectors>(product.sums, [&](int row, int v, float*) {
+      totals[row][v] = fma(load<F32>(offsets + v * kLanes), splat(inputs[row].total), totals[row][v]);
+    });
+  }
+  for_each_vector<Rows, Vectors>(product.sums + column,
+                                 [&](int row, int v, float* out) { store(out, load<F32>(out) - totals[row][v]); });
 }
 
 template <class Format, int Rows>
@@ -95,31 +117,30 @@ __attribute__((noinline)) void multiply_tile(const Product<Format>& shared_produ
     Groups<Format> weights = product.weights;
     const typename Format::Input* inputs = product.inputs;
     const auto each = [&](auto visit) __attribute__((always_inline)) {
-      SPECDEC_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        SPECDEC_UNROLL
-        for (int v = 0; v < kVectors; ++v) visit(row, v, product.sums + row * kPanel + column + v * kLanes);
-      }
+      for_each_vector<Rows, kVectors>(product.sums + column, visit);
     };
     typename Format::Sum sums[Rows][kVectors];
-    if constexpr (!Format::kQuantized) each([&](int row, int v, float* out) { sums[row][v] = load<F32>(out); });
-    for (int group = 0; group < product.groups; ++group) {
-      if constexpr (Format::kQuantized)
-        each([&](int row, int v, float*) { sums[row][v] = typename Format::Sum(splat_word(&inputs[row].correction)); });
-      multiply_group<Format>(weights, column, inputs, sums, prefetcher);
-      if constexpr (Format::kQuantized) {
-        F32 scales[kVectors];
-        for (int v = 0; v < kVectors; ++v) scales[v] = load_bf16(weights.scales + column + v * kLanes);
-        __builtin_prefetch(weights.from(kScaleLookahead).scales);
-        each([&](int row, int v, float* out) {
-          const F32 exact = to_float(Format::total(sums[row][v]));
-          store(out, fma(exact, scales[v] * inputs[row].scale, load<F32>(out)));
-        });
+    if constexpr (Format::kScales == 0) {
+      each([&](int row, int v, float* out) { sums[row][v] = load<F32>(out); });
+      for (int group = 0; group < product.groups; ++group, weights = weights.from(1), inputs += product.inputs_per_group)
+        multiply_part<Format>(weights, 0, column, inputs, sums, prefetcher);
+      each([&](int row, int v, float* out) { store(out, sums[row][v]); });
+    } else {
+      const float* scales = product.scales + column;
+      for (int group = 0; group < product.groups; ++group, weights = weights.from(1), inputs += product.inputs_per_group) {
+        SPECDEC_UNROLL
+        for (int part = 0; part < Format::kScales; ++part, scales += kPanel) {
+          each([&](int row, int v, float*) { sums[row][v] = typename Format::Sum(splat_word(inputs[row].corrections + part)); });
+          multiply_part<Format>(weights, part, column, inputs, sums, prefetcher);
+          F32 own_scales[kVectors];
+          for (int v = 0; v < kVectors; ++v) own_scales[v] = load<F32>(scales + v * kLanes);
+          each([&](int row, int v, float* out) {
+            store(out, fma(Format::total(sums[row][v]), own_scales[v] * inputs[row].scale, load<F32>(out)));
+          });
+        }
       }
-      weights = weights.from(1);
-      inputs += product.inputs_per_group;
+      if (product.offsets) subtract_offsets<Format, Rows, kVectors>(product, column);
     }
-    if constexpr (!Format::kQuantized) each([&](int row, int v, float* out) { store(out, sums[row][v]); });
   }
   shared_prefetcher = prefetcher;
 }

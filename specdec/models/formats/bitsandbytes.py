@@ -1,54 +1,38 @@
 """bitsandbytes' 4-bit matrices, read from its checkpoints or made by it on load."""
 
 import json
+import math
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from functools import cache
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from specdec.kernels.quantization import CODEBOOK_UNIT, GROUP_SIZE, Coded, split_groups
+from specdec.errors import ConfigError
+from specdec.kernels.coded import Coded, Factor, signed
+from specdec.kernels.formats import with_codebook
+from specdec.models.architecture import Quantization
+from specdec.models.formats.scales import Shape, Tensors
+from specdec.precision import GROUP_SIZE
 
 _NF4_BLOCK_SIZE = 64
 _ELEMENTS_AT_ONCE = 1 << 20
 
 
-@dataclass(frozen=True)
-class CodebookMatrix:
-    """A weight is `codebook[nibble]` times its group's scale. Slices as a tensor does, at group borders."""
-
-    nibbles: Tensor  # uint8 [rows, channels / 2], the earlier channel in the high half
-    scales: Tensor  # bf16 [rows, groups]
-    codebook: tuple[float, ...]
-
-    def __len__(self) -> int:
-        return len(self.nibbles)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.nibbles), 2 * self.nibbles.shape[1]
-
-    def __getitem__(self, index: tuple[slice, slice]) -> "CodebookMatrix | Tensor":
-        rows, channels = index
-        start, stop, _ = channels.indices(self.shape[1])
-        if start % GROUP_SIZE or stop % GROUP_SIZE:
-            return self.dense()[index]
-        scales = self.scales[rows, start // GROUP_SIZE : stop // GROUP_SIZE]
-        return replace(self, nibbles=self.nibbles[rows, start // 2 : stop // 2], scales=scales)
-
-    def dense(self) -> Tensor:
-        values = torch.tensor(self.codebook)[_unpack(self.nibbles).int()]
-        return (split_groups(values) * self.scales[..., None]).flatten(1)
+def describe(settings: dict[str, Any]) -> Quantization:
+    if not settings.get("load_in_4bit"):
+        raise ConfigError("checkpoints quantised with 8-bit bitsandbytes are not supported, only its NF4 and FP4")
+    return Quantization(settings.get("bnb_4bit_quant_type", "fp4"), 4, 4.5, is_integer=False)
 
 
-def as_coded(nibbles: Tensor, scales: Tensor) -> Coded:
-    return Coded(split_groups(_unpack(nibbles).to(torch.int8) - 8), scales)
+def decode_module(tensors: Tensors, shape: Shape, settings: dict[str, Any]) -> Coded | Tensor:
+    return decode(tensors["weight"], {name.removeprefix("weight."): tensor for name, tensor in tensors.items()})
 
 
-def decode(packed: Tensor, state: Mapping[str, Tensor]) -> CodebookMatrix | Tensor:
+def decode(packed: Tensor, state: Mapping[str, Tensor]) -> Coded | Tensor:
     """`state` holds the tensors that are saved beside the weight, by their last names.
 
     A matrix whose rows do not end at a group's border comes out dense.
@@ -65,12 +49,13 @@ def decode(packed: Tensor, state: Mapping[str, Tensor]) -> CodebookMatrix | Tens
     if channels % GROUP_SIZE:
         values = state["quant_map"][_unpack(nibbles).int()][: rows * channels]
         return (values * peaks.repeat_interleave(block_size)[: len(values)]).view(rows, channels)
-    scales = peaks.bfloat16().repeat_interleave(block_size // GROUP_SIZE)[: rows * channels // GROUP_SIZE]
-    codebook = (state["quant_map"].double() * CODEBOOK_UNIT).round() / CODEBOOK_UNIT
-    return CodebookMatrix(nibbles.view(rows, -1), scales.view(rows, -1), tuple(codebook.tolist()))
+    span = math.gcd(block_size, channels)  # a block may run on into the next row
+    scales = peaks.float().repeat_interleave(block_size // span)[: rows * channels // span].view(rows, -1)
+    weight_format = with_codebook(settings["quant_type"], state["quant_map"])
+    return Coded(weight_format, signed(_unpack(nibbles), 4).view(rows, channels), {"scale": Factor(scales, span)})
 
 
-def quantize_nf4(weight: Tensor) -> CodebookMatrix | Tensor:
+def quantize_nf4(weight: Tensor) -> Coded | Tensor:
     """What transformers makes of a matrix with `load_in_4bit` and `bnb_4bit_quant_type="nf4"`."""
     height = max(1, _ELEMENTS_AT_ONCE // weight.shape[1] // _NF4_BLOCK_SIZE) * _NF4_BLOCK_SIZE
     quantize = _functional().quantize_4bit

@@ -1,0 +1,58 @@
+"""A GGUF model's tensors, under transformers' names and in its order of rows."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from specdec.errors import ConfigError
+from specdec.models.checkpoint import Part, TensorSource, sample_digest
+from specdec.models.files import GGUF_INDEX, model_folder, read_json
+from specdec.models.formats.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Of the index."""
+
+    path: str
+    offset: int
+    num_bytes: int
+    type: str
+    shape: list[int]
+    paired_heads: int = 0  # llama.cpp rotates neighbouring channels of some families' heads, transformers their halves
+    excess: float = 0  # that its converter has added
+
+
+class GgufCheckpoint(TensorSource):
+    def __init__(self, model: str) -> None:
+        self.name = model
+        index = read_json(model_folder(model) / GGUF_INDEX)
+        self._entries = {name: Entry(**fields) for name, fields in index.items()}
+
+    def names(self) -> set[str]:
+        return set(self._entries)
+
+    def read(self, name: str, *shape: int) -> Part:
+        if name not in self._entries:
+            raise ConfigError(f"{self.name}: the tensor {name} is missing")
+        entry = self._entries[name]
+        self.check_shape(name, tuple(entry.shape), shape)
+        data = torch.from_numpy(np.fromfile(entry.path, np.uint8, entry.num_bytes, offset=entry.offset))
+        if len(data) < entry.num_bytes:
+            raise ConfigError(f"{entry.path} is incomplete: it ends within {name}")
+        rows = data.view(shape[0], -1)
+        if entry.paired_heads:
+            rows = rows.unflatten(0, (entry.paired_heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+        if entry.type in FLOAT_TYPES:
+            tensor = rows.view(FLOAT_TYPES[entry.type]).view(shape)
+            return tensor.float() - entry.excess if entry.excess else tensor
+        block_type = BLOCK_TYPES[entry.type]
+        return block_type.decode(rows.unflatten(1, (-1, block_type.block_bytes)))
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._entries[name].shape) if name in self._entries else ()
+
+    def digest(self) -> str:
+        return sample_digest(sorted({Path(entry.path) for entry in self._entries.values()}))
