@@ -29,7 +29,7 @@ def byte_tokenizer(reverse=False):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=CHAT_TEMPLATE)
 
 
-def save_checkpoint(folder, family="llama", *, seed=0, jitter=0.0, tokenizer=None, **config):
+def save_checkpoint(folder, family="llama", *, seed=0, jitter=0.0, spread=0.2, tokenizer=None, **config):
     """Returns the folder's path. With `jitter`, a blurred copy of the seed's model: a fallible drafter."""
     defaults = {
         "vocab_size": VOCAB_SIZE,
@@ -48,9 +48,9 @@ def save_checkpoint(folder, family="llama", *, seed=0, jitter=0.0, tokenizer=Non
         for index, (name, parameter) in enumerate(model.named_parameters()):
             generator = torch.Generator().manual_seed(1000 * seed + index)
             # Drawn at one height, so that models with differently padded vocabularies share their rows.
-            height = len(parameter) if "experts" in name else 512
+            height = len(parameter) if "experts" in name else max(512, len(parameter))
             values, blur = torch.randn(2, height, *parameter.shape[1:], generator=generator)[:, : len(parameter)]
-            parameter.copy_(0.2 * (values + jitter * blur) + ("norm" in name or name.endswith("scale")))
+            parameter.copy_(spread * (values + jitter * blur) + ("norm" in name or name.endswith("scale")))
     fill_buffers(model)
     model.save_pretrained(folder)
     (tokenizer or byte_tokenizer()).save_pretrained(folder)

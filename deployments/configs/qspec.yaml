@@ -1,5 +1,4 @@
-# QSpec as published: chains of 3 drafted in w4a4 on the verifier's own weights and KV cache, verified in w4a16.
-# Both read the same bytes, so this is slower than plain decoding; docs/methods.md has the form that pays.
+# QSpec on shared bytes: an 8-bit verifier drafts for itself with the high four bits of its weights, on its own KV cache.
 http_options:
   host: 127.0.0.1
   port: 8000
@@ -15,7 +14,5 @@ applications:
     args:
       models:
         - name: smollm2-1.7b
-          verifier: {model: HuggingFaceTB/SmolLM2-1.7B-Instruct, precision: w4a16}
-          drafter: {model: self, precision: w4a4}
-          speculation: drafter
-          draft_tokens: 3
+          verifier: {model: HuggingFaceTB/SmolLM2-1.7B-Instruct, precision: w8a8}
+          drafter: {model: self}

@@ -1,24 +1,21 @@
-"""How far a precision's predictions lie from bf16's, beside llama.cpp's Q4_0 rule on the same tokens.
+"""How far a precision's or a quantised checkpoint's predictions lie from bf16's.
 
 Run as `python -m specdec.bench.quality MODEL`.
 """
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import torch
 import typer
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from specdec.bench.prompts import BUILT_IN, by_category, read_prompts
 from specdec.config import ModelConfig
 from specdec.engine.engine import Engine
-from specdec.kernels.quantization import round_activations
 from specdec.models.batch import Segment
-from specdec.models.files import model_folder
 from specdec.models.tokenizer import ModelTokenizer
 from specdec.plan.checks import read_architectures
 from specdec.precision import Precision
@@ -28,7 +25,7 @@ from specdec.worker.loading import load_verifier
 Predictor = Callable[[list[int], int], Tensor]
 
 
-def our_predictor(model: str, precision: Precision, max_length: int) -> Predictor:
+def our_predictor(model: str, precision: Precision | None, max_length: int) -> Predictor:
     worker = {"model": model, "precision": precision, "cache_tokens": max(max_length, 16)}
     config = ModelConfig.parse({"name": model, "verifier": worker, "max_rows": max_length})
     decoder = load_verifier(config, read_architectures(config)).runner.decoder
@@ -41,36 +38,15 @@ def our_predictor(model: str, precision: Precision, max_length: int) -> Predicto
     return predict
 
 
-def q4_0_predictor(model: str) -> Predictor:
-    """transformers in fp32, with 4-bit weights in groups of 32, a 6-bit output layer and 8-bit activations."""
-    network: Any = AutoModelForCausalLM.from_pretrained(model_folder(model, with_weights=True), dtype=torch.float32)
-    network.requires_grad_(False)
-    for layer in network.modules():
-        if isinstance(layer, torch.nn.Linear):
-            bits, group_size = (6, 16) if layer is network.lm_head else (4, 32)
-            for groups in layer.weight.view(-1, group_size).split(1 << 14):
-                groups.copy_(_peak_to_lowest_code(groups, bits))
-            layer.register_forward_pre_hook(_round_activations)
-    return lambda token_ids, count: network(torch.tensor([token_ids]), logits_to_keep=count).logits[0]
-
-
-def _round_activations(_: torch.nn.Module, arguments: tuple[Tensor]) -> Tensor:
-    [rows] = arguments[0]  # a batch of one
-    return round_activations(rows)[None]
-
-
-def _peak_to_lowest_code(groups: Tensor, bits: int) -> Tensor:
-    lowest = -(2 ** (bits - 1))
-    scales = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / lowest
-    return (groups / scales).nan_to_num().round().clamp(lowest, -lowest - 1) * scales.half()
-
-
 def main(
     model: str,
-    precision: Annotated[list[Precision] | None, typer.Option(help="By default w4a8.")] = None,
+    precision: Annotated[
+        list[Precision] | None, typer.Option(help="By default w4a8, unless there is a --checkpoint.")
+    ] = None,
     prompts: Path = BUILT_IN,
     per_category: int = 2,
     max_tokens: int = 96,
+    checkpoint: Annotated[list[str] | None, typer.Option(help="A quantised copy, such as a GGUF file.")] = None,
 ) -> None:
     """Scores bf16's own greedy replies."""
     tokenizer = ModelTokenizer(model)
@@ -94,9 +70,10 @@ def main(
         print(f"{name:10} KL {divergence:.4f}  same top token {agreement:.3f}  over {len(expected)} tokens", flush=True)
 
     expected = logprobs(our_predictor(model, Precision.BF16, max_length))
-    for choice in precision or [Precision.W4A8]:
+    for choice in precision or ([] if checkpoint else [Precision.W4A8]):
         report(choice, logprobs(our_predictor(model, choice, max_length)))
-    report("Q4_0 rule", logprobs(q4_0_predictor(model)))
+    for copy in checkpoint or ():
+        report(copy, logprobs(our_predictor(copy, None, max_length)))
 
 
 if __name__ == "__main__":

@@ -11,12 +11,13 @@ from specdec.cli.chat import chat
 from specdec.cli.generate import generate
 from specdec.cli.plan import plan
 from specdec.cli.prune import prune
+from specdec.cli.quantize import quantize
 from specdec.cli.serve import serve
 from specdec.errors import SpecdecError
 from specdec.progress import show_log
 
 app = typer.Typer(help=specdec.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, generate, plan, prune, bench):
+for command in (serve, chat, generate, plan, quantize, prune, bench):
     app.command()(command)
 
 

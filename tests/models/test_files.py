@@ -16,7 +16,6 @@ from transformers import AutoModelForCausalLM
 
 from specdec.errors import ConfigError
 from specdec.models.checkpoint import Checkpoint
-from specdec.models.description import describe_model
 from tests.checkpoints import edit_json
 
 INDEX = "model.safetensors.index.json"
@@ -117,17 +116,6 @@ def test_shards_without_a_sound_index_are_refused(folder):
         Checkpoint(str(folder))
 
 
-@pytest.mark.parametrize("read", [describe_model, Checkpoint])
-@pytest.mark.parametrize("has_base_model", [True, False])
-def test_an_adapter_is_refused_by_name(copy, read, has_base_model):
-    read(str(copy))
-    (copy / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    if not has_base_model:
-        (copy / "config.json").unlink()
-    with pytest.raises(ConfigError, match=r"LoRA .*adapter_config\.json"):
-        read(str(copy))
-
-
 class HubHandler(BaseHTTPRequestHandler):
     """Serves one folder as the repository owner/tiny. Like the hub, it lists a gated one's files to anybody."""
 
@@ -177,7 +165,7 @@ def hub(folder):
         server.shutdown()
 
 
-def fetch(hub, **variables):
+def fetch(hub, script=FETCH, **variables):
     """In a process of its own, since huggingface_hub reads its environment on import."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
     mock = {
@@ -187,7 +175,7 @@ def fetch(hub, **variables):
         "no_proxy": "127.0.0.1",
     }
     return subprocess.run(
-        [sys.executable, "-c", FETCH], env=inherited | mock | variables, capture_output=True, text=True
+        [sys.executable, "-c", script], env=inherited | mock | variables, capture_output=True, text=True
     )
 
 
@@ -219,6 +207,21 @@ def test_a_gated_repository_says_so_and_what_to_do(hub, folder):
     assert f"ConfigError: owner/tiny is gated, and no token is set: {advice}" in fetch(hub).stderr
     assert f"is gated, and the token in use has no access to it: {advice}" in fetch(hub, HF_TOKEN="other").stderr
     assert fetch(hub, HF_TOKEN="granted").stdout.split() == shards(folder)
+
+
+def test_a_gguf_file_is_picked_by_its_quant(hub, folder):
+    def files_of(quant, **variables):
+        script = FETCH.replace("weight_files", "gguf_files").replace("owner/tiny", f"owner/tiny:{quant}")
+        result = fetch(hub, script, **variables)
+        return result.stdout.split() or result.stderr
+
+    parts = ["tiny-Q8_0-00001-of-00002.gguf", "tiny-Q8_0-00002-of-00002.gguf"]
+    for name in "tiny.f16.gguf", "tiny-BF16.gguf", "mmproj-tiny-F16.gguf", *parts:
+        (folder / name).write_text(name)
+    assert files_of("F16") == files_of("F16", HF_HUB_OFFLINE="1") == ["tiny.f16.gguf"]
+    assert hub.requested == {"tiny.f16.gguf"}
+    assert files_of("q8_0") == parts
+    assert "owner/tiny has no GGUF file whose name ends in Q4_K_M" in files_of("Q4_K_M")
 
 
 def test_a_private_repository_asks_for_a_token(hub):

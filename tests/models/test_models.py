@@ -39,8 +39,8 @@ FAMILIES = {
 TOKEN_IDS = torch.randint(VOCAB_SIZE, (90,), generator=torch.Generator().manual_seed(0))
 
 
-def our_logits(folder, kernels, precision="fp32"):
-    config = ModelConfig(name="model", verifier={"model": folder, "precision": precision})
+def our_logits(folder, kernels, precision="fp32", **settings):
+    config = ModelConfig(name="model", verifier={"model": folder, "precision": precision, **settings})
     decoder = load_verifier(config, read_architectures(config), kernels=kernels).runner.decoder
     segment = Segment(np.arange(len(TOKEN_IDS), dtype=np.int32), range(len(TOKEN_IDS)))
     return decoder.logits(decoder.forward(TOKEN_IDS.int(), [segment]))
@@ -108,7 +108,7 @@ def test_greedy_text_matches_transformers_on_smollm2():
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}, "partial_rot"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "aqlm"),
         ({"intermediate_size": 128}, r"gate_proj.weight has shape \(96, 64\)"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight is missing"),

@@ -97,4 +97,7 @@ def _quantization(config: Any) -> Quantization | None:
         return None
     if settings.get("quant_method") == "mxfp4" and config.model_type == "gpt_oss":
         return None  # its experts' specs say so, and the rest takes any precision
-    return find_method(settings).describe(settings)
+    try:
+        return find_method(settings).describe(settings)
+    except KeyError as error:
+        raise ConfigError(f"its quantization_config lacks {error}") from None

@@ -30,6 +30,8 @@ def read_factors(
 ) -> Factors:
     """`group_sizes` are those that the config names, along either axis. Zero points are signed, as the codes are."""
     scales = scales if scales.dtype in FACTOR_TYPES else scales.float()
+    if not scales.isfinite().all():
+        raise ValueError("some of its scales are not finite")
     factors = {"scale": _spread(scales, shape, group_sizes, keeps_columns=group_ids is not None)}
     if zero_points is not None and zero_points.any():
         if zero_points.numel() != scales.numel():

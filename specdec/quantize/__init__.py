@@ -1,0 +1,1 @@
+"""`specdec quantize`: MLWQ on calibration text, written as compressed-tensors. docs/quantization.md has the method."""
