@@ -62,9 +62,9 @@ def choose_schemes(losses: Mapping[Product, Losses], bits: float) -> dict[Produc
 
 def even_schemes(products: list[Product], bits: float) -> dict[Product, Scheme]:
     """Without this step: each product's dearest scheme within the budget."""
-    chosen = {}
+    chosen: dict[Product, Scheme] = {}
     for product in products:
-        losses = {scheme: -_cost(product, scheme) for scheme in schemes_for(product.inputs)}
+        losses: Losses = {scheme: -_cost(product, scheme) for scheme in schemes_for(product.inputs)}
         chosen |= choose_schemes({product: losses}, bits)
     return chosen
 

@@ -86,6 +86,8 @@ def _to_blocks(weight, kind):
 def save_compressed(original, folder, groups):
     """As llmcompressor does with no calibration. `groups` are the config's."""
     model = AutoModelForCausalLM.from_pretrained(original)
+    for table in model.get_input_embeddings(), model.get_output_embeddings():
+        table.bfloat16()  # as published checkpoints keep them
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
     for module in model.modules():
         if scheme := getattr(module, "quantization_scheme", None):
@@ -142,7 +144,8 @@ def save_fp8(original, folder):
     """In blocks, as Qwen and DeepSeek publish them. The last block of a side may be short."""
     shutil.copytree(original, folder)
     tensors = load_file(folder / "model.safetensors")
-    weights = {}
+    weights = {name: tensors[name].bfloat16() for name in ("model.embed_tokens.weight", "lm_head.weight")}
+    tensors |= weights
     for name in [name for name in tensors if name.endswith("proj.weight")]:
         rows, columns = tensors[name].shape
         scales = 2e-3 * (1 + torch.rand(-(-rows // 96), -(-columns // 128), generator=torch.Generator().manual_seed(0)))

@@ -38,7 +38,7 @@ def build_tokenizer(architecture: str, fields: Fields, chat_template: str | None
 
 
 def end_token_ids(fields: Fields) -> list[int]:
-    named = {fields.get(f"{key}_token_id") for key in ("eos", "eot", "eom")} - {None}
+    named = {fields[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in fields}
     tokens = enumerate(zip(fields["tokens"], fields["token_type"], strict=True))
     return sorted(named | {index for index, (text, kind) in tokens if text in _END_TOKENS and kind != TokenType.NORMAL})
 
