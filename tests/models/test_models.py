@@ -55,7 +55,8 @@ def their_logits(folder):
 def test_fp32_logits_match_transformers(tmp_path, family, config):
     folder = save_checkpoint(tmp_path, family, **config)
     for kernels in CpuKernels(2), ReferenceKernels():
-        torch.testing.assert_close(our_logits(folder, kernels), their_logits(folder), atol=2e-4, rtol=0)
+        # Logits reach 12, and transformers' own lie up to 1e-4 from those in fp64.
+        torch.testing.assert_close(our_logits(folder, kernels), their_logits(folder), atol=4e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("precision", "bound"), [("bf16", 0.03), ("w8a8", 0.08), ("w4a16", 0.08), ("w4a8", 0.08)])
