@@ -75,6 +75,7 @@ def main(
         worker = {"model": model, "precision": each, "device": "cpu", "cache_tokens": length}
         config = ModelConfig.parse({"name": model, "verifier": worker, "max_rows": length})
         decoder = load_verifier(config, read_architectures(config)).runner.decoder
+        label = decoder.architecture.label(each)
         read_seconds, pass_seconds = time_in_turns(decoder, rows, context, probe)
         bandwidth = probe.nbytes / read_seconds
         print(f"memory bandwidth: {bandwidth / 1e9:.1f} GB/s\nprecision rows      ms   GB/s  of bandwidth  GMAC/s")
@@ -82,7 +83,7 @@ def main(
             speed = decoder.weights.bytes_read(count) / seconds
             products = count * decoder.weights.num_products / seconds
             rates = f"{speed / 1e9:6.1f} {speed / bandwidth:13.0%} {products / 1e9:7.0f}"
-            print(f"{each:9} {count:4} {1000 * seconds:7.1f} {rates}")
+            print(f"{label:9} {count:4} {1000 * seconds:7.1f} {rates}")
 
 
 if __name__ == "__main__":
