@@ -54,10 +54,13 @@ def run(monkeypatch, capsys):
     return run
 
 
-@pytest.fixture(scope="session", params=instruction_sets())
+@pytest.fixture(
+    scope="session", params=[(name, one_stream) for name in instruction_sets() for one_stream in (False, True)], ids=str
+)
 def cpu_kernels(request):
-    """Each instruction set that this processor can run."""
-    return CpuKernels(2, request.param)
+    """Each instruction set that this processor can run, with each layout."""
+    name, one_stream = request.param
+    return CpuKernels(2, name, one_stream=one_stream)
 
 
 @pytest.fixture(scope="session")

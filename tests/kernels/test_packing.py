@@ -29,7 +29,7 @@ def assert_holds(matrix, weight):
         values = (low | high << 4).flatten(-2)
     words = values.contiguous().view(torch.int32).unflatten(-1, (-1, 4))  # [panels, outputs, lines, planes]
     expected = words.permute(3, 0, 2, 1).flatten(1)
-    assert torch.equal(planes.view(torch.int32)[:, : expected.shape[1]], expected)
+    assert torch.equal(planes.flatten(1).contiguous().view(torch.int32), expected)
 
 
 @pytest.mark.parametrize("weight_format", FORMATS)

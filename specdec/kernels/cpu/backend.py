@@ -32,14 +32,15 @@ def instruction_sets() -> list[str]:
 class CpuKernels(Kernels):
     device = torch.device("cpu")
 
-    def __init__(self, num_threads: int, instruction_set: str | None = None) -> None:
+    def __init__(self, num_threads: int, instruction_set: str | None = None, *, one_stream: bool | None = None) -> None:
         available = instruction_sets()
         self.name = instruction_set or available[0]
         if self.name not in available:
             raise ConfigError(f"this processor cannot run the {self.name} kernels, only {', '.join(available)}")
         self.build = hashlib.sha256(Path(_native.__file__).read_bytes()).hexdigest()
         self._processor = _native.Processor(self.name, num_threads)
-        self._arena = HugePageArena()
+        one_stream = _native.prefers_one_stream() if one_stream is None else one_stream
+        self._empty_matrix = partial(empty_matrix, arena=HugePageArena(), one_stream=one_stream)
         self._recording: Any = None
 
     def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, weight_format: WeightFormat) -> Matrix:
@@ -47,7 +48,7 @@ class CpuKernels(Kernels):
         first_row = 0
         for block in blocks:
             rows, factors = (block.codes, block.factors) if isinstance(block, Coded) else (block, None)
-            matrix = matrix or empty_matrix(outputs, inputs, weight_format, self._arena, factors)
+            matrix = matrix or self._empty_matrix(outputs, inputs, weight_format, like=factors)
             if weight_format.layout in _BY_CHANNEL:
                 write_by_channel(matrix, rows, first_row)
             else:
@@ -64,7 +65,7 @@ class CpuKernels(Kernels):
         are_packable = all(_is_packable(part) and part.dtype == parts[0].dtype for part in parts)
         if not are_packable or weight_format.layout in _BY_CHANNEL:
             return super().pack_fused(parts, weight_format, gated=gated)
-        matrix = empty_matrix(*fused_shape(parts), weight_format, self._arena)
+        matrix = self._empty_matrix(*fused_shape(parts), weight_format)
         self._processor.pack(parts, gated, _describe(matrix), 0)
         return matrix
 
@@ -209,7 +210,7 @@ def _describe(matrix: Matrix) -> tuple[Any, ...]:
         matrix.activation_bits,
         matrix.outputs,
         matrix.inputs,
-        matrix.codes[0],  # any further planes follow it
+        matrix.codes,
         describe_factors(scale_factors(matrix.factors)),
         describe_factors(offset_factors(matrix.factors)),
         matrix.order,

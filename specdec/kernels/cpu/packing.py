@@ -1,8 +1,9 @@
 """The CPU's weight layout, and the memory that holds it.
 
 A matrix is a run of panels of 32 outputs, and a panel a run of groups of 32 channels. A group is lines of 128 bytes,
-which are dealt out in turn to four planes. A product reads the planes front to back, as it does each factor, whose
-shape is [panels, runs of channels, 32 outputs]. A line holds, by the layout:
+which are dealt out in turn to four planes. A *round* is one line of each plane, and the codes' shape is [planes, rounds,
+bytes]. A product reads them front to back, as it does each factor, whose shape is [panels, runs of channels, 32
+outputs]. A line holds, by the layout:
 
     fp32, bf16, bytes   a 32-bit word for each output, with its next 1, 2 or 4 channels
     fp16, fp8           2 or 4 channels in turn, each with all the outputs
@@ -10,6 +11,9 @@ shape is [panels, runs of channels, 32 outputs]. A line holds, by the layout:
 
 Nibbles count from zero. A code of more than four bits has its highest four there, and each further bit takes one more
 plane. In those, a word's four bytes again hold four channels at a time, from their lowest bits up.
+
+Some cores read four streams faster than one, and others the reverse. So the planes lie far apart, or else with
+`one_stream` the rounds follow each other. Either way, the low nibbles of split bytes lie apart from the high ones.
 """
 
 import contextlib
@@ -27,6 +31,7 @@ from specdec.precision import GROUP_SIZE
 
 _PANEL_SIZE = 32
 _NUM_PLANES = 4
+_LINE = 4 * _PANEL_SIZE  # bytes
 _CACHE_LINE = 64
 _PLANE_GAP = 17 * _CACHE_LINE  # keeps the planes out of each other's cache sets
 _ARENA_BYTES = 256 << 20
@@ -51,14 +56,25 @@ class HugePageArena:
 
 
 def empty_matrix(
-    outputs: int, inputs: int, weight_format: WeightFormat, arena: HugePageArena, like: Factors | None = None
+    outputs: int,
+    inputs: int,
+    weight_format: WeightFormat,
+    arena: HugePageArena,
+    like: Factors | None = None,
+    *,
+    one_stream: bool,
 ) -> Matrix:
     """Room for a matrix with factors like these, or else with the scales that csrc/pack.h makes."""
     num_panels = math.ceil(outputs / _PANEL_SIZE)
     num_groups = math.ceil(inputs / GROUP_SIZE)
     num_planes = weight_format.bits if weight_format.layout is Layout.NIBBLES else _NUM_PLANES
-    plane_bytes = num_panels * _PANEL_SIZE * num_groups * GROUP_SIZE * weight_format.bits // 8 // num_planes
-    planes = arena.allocate(num_planes * (plane_bytes + _PLANE_GAP)).view(num_planes, -1)
+    num_rounds = num_panels * num_groups * weight_format.bits // num_planes
+    parts = [_NUM_PLANES, _NUM_PLANES] if num_planes == 2 * _NUM_PLANES else [num_planes]
+    if one_stream:
+        codes = [arena.allocate(num_rounds * count * _LINE).view(-1, count, _LINE).transpose(0, 1) for count in parts]
+    else:
+        planes = arena.allocate(num_planes * (num_rounds * _LINE + _PLANE_GAP)).view(num_planes, -1)
+        codes = list(planes[:, :-_PLANE_GAP].unflatten(1, (-1, _LINE)).split(parts))
 
     if like is None and weight_format.is_scaled:
         like = {"scale": Factor(torch.empty(0, num_groups, dtype=torch.bfloat16), GROUP_SIZE)}
@@ -66,7 +82,7 @@ def empty_matrix(
     for name, (values, span) in (like or {}).items():
         shape = num_panels, values.shape[1], _PANEL_SIZE
         factors[name] = Factor(arena.allocate(math.prod(shape) * values.itemsize).view(values.dtype).view(shape), span)
-    return Matrix(weight_format, outputs, inputs, planes.split(_NUM_PLANES), factors)
+    return Matrix(weight_format, outputs, inputs, tuple(codes), factors)
 
 
 def write_factors(matrix: Matrix, factors: Factors, first_row: int) -> None:
@@ -78,10 +94,9 @@ def write_factors(matrix: Matrix, factors: Factors, first_row: int) -> None:
 def write_by_channel(matrix: Matrix, rows: Tensor, first_row: int) -> None:
     """The layouts fp16 and fp8, which csrc/pack.h does not write."""
     rows = pad(rows.to(matrix.format.dtype), (0, -matrix.inputs % GROUP_SIZE))
-    lines = _by_panel(rows).contiguous().view(torch.uint8).view(-1, _NUM_PLANES, 4 * _PANEL_SIZE)
-    planes = lines.transpose(0, 1).flatten(1)
-    start = first_row * rows.shape[1] * rows.itemsize // _NUM_PLANES
-    matrix.codes[0][:, start : start + planes.shape[1]] = planes
+    rounds = _by_panel(rows).contiguous().view(torch.uint8).view(-1, _NUM_PLANES, _LINE)
+    start = first_row * rows.shape[1] * rows.itemsize // (_NUM_PLANES * _LINE)
+    matrix.codes[0][:, start : start + len(rounds)] = rounds.transpose(0, 1)
 
 
 def _by_panel(rows: Tensor) -> Tensor:

@@ -137,7 +137,7 @@ class AttentionKernel {
     F32* peaks = reinterpret_cast<F32*>(first + per_query);
     F32* totals = peaks + queries;
     float* outputs = reinterpret_cast<float*>(totals + queries);  // [group][query][kPanel]
-    const Groups<Format> panel{reinterpret_cast<uint8_t*>(outputs + per_query), groups_ * Groups<Format>::kBytesPerPlane};
+    const Groups<Format> panel{reinterpret_cast<uint8_t*>(outputs + per_query), {groups_ * Groups<Format>::kBytesPerPlane, kLineBytes}};
     float* scores = outputs + per_query + dim_ * kPanel;
     Block *const blocks = reinterpret_cast<Block*>(scores + num_scores), *end = blocks;
     std::fill_n(peaks, queries, splat(-INFINITY));

@@ -20,10 +20,10 @@ constexpr int kGroupVectors = kGroup / kLanes;
 // The lines of one round.
 struct Lines {
   const uint8_t* first;
-  int64_t plane_stride;
+  Spacing spacing;
   const Codebook* codebook;
 
-  SPECDEC_INLINE const uint8_t* in_plane(int plane) const { return first + plane * plane_stride; }
+  SPECDEC_INLINE const uint8_t* in_plane(int plane) const { return first + spacing.to_plane(plane); }
   SPECDEC_INLINE U32 words(int plane, int column) const { return load<U32>(in_plane(plane) + 4 * column); }
 };
 

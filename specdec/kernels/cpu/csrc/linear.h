@@ -45,7 +45,7 @@ inline void write_outputs(const Linear& op, int row, int panel, float* sums) {
 
 template <class Format>
 Groups<Format> panel_of(const Matrix& matrix, int panel) {
-  const Groups<Format> all{matrix.planes, matrix.plane_stride, matrix.codebook ? &*matrix.codebook : nullptr};
+  const Groups<Format> all{matrix.planes, matrix.spacing, matrix.codebook ? &*matrix.codebook : nullptr};
   return all.from(int64_t(panel) * matrix.groups);
 }
 
@@ -80,6 +80,18 @@ struct BlockFactors {
   }
 };
 
+// What to fetch during the block that starts at this group of the whole matrix.
+template <class Format>
+const uint8_t* upcoming_lines(const Matrix& matrix, int64_t group, int block_groups) {
+  const Groups<Format> all = panel_of<Format>(matrix, 0);
+  if (Format::kNumPlanes < 2 * kPlanes || !matrix.spacing.is_one_stream()) return all.from(group + block_groups).lines;
+  // Split bytes are two streams, so it fetches a long run of the high nibbles, and then the same run of the low ones.
+  constexpr int kRunGroups = 64;
+  const int64_t within = group % kRunGroups, next_run = group - within + kRunGroups;
+  if (2 * within < kRunGroups) return all.from(next_run + 2 * within).lines;
+  return all.from(next_run + 2 * within - kRunGroups).lines + matrix.spacing.fifth_plane;
+}
+
 // A panel times at most kRowsPerTask rows. `sums` is [row][kPanel].
 template <class Format>
 void multiply_panel(const Matrix& matrix, int panel, const typename Format::Input* inputs, int stride, int rows, float* sums) {
@@ -92,7 +104,8 @@ void multiply_panel(const Matrix& matrix, int panel, const typename Format::Inpu
   for (int group = 0; group < matrix.groups; group += kBlockGroups) {
     const int count = std::min(kBlockGroups, matrix.groups - group);
     factors.read(matrix, panel, group, count);
-    tiling.multiply({weights.from(group), count, inputs + group * stride, stride, sums, factors.scales, offsets}, kBlockGroups);
+    const uint8_t* upcoming = upcoming_lines<Format>(matrix, int64_t(panel) * matrix.groups + group, kBlockGroups);
+    tiling.multiply({weights.from(group), count, inputs + group * stride, stride, sums, factors.scales, offsets}, upcoming);
   }
 }
 

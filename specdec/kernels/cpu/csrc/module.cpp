@@ -13,6 +13,10 @@
 #include <functional>
 #include <stdexcept>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "ops.h"
 
 namespace nb = nanobind;
@@ -37,8 +41,9 @@ using Ints = Array<int32_t, nb::ndim<1>>;
 using CodebookArg = std::array<float, 16>;
 using FormatArg = std::tuple<int, int, float, float, std::optional<CodebookArg>>;
 using FactorsArg = std::vector<std::tuple<Array<nb::ndim<3>>, int, int>>;
+using Planes = nb::ndarray<uint8_t, nb::ndim<3>, nb::device::cpu>;
 using MatrixArg =
-    std::tuple<FormatArg, int, int, int, Array<uint8_t, nb::ndim<2>>, FactorsArg, FactorsArg, std::optional<Ints>, bool>;
+    std::tuple<FormatArg, int, int, int, std::vector<Planes>, FactorsArg, FactorsArg, std::optional<Ints>, bool>;
 using SpacedRows = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
 using Strided = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using NormArg = std::optional<std::tuple<Floats, float>>;
@@ -65,6 +70,19 @@ std::vector<const InstructionSet*> supported_sets() {
   if (__builtin_cpu_supports("avx512bf16")) sets.insert(sets.begin(), &avx512_bf16::kernels);
 #endif
   return sets;
+}
+
+// On Zen 5 a pass is about 10% faster with one stream than with four. On the cores before it, four gained about 15%.
+bool prefers_one_stream() {
+#if defined(__x86_64__)
+  constexpr unsigned kZen5 = 26;
+  unsigned version = 0, unused;
+  __get_cpuid(1, &version, &unused, &unused, &unused);
+  const unsigned family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+  return __builtin_cpu_is("amd") && family >= kZen5;
+#else
+  return false;
+#endif
 }
 
 const InstructionSet& find_set(const std::string& name) {
@@ -104,11 +122,14 @@ Factors describe(const FactorsArg& factors) {
 }
 
 Matrix describe(const MatrixArg& matrix) {
-  const auto& [format, activation_bits, outputs, inputs, planes, scale, offset, order, rotated] = matrix;
+  const auto& [format, activation_bits, outputs, inputs, codes, scale, offset, order, rotated] = matrix;
   auto [layout, bits, center, unit, values] = format;
   const std::optional<Codebook> codebook = values ? std::optional(split_bytes(*values, unit)) : std::nullopt;
   const int channels = order ? order->size() : inputs;
-  return {planes.data(), int64_t(planes.shape(1)), Layout(layout), bits, {activation_bits, center, unit}, describe(scale),
+  const Planes& planes = codes.at(0);
+  Spacing spacing{planes.stride(0), planes.stride(1)};
+  if (codes.size() > 1) spacing.fifth_plane = codes[1].data() - planes.data();
+  return {planes.data(), spacing, Layout(layout), bits, {activation_bits, center, unit}, describe(scale),
           describe(offset), outputs, inputs, (channels + kGroup - 1) / kGroup, order ? order->data() : nullptr, rotated, codebook};
 }
 
@@ -225,8 +246,8 @@ class Program {
   }
 
   Matrix bind(const MatrixArg& matrix) {
-    const auto& [format, activation_bits, outputs, inputs, planes, scale, offset, order, rotated] = matrix;
-    keep(planes);
+    const auto& [format, activation_bits, outputs, inputs, codes, scale, offset, order, rotated] = matrix;
+    for (const Planes& planes : codes) keep(planes);
     for (const FactorsArg& factors : {scale, offset})
       for (const auto& factor : factors) keep(std::get<0>(factor));
     if (order) keep(*order);
@@ -329,6 +350,7 @@ NB_MODULE(_specdec_cpu, module) {
     for (const InstructionSet* set : supported_sets()) names.push_back(set->name);
     return names;
   });
+  module.def("prefers_one_stream", &prefers_one_stream);
 
   // No conversion: a program bound to a silent copy of a buffer would never see it change.
   nb::class_<Program>(module, "Program")

@@ -11,7 +11,7 @@ namespace specdec {
 
 constexpr int kPanel = 32;  // outputs stored side by side
 constexpr int kGroup = 32;  // input channels that share a scale
-constexpr int kPlanes = 4;  // streams that a product reads side by side
+constexpr int kPlanes = 4;  // that a group's lines are dealt out to
 
 constexpr float kFp8Unit = 256;
 
@@ -40,9 +40,18 @@ struct Encoding {
 };
 
 // kernels/cpu/packing.py has the layout.
+// The bytes between a matrix's lines. See packing.py.
+struct Spacing {
+  int64_t plane, round;
+  int64_t fifth_plane = kPlanes * plane;  // from the first
+
+  int64_t to_plane(int index) const { return index < kPlanes ? index * plane : fifth_plane + (index - kPlanes) * plane; }
+  bool is_one_stream() const { return plane < round; }
+};
+
 struct Matrix {
   uint8_t* planes;
-  int64_t plane_stride;
+  Spacing spacing;
   Layout layout;
   int bits;
   Encoding encoding;

@@ -120,9 +120,9 @@ SPECDEC_INLINE void pack_tile(const Matrix& matrix, const SourceRow* rows, int p
   const int planes = matrix.layout == Layout::kNibbles ? matrix.bits : kPlanes;
   const int64_t index = int64_t(panel) * matrix.groups + group;
   const auto write = [&](const U32* lines) {
-    uint8_t* target = matrix.planes + index * (matrix.bits / planes) * 4 * kPanel + 4 * output;
-    for (int first = 0; first < matrix.bits; first += planes, target += 4 * kPanel)
-      for (int plane = 0; plane < planes; ++plane) store(target + plane * matrix.plane_stride, lines[first + plane]);
+    uint8_t* target = matrix.planes + index * (matrix.bits / planes) * matrix.spacing.round + 4 * output;
+    for (int first = 0; first < matrix.bits; first += planes, target += matrix.spacing.round)
+      for (int plane = 0; plane < planes; ++plane) store(target + matrix.spacing.to_plane(plane), lines[first + plane]);
   };
   U32 words[kSourceBits], codes[kGroup / 4];
   read_words(rows, group, matrix.inputs * (kSourceBits / 8), words);

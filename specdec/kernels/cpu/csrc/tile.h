@@ -8,21 +8,20 @@
 
 namespace specdec::SPECDEC_ISA {
 
-// Groups of packed weights. Their lines are dealt out to several regions in turn, because a core
-// reads several streams from memory faster than one.
+// Groups of packed weights, whose lines are dealt out to the planes in turn.
 template <class Format>
 struct Groups {
   static constexpr int kRounds = Format::kWords / Format::kNumPlanes, kBytesPerPlane = kRounds * kLineBytes;  // of one group
 
   uint8_t* lines;
-  int64_t plane_stride;
+  Spacing spacing;
   const Codebook* codebook = nullptr;
 
   SPECDEC_INLINE uint8_t* line(int index) const {
-    return lines + index % Format::kNumPlanes * plane_stride + index / Format::kNumPlanes * kLineBytes;
+    return lines + spacing.to_plane(index % Format::kNumPlanes) + index / Format::kNumPlanes * spacing.round;
   }
-  SPECDEC_INLINE Lines round(int index) const { return {lines + index * kLineBytes, plane_stride, codebook}; }
-  SPECDEC_INLINE Groups from(int64_t group) const { return {lines + group * kBytesPerPlane, plane_stride, codebook}; }
+  SPECDEC_INLINE Lines round(int index) const { return {lines + index * spacing.round, spacing, codebook}; }
+  SPECDEC_INLINE Groups from(int64_t group) const { return {lines + group * kRounds * spacing.round, spacing, codebook}; }
 };
 
 template <class Format>
@@ -39,7 +38,7 @@ struct Product {
 // Spreads the reads for a later block evenly over the arithmetic of this one.
 struct Prefetcher {
   const uint8_t* next;
-  int stride;
+  Spacing spacing;
 };
 
 // The L1 cache can wait for only a few lines at once. When other programs make memory slow, that halves the bandwidth.
@@ -62,7 +61,7 @@ SPECDEC_INLINE void multiply_part(const Groups<Format>& weights, int part, int c
       const int plane = step * Format::kNumPlanes / Format::kSteps;
       if (step * Format::kNumPlanes % Format::kSteps < Format::kNumPlanes)  // the plane's first step
         for (size_t byte = 0; byte < Vectors * sizeof(U32); byte += 64)
-          __builtin_prefetch(prefetcher.next + plane * weights.plane_stride + byte, 0, kIntoL2);
+          __builtin_prefetch(prefetcher.next + prefetcher.spacing.to_plane(plane) + byte, 0, kIntoL2);
       U32 unpacked[Vectors];
       SPECDEC_UNROLL
       for (int v = 0; v < Vectors; ++v) unpacked[v] = Format::unpack(lines, step, column + v * kLanes);
@@ -78,7 +77,7 @@ SPECDEC_INLINE void multiply_part(const Groups<Format>& weights, int part, int c
       // Reloading the words from the cache is cheaper than the registers that would keep them.
       asm volatile("" ::: "memory");
     }
-    if ((part + 1) * kPartSteps == Format::kSteps) prefetcher.next += prefetcher.stride;
+    if ((part + 1) * kPartSteps == Format::kSteps) prefetcher.next += prefetcher.spacing.round;
   }
 }
 
@@ -160,9 +159,12 @@ class Tiling {
     prefetch_stride_ = ceil_div(kLineBytes, taller_ * sweeps(height_ + 1) + (tiles_ - taller_) * sweeps(height_));
   }
 
-  // While it multiplies, fetches as many groups, starting `lookahead` groups further on.
-  SPECDEC_INLINE void multiply(Product<Format> product, int lookahead = 0) const {
-    Prefetcher prefetcher{product.weights.from(lookahead).lines, prefetch_stride_};
+  // While it multiplies, fetches as many groups, starting at `upcoming`.
+  SPECDEC_INLINE void multiply(Product<Format> product, const uint8_t* upcoming = nullptr) const {
+    const Spacing& stored = product.weights.spacing;
+    const Spacing in_order{prefetch_stride_, Format::kNumPlanes * prefetch_stride_};
+    const Spacing side_by_side{stored.plane, prefetch_stride_, stored.fifth_plane};
+    Prefetcher prefetcher{upcoming ? upcoming : product.weights.lines, stored.is_one_stream() ? in_order : side_by_side};
     for (int tile = 0; tile < tiles_; ++tile) {
       const int rows = height_ + (tile < taller_);
       multiply_tile_of<Format>(rows, product, prefetcher);
