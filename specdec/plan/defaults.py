@@ -79,8 +79,12 @@ def _pick_drafter(settings: Settings) -> Settings:
             *(plain.name, gib(_needed_bytes(plain)), gib(max(room, 0))),
         )
     reason = "no small relative is known, and a 4-bit copy would save too little"
+    # Beside a quick verifier, a drafter's speed counts for more than its few extra right guesses.
+    is_quick = describe_model(plain.verifier.model).architecture.weight_bits(plain.verifier.precision) == 4
     for candidate in _candidates(plain):
         drafter = {"drafter": {"model": candidate, "placement": "colocated"}}
+        if is_quick:
+            drafter["drafter"]["precision"] = Precision.W4A8.value
         config = _parse(settings | drafter)
         assert config.drafter
         try:
