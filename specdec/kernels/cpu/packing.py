@@ -1,9 +1,9 @@
 """The CPU's weight layout, and the memory that holds it.
 
 A matrix is a run of panels of 32 outputs, and a panel a run of groups of 32 channels. A group is lines of 128 bytes,
-which are dealt out in turn to four planes. A *round* is one line of each plane, and the codes' shape is [planes, rounds,
-bytes]. A product reads them front to back, as it does each factor, whose shape is [panels, runs of channels, 32
-outputs]. A line holds, by the layout:
+which are dealt out in turn to four planes. A *round* is one line of each plane, and the codes' shape is
+[planes, rounds, bytes]. A product reads them front to back, as it does each factor, whose shape is
+[panels, runs of channels, 32 outputs]. A line holds, by the layout:
 
     fp32, bf16, bytes   a 32-bit word for each output, with its next 1, 2 or 4 channels
     fp16, fp8           2 or 4 channels in turn, each with all the outputs
