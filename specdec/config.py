@@ -72,8 +72,10 @@ Replicas = Annotated[
 
 class WorkerConfig(Schema):
     model: str = Field(min_length=1)
+    revision: Annotated[str, Field(min_length=1)] | None = None  # a branch, tag or commit on the hub
     adapter: Annotated[str, Field(min_length=1)] | None = None  # a LoRA, which is merged on load
     precision: Precision = Precision.BF16
+    tower_precision: Literal["fp32", "bf16", "w8a8"] | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: Annotated[Count, Field(le=1024)] | None = None
     instruction_set: Literal["avx512_bf16", "avx512", "avx2", "portable"] | None = None
@@ -82,6 +84,14 @@ class WorkerConfig(Schema):
     spans_nodes: bool = False  # whether a replica's ranks may lie on several nodes
     replicas: Replicas = 1
     cpus: Annotated[float, Field(gt=0)] = 0.05  # that Ray sets aside for each rank; it places and scales by them
+
+    @property
+    def checkpoint(self) -> str:
+        """What its files are found by."""
+        return f"{self.model}@{self.revision}" if self.revision else self.model
+
+    def precision_of_tower(self, of_decoder: Precision) -> Precision:
+        return Precision(self.tower_precision) if self.tower_precision else of_decoder.for_vocabulary
 
     @property
     def min_replicas(self) -> int:
@@ -110,8 +120,8 @@ class DrafterConfig(WorkerConfig):
             raise ValueError("a colocated drafter uses the verifier's device, threads, instruction_set and replicas")
         if self.is_self and (self.placement != "colocated" or self.cache_tokens):
             raise ValueError("a self-drafter uses the verifier's KV cache, so it is colocated and has no cache_tokens")
-        if self.is_self and self.adapter:
-            raise ValueError("a self-drafter has the verifier's adapter")
+        if self.is_self and (self.adapter or self.revision or self.tower_precision):
+            raise ValueError("a self-drafter has the verifier's adapter, revision and tower_precision")
         return self
 
 
@@ -122,9 +132,27 @@ class ConditionalThreshold(Schema):
     beta: float = Field(0.1, gt=0, le=1)
 
 
-class VideoSettings(Schema):
+class ClipSettings(Schema):
+    """Which of a clip's frames the model sees, and how large."""
+
     fps: FrameRate | None = None
     max_frames: FrameCount | None = None
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    start: Annotated[float, Field(ge=0)] | None = None  # in seconds, as is the end
+    end: Seconds | None = None
+    skip_static: Annotated[float, Field(ge=0, le=1)] | None = None
+
+    @model_validator(mode="after")
+    def _ends_after_its_start(self) -> Self:
+        if self.start and self.end and self.end <= self.start:
+            raise ValueError(f"end ({self.end:g}) is not after start ({self.start:g})")
+        return self
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(include=set(ClipSettings.model_fields), exclude_none=True)
+
+
+class VideoSettings(ClipSettings):
     keep_ratio: float = Field(0.1, ge=0, le=1)
     guided: bool = True  # by the verifier's attention; otherwise the kept tokens are an even spread
 

@@ -7,18 +7,26 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Part(_message.Message):
-    __slots__ = ("text", "image", "video", "fps", "max_frames")
+    __slots__ = ("text", "image", "video", "fps", "max_frames", "max_tokens", "start", "end", "skip_static")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     VIDEO_FIELD_NUMBER: _ClassVar[int]
     FPS_FIELD_NUMBER: _ClassVar[int]
     MAX_FRAMES_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    SKIP_STATIC_FIELD_NUMBER: _ClassVar[int]
     text: str
     image: bytes
     video: bytes
     fps: float
     max_frames: int
-    def __init__(self, text: _Optional[str] = ..., image: _Optional[bytes] = ..., video: _Optional[bytes] = ..., fps: _Optional[float] = ..., max_frames: _Optional[int] = ...) -> None: ...
+    max_tokens: int
+    start: float
+    end: float
+    skip_static: float
+    def __init__(self, text: _Optional[str] = ..., image: _Optional[bytes] = ..., video: _Optional[bytes] = ..., fps: _Optional[float] = ..., max_frames: _Optional[int] = ..., max_tokens: _Optional[int] = ..., start: _Optional[float] = ..., end: _Optional[float] = ..., skip_static: _Optional[float] = ...) -> None: ...
 
 class Message(_message.Message):
     __slots__ = ("role", "parts", "name", "reasoning_content", "tool_calls", "tool_call_id")
@@ -83,16 +91,24 @@ class StructuredOutputs(_message.Message):
     def __init__(self, json: _Optional[str] = ..., json_object: _Optional[bool] = ..., regex: _Optional[str] = ..., choice: _Optional[_Iterable[str]] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class VideoSettings(_message.Message):
-    __slots__ = ("fps", "max_frames", "keep_ratio", "guided")
+    __slots__ = ("fps", "max_frames", "keep_ratio", "guided", "max_tokens", "start", "end", "skip_static")
     FPS_FIELD_NUMBER: _ClassVar[int]
     MAX_FRAMES_FIELD_NUMBER: _ClassVar[int]
     KEEP_RATIO_FIELD_NUMBER: _ClassVar[int]
     GUIDED_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    SKIP_STATIC_FIELD_NUMBER: _ClassVar[int]
     fps: float
     max_frames: int
     keep_ratio: float
     guided: bool
-    def __init__(self, fps: _Optional[float] = ..., max_frames: _Optional[int] = ..., keep_ratio: _Optional[float] = ..., guided: _Optional[bool] = ...) -> None: ...
+    max_tokens: int
+    start: float
+    end: float
+    skip_static: float
+    def __init__(self, fps: _Optional[float] = ..., max_frames: _Optional[int] = ..., keep_ratio: _Optional[float] = ..., guided: _Optional[bool] = ..., max_tokens: _Optional[int] = ..., start: _Optional[float] = ..., end: _Optional[float] = ..., skip_static: _Optional[float] = ...) -> None: ...
 
 class JsonSchema(_message.Message):
     __slots__ = ("schema", "name", "description", "strict")
@@ -246,18 +262,20 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., total_tokens: _Optional[int] = ...) -> None: ...
 
 class VideoStatistics(_message.Message):
-    __slots__ = ("timestamps", "width", "height", "tokens", "kept_tokens")
+    __slots__ = ("timestamps", "width", "height", "tokens", "kept_tokens", "skipped_timestamps")
     TIMESTAMPS_FIELD_NUMBER: _ClassVar[int]
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     HEIGHT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     KEPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_TIMESTAMPS_FIELD_NUMBER: _ClassVar[int]
     timestamps: _containers.RepeatedScalarFieldContainer[float]
     width: int
     height: int
     tokens: int
     kept_tokens: int
-    def __init__(self, timestamps: _Optional[_Iterable[float]] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., tokens: _Optional[int] = ..., kept_tokens: _Optional[int] = ...) -> None: ...
+    skipped_timestamps: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, timestamps: _Optional[_Iterable[float]] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., tokens: _Optional[int] = ..., kept_tokens: _Optional[int] = ..., skipped_timestamps: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Statistics(_message.Message):
     __slots__ = ("verifier_passes", "drafted_tokens", "accepted_tokens", "cached_tokens", "seed", "video", "reasoning_tokens")

@@ -11,8 +11,8 @@ from pydantic import Field, field_validator, model_validator
 from specdec.api.reply import ToolCall
 from specdec.api.tools import EarlierCall
 from specdec.api.values import Text
-from specdec.config import FrameCount, FrameRate
-from specdec.validation import Annotatable, Schema
+from specdec.config import ClipSettings
+from specdec.validation import Annotatable
 
 # That clients put on a media part.
 _INERT_OPTIONS = {"cache_control", "detail", "format", "id", "mime_type", "prompt_cache_breakpoint", "uuid"}
@@ -33,14 +33,14 @@ class TextPart(Annotatable):
     text: Text
 
 
-class MediaPart(Schema):
-    """From `{type: video, video: bytes}`, or OpenAI's `{type: video_url, video_url: {url}}`; likewise an image."""
+class MediaPart(ClipSettings):
+    """From `{type: video, video: bytes}`, or OpenAI's `{type: video_url, video_url: {url}}`; likewise an image.
+
+    Its settings hold for this clip alone, in place of the request's `video`.
+    """
 
     type: Literal["image", "video", "image_url", "video_url"]
     data: bytes = Field(strict=True, repr=False)
-    # For this clip alone, in place of the request's `video`.
-    fps: FrameRate | None = None
-    max_frames: FrameCount | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -61,8 +61,8 @@ class MediaPart(Schema):
 
     @model_validator(mode="after")
     def _frames_are_a_videos(self) -> Self:
-        if self.type == "image" and (self.fps or self.max_frames):
-            raise ValueError("fps and max_frames are for a video")
+        if self.type == "image" and (settings := self.given()):
+            raise ValueError(f"{min(settings)} is for a video")
         return self
 
 

@@ -116,7 +116,7 @@ def _encode_message(message: ChatMessage) -> dict[str, Any]:
 def _encode_part(part: TextPart | MediaPart) -> dict[str, Any]:
     if isinstance(part, TextPart):
         return {"text": part.text}
-    return {part.type: part.data, "fps": part.fps, "max_frames": part.max_frames}
+    return {part.type: part.data, **part.given()}
 
 
 def _add_logprobs(encoded: Any, entries: list[TokenLogprob]) -> None:

@@ -55,6 +55,7 @@ class VideoStatistics:
     height: int
     tokens: int
     kept_tokens: int
+    skipped_timestamps: list[float] = field(default_factory=list)  # of the frames that `skip_static` dropped
 
 
 @dataclass

@@ -16,6 +16,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.video_utils import VideoMetadata
 
 from specdec.api.reply import Reply, join
+from specdec.config import ClipSettings
 from specdec.engine.engine import Engine
 from specdec.models.files import model_folder
 from specdec.models.vision.families import load_adapter
@@ -121,7 +122,9 @@ def transformers_seconds(model: str, clip: bytes, frames: int, dtype: str) -> tu
     """The prompt's length, and the time of one pass over it with SDPA. Decoding the clip is left out."""
     folder = model_folder(model, with_weights=True)
     network: Any = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
-    media = decode(clip, MediaRequest(True, None, frames, 10**6), load_adapter(model), MediaLimits())
+    media = decode(
+        clip, MediaRequest(True, ClipSettings(max_frames=frames), 10**6, 10**6), load_adapter(model), MediaLimits()
+    )
     pixels = torch.cat([torch.from_numpy(encoder_input.pixels) for encoder_input in media.encoder_inputs])
     metadata = VideoMetadata(
         round(1000 * media.duration),
@@ -166,7 +169,7 @@ def main(
                 times = f"first token {first:.2f} s, whole {first + rest:.2f} s"
                 print(f"{path.name}, {mode}: {times}, {reply.usage}", flush=True)
             for dtype in transformers or ():
-                tokens, seconds = transformers_seconds(model.verifier.model, clip, frames, dtype)
+                tokens, seconds = transformers_seconds(model.verifier.checkpoint, clip, frames, dtype)
                 figures = f"first token {seconds:.2f} s, {tokens} prompt tokens"
                 print(f"{path.name}, transformers in {dtype}: {figures}", flush=True)
             for question in _QUESTIONS:

@@ -9,6 +9,7 @@ from typer import Argument, Option
 import specdec
 from specdec.cli.fields import given, media_parts, system_messages, user_message
 from specdec.cli.options import (
+    End,
     Fps,
     Images,
     KeepRatio,
@@ -17,10 +18,13 @@ from specdec.cli.options import (
     Model,
     ReasoningEffort,
     Seed,
+    SkipStatic,
     Speculation,
+    Start,
     System,
     Temperature,
     Videos,
+    VideoTokens,
 )
 from specdec.cli.printing import print_stream
 
@@ -34,6 +38,10 @@ def chat(
     image: Images = None,
     fps: Fps = None,
     max_frames: MaxFrames = None,
+    video_tokens: VideoTokens = None,
+    start: Start = None,
+    end: End = None,
+    skip_static: SkipStatic = None,
     keep_ratio: KeepRatio = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
@@ -53,7 +61,15 @@ def chat(
         reasoning_effort=reasoning_effort,
         verification=verification,
         token_origins=color or None,
-        video=given(fps=fps, max_frames=max_frames, keep_ratio=keep_ratio),
+        video=given(
+            fps=fps,
+            max_frames=max_frames,
+            max_tokens=video_tokens,
+            start=start,
+            end=end,
+            skip_static=skip_static,
+            keep_ratio=keep_ratio,
+        ),
     )
     messages = system_messages(system)
     media = media_parts(video, image)

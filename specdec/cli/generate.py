@@ -19,6 +19,7 @@ from specdec.cli.options import (
     Adapter,
     Config,
     Drafter,
+    End,
     Fps,
     Images,
     KeepRatio,
@@ -28,10 +29,13 @@ from specdec.cli.options import (
     Precision,
     ReasoningEffort,
     Seed,
+    SkipStatic,
     Speculation,
+    Start,
     System,
     Temperature,
     Videos,
+    VideoTokens,
 )
 from specdec.cli.printing import print_stream
 from specdec.errors import InvalidRequestError
@@ -53,6 +57,10 @@ def generate(
     image: Images = None,
     fps: Fps = None,
     max_frames: MaxFrames = None,
+    video_tokens: VideoTokens = None,
+    start: Start = None,
+    end: End = None,
+    skip_static: SkipStatic = None,
     keep_ratio: KeepRatio = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
@@ -68,7 +76,15 @@ def generate(
         seed=seed,
         speculation=speculation,
         reasoning_effort=reasoning_effort,
-        video=given(fps=fps, max_frames=max_frames, keep_ratio=keep_ratio),
+        video=given(
+            fps=fps,
+            max_frames=max_frames,
+            max_tokens=video_tokens,
+            start=start,
+            end=end,
+            skip_static=skip_static,
+            keep_ratio=keep_ratio,
+        ),
     )
     media = media_parts(video, image)
     make_request("", fields)  # a bad option should not wait for the weights

@@ -60,7 +60,8 @@ class Admitted:
         if not clips:
             return None
         tokens = sum(clip.min_tokens for clip in clips)
-        return VideoStatistics(clips[0].timestamps, clips[0].width, clips[0].height, tokens, kept_tokens=tokens)
+        first = clips[0]
+        return VideoStatistics(first.timestamps, first.width, first.height, tokens, tokens, first.skipped_timestamps)
 
 
 class Admission:
@@ -69,7 +70,7 @@ class Admission:
     def __init__(
         self, config: ModelConfig, schemas: SchemaCompiler, budget: ByteBudget, limits: Callable[[], Limits]
     ) -> None:
-        model = config.verifier.model
+        model = config.verifier.checkpoint
         description = describe_model(model)
         drafter = config.drafter
         self.config = config
@@ -82,7 +83,9 @@ class Admission:
         self._limits = limits
         self._vocab_size = description.architecture.vocab_size
         self._defaults = description.generation_defaults
-        self._drafter_sees_video = bool(drafter and (drafter.is_self or read_architecture(drafter.model).vision_family))
+        self._drafter_sees_video = bool(
+            drafter and (drafter.is_self or read_architecture(drafter.checkpoint).vision_family)
+        )
 
     def max_characters(self, context_length: int) -> int:
         return context_length * self.tokenizer.longest_token
@@ -127,7 +130,7 @@ class Admission:
             return PromptTokens(await _run(size <= _SHORT_PROMPT, self._encode, request), [], None)
         if not self.reader:
             raise InvalidRequestError(f"messages: {self.config.name} takes text only, no {request.media[0].type}")
-        media = await self.reader.read(request, _tenant(request), context_length - 1, owner)
+        media = await self.reader.read(request, _tenant(request), context_length, owner)
         media_prompt = await self.reader.build_prompt(await asyncio.to_thread(self._chats.write, request), media)
         return PromptTokens(media_prompt.token_ids, media, media_prompt)
 

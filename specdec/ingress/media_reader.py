@@ -11,7 +11,7 @@ from cachetools import LRUCache
 
 from specdec.api.messages import MediaPart
 from specdec.api.request import Request
-from specdec.config import Limits, ModelConfig
+from specdec.config import ClipSettings, Limits, ModelConfig
 from specdec.errors import InvalidRequestError
 from specdec.ingress.budget import ByteBudget
 from specdec.ingress.media_decoder import MediaDecoder
@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 _MAX_DECODERS = 2
 _CACHE_SHARE = 0.25  # of the budget, on top of it
+# Of the context. It does not follow the text's length, so that a second question finds the same frames cached.
+_CLIPS_SHARE = 0.75
 
 
 class MediaReader:
@@ -30,7 +32,7 @@ class MediaReader:
 
     def __init__(self, config: ModelConfig, budget: ByteBudget, limits: Callable[[], Limits]) -> None:
         self.decoders = SandboxPool(
-            ForkServer(MediaDecoder, config.verifier.model, config.template_date, config.chat_template),
+            ForkServer(MediaDecoder, config.verifier.checkpoint, config.template_date, config.chat_template),
             _MAX_DECODERS + 1,
         )
         self._budget = budget
@@ -40,15 +42,18 @@ class MediaReader:
             _CACHE_SHARE * budget.max_bytes, getsizeof=lambda media: media.num_bytes
         )
 
-    async def read(self, request: Request, tenant: bytes, max_tokens: int, owner: object) -> list[Media]:
+    async def read(self, request: Request, tenant: bytes, context_length: int, owner: object) -> list[Media]:
         """The request's media in order, whose pixels the budget then holds for `owner`."""
+        num_clips = sum(part.type == "video" for part in request.media)
+        context_share = int(_CLIPS_SHARE * context_length / max(1, num_clips))
+        room = context_length - 1
         media = []
         async with self._turns:
             await self._budget.wait_for_room()
             for part in request.media:
-                item = await self._read_part(part, _how_to_read(part, request, max_tokens), tenant)
+                item = await self._read_part(part, _how_to_read(part, request, context_share, room), tenant)
                 self._budget.hold_pixels(owner, item.num_bytes)
-                max_tokens -= item.min_tokens
+                room -= item.min_tokens
                 media.append(item)
         return media
 
@@ -83,10 +88,10 @@ class MediaReader:
             raise InvalidRequestError(f"{field}: the decoder failed on this file: {error}") from None
 
 
-def _how_to_read(part: MediaPart, request: Request, max_tokens: int) -> MediaRequest:
-    fps = part.fps or request.video.fps
-    max_frames = part.max_frames or request.video.max_frames
-    return MediaRequest(part.type == "video", fps, max_frames, max_tokens)
+def _how_to_read(part: MediaPart, request: Request, context_share: int, room: int) -> MediaRequest:
+    if part.type != "video":
+        return MediaRequest(False, ClipSettings(), 0, room)
+    return MediaRequest(True, ClipSettings.parse(request.video.given() | part.given()), context_share, room)
 
 
 def _without_pixels(media: Media) -> Media:

@@ -93,7 +93,7 @@ class Service:
         for settings in status.config.models:
             model = self.models.get(settings.name)
             # During a rolling update the router may have other models than this replica's tokenizers are for.
-            if model and model.config.verifier.model == settings.verifier.model:
+            if model and model.config.verifier.checkpoint == settings.verifier.checkpoint:
                 model.config = settings
         for name, model in self.models.items():
             unknown = ModelStatus(0, has_verifier=False)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from specdec.config import ClipSettings
 from specdec.errors import InvalidRequestError
 
 
@@ -45,7 +46,8 @@ class Media:
     timestamps: list[float]  # when the frames used appear, in seconds from the first; none for an image
     width: int
     height: int
-    duration: float = 0.0
+    duration: float = 0.0  # of the part that was asked for
+    skipped_timestamps: list[float] = field(default_factory=list)
     tile_columns: int = 0  # of an image whose encoder inputs are tiles, row by row, and then the whole
     compact_inputs: list[EncoderInput] = field(default_factory=list)  # if any, what stands for it beside other images
 
@@ -75,22 +77,22 @@ class MediaLimits:
 
 @dataclass(frozen=True)
 class MediaRequest:
-    """How to read one file. Requests that differ only in `max_tokens` give the same `Media`, so they are equal."""
+    """How to read one file. Requests that differ only in `room` give the same `Media`, so they are equal."""
 
     is_video: bool
-    fps: float | None
-    max_frames: int | None
-    max_tokens: int = field(compare=False)
+    settings: ClipSettings
+    context_share: int  # the most tokens of a clip whose settings name no `max_tokens`
+    room: int = field(compare=False)  # the tokens that the context has left
 
     @property
     def kind(self) -> str:
         return "video" if self.is_video else "image"
 
     def check_tokens(self, num_tokens: int, num_frames: int = 0) -> None:
-        if num_tokens > self.max_tokens:
-            excess = f"{num_tokens} tokens, but the context has room for {self.max_tokens}"
+        if num_tokens > self.room:
+            excess = f"{num_tokens} tokens, but the context has room for {self.room}"
             raise InvalidRequestError(
-                f"video: {num_frames} frames take {excess}; lower video.fps or video.max_frames"
+                f"video: {num_frames} frames take {excess}; lower video.max_tokens"
                 if self.is_video
                 else f"image: it takes {excess}"
             )

@@ -1,15 +1,19 @@
 """From a file's bytes to a model's encoder inputs. This is what a decoding process runs."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 import numpy as np
 import torch
 from transformers.video_utils import VideoMetadata
 
+from specdec.config import ClipSettings
 from specdec.errors import InvalidRequestError
 from specdec.models.vision.adapter import Adapter
 from specdec.protocol.media import Media, MediaLimits, MediaRequest
+from specdec.video.budget import fit_budget
 from specdec.video.clip import CannotSkimError, Clip, SkimmedClip
 from specdec.video.display import Screen
 from specdec.video.image import show_image
@@ -35,24 +39,61 @@ def decode(data: bytes, request: MediaRequest, adapter: Adapter, limits: MediaLi
 
 
 def _decode_clip(clip: Clip | WebpClip, request: MediaRequest, adapter: Adapter, limits: MediaLimits) -> Media:
-    indices = _choose_frames(clip.timeline, request, adapter, limits)
-    resized: list[np.ndarray] = []
-    for frame in clip.frames(indices):
-        if not resized:
-            screen = Screen(frame, limits.max_pixels)
+    settings = request.settings
+    offset, timeline = _excerpt(clip.timeline, settings)
+    indices = _choose_frames(timeline, settings, adapter, limits)
+    pictures = _pictures(clip, offset + indices, limits)
+    first_picture = next(pictures)
+    with _processing(request):
+        fit = fit_budget(adapter, first_picture, len(indices), request)
+    request.check_tokens(fit.num_tokens, fit.num_frames)
+    if fit.num_frames < len(indices):
+        indices = timeline.thin(indices, fit.num_frames)
+        pictures = _pictures(clip, offset + indices, limits)
+    else:
+        pictures = chain([first_picture], pictures)
+
+    kept: list[np.ndarray] = []
+    timestamps = []
+    skipped_timestamps = []
+    for picture, timestamp in zip(pictures, clip.timeline.times[offset + indices].tolist(), strict=True):
         with _processing(request):
-            resized.append(adapter.resize_frame(_channels_first(screen.show(frame)), len(indices)))
-        request.check_tokens(adapter.video_tokens(resized[0], len(indices)), len(indices))
-    timestamps = clip.timeline.times[indices].tolist()
-    return Media(True, adapter.video_inputs(resized), timestamps, screen.width, screen.height, clip.timeline.duration)
+            resized = fit.resize(picture)
+        if settings.skip_static and kept and _difference(resized, kept[-1]) < settings.skip_static:
+            skipped_timestamps.append(timestamp)
+        else:
+            kept.append(resized)
+            timestamps.append(timestamp)
+    _, height, width = first_picture.shape
+    return Media(True, adapter.video_inputs(kept), timestamps, width, height, timeline.duration, skipped_timestamps)
 
 
-def _choose_frames(timeline: Timeline, request: MediaRequest, adapter: Adapter, limits: MediaLimits) -> np.ndarray:
-    if request.fps is None and request.max_frames is None:
+def _excerpt(timeline: Timeline, settings: ClipSettings) -> tuple[int, Timeline]:
+    start = settings.start or 0
+    if start and start >= timeline.duration:
+        raise InvalidRequestError(f"video: start is {start:g}, but the clip lasts only {timeline.duration:g} seconds")
+    return timeline.between(start, settings.end or math.inf)
+
+
+def _pictures(clip: Clip | WebpClip, indices: np.ndarray, limits: MediaLimits) -> Iterator[torch.Tensor]:
+    screen = None
+    for frame in clip.frames(indices):
+        screen = screen or Screen(frame, limits.max_pixels)
+        yield _channels_first(screen.show(frame))
+
+
+def _difference(frame: np.ndarray, other: np.ndarray) -> float:
+    """From 0 for the same picture to 1 for black and white. The sum is of integers, so it is the same everywhere."""
+    distances = np.maximum(frame, other) - np.minimum(frame, other)
+    return int(distances.sum(dtype=np.int64)) / (255 * distances.size)
+
+
+def _choose_frames(timeline: Timeline, settings: ClipSettings, adapter: Adapter, limits: MediaLimits) -> np.ndarray:
+    if settings.fps is None and settings.max_frames is None:
         usual = timeline.at_rate(adapter.default_fps) if adapter.default_fps else _processor_frames(timeline, adapter)
         return timeline.thin(usual, limits.max_frames)
-    frames = np.arange(len(timeline.times)) if request.fps is None else timeline.at_rate(request.fps)
-    frames = timeline.thin(frames, request.max_frames or len(frames))
+    frames = np.arange(len(timeline.times)) if settings.fps is None else timeline.at_rate(settings.fps)
+    frames = timeline.thin(frames, settings.max_frames or len(frames))
     if len(frames) > limits.max_frames:
         raise InvalidRequestError(
             f"video: these settings take {len(frames)} frames, more than the limit of {limits.max_frames}; "

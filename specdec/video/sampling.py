@@ -12,6 +12,14 @@ class Timeline:
     times: np.ndarray  # when each frame appears: rising, in seconds from the first
     duration: float
 
+    def between(self, start: float, end: float) -> tuple[int, "Timeline"]:
+        """What a player shows from `start` until `end`, as a clip of its own, and its first frame's index here."""
+        first = int(np.searchsorted(self.times, start + TIME_TOLERANCE, "right")) - 1 if start else 0
+        stop = int(np.searchsorted(self.times, end - TIME_TOLERANCE))
+        times = self.times[first : max(stop, first + 1)] - start
+        times[0] = 0
+        return first, Timeline(times, min(end, self.duration) - start)
+
     def shown_at(self, moments: np.ndarray) -> np.ndarray:
         """The frames on the screen at these moments, each once."""
         return np.unique(np.searchsorted(self.times, moments, "right") - 1)

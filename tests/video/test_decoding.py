@@ -306,7 +306,7 @@ def test_memory_follows_the_frames_taken(adapter, monkeypatch, kind):
         ({"limits": MediaLimits(max_pixels=3071)}, "64x48 is 3072 pixels, more than the limit of 3071"),
         ({"limits": MediaLimits(max_seconds=1.5)}, "lasts 2 seconds, more than the limit of 1.5"),
         ({"limits": MediaLimits(max_frames=7), "fps": 4}, "take 8 frames, more than the limit of 7"),
-        ({"max_tokens": 127, "fps": 4}, "8 frames take 128 tokens, but the context has room for 127"),
+        ({"room": 127, "fps": 4}, "8 frames take 128 tokens, but the context has room for 127"),
     ],
 )
 def test_limits_are_named_with_their_numbers(adapter, settings, message):
@@ -317,9 +317,9 @@ def test_limits_are_named_with_their_numbers(adapter, settings, message):
 def test_a_clip_exactly_at_the_limits_is_read(adapter_of, family):
     tokens = read_clip(adapter_of(family), make_clip(7), fps=4).min_tokens
     limits = MediaLimits(max_pixels=3072, max_seconds=1.75, max_frames=7)
-    assert len(read_clip(adapter_of(family), make_clip(7), fps=4, max_tokens=tokens, limits=limits).timestamps) == 7
+    assert len(read_clip(adapter_of(family), make_clip(7), fps=4, room=tokens, limits=limits).timestamps) == 7
     with pytest.raises(InvalidRequestError, match=f"{tokens} tokens"):
-        read_clip(adapter_of(family), make_clip(7), fps=4, max_tokens=tokens - 1)
+        read_clip(adapter_of(family), make_clip(7), fps=4, room=tokens - 1)
 
 
 def test_a_frame_far_past_the_limit_is_named(adapter):

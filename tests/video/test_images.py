@@ -87,7 +87,7 @@ def test_images_of_odd_sizes(adapter_of, family, size):
         (make_tiff(np.float32([np.nan])), {}, "floating-point samples is a finite number"),
         (make_image()[:100], {}, "does not decode"),
         (make_image(), {"limits": MediaLimits(max_pixels=100)}, "3072 pixels, more than the limit of 100"),
-        (make_image(), {"max_tokens": 11}, "12 tokens, but the context has room for 11"),
+        (make_image(), {"room": 11}, "12 tokens, but the context has room for 11"),
         (make_image(width=300, height=1), {}, "aspect ratio"),
     ],
     ids=["empty", "other format", "float colour", "no numbers", "cut off", "pixels", "tokens", "thin"],

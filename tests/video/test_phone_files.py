@@ -8,7 +8,7 @@ import pillow_heif
 import pytest
 from PIL import Image
 
-from specdec.config import Limits
+from specdec.config import ClipSettings, Limits
 from specdec.errors import InvalidRequestError
 from specdec.protocol.media import MediaLimits, MediaRequest
 from specdec.video.decoding import decode
@@ -64,7 +64,7 @@ def test_48_megapixels_are_within_the_default_limit_but_not_a_configured_one():
 def test_an_animated_webp_is_a_clip(adapter_of):
     first, *others = [Image.new("RGB", (48, 32), (level,) * 3) for level in (0, 100, 200)]
     data = saved(first, "WEBP", save_all=True, append_images=others, duration=[500, 1500, 1000], lossless=True)
-    request = MediaRequest(True, None, 8, 10**6)
+    request = MediaRequest(True, ClipSettings(max_frames=8), 10**6, 10**6)
     media = decode(data, request, adapter_of("smolvlm"), MediaLimits())
     assert (media.timestamps, media.duration) == ([0, 0.5, 2], 3)
     assert [int(each.pixels.mean()) for each in media.encoder_inputs] == [0, 100, 200]

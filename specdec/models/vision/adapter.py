@@ -37,6 +37,8 @@ class Adapter(ABC):
     default_fps: float | None = None  # if there is no video processor to choose the frames
     frames_per_input = 1
     closing_tokens = 0  # after a clip's last frame
+    advised_tokens: int | None = None  # the most for a clip, if the processor does not keep to that itself
+    least_input_tokens: int | None = None  # that `shrink_frame` may go down to before frames are left out
     video_template: str | None = None  # replaces the checkpoint's chat template for a chat with a video
 
     def __init__(self, model: str, config: Any) -> None:
@@ -72,6 +74,10 @@ class Adapter(ABC):
 
     @abstractmethod
     def resize_frame(self, frame: Tensor, num_frames: int) -> np.ndarray: ...
+
+    def shrink_frame(self, frame: Tensor, max_tokens: int) -> np.ndarray:
+        """For a family that takes frames of any size, and so sets `least_input_tokens`."""
+        raise NotImplementedError
 
     @abstractmethod
     def frame_grid(self, resized: np.ndarray) -> tuple[int, int]:

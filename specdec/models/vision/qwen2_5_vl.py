@@ -1,17 +1,23 @@
 """Qwen2.5-VL: pairs of frames at their own resolution, with positions in time, height and width (M-RoPE)."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.image_processing_backends import TorchvisionBackend
+from transformers.image_utils import SizeDict
 
 from specdec.models.vision.adapter import Adapter, Placed
 from specdec.protocol.media import EncoderInput, Media
 
 
 class QwenVl(Adapter):
+    advised_tokens: int | None = 24_576  # as in Qwen's own evaluations
+    least_input_tokens = 128
+
     def __init__(self, model: str, config: Any) -> None:
         super().__init__(model, config)
         self._vision = config.vision_config
@@ -41,6 +47,17 @@ class QwenVl(Adapter):
             max_video_tokens=processor.max_video_tokens / num_frames,
         )
         return resized[0, 0].contiguous().numpy()
+
+    def shrink_frame(self, frame: Tensor, max_tokens: int) -> np.ndarray:
+        _, height, width = frame.shape
+        rows = min(max(1, math.isqrt(max_tokens * height // width)), max_tokens)
+        columns = min(max(1, math.isqrt(max_tokens * width // height)), max_tokens)
+        return self._resize_to(frame, rows * self._token_side, columns * self._token_side)
+
+    def _resize_to(self, frame: Tensor, height: int, width: int) -> np.ndarray:
+        processor = self.processor.video_processor
+        resized = TorchvisionBackend.resize(processor, frame, SizeDict(height, width), processor.resample)
+        return resized.contiguous().numpy()
 
     def frame_grid(self, resized: np.ndarray) -> tuple[int, int]:
         return resized.shape[-2] // self._token_side, resized.shape[-1] // self._token_side
@@ -81,7 +98,7 @@ class QwenVl(Adapter):
             return np.zeros(1, int)
         seconds_per_input = self.frames_per_input * media.duration / len(media.timestamps)
         indices = np.arange(len(media.encoder_inputs))
-        shown_at = np.array(media.timestamps[:: self.frames_per_input])
+        shown_at = np.array(media.timestamps[:: self.frames_per_input]) - media.timestamps[0]
         # The stock model assumes an even pace, which a variable frame rate can leave far behind.
         if np.abs(shown_at - indices * seconds_per_input).max() > seconds_per_input:
             return (shown_at * self._vision.tokens_per_second).astype(int)

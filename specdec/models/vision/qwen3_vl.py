@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.image_processing_backends import TorchvisionBackend
-from transformers.image_utils import SizeDict
 
 from specdec.models.vision.adapter import Placed
 from specdec.models.vision.qwen2_5_vl import QwenVl
@@ -15,6 +13,8 @@ from specdec.protocol.media import EncoderInput, Media
 
 
 class Qwen3Vl(QwenVl):
+    advised_tokens = None
+
     @property
     def samples_frames(self) -> bool:
         return bool(self.processor.video_processor.do_sample_frames)
@@ -25,11 +25,7 @@ class Qwen3Vl(QwenVl):
         no_clips = frame.new_empty(0, max(num_frames, self.frames_per_input), *frame.shape)
         settings = processor.size, processor.resample, self._token_side, self.frames_per_input
         *_, height, width = processor.resize(no_clips, *settings, processor.cap_pixels_per_frame).shape
-        return (
-            TorchvisionBackend.resize(processor, frame, SizeDict(height, width), processor.resample)
-            .contiguous()
-            .numpy()
-        )
+        return self._resize_to(frame, height, width)
 
     @property
     def template_markers(self) -> dict[str, bool]:

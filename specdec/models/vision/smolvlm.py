@@ -72,7 +72,7 @@ class SmolVlm(Adapter):
         picture = wording.get_image_prompt_string(rows, columns, 1, *tokens)
         if not media.is_video:
             return picture
-        duration = timedelta(seconds=math.floor(media.duration))
+        duration = timedelta(seconds=math.floor(media.timestamps[0] + media.duration))  # no frame lies past it
         frame_count = num2words(len(media.encoder_inputs))
         text = wording.DEFAULT_VIDEO_INTRO.format(frame_count=frame_count, video_duration=duration)
         for timestamp in media.timestamps:
