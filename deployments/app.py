@@ -6,12 +6,13 @@ from ray import serve
 
 from deployments.ingress import IngressReplica
 from deployments.launch import DRAIN_SECONDS
-from deployments.placement import check_room, gpus_per_rank
+from deployments.placement import check_room, gpus_per_rank, kept_to_its_reservation
 from deployments.ranks import Assignment
 from deployments.router import RouterReplica
 from deployments.workers import WorkerReplica
 from specdec.config import ModelConfig, ServerConfig, WorkerConfig
 from specdec.plan.checks import check_model, read_architectures
+from specdec.plan.revisions import pin_revisions
 from specdec.plan.serve_names import worker_deployment_name
 
 # Ray counts these as taken, and processes on one machine take turns on its cores anyway.
@@ -29,6 +30,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     config = ServerConfig.parse(args)
     for model in config.models:
         check_model(model)
+    config = pin_revisions(config)
     check_room(config)
     workers = {model.name: {role: _worker(config, model, role) for role in model.workers} for model in config.models}
     return bind_front(config, workers)
@@ -72,6 +74,7 @@ def _worker(config: ServerConfig, model: ModelConfig, role: str) -> serve.Applic
         **_COMMON,
     )(WorkerReplica)
     memory_share = 1 if gpus == 1 else model.memory_share(role) / len(config.models) / settings.min_replicas
+    model = kept_to_its_reservation(config, model, role)
     return deployment.bind(Assignment(role, model, read_architectures(model), memory_share), gpus)
 
 

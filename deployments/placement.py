@@ -4,8 +4,9 @@ import math
 
 import ray
 
-from specdec.config import ServerConfig, WorkerConfig
+from specdec.config import ModelConfig, ServerConfig, WorkerConfig
 from specdec.errors import ConfigError
+from specdec.progress import logger
 
 
 def gpus_per_rank(config: ServerConfig, settings: WorkerConfig) -> float:
@@ -21,6 +22,18 @@ def gpus_per_rank(config: ServerConfig, settings: WorkerConfig) -> float:
         return 1
     ranks_per_gpu = math.ceil(wanted / available)
     return math.floor(100 / ranks_per_gpu) / 100
+
+
+def kept_to_its_reservation(config: ServerConfig, model: ModelConfig, role: str) -> ModelConfig:
+    """Ranks that have reserved no GPU stay on the CPU. On a GPU node that joins later, all would take its first."""
+    settings = model.workers[role]
+    if settings.device != "auto" or gpus_per_rank(config, settings):
+        return model
+    if config.cluster_autoscales and not settings.instruction_set:
+        logger.warning(
+            "%s: the cluster has no GPU now, so the %s stays on CPUs; `device: cuda` waits for one", model.name, role
+        )
+    return model.model_copy(update={role: settings.model_copy(update={"device": "cpu"})})
 
 
 def check_room(config: ServerConfig) -> None:

@@ -13,12 +13,13 @@ from typing import Any, Self, TypeVar
 from specdec.api.reply import Reply
 from specdec.api.request import Messages, Request, make_request, with_defaults
 from specdec.config import ModelConfig, ServerConfig
-from specdec.engine.threaded_gang import load_in_process
+from specdec.engine.threaded_gang import gpus_of, load_in_process, loading_order, use_gpu
 from specdec.errors import InvalidRequestError, SpecdecError, UnavailableError
 from specdec.ingress.call import Call
 from specdec.ingress.service import Service
 from specdec.plan.checks import check_model
 from specdec.plan.config_file import find_model, read_config
+from specdec.plan.revisions import pin_revisions
 from specdec.protocol.channel import Channel, LocalChannel
 from specdec.router.links import LocalWorker
 from specdec.router.router import Router
@@ -42,14 +43,15 @@ class Engine:
         server = ServerConfig.parse(
             {"models": [{"name": workers["verifier"].get("model"), **workers, **settings}], "limits": limits}
         )
+        check_model(server.models[0])
+        server = pin_revisions(server)
         self.config: ModelConfig = server.models[0]
-        check_model(self.config)
 
         self._server_config = server
         self._resources = ExitStack()
         self._router: Router | None = None
         self._service = Service(server, self._connect)
-        self._workers = {role: self._load(role) for role in self.config.workers}
+        self._workers = {role: self._load(role) for role in loading_order(self.config)}
         self._event_loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._event_loop.run_forever, name="specdec-router", daemon=True)
         self._thread.start()
@@ -139,8 +141,8 @@ class Engine:
         worker, dismiss = load_in_process(self.config, role)
         self._resources.callback(dismiss)
         self._resources.callback(worker.close)
-        executor = self._resources.enter_context(ThreadPoolExecutor(1, f"specdec-{role}"))
-        return LocalWorker(worker, executor)
+        executor = ThreadPoolExecutor(1, f"specdec-{role}", use_gpu, (gpus_of(self.config, role)[0],))
+        return LocalWorker(worker, self._resources.enter_context(executor))
 
     async def _connect(self) -> Channel:
         """Nobody else would replace a router that has failed."""

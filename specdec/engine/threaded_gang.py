@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from threading import Thread
 from typing import Any
 
@@ -9,11 +10,39 @@ import torch
 import torch.distributed as dist
 
 from specdec.config import ModelConfig
+from specdec.errors import ConfigError
+from specdec.kernels.selection import count_gpus
 from specdec.models.gang import Gang
 from specdec.plan.checks import read_architectures
 from specdec.worker.loading import load_drafter, load_verifier, worker_kernels
 
 _PARTING_SECONDS = 5
+
+
+def loading_order(config: ModelConfig) -> list[str]:
+    """A verifier takes all that is left of its GPUs, so it comes last."""
+    return sorted(config.workers, key=lambda role: role == "verifier")
+
+
+def gpus_of(config: ModelConfig, role: str) -> list[int | None]:
+    """Each rank's. A drafter has GPUs of its own if the verifier leaves enough, and else shares the verifier's."""
+    settings = config.workers[role]
+    size = settings.tensor_parallel
+    available = count_gpus()
+    if settings.device == "cpu" or settings.instruction_set or not available:
+        return [None] * size
+    if size > available:
+        raise ConfigError(f"{config.name}: the {role} needs {size} GPUs, but this machine has {available}")
+    first = torch.cuda.current_device() if config.verifier.tensor_parallel == 1 else 0
+    if role == "drafter" and config.verifier.tensor_parallel + size <= available:
+        first += config.verifier.tensor_parallel
+    return [(first + rank) % available for rank in range(size)]
+
+
+def use_gpu(index: int | None) -> None:
+    """For this thread."""
+    if index is not None:
+        torch.cuda.set_device(index)
 
 
 def load_in_process(config: ModelConfig, role: str) -> tuple[Any, Callable[[], None]]:
@@ -22,18 +51,19 @@ def load_in_process(config: ModelConfig, role: str) -> tuple[Any, Callable[[], N
     settings = config.workers[role]
     size = settings.tensor_parallel
     architectures = read_architectures(config)
+    gpus = gpus_of(config, role)
+    memory_share = _memory_share(config, role)
     if size == 1:
-        return load(config, architectures, config.memory_share(role)), lambda: None
+        with nullcontext() if gpus[0] is None else torch.cuda.device(gpus[0]):
+            return load(config, architectures, memory_share), lambda: None
     store = dist.HashStore()
     loaded = Future[tuple[Any, Gang]]()
 
     def run_rank(rank: int) -> None:
         try:
-            if settings.device != "cpu" and torch.cuda.is_available():
-                torch.cuda.set_device(rank)
+            use_gpu(gpus[rank])
             kernels = worker_kernels(settings)
-            gang = Gang(store, rank, size, kernels.device)
-            memory_share = 1 if kernels.device.type == "cuda" else config.memory_share(role)
+            gang = Gang(store, rank, size, kernels.device, are_threads=True)
             worker = load(config, architectures, memory_share, kernels, gang)
             if rank:
                 gang.follow()
@@ -53,3 +83,11 @@ def load_in_process(config: ModelConfig, role: str) -> tuple[Any, Callable[[], N
         thread.start()
     worker, gang = loaded.result()
     return worker, dismiss
+
+
+def _memory_share(config: ModelConfig, role: str) -> float:
+    gpus = gpus_of(config, role)
+    if gpus[0] is None:
+        return config.memory_share(role)
+    is_shared = role == "drafter" and gpus[0] in gpus_of(config, "verifier")
+    return config.memory_share(role) * len(gpus) if is_shared else 1

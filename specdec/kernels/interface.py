@@ -15,6 +15,7 @@ from specdec.kernels.coded import Coded, Factors
 from specdec.kernels.formats import HIGH_NIBBLES, SPLIT_INT8, WeightFormat
 from specdec.kernels.fusion import block_height, fused_blocks, fused_shape
 from specdec.kernels.machine import available_memory
+from specdec.kernels.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
@@ -281,13 +282,19 @@ class Kernels(ABC):
         shape = (count, heads, key_size, self.cache_width(value_size))
         return torch.empty(shape, dtype=torch.float32, device=self.device)
 
-    def cache_budget(self) -> int:
-        """The bytes that KV caches may take by default, given what is free now."""
+    def cache_budget(self, rehearse: Callable[[], None]) -> int:
+        """The bytes that KV caches may take by default, given what is free now.
+
+        A device that they would fill calls `rehearse`, which does the work that takes the most memory beside them.
+        """
         return available_memory() // 2
 
     def upload(self, array: np.ndarray) -> Tensor:
         """Puts host data on the device without waiting for the device."""
         return torch.from_numpy(array)
+
+    def start_stopwatch(self) -> Stopwatch:
+        return Stopwatch()
 
     def padded_rows(self, rows: int) -> int:
         """The row count to run `rows` in, for a back end that captures only a few of them."""
@@ -296,6 +303,6 @@ class Kernels(ABC):
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         """A faster `run`, which must do nothing but call the operators from `embed` to `delta_rule` on fixed buffers.
 
-        Capturing may call `run`, so the buffers must hold a valid batch.
+        On a GPU it may hold NCCL's collectives too. Capturing may call `run`, so the buffers must hold a valid batch.
         """
         return run

@@ -20,6 +20,10 @@ def create_kernels(device: str = "auto", threads: int | None = None, instruction
     return CpuKernels(threads or default_threads(), instruction_set)
 
 
+def count_gpus() -> int:
+    return torch.cuda.device_count() if _has_gpu() else 0
+
+
 def _has_gpu() -> bool:
     # A ROCm build of PyTorch answers to `cuda` too, but the kernels hold PTX.
     return torch.version.cuda is not None and torch.cuda.is_available()

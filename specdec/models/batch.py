@@ -47,10 +47,23 @@ class Segment:
     window_slots: np.ndarray | None = None  # the list for layers with a window, if it is another
     state: StateUpdate = _NO_STATE
     images: Sequence[range] = ()  # the rows of each image or frame
+    owner: int | None = None  # the sequence's id, under which its slots are remembered from pass to pass
+
+    def slots_in(self, view: View) -> np.ndarray:
+        return self.window_slots if view.window and self.window_slots is not None else self.slots
 
 
-def flatten(segments: Sequence[Segment], rows: int, spare_slot: int, view: View = _CAUSAL) -> np.ndarray:
-    """The batch, padded to `rows`, as one array that `view_batch` takes apart."""
+def flatten(
+    segments: Sequence[Segment],
+    rows: int,
+    spare_slot: int,
+    view: View = _CAUSAL,
+    list_starts: Sequence[int] | None = None,
+) -> np.ndarray:
+    """The batch, padded to `rows`, as one array that `view_batch` takes apart.
+
+    With `list_starts` it leaves out the segments' slots, which lie at those places of the buffer that it goes into.
+    """
     positions: list[int] = []
     write_slots: list[int] = []
     trunk_lengths: list[int] = []
@@ -62,7 +75,7 @@ def flatten(segments: Sequence[Segment], rows: int, spare_slot: int, view: View 
     slot_offsets = [0]
     for segment in segments:
         count = len(segment.positions)
-        slots = segment.window_slots if view.window and segment.window_slots is not None else segment.slots
+        slots = segment.slots_in(view)
         slot_lists.append(slots)
         positions += segment.positions
         write_slots += slots[-count:].tolist()
@@ -82,8 +95,12 @@ def flatten(segments: Sequence[Segment], rows: int, spare_slot: int, view: View 
     header += write_slots + [spare_slot] * padding
     header += trunk_lengths + [0] * padding
     header += first_keys + [0] * padding
-    # The segments' slots follow the branches' in one array.
-    slot_offsets = [len(branch_slots) + offset for offset in slot_offsets]
+    if list_starts is None:  # the segments' slots follow the branches' in one array
+        slot_offsets = [len(branch_slots) + offset for offset in slot_offsets]
+    else:
+        header_size = sum(_header_sizes(rows))
+        slot_offsets = [start - header_size for start in list_starts] + [0]
+        slot_lists = []
     for offsets in branch_offsets, row_offsets, slot_offsets:
         header += offsets + offsets[-1:] * (rows + 1 - len(offsets))
     return np.concatenate([header + branch_slots, *slot_lists], dtype=np.int32)
@@ -96,7 +113,7 @@ def flatten_states(segments: Sequence[Segment], rows: int) -> np.ndarray:
 
 
 def view_batch(buffer: Tensor, rows: int) -> AttentionBatch:
-    header_sizes = [rows] * 4 + [rows + 1] * 3  # four values for each row, then three lists of offsets
+    header_sizes = _header_sizes(rows)
     num_slots = len(buffer) - sum(header_sizes)
     return AttentionBatch(*buffer.split([*header_sizes, num_slots]))
 
@@ -105,6 +122,10 @@ def flat_size(max_rows: int, max_slots: int) -> int:
     """The longest array that `flatten` can return."""
     per_row = 7 + MAX_TREE_SIZE  # its seven entries in the header, and its branch
     return per_row * (max_rows + 1) + max_slots
+
+
+def _header_sizes(rows: int) -> list[int]:
+    return [rows] * 4 + [rows + 1] * 3  # four values for each row, then three lists of offsets
 
 
 def _visible_keys(slots: np.ndarray, num_rows: int, parents: Sequence[int]) -> list[tuple[int, list[int]]]:

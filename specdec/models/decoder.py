@@ -24,6 +24,7 @@ class Decoder:
     """A pass has up to `max_rows`, and beyond them the rest of an image that must not be cut."""
 
     _add_up: AddUp = None
+    _captures_collectives = False
 
     def __init__(
         self,
@@ -61,7 +62,7 @@ class Decoder:
         program = self._record(rows) if is_new else self._programs[rows]
         self._workspace.load(segments, rows)
         if is_new:
-            program.compile(captures=rows <= _MAX_CAPTURED_ROWS)
+            program.compile(captures=rows <= _MAX_CAPTURED_ROWS, with_collectives=self._captures_collectives)
             self._programs[rows] = program
 
         self._token_ids[:count] = token_ids

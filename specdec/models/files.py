@@ -1,4 +1,7 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub. Code and pickled weights are never fetched."""
+"""Finds a model's files, in a folder or on the Hugging Face Hub. Code and pickled weights are never fetched.
+
+A name on the hub may end in `@REVISION`.
+"""
 
 import glob
 import json
@@ -9,7 +12,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from huggingface_hub import get_token, snapshot_download
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from specdec.errors import ConfigError
 from specdec.models.disk_cache import cached_folder
@@ -26,7 +29,7 @@ _UNMERGEABLE_SETTINGS = (
     "trainable_token_indices",
     "lora_bias",
 )
-_REPO_AND_QUANT = re.compile(r"([\w.-]+/[\w.-]+):([\w.-]+)")
+_REPO_AND_QUANT = re.compile(r"([\w.-]+/[\w.-]+):([\w.-]+)(@.+)?")
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -51,11 +54,22 @@ def is_gguf(model: str) -> bool:
     return not _is_local(model) and (model.lower().endswith(".gguf") or bool(_REPO_AND_QUANT.fullmatch(model)))
 
 
+def is_on_the_hub(name: str) -> bool:
+    return not Path(name).expanduser().exists()
+
+
+def hub_commit(name: str) -> str:
+    """That this process reads the repository at. The hub's cache names a snapshot's folder after it."""
+    path = gguf_files(name)[0] if is_gguf(name) else _download_small_files(name)
+    return next(folder.name for folder in (path, *path.parents) if folder.parent.name == "snapshots")
+
+
 def gguf_files(model: str) -> list[Path]:
     """One, or all the parts of a split model."""
     path = Path(model).expanduser().absolute()
     if not path.is_file() and (match := _REPO_AND_QUANT.fullmatch(model)):
-        path = _download_gguf(*match.groups())
+        repository, quant, revision = match.groups("")
+        path = _download_gguf(repository + revision, quant)
     paths = [path]
     if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", path.name, re.IGNORECASE):
         stem, count, suffix = split.groups()
@@ -216,16 +230,20 @@ def _download_gguf(repository: str, quant: str) -> Path:
 def _download(model: str, **options: Any) -> Path:
     class Download(LoggedProgress):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"desc": f"downloading {model}"})
+            super().__init__(*args, **kwargs | {"desc": f"downloading {repository}"})
             # The hub keeps three bars; one says it all.
             self.disable = kwargs.get("desc") != "Downloading bytes"
 
+    repository, _, revision = model.partition("@")
+    options.setdefault("revision", revision or None)
     try:
-        return Path(snapshot_download(model, tqdm_class=Download, **options))
+        return Path(snapshot_download(repository, tqdm_class=Download, **options))
+    except RevisionNotFoundError as error:
+        raise ConfigError(f"{repository} has no revision {revision!r} on the hub") from error
     except GatedRepoError as error:
         cause = "the token in use has no access to it" if get_token() else "no token is set"
         raise ConfigError(
-            f"{model} is gated, and {cause}: request access at https://huggingface.co/{model}, "
+            f"{model} is gated, and {cause}: request access at https://huggingface.co/{repository}, "
             f"then {_HOW_TO_LOG_IN} with that account"
         ) from error
     except RepositoryNotFoundError as error:

@@ -17,6 +17,7 @@ from torch import Tensor
 # Idle ranks wait in a collective. Whether one hangs is for the router and the health check to say.
 _COLLECTIVE_TIMEOUT = timedelta(days=3650)
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
+_LARGE_MESSAGE = 1 << 22  # numbers, enough for NCCL to use all its channels
 
 
 def open_rendezvous(host: str) -> tuple[dist.Store, int]:
@@ -36,8 +37,19 @@ def join_rendezvous(host: str, port: int) -> dist.Store:
 
 
 class Gang:
-    def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device, host: str = "127.0.0.1") -> None:
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        device: torch.device,
+        host: str = "127.0.0.1",
+        *,
+        are_threads: bool = False,
+    ) -> None:
         """`host` is the address on which this rank listens for the others."""
+        # NCCL warns that captured collectives may deadlock in a process with several GPUs.
+        self.can_be_captured = device.type == "cuda" and not are_threads
         self.rank = rank
         self.size = size
         self._members: list[Any] = []
@@ -47,8 +59,12 @@ class Gang:
         self._control: Any = dist.ProcessGroupGloo(dist.PrefixStore("control", store), rank, size, _COLLECTIVE_TIMEOUT)
         self._data: Any = self._control
         if device.type == "cuda":
+            if "NCCL_SOCKET_IFNAME" not in os.environ:
+                os.environ["NCCL_SOCKET_IFNAME"] = f"={os.environ['GLOO_SOCKET_IFNAME']}"  # or it would be a prefix
             options = dist.ProcessGroupNCCL.Options()
             self._data = dist.ProcessGroupNCCL(dist.PrefixStore("data", store), rank, size, options)
+            # NCCL takes its buffers on first use, which has to be before the KV cache takes the rest.
+            self.gather(self.broadcast(torch.zeros(_LARGE_MESSAGE, device=device)))
 
     def enrol(self, member: object) -> None:
         """Lets `leading` name an object. Every rank enrols its own, in one order."""

@@ -31,7 +31,7 @@ class Block(Protocol):
 
 class _Kind(Enum):
     KERNEL = auto()
-    COLLECTIVE = auto()  # cannot be captured
+    COLLECTIVE = auto()
     SCORING = auto()  # runs only in a pass that measures attention
 
 
@@ -84,12 +84,14 @@ class Program:
     def rescale(self, x: Tensor, target: Target, norm: Norm | None = None) -> None:
         self.call(self.kernels.rescale, x, target.out, norm=norm, scale=target.scale, accumulate=target.accumulate)
 
-    def compile(self, *, captures: bool) -> None:
+    def compile(self, *, captures: bool, with_collectives: bool = False) -> None:
         """Capturing may run the kernels, so the buffers must hold a valid batch."""
         usual_steps = [step for step in self._steps if step.kind is not _Kind.SCORING]
-        for kind, steps in groupby(usual_steps, key=lambda step: step.kind):
+        for is_capturable, steps in groupby(
+            usual_steps, key=lambda step: with_collectives or step.kind is _Kind.KERNEL
+        ):
             stage = partial(_run_all, list(steps))
-            self._stages.append(self.kernels.capture(stage) if captures and kind is _Kind.KERNEL else stage)
+            self._stages.append(self.kernels.capture(stage) if captures and is_capturable else stage)
 
     def run(self) -> None:
         for stage in self._stages:

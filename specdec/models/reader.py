@@ -13,7 +13,7 @@ from specdec.kernels.fusion import fused_rows
 from specdec.kernels.interface import Kernels, Matrix, Norm
 from specdec.models.architecture import Architecture
 from specdec.models.checkpoint import Part, TensorSource
-from specdec.models.formats.bitsandbytes import quantize_nf4
+from specdec.models.formats.bitsandbytes import quantize_nf4_columns
 from specdec.models.matrices import Stack, Storage, can_fuse, dense, pack_matrix, pack_stack
 from specdec.models.sharding import Shard
 from specdec.precision import Precision
@@ -108,7 +108,7 @@ class Reader:
     def cut(self, part: Part, rows: slice, columns: slice) -> Part:
         part = part[rows, :]
         if self.precision is Precision.NF4 and not self.architecture.is_quantized:
-            part = quantize_nf4(dense(part))  # its blocks run along whole rows
+            return quantize_nf4_columns(dense(part), columns, self.kernels.device)
         return part[:, columns]
 
     def pack(self, stack: Stack, *, gated: bool = False) -> Matrix:

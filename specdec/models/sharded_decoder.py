@@ -1,8 +1,10 @@
 """A decoder whose weights and KV heads are spread over a gang. Rank 0 calls it as it would a whole one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -14,6 +16,11 @@ from specdec.models.gang import Gang
 from specdec.models.kv_cache import Move
 from specdec.models.program import Program, Target
 from specdec.models.sharding import Shard, width
+from specdec.models.slot_lists import Change
+
+_NO_SLOTS = np.empty(0, np.int32)
+
+_Shortened = tuple[Segment, Change, Change]  # a segment without its two lists of slots, and what is new in those
 
 
 class ShardedDecoder(Decoder):
@@ -21,6 +28,9 @@ class ShardedDecoder(Decoder):
         super().__init__(*arguments, **sizes)
         self._gang = gang
         self._add_up = self._add_up_parts
+        self._captures_collectives = gang.can_be_captured
+        self._slot_lists = self._workspace.new_slot_lists()
+        self._window_lists = self._workspace.new_slot_lists()
         shards = [Shard(rank, gang.size) for rank in range(gang.size)]
         self._vocabularies = [shard.channels(self.architecture.vocab_size) for shard in shards]
         gang.enrol(self)
@@ -28,7 +38,8 @@ class ShardedDecoder(Decoder):
     def forward(self, token_ids: Tensor, segments: Sequence[Segment], embeddings: Embeddings = ()) -> Tensor:
         gang = self._gang
         runs = [(row, len(values)) for row, values in embeddings]
-        with gang.leading(self, "follow_forward", len(token_ids), segments, runs):
+        shortened = [] if gang.rank else self._shorten(segments)
+        with gang.leading(self, "follow_forward", len(token_ids), shortened, runs):
             token_ids = gang.broadcast(token_ids.contiguous())
             embeddings = [(row, gang.broadcast(values.contiguous())) for row, values in embeddings]
             hidden = super().forward(token_ids, segments, embeddings)
@@ -49,12 +60,25 @@ class ShardedDecoder(Decoder):
             with self._gang.leading(self, "move_slots", moves, window_moves):
                 super().move_slots(moves, window_moves)
 
-    def follow_forward(self, count: int, segments: Sequence[Segment], runs: Sequence[tuple[int, int]]) -> None:
+    def follow_forward(self, count: int, shortened: Sequence[_Shortened], runs: Sequence[tuple[int, int]]) -> None:
+        segments = []
+        for segment, change, window_change in shortened:
+            window_slots = self._window_lists.apply(window_change)
+            slots = self._slot_lists.apply(change)
+            segments.append(replace(segment, slots=slots, window_slots=window_slots if len(window_slots) else None))
         embeddings = [(row, self._empty(length, self.architecture.visual_width)) for row, length in runs]
         self.forward(self._token_ids.new_empty(count), segments, embeddings)
 
     def follow_logits(self, count: int) -> None:
         self.logits(self._empty(count, self.architecture.hidden_size))
+
+    def _shorten(self, segments: Sequence[Segment]) -> list[_Shortened]:
+        owners = [segment.owner for segment in segments]
+        windows = [_NO_SLOTS if segment.window_slots is None else segment.window_slots for segment in segments]
+        changes = self._slot_lists.update(owners, [segment.slots for segment in segments])
+        window_changes = self._window_lists.update(owners, windows)
+        without_slots = [replace(segment, slots=_NO_SLOTS, window_slots=None) for segment in segments]
+        return list(zip(without_slots, changes, window_changes, strict=True))
 
     def _empty(self, rows: int, columns: int) -> Tensor:
         return torch.empty(rows, columns, dtype=torch.float32, device=self.kernels.device)

@@ -12,6 +12,7 @@ from specdec.models.architecture import Architecture
 from specdec.models.batch import Segment, View, flat_size, flatten, flatten_states, view_batch
 from specdec.models.kv_cache import KVCache
 from specdec.models.rope import Rope
+from specdec.models.slot_lists import SlotLists
 from specdec.models.specs import AttentionSpec
 
 
@@ -29,9 +30,11 @@ class Workspace:
         self.attention_sums: list[Tensor] = []  # by key, for each of those that have scored rows
         self._max_rows = rows
         self._context_length = length
+        self._max_sequences = sequences
         self._batch_size = flat_size(rows, sequences * (length + rows))
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self._batches: dict[View, Tensor] = {}
+        self._slot_lists: dict[View, SlotLists] = {}  # what lies at the end of each of those
         self._states = self._integers(len(StateBatch._fields) * rows) if architecture.is_recurrent else None
         ropes = {spec.rope for spec in architecture.blocks(AttentionSpec) if spec.rope}
         # The entries past the context are for one pass's M-RoPE positions.
@@ -48,7 +51,11 @@ class Workspace:
     def batch(self, view: View, rows: int) -> AttentionBatch:
         if view not in self._batches:
             self._batches[view] = self._integers(self._batch_size)
+            self._slot_lists[view] = self.new_slot_lists()
         return view_batch(self._batches[view], rows)
+
+    def new_slot_lists(self) -> SlotLists:
+        return SlotLists(self._max_sequences, self._context_length + self._max_rows)
 
     def state_batch(self, rows: int) -> StateBatch:
         assert self._states is not None
@@ -57,13 +64,36 @@ class Workspace:
     def load(self, segments: Sequence[Segment], rows: int) -> None:
         """Puts a pass's segments into the batches that have been asked for."""
         self.segments = self._resolve_positions(segments)
-        for view, buffer in self._batches.items():
-            spare_slot = self.cache.spare_slot(view.window is not None)
-            self._fill(buffer, flatten(self.segments, rows, spare_slot, view))
+        for view in self._batches:
+            self._load_batch(view, rows)
         if self._states is not None:
             self._fill(self._states, flatten_states(segments, rows))
         scored = [segment for segment in segments if segment.scored_rows]
         self.attention_sums = [torch.zeros(len(segment.slots), device=self.kernels.device) for segment in scored]
+
+    def _load_batch(self, view: View, rows: int) -> None:
+        """The sequences' slots stay in the buffer, so the one upload does not grow with their context."""
+        buffer = self._batches[view]
+        lists = self._slot_lists[view]
+        segments = self.segments
+        spare_slot = self.cache.spare_slot(view.window is not None)
+        changes = lists.update([each.owner for each in segments], [each.slots_in(view) for each in segments])
+        seats = [change.seat for change in changes if change.seat is not None]
+        if len(seats) < len(segments):
+            self._fill(buffer, flatten(segments, rows, spare_slot, view))
+            return
+
+        list_starts = [flat_size(self._max_rows, seat * lists.capacity) for seat in seats]
+        head = flatten(segments, rows, spare_slot, view, list_starts)
+        places = []
+        for list_start, change in zip(list_starts, changes, strict=True):
+            first = list_start + change.start
+            places.append(np.arange(first, first + len(change.slots)))
+        message = np.concatenate([head, *places, *(change.slots for change in changes)], dtype=np.int32)
+        num_changed = (len(message) - len(head)) // 2
+        new_head, new_places, new_slots = self.kernels.upload(message).split([len(head), num_changed, num_changed])
+        buffer[: len(head)] = new_head
+        buffer[new_places] = new_slots
 
     def _integers(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.int32, device=self.kernels.device)

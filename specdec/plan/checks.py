@@ -8,23 +8,26 @@ from specdec.errors import ConfigError
 from specdec.models.architecture import Architecture, Sharing
 from specdec.models.description import ModelDescription, describe_model
 from specdec.models.families import read_architecture
-from specdec.models.files import find_adapter
+from specdec.models.files import find_adapter, is_on_the_hub
 from specdec.models.sharding import split
 from specdec.precision import Precision
 
 
 def read_architectures(config: ModelConfig) -> dict[str, Architecture]:
     """Of its checkpoints, by their names, as this config runs them."""
-    models = [config.verifier.model]
+    models = [config.verifier.checkpoint]
     if config.drafter and not config.drafter.is_self:
-        models.append(config.drafter.model)
+        models.append(config.drafter.checkpoint)
     return {model: read_architecture(model).for_context(config.context_length) for model in models}
 
 
 def check_model(config: ModelConfig) -> None:
     """Refuses what only a model's small files can show to be wrong."""
     try:
-        verifier = describe_model(config.verifier.model)
+        for settings in config.verifier, config.drafter:
+            if settings and settings.revision and not is_on_the_hub(settings.model):
+                raise ConfigError(f"{settings.model} is on this machine, so leave out `revision`")
+        verifier = describe_model(config.verifier.checkpoint)
         _check_verifier(config, verifier.architecture)
         if config.chat_template:
             _check_template(config.chat_template)
@@ -57,13 +60,13 @@ def _check_verifier(config: ModelConfig, architecture: Architecture) -> None:
 
 
 def _check_drafter(settings: DrafterConfig, verifier: ModelDescription) -> None:
-    drafter = describe_model(settings.model)
+    drafter = describe_model(settings.checkpoint)
     is_quantized = _checked_weight_bits(settings, drafter.architecture) <= 8
     split(drafter.architecture, settings.tensor_parallel, is_quantized=is_quantized)
-    _check_token_maps(settings.model, drafter, verifier)
+    _check_token_maps(settings.checkpoint, drafter, verifier)
     if verifier.input_shape and drafter.input_shape and verifier.input_shape != drafter.input_shape:
         raise ConfigError(
-            f"the drafter {settings.model} turns a frame into other tokens than the verifier does; "
+            f"the drafter {settings.checkpoint} turns a frame into other tokens than the verifier does; "
             "use a model of its family with the same frame size, a text model, or `self`"
         )
 
@@ -90,8 +93,10 @@ def _tokens(description: ModelDescription) -> set[tuple[int, str]]:
 
 
 def _checked_weight_bits(settings: WorkerConfig, architecture: Architecture) -> int:
-    """Also checks the adapter. A quantised checkpoint is never rounded again, so a precision must have its bits."""
-    find_adapter(settings.model, settings.adapter)
+    """Also checks the adapter and the tower. A quantised checkpoint is never rounded again, so its bits must suit."""
+    find_adapter(settings.checkpoint, settings.adapter)
+    if settings.tower_precision and not architecture.vision_family:
+        raise ConfigError(f"{settings.model} has no vision tower, so leave out `tower_precision`")
     saved_as = architecture.quantization
     precision = settings.precision
     if saved_as and architecture.is_quantized and "precision" in settings.model_fields_set:
@@ -102,6 +107,6 @@ def _checked_weight_bits(settings: WorkerConfig, architecture: Architecture) -> 
             suits = precision is Precision.FP32 or has_its_bits
         if not suits or (precision is Precision.NF4 and saved_as.is_integer):
             raise ConfigError(
-                f"{settings.model} is quantised as {saved_as.name} already, so leave out `precision: {precision}`"
+                f"{settings.checkpoint} is quantised as {saved_as.name} already, so leave out `precision: {precision}`"
             )
     return architecture.weight_bits(precision)

@@ -70,7 +70,7 @@ def find_model(config: ServerConfig, name: str | None, *, needs_vision: bool = F
         if name:
             is_wanted = model.name == name
         else:
-            is_wanted = not needs_vision or read_architecture(model.verifier.model).vision_family is not None
+            is_wanted = not needs_vision or read_architecture(model.verifier.checkpoint).vision_family is not None
         if is_wanted:
             return model
     wanted = f"model {name!r}" if name else "video model"

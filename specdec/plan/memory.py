@@ -51,7 +51,7 @@ def describe(config: ModelConfig) -> Iterator[str]:
 def estimate(config: ModelConfig, role: str) -> RankMemory:
     """A verifier's includes its colocated drafter."""
     settings = config.workers[role]
-    architecture = read_architecture(settings.model)
+    architecture = read_architecture(settings.checkpoint)
     weights = weight_bytes(settings)
     cache_tokens = settings.cache_tokens or config.context_length or architecture.context_length
     cache = _cache_bytes(config, settings, cache_tokens)
@@ -67,33 +67,35 @@ def estimate(config: ModelConfig, role: str) -> RankMemory:
 
 def _describe_weights(settings: WorkerConfig, config: ModelConfig) -> str:
     if settings.model == "self":
-        sharing = read_architecture(config.verifier.model).sharing(config.verifier.precision, settings.precision)
+        sharing = read_architecture(config.verifier.checkpoint).sharing(config.verifier.precision, settings.precision)
         return f"self in {settings.precision}, {sharing.value}"
-    adapter = find_adapter(settings.model, settings.adapter)
-    text = f"{settings.model} in {read_architecture(settings.model).label(settings.precision)}"
+    adapter = find_adapter(settings.checkpoint, settings.adapter)
+    text = f"{settings.checkpoint} in {read_architecture(settings.checkpoint).label(settings.precision)}"
     return f"{text}, with the adapter {adapter}" if adapter else text
 
 
 def weight_bytes(settings: WorkerConfig) -> int:
-    architecture = read_architecture(settings.model)
+    architecture = read_architecture(settings.checkpoint)
     precision = architecture.precision(settings.precision)
     layer_bits = None
     if architecture.quantization and architecture.weight_bits(precision) == architecture.quantization.bits <= 8:
-        if find_adapter(settings.model, settings.adapter):
+        if find_adapter(settings.checkpoint, settings.adapter):
             precision = precision.for_vocabulary  # at the most, since only the matrices that it changes become dense
-        elif precision is Precision.BF16 and (size := stored_bytes(settings.model)):
+        elif precision is Precision.BF16 and (size := stored_bytes(settings.checkpoint)):
             return size // settings.tensor_parallel
         else:
             layer_bits = architecture.quantization.bits_per_weight
     total = _decoder_bytes(architecture, settings.tensor_parallel, precision, layer_bits=layer_bits)
     if architecture.vision_family:
-        total += _bytes(describe_model(settings.model).num_tower_weights, _bits(precision.for_vocabulary))
+        total += _bytes(
+            describe_model(settings.checkpoint).num_tower_weights, _bits(settings.precision_of_tower(precision))
+        )
     return total
 
 
 def _cache_bytes(config: ModelConfig, settings: WorkerConfig, tokens: int) -> int:
     """Set tokens are shared by `max_sequences`. Otherwise one sequence is the least that has to fit."""
-    architecture = read_architecture(settings.model)
+    architecture = read_architecture(settings.checkpoint)
     precision = architecture.precision(settings.precision)
     num_sequences = config.max_sequences if settings.cache_tokens else 1
     max_rows = (config.max_rows or _USUAL_MAX_ROWS) + architecture.max_image_tokens

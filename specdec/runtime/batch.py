@@ -56,7 +56,15 @@ class BatchEntry:
         window_slots = self.table.window.slots[: self.num_keys] if self.table.window.pages else None
         images = [range(rows.start, rows.stop) for _, rows in self.encoder_inputs()]
         return Segment(
-            slots, self.positions, self.tree.parents, axes, self.scored_rows, window_slots, self.state, images
+            slots,
+            self.positions,
+            self.tree.parents,
+            axes,
+            self.scored_rows,
+            window_slots,
+            self.state,
+            images,
+            self.sequence.id,
         )
 
     def encoder_inputs(self) -> list[tuple[int, slice]]:

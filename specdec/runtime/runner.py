@@ -2,7 +2,7 @@
 
 import math
 import socket
-import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from specdec.kernels.interface import Draw
+from specdec.kernels.stopwatch import Stopwatch
 from specdec.models.batch import Segment, StateUpdate
 from specdec.models.decoder import Decoder
 from specdec.models.kv_cache import Move
@@ -19,6 +20,7 @@ from specdec.protocol.costs import Timing
 from specdec.runtime import sampler
 from specdec.runtime.batch import BatchEntry
 from specdec.runtime.pages import PageAllocator
+from specdec.runtime.penalties import Penalties
 from specdec.runtime.sequences import SequenceState
 from specdec.runtime.states import end_of_media
 from specdec.runtime.transfers import Transfers
@@ -26,6 +28,7 @@ from specdec.runtime.transfers import Transfers
 if TYPE_CHECKING:
     from specdec.runtime.vision import Vision
 
+_GUESSES = 4  # that a drafter offers after each path
 _RIVALS = 16  # best tokens that share a drafter's confidence
 
 
@@ -46,7 +49,8 @@ class ModelRunner:
         self.context_length = decoder.context_length
         self.pages = pages
         self._verifier_vocab_size = verifier_vocab_size
-        self._timings: list[Timing] = []
+        self._penalties = Penalties(self.kernels, transfers)
+        self._timings: deque[tuple[Timing, Stopwatch]] = deque()
 
     @property
     def hardware(self) -> str:
@@ -116,37 +120,45 @@ class ModelRunner:
         if vocab_size > self._verifier_vocab_size:
             logits[:, self._verifier_vocab_size :] = -math.inf
         draws: list[Draw] = []
+        constrained = []
         for entry in batch:
-            if entry.paths and sampler.changes_logits(entry.sequence):
-                rows = logits[len(draws) : len(draws) + len(entry.paths)]
-                sampler.adjust(rows, entry.sequence, entry.paths, self.kernels, self.transfers)
-                if entry.barred is not None:
-                    rows.masked_fill_(self.kernels.upload(entry.barred), -math.inf)
-                sampler.favour(rows, entry.sequence, entry.favoured)
+            rows = slice(len(draws), len(draws) + len(entry.paths))
+            if entry.paths and entry.sequence.sampling.logit_bias:
+                sampler.add_bias(logits[rows], entry.sequence, self.kernels)
+            if entry.paths and sampler.is_constrained(entry.sequence):
+                constrained.append((entry, logits[rows]))
             draws += sampler.draws(entry.sequence, entry.paths)
+        self._penalties.apply(batch, logits)
+        for entry, own in constrained:
+            sampler.bar_early_stops(own, entry.sequence, entry.paths, self.transfers)
+            if entry.barred is not None:
+                own.masked_fill_(self.kernels.upload(entry.barred), -math.inf)
+            sampler.favour(own, entry.sequence, entry.favoured)
         return self.kernels.top_tokens(logits, draws, min(count, vocab_size))
 
-    def guess(self, batch: Sequence[BatchEntry], count: int) -> list[list[tuple[int, float]]]:
-        """Runs one pass. For each path, up to `count` next tokens and the model's confidence in each.
+    def guess(self, batch: Sequence[BatchEntry]) -> list[list[tuple[int, float]]]:
+        """Runs one pass. For each path, the best few next tokens and the model's confidence in each.
 
-        Where reading them would stall the device, there is one placeholder for each path.
+        Where reading them would stall the device, they are placeholders, and the confidences say nothing.
         """
-        started = time.perf_counter()
+        stopwatch = self.kernels.start_stopwatch()
         hidden = self.forward(batch)
-        if not any(entry.paths for entry in batch):
-            if not self.kernels.is_asynchronous:
-                self.record_timing(batch, started)
-            return []
+        guesses = self._best_tokens(batch, hidden) if any(entry.paths for entry in batch) else []
+        stopwatch.stop()
+        self.record_timing(batch, stopwatch)
+        return guesses
+
+    def _best_tokens(self, batch: Sequence[BatchEntry], hidden: Tensor) -> list[list[tuple[int, float]]]:
         logits = self.logits(batch, hidden)
         if self.kernels.is_asynchronous:
-            token_ids, _ = self.sample(batch, logits)
-            return [[(placeholder, 1.0)] for placeholder in self.transfers.hold(token_ids.flatten())]
+            token_ids, _ = self.sample(batch, logits, _GUESSES)
+            held = [(placeholder, 1.0) for placeholder in self.transfers.hold(token_ids.flatten())]
+            count = token_ids.shape[1]
+            return [held[start : start + count] for start in range(0, len(held), count)]
         token_ids, scores = self.sample(batch, logits, _RIVALS)
         temperatures = [entry.sequence.sampling.temperature for entry in batch for _ in entry.paths]
         rows = zip(token_ids.tolist(), scores.tolist(), temperatures, strict=True)
-        guesses = [_confidences(*row)[:count] for row in rows]
-        self.record_timing(batch, started)
-        return guesses
+        return [_confidences(*row)[:_GUESSES] for row in rows]
 
     def claim_cached(self, sequences: Sequence[SequenceState]) -> list[Move]:
         """Gives these sequences what the prefix cache holds of them. Returns the slots that it had to copy."""
@@ -182,24 +194,28 @@ class ModelRunner:
         if self.vision:
             self.vision.release(sequence_id)
 
-    def record_timing(self, batch: Sequence[BatchEntry], started: float) -> None:
+    def record_timing(self, batch: Sequence[BatchEntry], stopwatch: Stopwatch) -> None:
         if any(entry.has_media for entry in batch):
             return
         rows = sum(len(entry.positions) for entry in batch)
         keys = sum(entry.num_attended_keys for entry in batch)
         pairs = sum(len(entry.positions) * entry.num_attended_keys for entry in batch)
-        self._timings.append(Timing(rows, keys, pairs, time.perf_counter() - started))
+        self._timings.append((Timing(rows, keys, pairs, 0), stopwatch))
 
     def take_timings(self) -> list[Timing]:
-        timings = self._timings
-        self._timings = []
+        """Of the passes that the device has finished."""
+        timings = []
+        while self._timings and self._timings[0][1].has_ended():
+            timing, stopwatch = self._timings.popleft()
+            timings.append(timing._replace(seconds=stopwatch.seconds()))
         return timings
 
     def warm_up(self) -> None:
         """Runs one row, so that a machine that cannot run the model says so at start-up. The cache must be empty."""
         logits = self.logits_of_sample_rows(1)
-        token_ids, _ = self.kernels.top_tokens(logits, [Draw()])
-        self.transfers.fetch(token_ids)
+        for count in 1, min(_GUESSES, logits.shape[1]):  # a GPU compiles a kernel for each
+            token_ids, _ = self.kernels.top_tokens(logits, [Draw()], count)
+            self.transfers.fetch(token_ids)
 
     def logits_of_sample_rows(self, rows: int) -> Tensor:
         """Overwrites the first slots of the cache."""

@@ -15,10 +15,6 @@ class Transfers:
         self._held: list[Tensor] = []
         self._watched: list[list[int]] = []
 
-    @property
-    def has_placeholders(self) -> bool:
-        return bool(self._held)
-
     def hold(self, token_ids: Tensor) -> list[int]:
         """Placeholders for these tokens."""
         start = sum(map(len, self._held))

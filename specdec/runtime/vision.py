@@ -17,6 +17,7 @@ from torch import Tensor
 from specdec.kernels.interface import Kernels
 from specdec.models.gang import Gang
 from specdec.models.vision.tower import VisionTower
+from specdec.progress import LoggedProgress
 from specdec.protocol.media import EncoderInput
 from specdec.runtime.pausable import Pausable, pause_if_due
 from specdec.runtime.sequences import SequenceState
@@ -49,6 +50,7 @@ class Vision:
         self._encoding: _Encoding | None = None  # known to rank 0 alone
         self._inputs: list[EncoderInput] = []
         self._own_share: Pausable[Tensor] | None = None
+        self._progress: dict[int, LoggedProgress] = {}
         tower.before_each_product(pause_if_due)
         if gang:
             gang.enrol(self)
@@ -57,11 +59,16 @@ class Vision:
         """The multiplications that all its encoder inputs take."""
         return sum(self._tower.products(placed.content) for placed in sequence.prompt.encoder_inputs)
 
+    def rehearse(self) -> None:
+        """Has this rank encode the largest input that there can be."""
+        self._run_tower(self._tower.largest_input())
+
     def encode_until(self, sequence: SequenceState, start: int, stop: int, deadline: float) -> int:
         """Works on the inputs among these rows, and returns the row up to which they are ready."""
         for index, rows in sequence.prompt.inputs_among(start, stop):
             if not self._encode(sequence, index, deadline):
                 return start + rows.start
+            self._show_progress(sequence, index + 1)
         return stop
 
     def embeddings(self, sequence: SequenceState, start: int, stop: int) -> list[tuple[int, Tensor]]:
@@ -75,6 +82,7 @@ class Vision:
         return runs
 
     def release(self, sequence_id: int) -> None:
+        self._progress.pop(sequence_id, None)
         if self._encoding and self._encoding.sequence_id == sequence_id:
             self._encoding = None
             self.begin([])
@@ -121,6 +129,13 @@ class Vision:
                 self._encoded.update(zip(encoding.keys, results, strict=True))
                 self._encoding = None
         return True
+
+    def _show_progress(self, sequence: SequenceState, num_done: int) -> None:
+        if sequence.id not in self._progress:
+            total = len(sequence.prompt.encoder_inputs)
+            self._progress[sequence.id] = LoggedProgress(total=total, desc="encoding media", unit="inputs", miniters=1)
+        progress = self._progress[sequence.id]
+        progress.update(max(0, num_done - progress.n))
 
     def _begin_from(self, sequence: SequenceState, index: int) -> _Encoding:
         inputs = sequence.prompt.encoder_inputs

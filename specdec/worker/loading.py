@@ -37,6 +37,7 @@ from specdec.runtime.transfers import Transfers
 from specdec.runtime.windows import WindowPages
 from specdec.worker.cache_sizes import CacheDemand, affordable_sequences, affordable_tokens
 from specdec.worker.drafter import Drafter
+from specdec.worker.rehearsal import rehearse
 from specdec.worker.verifier import Verifier
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ def load_verifier(
         draft_runner = None
     return Verifier(
         runner,
-        model=config.verifier.model,
+        model=config.verifier.checkpoint,
         fingerprint=_fingerprint(model, config),
         colocated_drafter=draft_runner,
     )
@@ -96,7 +97,7 @@ def load_drafter(
 ) -> Drafter:
     assert config.drafter
     model = _Model.load(config.drafter, architectures, kernels or worker_kernels(config.drafter), gang)
-    [runner] = _runners(config, [model], architectures[config.verifier.model], memory_share)
+    [runner] = _runners(config, [model], architectures[config.verifier.checkpoint], memory_share)
     return Drafter(runner)
 
 
@@ -120,13 +121,14 @@ class _Model:
         gang: Gang | None,
         self_drafter: Precision | None = None,
     ) -> "_Model":
-        architecture = architectures[settings.model]
+        architecture = architectures[settings.checkpoint]
         sharing = architecture.sharing(settings.precision, self_drafter) if self_drafter else None
-        tensors = open_tensors(settings.model, architecture, settings.adapter)
+        tensors = open_tensors(settings.checkpoint, architecture, settings.adapter)
         return cls(settings, architecture, tensors, kernels, gang, sharing)
 
     def __post_init__(self) -> None:
         self.precision = self.architecture.precision(self.settings.precision)
+        self.tower_precision = self.settings.precision_of_tower(self.precision)
         self.shard = Shard(self.gang.rank, self.gang.size) if self.gang else WHOLE
         self._fixed_matrices: dict[str, Matrix] = {}
         self.weights = self._read(self.architecture, self.precision)
@@ -155,7 +157,9 @@ class _Model:
         return build(self.architecture, weights, self.kernels, cache, context_length=context_length, **sizes)
 
     def _read(self, architecture: Architecture, precision: Precision) -> Weights:
-        logger.info("loading %s in %s on %s", self.settings.model, architecture.label(precision), self.kernels.name)
+        logger.info(
+            "loading %s in %s on %s", self.settings.checkpoint, architecture.label(precision), self.kernels.name
+        )
         return load_weights(
             text_tensors(self.tensors, architecture),
             architecture,
@@ -172,13 +176,13 @@ class _Model:
         from specdec.runtime.vision import Vision
 
         with _ONE_TOWER_AT_A_TIME:
-            tower = load_tower(self.settings.model, self.tensors, self.kernels, self.precision.for_vocabulary)
+            tower = load_tower(self.settings.checkpoint, self.tensors, self.kernels, self.tower_precision)
         return Vision(tower, self.kernels, self.architecture.visual_width, self.gang)
 
 
 def _fingerprint(model: _Model, config: ModelConfig) -> str:
     """Names all that decides a reply's bits, besides the request."""
-    description = describe_model(model.settings.model)
+    description = describe_model(model.settings.checkpoint)
     identity = (
         model.tensors.digest(),
         model.architecture,
@@ -188,6 +192,7 @@ def _fingerprint(model: _Model, config: ModelConfig) -> str:
         config.chat_template,
         sorted(config.chat_template_kwargs.items()),
         model.precision.value,
+        model.tower_precision.value,
         model.settings.tensor_parallel,
         model.kernels.name,
         model.kernels.build,
@@ -216,8 +221,18 @@ def _runners(
     """Models that share a device. Their caches are sized from what the weights have left."""
     kernels = models[0].kernels
     gang = models[0].gang
-    budget = int(kernels.cache_budget() * memory_share)
     demands = [model.cache_demand(config, verifier) for model in models]
+
+    def rehearse_all() -> None:
+        decoders = []  # whose buffers add up
+        for model, demand in zip(models, demands, strict=True):
+            run = partial(rehearse, model.architecture, model.weights, kernels, demand.layout, model.max_rows(config))
+            if not model.settings.cache_tokens:
+                decoders.append(run(model.vision))
+            if not model.settings.cache_tokens and model.sharing:
+                decoders.append(run(None))  # its self-drafter's
+
+    budget = int(kernels.cache_budget(rehearse_all) * memory_share)
     num_sequences = affordable_sequences(demands, budget, config.max_sequences)
     num_sequences = gang.least(num_sequences) if gang else num_sequences
     affordable = affordable_tokens(demands, budget, num_sequences)
@@ -226,7 +241,7 @@ def _runners(
     runners = []
     transfers = Transfers(kernels)
     for model, demand in zip(models, demands, strict=True):
-        name = model.settings.model
+        name = model.settings.checkpoint
         tokens = model.settings.cache_tokens or min(affordable, num_sequences * demand.context_length)
         if tokens < 2:
             raise ConfigError(f"{name}: the weights leave no memory for a KV cache")

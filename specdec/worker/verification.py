@@ -1,6 +1,5 @@
 """One pass of the verifier: it runs a batch, accepts the right path of each tree, and commits it."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -26,16 +25,15 @@ class Verdict:
 
 def verify(runner: ModelRunner, prefills: PrefillReader, batch: Sequence[BatchEntry]) -> tuple[list[Verdict], float]:
     """Appends the new tokens to each sequence that the batch runs to its end. Also returns the pass's seconds."""
-    started = time.perf_counter()
-    waits_for_drafter = runner.transfers.has_placeholders
+    stopwatch = runner.kernels.start_stopwatch()
     hidden = runner.forward(batch)
     sampled = [entry for entry in batch if entry.paths]
     of_prompts = prefills.compute(batch, hidden)
     of_replies = _sample(runner, sampled, runner.logits(sampled, hidden)) if sampled else []
+    stopwatch.stop()
     arrays = iter(runner.transfers.fetch(*of_prompts, *of_replies))
-    seconds = time.perf_counter() - started
-    if sampled and not of_prompts and not waits_for_drafter:
-        runner.record_timing(batch, started)
+    if sampled and not of_prompts:
+        runner.record_timing(batch, stopwatch)
 
     prefills.read(batch, arrays)
     remaining = next(arrays).tolist() if sampled else []
@@ -52,7 +50,7 @@ def verify(runner: ModelRunner, prefills: PrefillReader, batch: Sequence[BatchEn
 
     accepted = {verdict.entry.sequence.id: verdict.nodes for verdict in verdicts}
     runner.commit([(entry.sequence, accepted.get(entry.sequence.id, [])) for entry in batch])
-    return verdicts, seconds
+    return verdicts, stopwatch.seconds()
 
 
 def _sample(runner: ModelRunner, batch: list[BatchEntry], logits: Tensor) -> list[Tensor]:

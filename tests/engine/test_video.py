@@ -1,6 +1,8 @@
 """Video requests through the whole engine."""
 
 import base64
+import logging
+import re
 import threading
 import time
 from functools import cache
@@ -25,7 +27,7 @@ from tests.checkpoints import VOCAB_SIZE, save_checkpoint
 from tests.replies import accepted, content, run_all
 from tests.servers import write_config
 from tests.video.checkpoints import CURRENT_FAMILIES, save_video_checkpoint
-from tests.video.clips import make_clip, make_image
+from tests.video.clips import make_clip, make_frames, make_image
 from tests.video.oracle import model_outputs, raw_clip
 from tests.waiting import eventually
 
@@ -255,7 +257,7 @@ def test_a_media_parts_own_options_are_honoured_or_refused(engine):
     assert len(timestamps({"type": "video_url", "video_url": {"url": url, "max_frames": 2, "detail": "auto"}})) == 2
     with pytest.raises(InvalidRequestError, match="num_frames: unknown"):
         timestamps({"type": "video_url", "video_url": {"url": url}, "num_frames": 2})
-    with pytest.raises(InvalidRequestError, match="are for a video"):
+    with pytest.raises(InvalidRequestError, match="fps is for a video"):
         timestamps({"type": "image", "image": make_image(), "fps": 1})
 
 
@@ -317,9 +319,12 @@ def test_the_same_frames_at_another_pace_are_another_prefix(engines):
         ({"type": "video", "video": b""}, "video"),
         ({"type": "image", "image": CLIP}, "image"),
         (
-            {"type": "video", "video": make_clip(200, width=16, height=16)},
-            r"\d+ tokens, but the context has room for 2047",
+            {"type": "video", "video": make_clip(200, width=16, height=16), "max_tokens": 9999},
+            r"\d+ tokens, but the context has room for 2047; lower video.max_tokens",
         ),
+        ({"type": "video", "video": CLIP, "start": 2, "end": 1}, r"end \(1\) is not after start \(2\)"),
+        ({"type": "video", "video": CLIP, "skip_static": 1.5}, "skip_static"),
+        ({"type": "image", "image": make_image(), "start": 0}, "start is for a video"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -327,6 +332,46 @@ def test_unusable_media_are_named_before_the_tower_runs(engine, encoded, part, n
     with pytest.raises(InvalidRequestError, match=named):
         engine.generate([{"role": "user", "content": [part]}], video={"fps": 4})
     assert not encoded
+
+
+def test_long_clips_are_thinned_to_their_share_of_the_context(engines):
+    engine = engines("llava_onevision")
+    clip = "video", make_clip(250, width=16, height=16)
+    for count in 1, 2:
+        video = ask(engine, *[clip] * count, fps=4, max_tokens=1).specdec.video
+        assert (1500 < video.tokens <= 1536, video.timestamps[-1]) == (True, 62.25)
+
+
+def test_a_parts_settings_win_and_the_reply_shows_the_frames(engine):
+    clip = make_clip(make_frames(3)[[0, 0, 1, 1, 1, 2, 2, 2]])
+    part = {"type": "video", "video": clip, "start": 0, "skip_static": 0.03}
+    settings = {"fps": 4, "start": 1, "end": 1.5}
+    video = engine.generate([{"role": "user", "content": [part]}], video=settings, max_tokens=1).specdec.video
+    assert (video.timestamps, video.skipped_timestamps, video.tokens) == ([0, 0.5, 1.25], [0.25, 0.75, 1], 48)
+    with pytest.raises(InvalidRequestError, match="is not after start"):
+        engine.generate([{"role": "user", "content": [part | {"start": 1.5}]}], video=settings)
+
+
+def test_a_tower_has_a_precision_of_its_own(video_model, verifier):
+    replies = []
+    for precision in None, "bf16", "w8a8":
+        with Engine({"model": video_model("smolvlm"), "tower_precision": precision}) as engine:
+            replies.append(ask(engine, temperature=0, max_tokens=1))
+    usual, same, narrow = replies
+    assert content(usual) == content(same)
+    assert narrow.system_fingerprint != usual.system_fingerprint
+    assert 0 < abs(narrow.logprobs[0].logprob - usual.logprobs[0].logprob) < 0.3
+    with pytest.raises(ConfigError, match="has no vision tower"):
+        Engine({"model": verifier, "tower_precision": "w8a8"})
+
+
+def test_a_long_encode_logs_its_progress(engine, monkeypatch, caplog):
+    encode = VisionTower.encode
+    monkeypatch.setattr(VisionTower, "encode", lambda *arguments: time.sleep(0.7) or encode(*arguments))
+    monkeypatch.setattr(logging.getLogger("specdec"), "propagate", True)
+    with caplog.at_level(logging.INFO, "specdec"):
+        ask(engine, max_tokens=1, prompt_cache_key="progress")
+    assert re.search(r"encoding media: \d+% \(\d of 6 inputs\)", caplog.text)
 
 
 def test_generate_and_prune_find_the_video_model(run, engine, verifier, video_model, tmp_path):
@@ -341,3 +386,7 @@ def test_generate_and_prune_find_the_video_model(run, engine, verifier, video_mo
     total, by_score, by_spread = [int(word) for word in printed.split() if word.isdigit()]
     assert (status, total, by_score + by_spread, by_score > 0 < by_spread) == (0, 96, 48, True)
     assert Image.open(tmp_path / "kept.png").width > 900
+
+    clip.write_bytes(make_clip(make_frames(2)[[0, 0, 0, 0, 1, 1, 1, 1]]))
+    status, printed = run("prune", clip, *options, "--skip-static", 0.03, "--output", tmp_path / "kept.png")
+    assert (status, printed.splitlines()[1]) == (0, "2 of 4 frames were static, at these seconds: 0.50, 1.50")

@@ -14,6 +14,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from specdec import Engine
 from specdec.errors import ConfigError
 from specdec.models.checkpoint import Checkpoint
 from tests.checkpoints import edit_json
@@ -125,19 +126,25 @@ class HubHandler(BaseHTTPRequestHandler):
         files = {str(file.relative_to(hub.folder)): file for file in hub.folder.rglob("*") if file.is_file()}
         if hub.access == "private":
             self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        elif (revision := path.partition("/revision/")[2]) and revision not in {*hub.branches, *hub.branches.values()}:
+            self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         elif "/tree/" in path:
             entries = [
                 {"type": "file", "path": name, "size": f.stat().st_size, "oid": etag(f)} for name, f in files.items()
             ]
             self.reply(200, {}, json.dumps(entries).encode())
         elif path.startswith("/api/"):
-            self.reply(200, {}, json.dumps({"id": "owner/tiny", "sha": COMMIT}).encode())
+            self.reply(
+                200,
+                {},
+                json.dumps({"id": "owner/tiny", "sha": hub.branches.get(revision or "main", revision)}).encode(),
+            )
         elif hub.access == "gated" and self.headers["Authorization"] != "Bearer granted":
             self.reply(403 if self.headers["Authorization"] else 401, {"X-Error-Code": "GatedRepo"})
         else:
-            name = path.partition(f"/{COMMIT}/")[2]
+            commit, _, name = path.partition("/resolve/")[2].partition("/")
             hub.requested.add(name)
-            self.reply(200, {"X-Repo-Commit": COMMIT, "ETag": etag(files[name])}, files[name].read_bytes())
+            self.reply(200, {"X-Repo-Commit": commit, "ETag": etag(files[name])}, files[name].read_bytes())
 
     do_HEAD = do_GET
 
@@ -158,6 +165,7 @@ def etag(path):
 def hub(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
         server.folder = folder
+        server.branches = {"main": COMMIT}
         server.access = "public"
         server.requested = set()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -227,3 +235,30 @@ def test_a_gguf_file_is_picked_by_its_quant(hub, folder):
 def test_a_private_repository_asks_for_a_token(hub):
     hub.access = "private"
     assert "no such repository; if it is private, set HF_TOKEN" in fetch(hub).stderr
+
+
+PIN = """
+from specdec.config import ServerConfig
+from specdec.plan.revisions import pin_revisions
+config = ServerConfig.parse({"models": [{"name": "tiny", "verifier": %r}]})
+print(pin_revisions(config).models[0].verifier.checkpoint)
+"""
+
+
+def test_a_replacement_loads_the_commit_that_was_deployed(hub):
+    pinned = fetch(hub, PIN % {"model": "owner/tiny"}).stdout.strip()
+    assert pinned == f"owner/tiny@{COMMIT}"
+    hub.branches = {"main": "beef" * 10, "v1": COMMIT}
+    script = FETCH.replace("path.name", "path.parent.name")
+    assert set(fetch(hub, script.replace("owner/tiny", pinned)).stdout.split()) == {COMMIT}
+    assert set(fetch(hub, script).stdout.split()) == {"beef" * 10}
+
+
+def test_a_revision_is_a_branch_tag_or_commit(hub, folder):
+    hub.branches = {"main": "beef" * 10, "v1": COMMIT}
+    (folder / "tiny-Q8_0.gguf").write_text("weights")
+    for model in "owner/tiny", "owner/tiny:Q8_0":
+        assert fetch(hub, PIN % {"model": model, "revision": "v1"}).stdout.strip() == f"{model}@{COMMIT}"
+    assert "owner/tiny has no revision 'v2'" in fetch(hub, PIN % {"model": "owner/tiny@v2"}).stderr
+    with pytest.raises(ConfigError, match="leave out `revision`"):
+        Engine({"model": str(folder), "revision": "v1"})

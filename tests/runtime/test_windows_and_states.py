@@ -87,7 +87,7 @@ def test_a_crowd_of_shared_prefixes_choices_and_large_trees_changes_nothing(mode
 
 
 def test_recurrent_states_that_do_not_fit_mean_fewer_sequences_at_once(text_model, runners, monkeypatch):
-    monkeypatch.setattr(CpuKernels, "cache_budget", lambda _: 4 << 20)
+    monkeypatch.setattr(CpuKernels, "cache_budget", lambda *_: 4 << 20)
     with Engine(text_model("qwen3_5")) as engine:
         replies = run_all(engine, [REQUEST | {"prompt_token_ids": PROMPT[:40]}] * 12)
     [runner] = runners

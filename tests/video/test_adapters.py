@@ -267,3 +267,16 @@ def test_input_shapes_tell_which_models_can_share_inputs(tmp_path, video_model, 
     shape = describe_model(video_model(family)).input_shape
     assert describe_model(smaller).input_shape == shape != describe_model(coarser).input_shape
     assert len({describe_model(video_model(other)).input_shape for other in FAMILIES}) == len(FAMILIES)
+
+
+@pytest.mark.parametrize("precision", [Precision.FP32, Precision.BF16])
+def test_qwens_windows_share_calls_and_keep_their_bits(video_model, adapter_of, monkeypatch, precision):
+    [pair] = read_clip(adapter_of("qwen2_5_vl"), make_clip(2, width=200, height=120)).encoder_inputs
+    calls = []
+    attend = CpuKernels.unmasked_attention
+    monkeypatch.setattr(CpuKernels, "unmasked_attention", lambda *arguments: calls.append(1) or attend(*arguments))
+    together = tower_of(video_model("qwen2_5_vl"), precision).encode(pair)
+    num_calls = len(calls)
+    monkeypatch.setattr("specdec.models.vision.tower.WindowAttention", lambda original: original)
+    assert torch.equal(together, tower_of(video_model("qwen2_5_vl"), precision).encode(pair))
+    assert 2 * num_calls <= len(calls) - num_calls

@@ -1,5 +1,6 @@
 """Binds the Triton kernels to the current GPU, or under Triton's interpreter to CPU tensors."""
 
+import gc
 import hashlib
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -26,10 +27,10 @@ from specdec.kernels.cuda.rotation import rotate_and_cache
 from specdec.kernels.cuda.tiling import RESIDENT_PROGRAMS
 from specdec.kernels.formats import WeightFormat
 from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
+from specdec.kernels.stopwatch import GpuStopwatch, Stopwatch
 
 _ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
-_CACHE_SHARE = 0.9
-_WORKSPACE_BYTES = 2 << 30  # for activations, logits, partial sums and graphs
+_USABLE_SHARE = 0.9  # the rest is for graphs, remembered embeddings and the allocator's waste
 _INTERPRETING = threading.Lock()
 
 P = ParamSpec("P")
@@ -150,12 +151,27 @@ class TritonKernels(Kernels):
     def cache_width(self, head_dim: int) -> int:
         return max(triton.next_power_of_2(head_dim), 16)
 
-    def cache_budget(self) -> int:
+    def unmasked_attention(self, query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
+        """PyTorch's flash attention takes only 16 bits."""
+        return super().unmasked_attention(query.to(dtype), key.to(dtype), value.to(dtype), dtype).float()
+
+    def cache_budget(self, rehearse: Callable[[], None]) -> int:
         if self.device.type != "cuda":
-            return super().cache_budget()
+            return super().cache_budget(rehearse)
         torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        try:
+            rehearse()
+        except torch.OutOfMemoryError as error:
+            raise ConfigError(
+                "the weights leave too little of the GPU for the largest pass and picture; "
+                "lower max_rows or the precision, or raise tensor_parallel"
+            ) from error
+        gc.collect()
+        torch.cuda.empty_cache()
+        working_bytes = torch.cuda.max_memory_reserved(self.device) - torch.cuda.memory_reserved(self.device)
         free, _ = torch.cuda.mem_get_info(self.device)
-        return max(int(free * _CACHE_SHARE) - _WORKSPACE_BYTES, free // 4)
+        return max(0, int(_USABLE_SHARE * (free - working_bytes)))
 
     def upload(self, array: np.ndarray) -> Tensor:
         host = torch.from_numpy(array)
@@ -163,6 +179,9 @@ class TritonKernels(Kernels):
             return host.to(self.device)
         # PyTorch hands the pinned block out again only once the copy has run.
         return host.pin_memory().to(self.device, non_blocking=True)
+
+    def start_stopwatch(self) -> Stopwatch:
+        return GpuStopwatch() if self.device.type == "cuda" else Stopwatch()
 
     def padded_rows(self, rows: int) -> int:
         return next((bucket for bucket in _ROW_BUCKETS if bucket >= rows), rows) if self._pads_rows else rows

@@ -1,6 +1,7 @@
 # mypy: allow-untyped-defs
 """Arithmetic that gives the same bits in every launch, and that Triton's interpreter gets right."""
 
+import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -29,15 +30,23 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
-def dot(a, b, total):
-    """`total + a @ b` for bf16 or fp32."""
-    if INTERPRETED:
-        # It would multiply bf16's bit patterns, and NumPy's order of summing, which shows in fp32, follows the shape.
-        a, b = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
-        result = tl.dot(a, b, total.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
-    else:
-        result = tl.dot(a, b, total, input_precision="ieee")
+def _dot_on_gpu(a, b, total):
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+def _dot_in_order(a, b, total):
+    """The interpreter's own would multiply bf16's bit patterns, and sum in an order that follows the shape.
+
+    This adds in fp32, a channel at a time, so that a term that moves to another place shows as it may on a GPU.
+    """
+    left, right = (operand.to(tl.float32).handle.data for operand in (a, b))
+    terms = np.concatenate([total.handle.data[None], left.T[:, :, None] * right[:, None, :]])
+    result = tl.full(total.shape, 0, tl.float32)
+    result.handle.data = np.ascontiguousarray(terms).sum(0)
     return result
+
+
+dot = _dot_in_order if INTERPRETED else _dot_on_gpu  # `total + a @ b` for bf16 or fp32
 
 
 @triton.jit

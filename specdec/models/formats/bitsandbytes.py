@@ -67,6 +67,17 @@ def quantize_nf4(weight: Tensor) -> Coded | Tensor:
     return decode(torch.cat(packed), state.as_dict(packed=True))
 
 
+def quantize_nf4_columns(weight: Tensor, columns: slice, device: torch.device) -> Coded | Tensor:
+    """A rank's part of `quantize_nf4(weight)`, from the blocks that hold it and no others."""
+    width = weight.shape[1]
+    start, stop, _ = columns.indices(width)
+    first, last = 0, width
+    if width % _NF4_BLOCK_SIZE == 0:  # or else a block runs on into the next row
+        first = start - start % _NF4_BLOCK_SIZE
+        last = stop + -stop % _NF4_BLOCK_SIZE
+    return quantize_nf4(weight[:, first:last].to(device))[:, start - first : stop - first]
+
+
 def _unpack(nibbles: Tensor) -> Tensor:
     return torch.stack([nibbles >> 4, nibbles & 15], -1).flatten(-2)
 

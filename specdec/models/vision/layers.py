@@ -5,15 +5,18 @@ to one thread, and its activations are cut here, by shape alone, and spread over
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import GELUTanh
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import apply_rotary_pos_emb_vision
 
 from specdec.kernels.interface import Kernels, Matrix
 from specdec.kernels.machine import default_threads
@@ -27,6 +30,7 @@ class PackedLinear(nn.Module):
         self.kernels = kernels
         self.matrix = matrix
         self.bias = bias
+        self.attention_dtype = torch.float32 if matrix.activation_bits == 32 else torch.bfloat16
         self.weight = torch.empty(0)  # transformers casts inputs to its dtype
 
     def forward(self, x: Tensor) -> Tensor:
@@ -74,12 +78,36 @@ class SpreadActivation(nn.Module):
             x.copy_(self.activation(x))
 
 
+class WindowAttention(nn.Module):
+    """Qwen2.5-VL's, which would make a call for each window. Here windows of one size are further heads of one call."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self.qkv = original.qkv
+        self.proj = original.proj
+        self._num_heads = original.num_heads
+
+    def forward(self, x: Tensor, cu_seqlens: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> Tensor:
+        query, key, value = self.qkv(x).view(len(x), 3, self._num_heads, -1).unbind(1)
+        query, key = apply_rotary_pos_emb_vision(query, key, *position_embeddings)
+        starts_by_size = defaultdict(list)
+        for start, stop in pairwise(cu_seqlens.tolist()):
+            starts_by_size[stop - start].append(start)
+        out = torch.empty_like(value)
+        for size, starts in starts_by_size.items():
+            patches = (torch.arange(size)[:, None] + torch.tensor(starts)).to(x.device)  # [size, windows]
+            q, k, v = (tensor[patches].flatten(1, 2) for tensor in (query, key, value))
+            attended = self.qkv.kernels.unmasked_attention(q, k, v, self.qkv.attention_dtype)
+            out[patches] = attended.unflatten(1, (len(starts), self._num_heads))
+        return self.proj(out.flatten(1))
+
+
 def attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, scaling: float, **__: Any
 ) -> tuple[Tensor, None]:
     """Unmasked attention over [pictures, heads, patches, channels], on the kernels of the module's own matrices."""
     linear = next(child for child in module.modules() if isinstance(child, PackedLinear))
-    dtype = torch.float32 if linear.matrix.activation_bits == 32 else torch.bfloat16
+    dtype = linear.attention_dtype
     usual_scaling = query.shape[-1] ** -0.5
     if scaling != usual_scaling:
         query = query * (scaling / usual_scaling)

@@ -6,18 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLVisionAttention
 
 from specdec.kernels.interface import Kernels
 from specdec.models.checkpoint import TensorSource
 from specdec.models.matrices import dense, pack_matrix
 from specdec.models.vision.adapter import Adapter
 from specdec.models.vision.families import load_adapter
-from specdec.models.vision.layers import PackedLinear, PackedPatches, SpreadActivation, attend, one_torch_thread
+from specdec.models.vision.layers import (
+    PackedLinear,
+    PackedPatches,
+    SpreadActivation,
+    WindowAttention,
+    attend,
+    one_torch_thread,
+)
 from specdec.models.vision.tensors import tower_tensors
 from specdec.precision import Precision
 from specdec.protocol.media import EncoderInput
 
 _ATTENTION = "specdec"
+_LARGE_SIDE = 4096
 
 
 class VisionTower:
@@ -33,6 +42,11 @@ class VisionTower:
         with one_torch_thread(), torch.inference_mode():
             pixels = self._adapter.normalize(encoder_input, self._device)
             return self._adapter.embed(self._model, pixels, encoder_input).contiguous()
+
+    def largest_input(self) -> EncoderInput:
+        """A photo has more pixels than a frame, and every family scales one of this size down."""
+        photo = self._adapter.cut_image(torch.zeros(3, _LARGE_SIDE, _LARGE_SIDE, dtype=torch.uint8))
+        return max(photo.encoder_inputs, key=lambda encoder_input: encoder_input.pixels.size)
 
     def before_each_product(self, callback: Callable[[], None]) -> None:
         """Has `encode` call this before every linear layer."""
@@ -77,7 +91,7 @@ def load_tower(model: str, source: TensorSource, kernels: Kernels, precision: Pr
         for name, child in list(module.named_children()):
             is_activation = name in ("activation_fn", "act_fn")
             setattr(module, name, SpreadActivation(child) if is_activation else fill(child, f"{prefix}{name}."))
-        return module
+        return WindowAttention(module) if isinstance(module, Qwen2_5_VLVisionAttention) else module
 
     AttentionInterface.register(_ATTENTION, attend)
     skeleton = adapter.skeleton(attn_implementation=_ATTENTION)

@@ -26,7 +26,7 @@ def catch_up(runner: ModelRunner, cache: DraftCache, views: Sequence[SequenceSta
         batch = _next_batch(runner, cache, behind, min(max_rows, runner.max_rows), tower_deadline)
         if not batch:
             break
-        runner.guess(batch, 1)
+        runner.guess(batch)
         for entry in batch:
             cache.keep(entry.sequence, [])
             max_rows -= entry.num_tokens

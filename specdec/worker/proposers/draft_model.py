@@ -22,8 +22,8 @@ from specdec.worker.proposers.catch_up import catch_up
 from specdec.worker.proposers.draft import Candidate, Draft
 from specdec.worker.proposers.interface import Lookups, Proposer, Resources
 
-_CHILDREN = 4
 _FIRST_CHOICE_PRIOR = 0.7
+_LATER_CHOICE_PRIORS = (0.1, 0.05, 0.02)
 _CONFIDENCES = (0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
 # A pass is worth more than its average child: it also shows which children are sure, and only those get a row.
 _OPTIMISM = 0.5
@@ -160,7 +160,7 @@ class DraftModelProposer(Proposer):
             parents += [(state, node) for node in ([ROOT, *nodes] if state.lag else nodes)]
             tree = state.draft.tree.subtree(state.expanded)
             batch.append(BatchEntry(state.view, state.table, state.lag, tree, first_new_node))
-        for (state, parent), guesses in zip(parents, self._runner.guess(batch, _CHILDREN), strict=True):
+        for (state, parent), guesses in zip(parents, self._runner.guess(batch), strict=True):
             looked_up = lookups.candidates(state.draft, parent) if state.uses_lookups else []
             state.draft.add_children(parent, self._weigh(state, guesses, looked_up))
 
@@ -169,10 +169,12 @@ class DraftModelProposer(Proposer):
     ) -> list[Candidate]:
         """The model's tokens and the looked-up ones, each judged in the light of the other source."""
         is_on_device = bool(guesses) and guesses[0][0] < 0
-        if is_on_device:  # so there is nothing to compare
-            return [Candidate(guesses[0][0], "drafter", state.first_choice.chance, (state.first_choice,))]
-
         estimate = partial(self.resources.calibration.estimate, state.view.id)
+        if is_on_device:  # so a token is known only by its place
+            later = [estimate(prior, ("later choice", prior)) for prior in _LATER_CHOICE_PRIORS]
+            by_place = zip(guesses, [state.first_choice, *later], strict=False)
+            return [Candidate(token_id, "drafter", ours.chance, (ours,)) for (token_id, _), ours in by_place]
+
         is_greedy = state.view.sampling.temperature == 0
         unconfirmed = {candidate.token_id: candidate for candidate in looked_up}
         candidates = []

@@ -10,6 +10,7 @@ from transformers import BitsAndBytesConfig
 from specdec import Engine
 from specdec.errors import ConfigError
 from specdec.kernels.cpu.backend import CpuKernels
+from specdec.models.formats.bitsandbytes import quantize_nf4, quantize_nf4_columns
 from tests.checkpoints import load_dequantized, save_checkpoint, save_quantized
 from tests.models.test_models import TOKEN_IDS, our_logits, their_logits
 from tests.replies import content
@@ -68,3 +69,11 @@ def test_another_precision_and_8_bit_checkpoints_are_refused(verifier, tmp_path)
     path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": eight_bits}))
     with pytest.raises(ConfigError, match="8-bit bitsandbytes"):
         Engine(folder)
+
+
+@pytest.mark.parametrize("width", [192, 160])
+@pytest.mark.parametrize("columns", [slice(None), slice(0, 96), slice(96, 160), slice(64, 128)])
+def test_a_ranks_columns_are_those_of_the_whole(width, columns):
+    weight = torch.randn(6, width, generator=torch.Generator().manual_seed(0))
+    own = quantize_nf4_columns(weight, columns, torch.device("cpu"))
+    assert torch.equal(own.dense(), quantize_nf4(weight).dense()[:, columns])

@@ -1,0 +1,67 @@
+"""Sends a sequence's list of cache slots once, to a device or another rank, and after that only what has changed."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Change(NamedTuple):
+    """The list in this seat keeps its first `start` slots, and goes on with these. With no seat, they are all of it."""
+
+    seat: int | None
+    start: int
+    slots: np.ndarray
+
+
+class SlotLists:
+    """The latest lists of some sequences, as the receiver has them. Sender and receiver each keep one.
+
+    It compares the lists themselves, so nobody has to say when pages were freed, shared or pruned.
+    """
+
+    def __init__(self, num_seats: int, capacity: int) -> None:
+        self.capacity = capacity
+        self._slots = np.empty((num_seats, capacity), np.int32)
+        self._lengths = [0] * num_seats
+        self._seats: OrderedDict[int, int] = OrderedDict()  # by owner, the longest unused first
+
+    def update(self, owners: Sequence[int | None], lists: Sequence[np.ndarray]) -> list[Change]:
+        """For the sender. If the lists of this pass do not fit, none gets a seat and all that was sent is forgotten."""
+        num_seats = len(self._lengths)
+        if len(lists) > num_seats or max(map(len, lists), default=0) > self.capacity:
+            self._lengths = [0] * num_seats
+            return [Change(None, 0, slots) for slots in lists]
+        changes = []
+        for index, (owner, slots) in enumerate(zip(owners, lists, strict=True)):
+            seat = self._seat_of(-1 - index if owner is None else owner)
+            start = _common_length(self._slots[seat, : self._lengths[seat]], slots)
+            changes.append(Change(seat, start, slots[start:]))
+            self.apply(changes[-1])
+        return changes
+
+    def apply(self, change: Change) -> np.ndarray:
+        """For the receiver: the whole list, which lasts until the seat's next change."""
+        if change.seat is None:
+            return change.slots
+        length = change.start + len(change.slots)
+        self._slots[change.seat, change.start : length] = change.slots
+        self._lengths[change.seat] = length
+        return self._slots[change.seat, :length]
+
+    def _seat_of(self, owner: int) -> int:
+        if owner not in self._seats:
+            is_full = len(self._seats) == len(self._lengths)
+            self._seats[owner] = self._seats.popitem(last=False)[1] if is_full else len(self._seats)
+        self._seats.move_to_end(owner)
+        return self._seats[owner]
+
+
+def _common_length(old: np.ndarray, new: np.ndarray) -> int:
+    length = min(len(old), len(new))
+    if not length:
+        return 0
+    differs = old[:length] != new[:length]
+    first = int(differs.argmax())
+    return first if differs[first] else length

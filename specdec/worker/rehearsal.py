@@ -1,0 +1,39 @@
+"""Does the work that takes a model the most memory beside its weights and its KV cache, so that it can be measured."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from specdec.kernels.interface import Draw, Kernels
+from specdec.models.architecture import Architecture
+from specdec.models.batch import Segment
+from specdec.models.cache_layout import CacheLayout
+from specdec.models.decoder import Decoder
+from specdec.models.kv_cache import KVCache
+from specdec.models.weights import Weights
+
+if TYPE_CHECKING:
+    from specdec.runtime.vision import Vision
+
+_COPIES_OF_LOGITS = 4  # while the ranks' parts are joined, or while penalties and logprobs are worked out
+
+
+def rehearse(
+    architecture: Architecture,
+    weights: Weights,
+    kernels: Kernels,
+    layout: CacheLayout,
+    rows: int,
+    vision: "Vision | None",
+) -> Decoder:
+    """One rank alone, whose results mean nothing. It returns what would stay in memory between passes."""
+    cache = KVCache(layout, layout.sizes(rows, 1, rows), kernels)
+    decoder = Decoder(architecture, weights, kernels, cache, max_rows=rows, max_sequences=1, context_length=rows)
+    if vision:
+        vision.rehearse()
+    token_ids = kernels.upload(np.zeros(rows, np.int32))
+    logits = decoder.logits(decoder.forward(token_ids, [Segment(np.arange(rows, dtype=np.int32), range(rows))]))
+    kernels.top_tokens(logits, [Draw()] * rows)
+    torch.empty(_COPIES_OF_LOGITS - 1, rows, architecture.vocab_size, device=kernels.device)
+    return decoder
