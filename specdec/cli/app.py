@@ -8,6 +8,7 @@ import typer
 import specdec
 from specdec.cli.bench import bench
 from specdec.cli.chat import chat
+from specdec.cli.doctor import doctor
 from specdec.cli.generate import generate
 from specdec.cli.plan import plan
 from specdec.cli.prune import prune
@@ -17,7 +18,7 @@ from specdec.errors import SpecdecError
 from specdec.progress import show_log
 
 app = typer.Typer(help=specdec.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, generate, plan, quantize, prune, bench):
+for command in (serve, chat, generate, plan, quantize, prune, bench, doctor):
     app.command()(command)
 
 

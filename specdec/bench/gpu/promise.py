@@ -4,6 +4,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,6 @@ from specdec.bench.gpu.checks import Check, all_same, compare_bits
 from specdec.bench.gpu.decoders import logits_of, random_decoder
 from specdec.bench.gpu.sizes import Sizes
 from specdec.bench.random_weights import save_random_checkpoint
-from specdec.kernels.cuda.backend import TritonKernels
 from specdec.kernels.interface import Kernels
 from specdec.models.batch import Segment
 from specdec.models.decoder import Decoder
@@ -38,14 +38,22 @@ def check_logits(kernels: Kernels, sizes: Sizes) -> Iterator[Check]:
     shape = replace(whole, layers=whole.layers[:_LAYERS])
     token_ids = np.random.default_rng(0).integers(shape.vocab_size, size=length).tolist()
     for precision in sizes.precisions:
-        eager = random_decoder(TritonKernels(graphs=False), shape, precision, rows=2 * length, slots=2 * length)
-        graphed = random_decoder(kernels, shape, precision, rows=2 * length, slots=2 * length)
+        build = partial(random_decoder, architecture=shape, precision=precision, rows=2 * length, slots=2 * length)
+        if kernels.is_asynchronous:
+            from specdec.kernels.cuda.backend import TritonKernels
+
+            eager = build(TritonKernels(graphs=False))
+            graphed = build(kernels)
+            ways = {
+                "chunks and a tree, without graphs": _speculate(eager, token_ids),
+                "plain decoding, with graphs": _decode(graphed, token_ids),
+                "chunks and a tree, with graphs": _speculate(graphed, token_ids),
+            }
+        else:
+            eager = build(kernels)
+            ways = {"chunks and a tree": _speculate(eager, token_ids)}
         expected = _decode(eager, token_ids)
-        for way, logits in {
-            "chunks and a tree, without graphs": _speculate(eager, token_ids),
-            "plain decoding, with graphs": _decode(graphed, token_ids),
-            "chunks and a tree, with graphs": _speculate(graphed, token_ids),
-        }.items():
+        for way, logits in ways.items():
             yield compare_bits(f"logits in {precision}: {way}", zip(logits, expected, strict=True))
 
 
@@ -96,7 +104,7 @@ def check_replies(kernels: Kernels, sizes: Sizes) -> Iterator[Check]:
     with tempfile.TemporaryDirectory() as folder:
         save_random_checkpoint(sizes.engine_model, Path(folder), kernels.device)
         model = {"model": folder, "cache_tokens": len(requests) * (sizes.prompt_length + sizes.reply_length + 32)}
-        verifier = model | {"device": "cuda"}
+        verifier = model | {"device": "cuda" if kernels.is_asynchronous else "cpu"}
         drafter = model | {"precision": "w8a8", "placement": "colocated"}
         with specdec.Engine(verifier, drafter, max_rows=sizes.max_rows) as engine:
             plain = [engine.generate(**request, speculation="off") for request in requests]

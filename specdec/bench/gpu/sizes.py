@@ -1,6 +1,6 @@
-"""How large the problems are: real, or tiny enough for Triton's interpreter."""
+"""How large the problems are: real, small enough for any machine, or tiny enough for Triton's interpreter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import Qwen2Config
@@ -44,6 +44,7 @@ class Sizes:
 
 _7B = qwen2(28, 3584, 18944, 28, 4, 128, 152064)
 _72B_QUARTER = qwen2(80, 8192, 7392, 16, 2, 128, 38016)
+_SMALL = qwen2(2, 256, 704, 4, 2, 64, 2048)
 _TINY = qwen2(1, 32, 32, 2, 1, 16, 48)
 
 REAL = Sizes(
@@ -60,6 +61,20 @@ REAL = Sizes(
     cache_slots=4_500_000,  # so that a layer has more than 2^31 elements
     working_set=256 << 20,  # several times the L2 cache
     repeats=15,
+)
+
+SMALL = replace(
+    REAL,
+    model=_SMALL,
+    engine_model=_SMALL,
+    shapes={"small": describe(_SMALL)},
+    max_rows=320,
+    prompt_length=300,
+    reply_length=16,
+    long_context=1500,
+    cache_slots=4000,
+    working_set=1,
+    repeats=2,
 )
 
 TINY = Sizes(

@@ -1,0 +1,1 @@
+"""What `specdec doctor` reports and checks, besides the kernels."""
