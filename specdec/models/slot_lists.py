@@ -29,9 +29,8 @@ class SlotLists:
 
     def update(self, owners: Sequence[int | None], lists: Sequence[np.ndarray]) -> list[Change]:
         """For the sender. If the lists of this pass do not fit, none gets a seat and all that was sent is forgotten."""
-        num_seats = len(self._lengths)
-        if len(lists) > num_seats or max(map(len, lists), default=0) > self.capacity:
-            self._lengths = [0] * num_seats
+        if len(lists) > len(self._lengths) or max(map(len, lists), default=0) > self.capacity:
+            self.forget()
             return [Change(None, 0, slots) for slots in lists]
         changes = []
         for index, (owner, slots) in enumerate(zip(owners, lists, strict=True)):
@@ -40,6 +39,10 @@ class SlotLists:
             changes.append(Change(seat, start, slots[start:]))
             self.apply(changes[-1])
         return changes
+
+    def forget(self) -> None:
+        """Every list will be sent whole again."""
+        self._lengths = [0] * len(self._lengths)
 
     def apply(self, change: Change) -> np.ndarray:
         """For the receiver: the whole list, which lasts until the seat's next change."""

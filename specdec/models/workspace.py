@@ -65,7 +65,11 @@ class Workspace:
         """Puts a pass's segments into the batches that have been asked for."""
         self.segments = self._resolve_positions(segments)
         for view in self._batches:
-            self._load_batch(view, rows)
+            try:
+                self._load_batch(view, rows)
+            except BaseException:
+                self._slot_lists[view].forget()  # the changes may never have arrived
+                raise
         if self._states is not None:
             self._fill(self._states, flatten_states(segments, rows))
         scored = [segment for segment in segments if segment.scored_rows]

@@ -113,7 +113,7 @@ def _candidates(config: ModelConfig) -> Iterator[str]:
     for (maker, name), relative in _SMALL_RELATIVES.items():
         # Anyone may publish a quantised copy, under a name that holds the original's.
         pattern = f".*{name}.*" if architecture.quantization else f"{maker}/{name}"
-        if re.fullmatch(pattern, model, re.IGNORECASE):
+        if re.fullmatch(pattern, model.partition("@")[0], re.IGNORECASE):
             yield f"{maker}/{relative}"
     precision = config.verifier.precision
     if (

@@ -2,19 +2,26 @@
 
 import pickle
 from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from specdec import Engine
+from specdec.bench.gpu.decoders import logits_of, random_decoder
+from specdec.bench.gpu.sizes import TINY
 from specdec.kernels.cpu.backend import CpuKernels
+from specdec.models.batch import Segment
+from specdec.models.families import describe
 from specdec.models.gang import Gang
 from specdec.models.program import Program
 from specdec.models.slot_lists import SlotLists
 from specdec.models.vision.tower import VisionTower
+from specdec.precision import Precision
 from specdec.runtime.transfers import Transfers
 from specdec.worker.verifier import Verifier
 from tests.checkpoints import save_checkpoint
@@ -135,6 +142,18 @@ def test_the_rehearsal_runs_the_largest_picture_and_changes_nothing(video_model,
     assert reply() == expected
     assert sizes[0] == max(sizes)
     assert len(sizes) == ranks + (3 if family.startswith("qwen") else 6)
+
+
+def test_a_failed_upload_leaves_no_stale_slots(monkeypatch):
+    decoder = random_decoder(CpuKernels(1), describe(TINY.model), Precision.FP32, rows=4, slots=16)
+    expected = logits_of(decoder, [1, 2, 3], Segment(np.arange(3, dtype=np.int32), range(3), owner=0))
+    moved = Segment(np.arange(8, 11, dtype=np.int32), range(3), owner=0)
+    with monkeypatch.context() as patches, pytest.raises(MemoryError):
+        patches.setattr("specdec.models.workspace.flatten", Mock(side_effect=MemoryError))
+        logits_of(decoder, [1, 2, 3], moved)
+    for group in decoder.cache.groups.values():
+        group.fill_(torch.nan)
+    assert torch.equal(logits_of(decoder, [1, 2, 3], moved), expected)
 
 
 @settings(deadline=None, derandomize=True)
