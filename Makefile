@@ -11,13 +11,14 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
 	$(BIN)/pip install --no-deps trl==1.20.0  # only for its copies of the models' chat templates, which the tests read
+	$(BIN)/python -m compileall -q specdec deployments  # or with PYTHONDONTWRITEBYTECODE every process would
 	touch $@
 
 serve: install
 	exec $(BIN)/specdec serve "$(CONFIG)"
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check

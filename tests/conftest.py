@@ -28,10 +28,14 @@ loading.default_threads = lambda: 1
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A module's tests share fixtures, and two Ray clusters would fight for ports."""
+    """A module's tests share fixtures, and two Ray clusters would fight for ports. That long group goes first."""
+
+    def starts_ray(item):
+        return item.path.parent.name in ("cluster", "serving", "released")
+
     for item in items:
-        starts_ray = item.path.parent.name in ("cluster", "serving", "released")
-        item.add_marker(pytest.mark.xdist_group("ray" if starts_ray else item.nodeid.split("::")[0]))
+        item.add_marker(pytest.mark.xdist_group("ray" if starts_ray(item) else item.nodeid.split("::")[0]))
+    items.sort(key=starts_ray, reverse=True)
 
 
 @pytest.fixture(scope="session", autouse=True)

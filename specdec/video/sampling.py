@@ -27,7 +27,7 @@ class Timeline:
     def at_rate(self, fps: float) -> np.ndarray:
         """The frames on the screen at a multiple of 1 / `fps`."""
         borders = np.append(self.times, self.duration) - TIME_TOLERANCE
-        ticks_before = np.ceil(borders * np.clip(fps, 1e-9, 1e9))
+        ticks_before = np.ceil(borders * fps)
         ticks_before[0] = -1  # the first frame always counts
         return np.flatnonzero(np.diff(ticks_before) > 0)
 

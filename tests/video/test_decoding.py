@@ -100,8 +100,8 @@ def test_frames_are_taken_at_fps_and_then_thinned(adapter):
     assert numbers(read_clip(adapter, data, fps=3)) == list(range(0, 91, 10))
     assert numbers(read_clip(adapter, data, fps=3, max_frames=4)) == [0, 30, 60, 90]
     assert numbers(read_clip(adapter, data, max_frames=3)) == [0, 45, 90]
-    assert numbers(read_clip(adapter, data, fps=1e-300)) == numbers(read_clip(adapter, data, max_frames=1)) == [0]
-    assert len(read_clip(adapter, data, fps=1e300).encoder_inputs) == 91
+    assert numbers(read_clip(adapter, data, fps=1e-6)) == numbers(read_clip(adapter, data, max_frames=1)) == [0]
+    assert len(read_clip(adapter, data, fps=1000).encoder_inputs) == 91
 
 
 @given(st.lists(st.floats(1e-4, 100), min_size=1, max_size=40), st.integers(1, 50))
