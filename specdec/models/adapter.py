@@ -68,6 +68,11 @@ class Adapted(TensorSource):
             shapes = ", ".join(f"{stored_names[role]} {tuple(tensor.shape)}" for role, tensor in tensors.items())
             raise ConfigError(f"{self.name}: {shapes} do not fit {name} {shape}: {error}") from error
 
+    def read_slice(self, name: str, shape: tuple[int, int], rows: slice, columns: slice) -> Part:
+        if name in self._changes:
+            return super().read_slice(name, shape, rows, columns)
+        return self._base.read_slice(self._stored_names.get(name, name), shape, rows, columns)
+
     def shape(self, name: str) -> tuple[int, ...]:
         return self._base.shape(self._stored_names.get(name, name))
 

@@ -15,6 +15,7 @@ from specdec.errors import ConfigError
 from specdec.kernels.coded import Coded
 from specdec.models.files import model_folder, read_json, weight_files
 from specdec.models.formats.methods import find_method
+from specdec.models.slices import read_slice
 
 Part = Tensor | Coded
 
@@ -39,6 +40,10 @@ class TensorSource(ABC):
     def read(self, name: str, *shape: int) -> Part:
         """The tensor, which must have this shape. Only a quantised checkpoint's matrices are not tensors."""
 
+    def read_slice(self, name: str, shape: tuple[int, int], rows: slice, columns: slice) -> Part:
+        """Of a matrix. A source that can do so leaves the other rows unread, and maps nothing."""
+        return self.read(name, *shape)[rows, columns]
+
     @abstractmethod
     def digest(self) -> str:
         """Tells one set of weights from another."""
@@ -60,7 +65,7 @@ class TensorSource(ABC):
 
 
 class Checkpoint(TensorSource):
-    """Tensors are mapped, not copied: a slice costs only the pages it covers, until it is dropped."""
+    """`read` maps a tensor: it costs only the pages that are touched, until it is dropped."""
 
     def __init__(self, model: str) -> None:
         self.name = model
@@ -87,6 +92,12 @@ class Checkpoint(TensorSource):
             raise ConfigError(f"{self.name}: {name} holds {part.dtype} without scales, which is not supported")
         self.check_shape(name, tuple(part.shape), shape)
         return part
+
+    def read_slice(self, name: str, shape: tuple[int, int], rows: slice, columns: slice) -> Part:
+        whole = self.read(name, *shape)
+        if name in self._quantized or isinstance(whole, Coded):
+            return whole[rows, columns]
+        return read_slice(self._files[name], name, whole, rows, columns)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._map(name).shape) if name in self._files else ()

@@ -103,11 +103,19 @@ class Reader:
         return Norm(self.vector(gain), self.architecture.norm_eps)
 
     def matrix(self, name: str, rows: Channels, columns: Channels) -> Part:
-        return self.cut(self.part(name, rows.total, columns.total), rows.own, columns.own)
+        if self._rounds_to_nf4:  # whose blocks may cross the border between two ranks' columns
+            return self.cut(self.own_part(name, rows, Channels(columns.total)), slice(None), columns.own)
+        return self.own_part(name, rows, columns)
+
+    def own_part(self, name: str, rows: Channels, columns: Channels) -> Part:
+        if not self._reads_slices:
+            return self.part(name, rows.total, columns.total)[rows.own, columns.own]
+        self.unread.discard(self.prefix + name)
+        return dense(self.source.read_slice(self.prefix + name, (rows.total, columns.total), rows.own, columns.own))
 
     def cut(self, part: Part, rows: slice, columns: slice) -> Part:
         part = part[rows, :]
-        if self.precision is Precision.NF4 and not self.architecture.is_quantized:
+        if self._rounds_to_nf4:
             return quantize_nf4_columns(dense(part), columns, self.kernels.device)
         return part[:, columns]
 
@@ -126,11 +134,8 @@ class Reader:
 
     def linear(self, projections: Sequence[Projection], inputs: Channels, *, gated: bool = False) -> Linear:
         """The projections as one product. Gates and ups that cannot be one matrix are stacked, not taken in turn."""
-        totals = {module: rows.total for module, rows in projections}
-        wholes = {module: self.part(f"{module}.weight", total, inputs.total) for module, total in totals.items()}
         runs: list[list[Part]] = []
-        for module, rows in projections:
-            part = self.cut(wholes[module], rows.own, inputs.own)
+        for part in self._matrices(projections, inputs):
             if not runs or not can_fuse([runs[-1][0], part]):
                 runs.append([])
             runs[-1].append(part)
@@ -150,3 +155,20 @@ class Reader:
         self.unread.discard(self.prefix + name)
         part = self.source.read(self.prefix + name, *shape)
         return part if self.architecture.is_quantized else dense(part)
+
+    @property
+    def _rounds_to_nf4(self) -> bool:
+        return self.precision is Precision.NF4 and not self.architecture.is_quantized
+
+    @property
+    def _reads_slices(self) -> bool:
+        """A lone rank on a CPU packs straight from the page cache. A quantised matrix has to be decoded whole."""
+        is_lone_cpu = self.shard.size == 1 and self.kernels.device.type == "cpu"
+        return not (is_lone_cpu or self.architecture.is_quantized)
+
+    def _matrices(self, projections: Sequence[Projection], inputs: Channels) -> list[Part]:
+        if self._reads_slices:
+            return [self.matrix(f"{module}.weight", rows, inputs) for module, rows in projections]
+        totals = {module: rows.total for module, rows in projections}
+        wholes = {module: self.part(f"{module}.weight", total, inputs.total) for module, total in totals.items()}
+        return [self.cut(wholes[module], rows.own, inputs.own) for module, rows in projections]

@@ -13,7 +13,7 @@ from specdec.models.blocks.layer_input import LayerInputs
 from specdec.models.checkpoint import TensorSource
 from specdec.models.layer import Layer
 from specdec.models.matrices import Storage
-from specdec.models.reader import Reader
+from specdec.models.reader import Channels, Reader
 from specdec.models.sharding import WHOLE, Shard
 from specdec.models.specs import LayerInputSpec
 from specdec.precision import Precision
@@ -88,13 +88,12 @@ def load_weights(
 def _load_vocabulary(reader: Reader) -> tuple[Matrix, Matrix]:
     """The embedding and the output layer, which are one matrix if they are tied or equal."""
     architecture = reader.architecture
-    shape = (architecture.vocab_size, architecture.hidden_size)
-    own = reader.shard.channels(architecture.vocab_size)
-    table = reader.part("model.embed_tokens.weight", *shape)[own, :]
+    tokens = Channels(architecture.vocab_size, reader.shard.channels(architecture.vocab_size))
+    table = reader.own_part("model.embed_tokens.weight", tokens, reader.hidden)
     embedding = reader.pack_table(table)
     if architecture.ties_embeddings and not reader.has("lm_head.weight"):
         return embedding, embedding
-    head = reader.part("lm_head.weight", *shape)[own, :]
+    head = reader.own_part("lm_head.weight", tokens, reader.hidden)
     if isinstance(head, Tensor) and isinstance(table, Tensor) and torch.equal(head, table):
         return embedding, embedding
     return embedding, reader.pack_table(head)

@@ -53,12 +53,18 @@ class _Renamed(TensorSource):
         return set(self._stored_names)
 
     def read(self, name: str, *shape: int) -> Part:
-        if name not in self._stored_names:
-            raise ConfigError(f"{self.name}: the tensor {name} is missing")
-        return self._source.read(self._stored_names[name], *shape)
+        return self._source.read(self._stored_name(name), *shape)
+
+    def read_slice(self, name: str, shape: tuple[int, int], rows: slice, columns: slice) -> Part:
+        return self._source.read_slice(self._stored_name(name), shape, rows, columns)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._source.shape(self._stored_names[name]) if name in self._stored_names else ()
 
     def digest(self) -> str:
         return self._source.digest()
+
+    def _stored_name(self, name: str) -> str:
+        if name not in self._stored_names:
+            raise ConfigError(f"{self.name}: the tensor {name} is missing")
+        return self._stored_names[name]
