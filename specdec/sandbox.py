@@ -14,17 +14,19 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from specdec.errors import SpecdecError, UnavailableError
 
 T = TypeVar("T")
+OnReport = Callable[[Any], object] | None
 
 # A fork keeps only the thread that made it, so no library may start a pool.
 _ENVIRONMENT = {
@@ -33,6 +35,19 @@ _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "CUDA_VISIBLE_DEVICES": "",
 }
+
+
+_caller: Connection | None = None  # of this process, if it is a sandbox
+
+
+class _Report(NamedTuple):
+    value: Any
+
+
+def report(value: Any) -> None:
+    """For a method to hand its caller a part of the result early. Outside a sandbox it does nothing."""
+    if _caller:
+        _caller.send(_Report(value))
 
 
 class CrashError(Exception):
@@ -47,13 +62,15 @@ class Sandbox:
         self._lifeline = lifeline  # the fork server kills the process when this closes
         self._has_started = False
 
-    def call(self, method: Callable[..., T], *arguments: Any, seconds: float) -> T:
+    def call(self, method: Callable[..., T], *arguments: Any, seconds: float, on_report: OnReport = None) -> T:
         """Runs a method of the host's class. The fork server's own start does not count towards `seconds`."""
         self._wait_for_start()
         try:
             self._connection.send((method, arguments))
-            has_answered = self._connection.poll(seconds)
-            result = self._connection.recv() if has_answered else TimeoutError()
+            deadline = time.monotonic() + seconds
+            while isinstance(result := self._receive(deadline), _Report):
+                if on_report:
+                    on_report(result.value)
         except (EOFError, OSError):
             raise CrashError("it crashed") from None
         if isinstance(result, Exception):
@@ -63,6 +80,10 @@ class Sandbox:
     def close(self) -> None:
         """Ends the process even in mid-call, which also frees the thread that waits for it."""
         self._lifeline.close()
+
+    def _receive(self, deadline: float) -> Any:
+        seconds = deadline - time.monotonic()
+        return self._connection.recv() if seconds > 0 and self._connection.poll(seconds) else TimeoutError()
 
     def _wait_for_start(self) -> None:
         if self._has_started:
@@ -130,17 +151,22 @@ class SandboxPool:
         self._turns = asyncio.Semaphore(size)
         self._threads = ThreadPoolExecutor(size, "specdec-sandbox")
 
-    async def run(self, method: Callable[..., T], *arguments: Any, seconds: float) -> T:
+    async def run(self, method: Callable[..., T], *arguments: Any, seconds: float, on_report: OnReport = None) -> T:
         """A job that crashes gets a second try, since something else may have ended its process."""
+        on_loop = on_report and partial(asyncio.get_running_loop().call_soon_threadsafe, on_report)
+
+        def job(sandbox: Sandbox) -> T:
+            return sandbox.call(method, *arguments, seconds=seconds, on_report=on_loop)
+
         async with self._turns:
             with suppress(CrashError, UnavailableError):
-                return await self._run_once(method, arguments, seconds)
-            return await self._run_once(method, arguments, seconds)
+                return await self._run_once(job)
+            return await self._run_once(job)
 
-    async def _run_once(self, method: Callable[..., T], arguments: tuple[Any, ...], seconds: float) -> T:
+    async def _run_once(self, job: Callable[[Sandbox], T]) -> T:
         sandbox = self.server.fork()
         try:
-            return await asyncio.wrap_future(self._threads.submit(sandbox.call, method, *arguments, seconds=seconds))
+            return await asyncio.wrap_future(self._threads.submit(job, sandbox))
         finally:
             sandbox.close()
 
@@ -172,6 +198,8 @@ def _run_fork_server() -> None:
 
 
 def _run_sandbox(host: object, connection: Connection) -> None:
+    global _caller
+    _caller = connection
     try:
         connection.send("started")
         while True:

@@ -95,9 +95,9 @@ def decoding_in_process():
     """Spares each engine the seconds that a video model's sandboxes take to start."""
     run_in_sandbox = SandboxPool.run
 
-    async def run_here(pool, method, *arguments, seconds):
+    async def run_here(pool, method, *arguments, **options):
         if pool.server.build_host.func is not MediaDecoder:
-            return await run_in_sandbox(pool, method, *arguments, seconds=seconds)
+            return await run_in_sandbox(pool, method, *arguments, **options)
         return method(decoder_for(*pool.server.build_host.args), *arguments)
 
     decoder_for = cache(MediaDecoder)

@@ -26,7 +26,7 @@ from specdec.cli.options import (
     Videos,
     VideoTokens,
 )
-from specdec.cli.printing import print_stream
+from specdec.cli.printing import print_stream, with_a_clock
 
 
 def chat(
@@ -77,8 +77,9 @@ def chat(
     with specdec.Client(address) as client:
         for text in turns:
             messages.append(user_message(text, media))
+            chunks = client.stream(messages, **fields)
+            reply = print_stream(with_a_clock(chunks, "encoding the media") if media else chunks)
             media = []  # they go with the first turn only
-            reply = print_stream(client.stream(messages, **fields))
             messages.append(reply.message)
 
 

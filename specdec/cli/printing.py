@@ -2,9 +2,12 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import typer
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
 from specdec.api.reply import Reply, join
 
@@ -45,6 +48,17 @@ def print_stream(stream: Iterable[Reply]) -> Reply:
         per_pass = num_tokens / reply.specdec.verifier_passes
         typer.secho(f"{num_tokens} tokens, {speed:.1f} a second, {per_pass:.2f} a verifier pass", dim=True, err=True)
     return reply
+
+
+def with_a_clock(stream: Iterator[Reply], description: str) -> Iterator[Reply]:
+    """On a terminal, shows how long the first chunk has taken so far."""
+    console = Console(stderr=True)
+    columns = SpinnerColumn(), description, TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        progress.add_task(description, total=None)
+        first = list(islice(stream, 1))
+    yield from first
+    yield from stream
 
 
 def _in_color(text: str, source: str) -> str:

@@ -17,7 +17,7 @@ from specdec.ingress.chats import ChatWriter
 from specdec.ingress.dialects.reader import Expectation, Start
 from specdec.ingress.dialects.registry import find_dialect
 from specdec.ingress.drafting import draft_settings
-from specdec.ingress.media_reader import MediaReader
+from specdec.ingress.media_reader import MediaReader, OnEarlyInput
 from specdec.ingress.schemas import SchemaCompiler
 from specdec.ingress.spelling import Speller
 from specdec.models.description import describe_model
@@ -90,11 +90,13 @@ class Admission:
     def max_characters(self, context_length: int) -> int:
         return context_length * self.tokenizer.longest_token
 
-    async def admit(self, request: Request, context_length: int, owner: object) -> Admitted:
+    async def admit(
+        self, request: Request, context_length: int, owner: object, on_early_input: OnEarlyInput = None
+    ) -> Admitted:
         """The budget holds the decoded media for `owner`."""
         request = self._with_defaults(request)
         tenant = _tenant(request)
-        tokens = await self.tokenize(request, context_length, owner)
+        tokens = await self.tokenize(request, context_length, owner, on_early_input)
         is_short = len(tokens.token_ids) <= _SHORT_PROMPT
         prompt, page_hashes = await _run(is_short, self._prompt, request, tokens, context_length)
         expected = self._chats.expect(request, prompt.token_ids) if request.messages else None
@@ -118,7 +120,9 @@ class Admission:
             media=tokens.media,
         )
 
-    async def tokenize(self, request: Request, context_length: int, owner: object) -> PromptTokens:
+    async def tokenize(
+        self, request: Request, context_length: int, owner: object, on_early_input: OnEarlyInput = None
+    ) -> PromptTokens:
         """Its prompt may be somewhat past the context."""
         request = self._with_defaults(request)
         has_json = bool(
@@ -130,7 +134,7 @@ class Admission:
             return PromptTokens(await _run(size <= _SHORT_PROMPT, self._encode, request), [], None)
         if not self.reader:
             raise InvalidRequestError(f"messages: {self.config.name} takes text only, no {request.media[0].type}")
-        media = await self.reader.read(request, _tenant(request), context_length, owner)
+        media = await self.reader.read(request, _tenant(request), context_length, owner, on_early_input)
         media_prompt = await self.reader.build_prompt(await asyncio.to_thread(self._chats.write, request), media)
         return PromptTokens(media_prompt.token_ids, media, media_prompt)
 

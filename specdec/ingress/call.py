@@ -26,7 +26,8 @@ from specdec.ingress.generation import Generation
 from specdec.ingress.json_scan import JsonScanner
 from specdec.ingress.parser import Parser
 from specdec.ingress.service import Service
-from specdec.protocol.submissions import CountArriving, CountRequest
+from specdec.protocol.media import EarlyInput
+from specdec.protocol.submissions import CountArriving, CountRequest, EncodeEarly
 from specdec.sandbox import CrashError
 from specdec.validation import quote
 
@@ -182,11 +183,15 @@ class Call:
     async def _admit(self, model: Admission, requests: list[Request]) -> list[Admitted]:
         name = model.config.name
         context_length = self._service.statuses[name].context_length
+
+        def encode_early(early: EarlyInput) -> None:
+            self._service.router.send(EncodeEarly(name, early))
+
         prompts = []
         self._count_arriving(name, 1)
         try:
             for request in requests:
-                prompts.append(await model.admit(request, context_length, self))
+                prompts.append(await model.admit(request, context_length, self, encode_early))
                 if len(requests) > 1:
                     await asyncio.sleep(0)
         finally:

@@ -4,6 +4,7 @@ from datetime import date
 
 from specdec.models.chat import Chat
 from specdec.protocol.media import Media, MediaLimits, MediaPrompt, MediaRequest
+from specdec.sandbox import report
 
 
 class MediaDecoder:
@@ -20,7 +21,8 @@ class MediaDecoder:
         self._prompts = PromptBuilder(model, ModelTokenizer(model, today, template))
 
     def decode(self, data: bytes, request: MediaRequest, limits: MediaLimits) -> Media:
-        return self._decode(data, request, self._prompts.adapter, limits)
+        """Reports a clip's encoder inputs as they are made."""
+        return self._decode(data, request, self._prompts.adapter, limits, report)
 
     def build_prompt(self, chat: Chat, media: list[Media]) -> MediaPrompt:
         return self._prompts.build(chat, media)

@@ -16,10 +16,11 @@ from specdec.errors import InvalidRequestError
 from specdec.ingress.budget import ByteBudget
 from specdec.ingress.media_decoder import MediaDecoder
 from specdec.models.chat import Chat
-from specdec.protocol.media import Media, MediaLimits, MediaPrompt, MediaRequest
-from specdec.sandbox import CrashError, ForkServer, SandboxPool
+from specdec.protocol.media import EarlyInput, EncoderInput, Media, MediaLimits, MediaPrompt, MediaRequest
+from specdec.sandbox import CrashError, ForkServer, OnReport, SandboxPool
 
 T = TypeVar("T")
+OnEarlyInput = Callable[[EarlyInput], None] | None
 
 _MAX_DECODERS = 2
 _CACHE_SHARE = 0.25  # of the budget, on top of it
@@ -42,7 +43,9 @@ class MediaReader:
             _CACHE_SHARE * budget.max_bytes, getsizeof=lambda media: media.num_bytes
         )
 
-    async def read(self, request: Request, tenant: bytes, context_length: int, owner: object) -> list[Media]:
+    async def read(
+        self, request: Request, tenant: bytes, context_length: int, owner: object, on_early_input: OnEarlyInput = None
+    ) -> list[Media]:
         """The request's media in order, whose pixels the budget then holds for `owner`."""
         num_clips = sum(part.type == "video" for part in request.media)
         context_share = int(_CLIPS_SHARE * context_length / max(1, num_clips))
@@ -51,7 +54,8 @@ class MediaReader:
         async with self._turns:
             await self._budget.wait_for_room()
             for part in request.media:
-                item = await self._read_part(part, _how_to_read(part, request, context_share, room), tenant)
+                how = _how_to_read(part, request, context_share, room)
+                item = await self._read_part(part, how, tenant, on_early_input)
                 self._budget.hold_pixels(owner, item.num_bytes)
                 room -= item.min_tokens
                 media.append(item)
@@ -64,7 +68,13 @@ class MediaReader:
         placed = [(start, originals[each.digest]) for start, each in prompt.encoder_inputs]
         return replace(prompt, encoder_inputs=placed)
 
-    async def _read_part(self, part: MediaPart, how: MediaRequest, tenant: bytes) -> Media:
+    async def _read_part(
+        self, part: MediaPart, how: MediaRequest, tenant: bytes, on_early_input: OnEarlyInput
+    ) -> Media:
+        def pass_on(content: EncoderInput) -> None:
+            if on_early_input:
+                on_early_input(EarlyInput(tenant, content))
+
         digest = await asyncio.to_thread(hashlib.sha256, part.data)
         key = (tenant, digest.digest(), how)
         if media := self._cache.get(key):
@@ -73,15 +83,15 @@ class MediaReader:
         limits = self._limits()
         max_pixels = limits.max_frame_pixels if how.is_video else limits.image_pixels
         media_limits = MediaLimits(max_pixels, limits.max_video_seconds, limits.max_video_frames)
-        media = await self._run(how.kind, MediaDecoder.decode, part.data, how, media_limits)
+        media = await self._run(how.kind, MediaDecoder.decode, part.data, how, media_limits, on_report=pass_on)
         if media.num_bytes <= self._cache.maxsize:
             self._cache[key] = media
         return media
 
-    async def _run(self, field: str, method: Callable[..., T], *arguments: Any) -> T:
+    async def _run(self, field: str, method: Callable[..., T], *arguments: Any, on_report: OnReport = None) -> T:
         seconds = self._limits().max_decode_seconds
         try:
-            return await self.decoders.run(method, *arguments, seconds=seconds)
+            return await self.decoders.run(method, *arguments, seconds=seconds, on_report=on_report)
         except TimeoutError:
             raise InvalidRequestError(f"{field}: decoding took more than max_decode_seconds ({seconds:g})") from None
         except CrashError as error:

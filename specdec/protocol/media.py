@@ -38,6 +38,18 @@ class EncoderInput:
 
 
 @dataclass(frozen=True)
+class EarlyInput:
+    """Of a clip that is still being decoded. It is only a hint: the prompt brings it again."""
+
+    tenant: bytes
+    content: EncoderInput
+
+    @property
+    def key(self) -> tuple[bytes, bytes]:
+        return self.tenant, self.content.digest
+
+
+@dataclass(frozen=True)
 class Media:
     """One clip or image. Its size is as a player shows it."""
 

@@ -8,6 +8,7 @@ import numpy as np
 from specdec.config import Limits
 from specdec.errors import SpecdecError
 from specdec.protocol.costs import CostModel, Timing
+from specdec.protocol.media import EarlyInput
 from specdec.protocol.outputs import Output, PrefillResult
 from specdec.protocol.prices import Prices
 from specdec.protocol.requests import TokenizedRequest
@@ -101,6 +102,7 @@ class Step:
     spare_rows: int = 0  # for each round's drafts
     is_shared: bool = False  # whether one client's long pass would hold up another's stream
     visible: dict[int, np.ndarray] = field(default_factory=dict)  # of the sequences pruned since the last step
+    early_inputs: list[EarlyInput] = field(default_factory=list)  # to encode in steps that have no rows
     drafts: RemoteDrafts | None = None  # None while there is no such drafter
     drafter: DrafterInfo | None = None  # sent once
     limits: Limits | None = None  # sent when they change
@@ -128,6 +130,7 @@ class StepResult:
     costs: CostModel | None = None  # now and then
     plan: DraftPlan | None = None  # for a drafter on its own replica
     prefers_halves: bool = False  # whether to draft half of the batch while the other half is verified
+    is_encoding_early: bool = False  # whether it wants another step for that
     statistics: StepStatistics = field(default_factory=StepStatistics)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from specdec.config import ServerConfig
 from specdec.errors import SpecdecError
+from specdec.protocol.media import EarlyInput
 from specdec.protocol.outputs import LogprobTable, Output
 from specdec.protocol.requests import TokenizedRequest
 
@@ -30,6 +31,12 @@ class Submit:
     prompts: list[SubmittedPrompt]
     waited_seconds: float  # since the request arrived
     is_resubmission: bool = False  # an earlier router took it, so it is not refused for a full queue
+
+
+@dataclass(frozen=True)
+class EncodeEarly:
+    model: str
+    early: EarlyInput
 
 
 @dataclass(frozen=True)

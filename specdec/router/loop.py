@@ -7,13 +7,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
 from specdec.config import Limits
+from specdec.protocol.media import EarlyInput
 from specdec.protocol.steps import DraftPlan, RemoteDrafts, Step, StepResult, VerifierInfo
 from specdec.router.drafters import Call, DrafterPool
 from specdec.router.jobs import Job
 from specdec.router.membership import Member
 from specdec.router.scheduler import Scheduler
+
+_MAX_EARLY_INPUTS = 32  # that wait here for the next step
+_REMEMBERED_EARLY_INPUTS = 1024
 
 
 class _Drafting(NamedTuple):
@@ -36,6 +41,9 @@ class VerifierLoop:
         self.scheduler = Scheduler(self.info)
         self.seats = self.scheduler.seats
         self.num_free_pages = self.info.num_pages
+        self.encoded_early = LRUCache[bytes, bool](_REMEMBERED_EARLY_INPUTS)  # by digest
+        self._early_inputs: list[EarlyInput] = []
+        self._is_encoding_early = False
         self._drafters = drafters
         self._limits = limits
         self._on_result = on_result
@@ -50,11 +58,17 @@ class VerifierLoop:
             self.seats.add(sequence)
         self._has_work.set()
 
+    def add_early_input(self, early: EarlyInput) -> None:
+        if len(self._early_inputs) < _MAX_EARLY_INPUTS:
+            self._early_inputs.append(early)
+            self.encoded_early[early.content.digest] = True
+            self._has_work.set()
+
     async def run(self) -> None:
         """Serves until the verifier fails or hangs."""
         while True:
             await self._has_work.wait()
-            while self.scheduler.has_work:
+            while self.scheduler.has_work or self._early_inputs or self._is_encoding_early:
                 await self._run_step()
             self._has_work.clear()
 
@@ -73,6 +87,7 @@ class VerifierLoop:
             raise TimeoutError(f"a step took more than max_step_seconds ({seconds:g})") from None
 
         self.num_free_pages = result.num_free_pages
+        self._is_encoding_early = result.is_encoding_early
         self.scheduler.commit(result)
         self._prune(result)
         self._on_result(self, result)
@@ -83,6 +98,8 @@ class VerifierLoop:
         """What the verifier has yet to be told."""
         step.visible = {key: visible for key, visible in self._pruned.items() if key in self.seats.running}
         self._pruned = {}
+        step.early_inputs = [] if step.rows else self._early_inputs
+        self._early_inputs = []
         if self._limits() is not self._sent_limits:
             step.limits = self._sent_limits = self._limits()
         if step.drafts and self._drafters and not self._has_sent_drafter:

@@ -10,6 +10,7 @@ from cachetools import LRUCache
 
 from specdec.config import Limits
 from specdec.errors import UnavailableError
+from specdec.protocol.media import EarlyInput
 from specdec.protocol.pages import PAGE_SIZE, pages_for
 from specdec.protocol.steps import StepResult
 from specdec.router.drafters import DrafterPool
@@ -52,6 +53,12 @@ class Placement:
         self.queue += jobs
         self.num_sequences += sum(len(job.sequences) for job in jobs)
         self.dispatch()
+
+    def encode_early(self, early: EarlyInput) -> None:
+        """Only an idle verifier takes it, so a request that is then refused has cost the others nothing."""
+        idle = [loop for loop in self.loops.values() if not (loop.seats.num_clients or loop.member.is_leaving)]
+        if idle:
+            idle[0].add_early_input(early)
 
     def remove(self, sequence: Sequence) -> None:
         """It has ended, or its client has left. `dispatch` gives its room to others."""
@@ -184,7 +191,9 @@ class Placement:
             cached_pages = list(takewhile(self._likely_cached[loop.member].__contains__, job.page_hashes))
             neighbours = loop.seats.sequences
             num_pending = sum(_TOKENS_PER_NEIGHBOUR + sequence.num_pending_tokens for sequence in neighbours)
-            return num_pending - PAGE_SIZE * len(cached_pages)
+            encoded = [placed.content for placed in job.request.prompt.encoder_inputs]
+            num_encoded = sum(content.num_tokens for content in encoded if content.digest in loop.encoded_early)
+            return num_pending - PAGE_SIZE * len(cached_pages) - num_encoded
 
         best = min(loops, key=cost)
         for page_hash in reversed(job.page_hashes):  # as in the cache itself, a prefix outlasts what follows it

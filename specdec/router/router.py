@@ -13,6 +13,7 @@ from specdec.protocol.submissions import (
     Cancel,
     CountArriving,
     CountRequest,
+    EncodeEarly,
     Failed,
     MetricsText,
     Status,
@@ -101,6 +102,8 @@ class Router:
                 self._submit(channel, message)
             case Cancel() if message.id in self._submissions[channel]:
                 self._submissions[channel][message.id].cancel(message.index)
+            case EncodeEarly() if message.model in self.models:
+                self.models[message.model].placement.encode_early(message.early)
             case CountRequest():
                 self.metrics.requests.labels(message.status).inc()
             case CountArriving() if message.model in self.models:

@@ -5,9 +5,12 @@ One frame can take a CPU many seconds. So the tower pauses between its layers, a
 
 import math
 import time
+from bisect import bisect_right
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate, islice
 
 import numpy as np
 import torch
@@ -18,7 +21,8 @@ from specdec.kernels.interface import Kernels
 from specdec.models.gang import Gang
 from specdec.models.vision.tower import VisionTower
 from specdec.progress import LoggedProgress
-from specdec.protocol.media import EncoderInput
+from specdec.protocol.media import EarlyInput, EncoderInput
+from specdec.runtime.early_inputs import EarlyInputs
 from specdec.runtime.pausable import Pausable, pause_if_due
 from specdec.runtime.sequences import SequenceState
 
@@ -29,9 +33,9 @@ Key = tuple[bytes, bytes]  # the tenant, and the input's digest
 
 @dataclass
 class _Encoding:
-    """What the ranks are at work on, one input each."""
+    """What the ranks are at work on."""
 
-    sequence_id: int
+    sequence_id: int | None  # None before its prompt has arrived
     keys: list[Key]
 
 
@@ -44,13 +48,13 @@ class Vision:
         self._width = width
         self._gang = gang
         self._num_ranks = gang.size if gang else 1
-        # However large they are, all the results of one encoding have to fit.
-        largest_entry = _CACHE_BYTES // self._num_ranks
-        self._encoded = LRUCache[Key, Tensor](_CACHE_BYTES, getsizeof=lambda rows: min(rows.nbytes, largest_entry))
+        self._inputs_at_once = self._num_ranks * tower.frames_at_once
+        self.early_inputs = EarlyInputs(max_tokens=_CACHE_BYTES // (width * torch.float32.itemsize))
+        self._encoded = LRUCache[Key, Tensor](_CACHE_BYTES, getsizeof=lambda rows: self._counted_bytes(len(rows)))
         self._encoding: _Encoding | None = None  # known to rank 0 alone
-        self._inputs: list[EncoderInput] = []
-        self._own_share: Pausable[Tensor] | None = None
-        self._progress: dict[int, LoggedProgress] = {}
+        self._shares: list[list[EncoderInput]] = []  # by rank
+        self._own_share: Pausable[list[Tensor]] | None = None
+        self._progress: dict[int | None, LoggedProgress] = {}
         tower.before_each_product(pause_if_due)
         if gang:
             gang.enrol(self)
@@ -61,7 +65,7 @@ class Vision:
 
     def rehearse(self) -> None:
         """Has this rank encode the largest input that there can be."""
-        self._run_tower(self._tower.largest_input())
+        self._run_tower([self._tower.largest_input()])
 
     def encode_until(self, sequence: SequenceState, start: int, stop: int, deadline: float) -> int:
         """Works on the inputs among these rows, and returns the row up to which they are ready."""
@@ -70,6 +74,19 @@ class Vision:
                 return start + rows.start
             self._show_progress(sequence, index + 1)
         return stop
+
+    def encode_early(self, arrived: list[EarlyInput], seconds: float) -> bool:
+        """Works on inputs whose prompts are still to come, and returns whether any are left."""
+        deadline = time.perf_counter() + seconds
+        waiting = self.early_inputs.waiting
+        for early in arrived:
+            self.early_inputs.add(early)
+        while waiting:
+            upcoming = {early.key: early.content for early in islice(waiting, self._inputs_at_once)}
+            if not self._encode_first(upcoming, None, deadline):
+                return True
+            waiting.popleft()
+        return False
 
     def embeddings(self, sequence: SequenceState, start: int, stop: int) -> list[tuple[int, Tensor]]:
         """The runs of visual rows among these of the sequence, each by its distance from `start`."""
@@ -81,7 +98,8 @@ class Vision:
             runs.append((rows.start, self._encoded[_key(sequence, index)][self._kernels.upload(offsets)]))
         return runs
 
-    def release(self, sequence_id: int) -> None:
+    def release(self, sequence_id: int | None) -> None:
+        """None stands for the early inputs."""
         self._progress.pop(sequence_id, None)
         if self._encoding and self._encoding.sequence_id == sequence_id:
             self._encoding = None
@@ -90,13 +108,14 @@ class Vision:
     # Every rank runs these two.
 
     def begin(self, inputs: list[EncoderInput]) -> None:
-        """Gives each rank one of these, in place of what it was at work on."""
+        """Gives each rank some of these, in place of what it was at work on."""
         with self._gang.leading(self, "begin", inputs) if self._gang else nullcontext():
             if self._own_share:
                 self._own_share.cancel()
-            rank = self._gang.rank if self._gang else 0
-            self._inputs = inputs
-            self._own_share = Pausable(partial(self._run_tower, inputs[rank])) if rank < len(inputs) else None
+            size = math.ceil(len(inputs) / self._num_ranks)
+            self._shares = [inputs[rank * size : (rank + 1) * size] for rank in range(self._num_ranks)]
+            own = self._shares[self._gang.rank if self._gang else 0]
+            self._own_share = Pausable(partial(self._run_tower, own)) if own else None
 
     def advance(self, seconds: float) -> list[Tensor] | None:
         """The embeddings of all the inputs, once every rank has finished."""
@@ -105,28 +124,41 @@ class Vision:
         with gang.leading(self, "advance", seconds) if gang else nullcontext():
             is_done = share.advance(seconds) if share else True
             if not gang:
-                return [share.result()] if share and is_done else None
+                return share.result() if share and is_done else None
             if not gang.least(int(is_done)):
                 return None
             results = []
-            for rank, content in enumerate(self._inputs):
-                if share and rank == gang.rank:
-                    rows = share.result()
-                else:
-                    rows = torch.empty(content.num_tokens, self._width, device=self._kernels.device)
-                results.append(gang.broadcast(rows, rank))
+            for rank, inputs in enumerate(self._shares):
+                buffers = share.result() if share and rank == gang.rank else self._empty_rows(inputs)
+                results += [gang.broadcast(rows, rank) for rows in buffers]
             return results
 
+    def _counted_bytes(self, num_tokens: int) -> int:
+        """However large they are, an input for each rank has to fit the cache."""
+        return min(num_tokens * self._width * torch.float32.itemsize, _CACHE_BYTES // self._num_ranks)
+
+    def _empty_rows(self, inputs: Iterable[EncoderInput]) -> list[Tensor]:
+        return [torch.empty(content.num_tokens, self._width, device=self._kernels.device) for content in inputs]
+
     def _encode(self, sequence: SequenceState, index: int, deadline: float) -> bool:
-        """Whether the input is ready. What another sequence has begun is finished first."""
-        while self._encoded.get(_key(sequence, index)) is None:
+        upcoming = sequence.prompt.encoder_inputs[index : index + self._inputs_at_once]
+        inputs = {_key(sequence, index + offset): placed.content for offset, placed in enumerate(upcoming)}
+        return self._encode_first(inputs, sequence.id, deadline)
+
+    def _encode_first(self, inputs: dict[Key, EncoderInput], sequence_id: int | None, deadline: float) -> bool:
+        """Whether the first input is ready. The others go with it, and what has been begun is finished first."""
+        while self._encoded.get(next(iter(inputs))) is None:
             seconds = deadline - time.perf_counter()
             if seconds <= 0:
                 return False
-            encoding = self._encoding or self._begin_from(sequence, index)
-            results = self.advance(seconds)
-            if results:
-                self._encoded.update(zip(encoding.keys, results, strict=True))
+            if not self._encoding:
+                missing = [key for key in inputs if key not in self._encoded]
+                totals = accumulate(self._counted_bytes(inputs[key].num_tokens) for key in missing)
+                missing = missing[: bisect_right(list(totals), _CACHE_BYTES)]
+                self.begin([inputs[key] for key in missing])
+                self._encoding = _Encoding(sequence_id, missing)
+            if results := self.advance(seconds):
+                self._encoded.update(zip(self._encoding.keys, results, strict=True))
                 self._encoding = None
         return True
 
@@ -137,18 +169,10 @@ class Vision:
         progress = self._progress[sequence.id]
         progress.update(max(0, num_done - progress.n))
 
-    def _begin_from(self, sequence: SequenceState, index: int) -> _Encoding:
-        inputs = sequence.prompt.encoder_inputs
-        upcoming = range(index, min(index + self._num_ranks, len(inputs)))
-        missing = {_key(sequence, i): inputs[i].content for i in upcoming if _key(sequence, i) not in self._encoded}
-        self.begin(list(missing.values()))
-        self._encoding = _Encoding(sequence.id, list(missing))
-        return self._encoding
-
-    def _run_tower(self, content: EncoderInput) -> Tensor:
+    def _run_tower(self, inputs: list[EncoderInput]) -> list[Tensor]:
         device = self._kernels.device
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # a new thread is on GPU 0
-            return self._tower.encode(content)
+            return self._tower.encode_all(inputs)
 
 
 def _key(sequence: SequenceState, index: int) -> Key:

@@ -1,7 +1,7 @@
 """From a file's bytes to a model's encoder inputs. This is what a decoding process runs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 
@@ -12,7 +12,7 @@ from transformers.video_utils import VideoMetadata
 from specdec.config import ClipSettings
 from specdec.errors import InvalidRequestError
 from specdec.models.vision.adapter import Adapter
-from specdec.protocol.media import Media, MediaLimits, MediaRequest
+from specdec.protocol.media import EncoderInput, Media, MediaLimits, MediaRequest
 from specdec.video.budget import fit_budget
 from specdec.video.clip import CannotSkimError, Clip, SkimmedClip
 from specdec.video.display import Screen
@@ -20,8 +20,13 @@ from specdec.video.image import show_image
 from specdec.video.sampling import Timeline
 from specdec.video.webp import WebpClip, is_webp
 
+OnInput = Callable[[EncoderInput], None]
 
-def decode(data: bytes, request: MediaRequest, adapter: Adapter, limits: MediaLimits) -> Media:
+
+def decode(
+    data: bytes, request: MediaRequest, adapter: Adapter, limits: MediaLimits, on_input: OnInput | None = None
+) -> Media:
+    """`on_input` gets a clip's encoder inputs as they are made, but for the last. Some may go unused."""
     if not data:
         raise InvalidRequestError(f"{request.kind}: the file is empty")
     if not request.is_video:
@@ -30,15 +35,17 @@ def decode(data: bytes, request: MediaRequest, adapter: Adapter, limits: MediaLi
         request.check_tokens(image.min_tokens)
         return image
     if is_webp(data):
-        return _decode_clip(WebpClip(data, limits), request, adapter, limits)
+        return _decode_clip(WebpClip(data, limits), request, adapter, limits, on_input)
     try:
-        return _decode_clip(SkimmedClip(data, limits), request, adapter, limits)
+        return _decode_clip(SkimmedClip(data, limits), request, adapter, limits, on_input)
     except CannotSkimError:
         pass  # leaving this block frees the frames taken so far
-    return _decode_clip(Clip(data, limits), request, adapter, limits)
+    return _decode_clip(Clip(data, limits), request, adapter, limits, on_input)
 
 
-def _decode_clip(clip: Clip | WebpClip, request: MediaRequest, adapter: Adapter, limits: MediaLimits) -> Media:
+def _decode_clip(
+    clip: Clip | WebpClip, request: MediaRequest, adapter: Adapter, limits: MediaLimits, on_input: OnInput | None
+) -> Media:
     settings = request.settings
     offset, timeline = _excerpt(clip.timeline, settings)
     indices = _choose_frames(timeline, settings, adapter, limits)
@@ -53,7 +60,8 @@ def _decode_clip(clip: Clip | WebpClip, request: MediaRequest, adapter: Adapter,
     else:
         pictures = chain([first_picture], pictures)
 
-    kept: list[np.ndarray] = []
+    encoder_inputs = []
+    kept: list[np.ndarray] = []  # since the last encoder input
     timestamps = []
     skipped_timestamps = []
     for picture, timestamp in zip(pictures, clip.timeline.times[offset + indices].tolist(), strict=True):
@@ -61,11 +69,17 @@ def _decode_clip(clip: Clip | WebpClip, request: MediaRequest, adapter: Adapter,
             resized = fit.resize(picture)
         if settings.skip_static and kept and _difference(resized, kept[-1]) < settings.skip_static:
             skipped_timestamps.append(timestamp)
-        else:
-            kept.append(resized)
-            timestamps.append(timestamp)
+            continue
+        if len(kept) == adapter.frames_per_input:
+            encoder_inputs.append(adapter.video_input(kept, is_last=False))
+            kept = []
+            if on_input:
+                on_input(encoder_inputs[-1])
+        kept.append(resized)
+        timestamps.append(timestamp)
+    encoder_inputs.append(adapter.video_input(kept, is_last=True))
     _, height, width = first_picture.shape
-    return Media(True, adapter.video_inputs(kept), timestamps, width, height, timeline.duration, skipped_timestamps)
+    return Media(True, encoder_inputs, timestamps, width, height, timeline.duration, skipped_timestamps)
 
 
 def _excerpt(timeline: Timeline, settings: ClipSettings) -> tuple[int, Timeline]:

@@ -23,6 +23,7 @@ from specdec.worker.time_slice import TimeSlice
 from specdec.worker.verification import Verdict, verify
 
 _COSTS_SECONDS = 2  # how often the router hears what has been learnt of the costs
+_EARLY_SECONDS = 0.05  # of encoding a clip before its prompt, for which a new request may have to wait
 _IDLE_SECONDS = 0.02  # that a step with nothing to run waits for a grammar
 
 
@@ -50,7 +51,7 @@ class Verifier:
 
     def reset(self) -> VerifierInfo:
         """Forgets every sequence, for a new router. The first call times the models."""
-        self._release(list(self.sequences))
+        self._release_all()
         return self._info
 
     def prepare_for_schemas(self) -> None:
@@ -58,11 +59,17 @@ class Verifier:
         self._grammars.server.start()
 
     def close(self) -> None:
-        self._release(list(self.sequences))
+        self._release_all()
         self._grammars.close()
 
     def step(self, step: Step) -> StepResult:
         self._apply(step)
+        vision = self.runner.vision
+        if vision and not self.sequences:
+            is_encoding = vision.encode_early(step.early_inputs, _EARLY_SECONDS)
+            return StepResult(num_free_pages=self.runner.pages.num_free_pages, is_encoding_early=is_encoding)
+        if vision:
+            vision.early_inputs.clear()
         time_slice = TimeSlice(step, self.sequences, self.runner.context_length)
         prefilling = [self.sequences[sequence_id] for sequence_id in self._num_cached_tokens]
         self._claim_cached(prefilling, time_slice.result)
@@ -117,6 +124,12 @@ class Verifier:
             self._planner.drafter = step.drafter
         if step.drafts and step.drafts.hop_seconds is not None:
             self._planner.observe_hop(step.drafts.hop_seconds)
+
+    def _release_all(self) -> None:
+        self._release(list(self.sequences))
+        if vision := self.runner.vision:
+            vision.early_inputs.clear()
+            vision.release(None)
 
     def _release(self, sequence_ids: list[int]) -> None:
         for sequence_id in sequence_ids:

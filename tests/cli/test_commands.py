@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from specdec.cli.printing import with_a_clock
 from specdec.config import ModelConfig
 from specdec.plan.checks import read_architectures
 from specdec.plan.memory import estimate
@@ -125,3 +126,13 @@ def test_bench_plots_its_run_beside_earlier_ones(run, config, tmp_path, one_roun
     speed = json.loads(earlier.read_text().splitlines()[-1])["decode_tokens_per_second"]
     assert labels()[1:] == ["earlier", "<a&b>", f"{speed:.1f}"]
     assert "line 1: not valid JSON" in run("bench", "--include", config, "--plot", plot)[0]
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_terminal_shows_a_clock_until_the_first_chunk(capsys, monkeypatch, is_terminal):
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
+    monkeypatch.setenv("TERM", "xterm")
+    assert list(with_a_clock(iter("abc"), "encoding the media")) == ["a", "b", "c"]
+    printed = capsys.readouterr()
+    assert not printed.out
+    assert ("encoding the media" in printed.err and "0:00:00" in printed.err) == is_terminal

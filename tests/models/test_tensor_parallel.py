@@ -1,11 +1,17 @@
 """Gangs of threads, joined by gloo. tests/deployments runs them as Ray actors."""
 
+from collections import Counter
+from pathlib import Path
+
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText, Qwen2Config
 
 from specdec import Engine
 from specdec.errors import ConfigError
+from specdec.models import slices
+from specdec.models.checkpoint import Checkpoint
 from specdec.models.families import describe
 from specdec.models.sharding import scaled, split, width
 from specdec.models.specs import AttentionSpec
@@ -136,3 +142,37 @@ def test_heads_may_not_cut_a_quantisation_group(tmp_path):
     folder = save_checkpoint(tmp_path, **SHAPE | {"head_dim": 16})
     with pytest.raises(ConfigError, match="heads of 16 channels would cut a quantisation group"):
         sharded(folder, 4, "w8a8")
+
+
+def test_a_rank_reads_its_own_rows_in_large_reads(tmp_path, monkeypatch):
+    weight = torch.randn(1024, 512).bfloat16()
+    save_file({"before": torch.ones(3), "weight": weight}, tmp_path / "model.safetensors")
+    checkpoint = Checkpoint(str(tmp_path))
+    monkeypatch.setattr(slices, "_BYTES_AT_ONCE", 100 * weight[0].nbytes)
+    for columns in slice(None), slice(32, 96):
+        before = thread_io()
+        own = checkpoint.read_slice("weight", (1024, 512), slice(256, 512), columns)
+        used = thread_io() - before
+        assert torch.equal(own, weight[256:512, columns])
+        assert weight.nbytes / 4 <= used["rchar:"] < weight.nbytes / 3
+        assert used["syscr:"] < 12
+
+
+def thread_io():
+    lines = Path("/proc/thread-self/io").read_text().splitlines()
+    return Counter({name: int(value) for name, value in map(str.split, lines)})
+
+
+def test_ranks_share_out_batches_of_frames(video_model, decoding_in_process, monkeypatch):
+    replies = []
+    sizes = []
+    encode_all = VisionTower.encode_all
+    monkeypatch.setattr(
+        VisionTower, "encode_all", lambda tower, each: sizes.append(len(each)) or encode_all(tower, each)
+    )
+    for frames_at_once in 1, 2:
+        monkeypatch.setattr(VisionTower, "frames_at_once", frames_at_once)
+        with sharded(video_model("llava_onevision"), 2) as engine:
+            replies.append(content(ask(engine, max_tokens=4)))
+        assert max(sizes) == frames_at_once
+    assert replies[0] == replies[1]

@@ -280,3 +280,22 @@ def test_qwens_windows_share_calls_and_keep_their_bits(video_model, adapter_of, 
     monkeypatch.setattr("specdec.models.vision.tower.WindowAttention", lambda original: original)
     assert torch.equal(together, tower_of(video_model("qwen2_5_vl"), precision).encode(pair))
     assert 2 * num_calls <= len(calls) - num_calls
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "llava_onevision"])
+@pytest.mark.parametrize("precision", ["bf16", "w8a8"])
+def test_frames_have_the_same_bits_in_a_batch(video_model, adapter_of, family, precision):
+    tower = tower_of(video_model(family), Precision(precision))
+    tower.batch_frames()
+    assert tower.frames_at_once > 1
+    encoder_inputs = read_clip(adapter_of(family), make_clip(5), fps=4).encoder_inputs
+    for together, each in zip(tower.encode_all(encoder_inputs), encoder_inputs, strict=True):
+        assert torch.equal(together, tower.encode(each))
+
+
+def test_frames_are_not_batched_where_that_would_change_their_bits(video_model, monkeypatch):
+    layer_norm = torch.nn.LayerNorm.forward
+    monkeypatch.setattr(torch.nn.LayerNorm, "forward", lambda module, x: layer_norm(module, x) + 1e-6 * (len(x) == 7))
+    tower = tower_of(video_model("smolvlm"))
+    tower.batch_frames()
+    assert tower.frames_at_once == 1

@@ -36,6 +36,7 @@ class Adapter(ABC):
     shows_clips_as_images = False  # to the template and the processor, which know no video
     default_fps: float | None = None  # if there is no video processor to choose the frames
     frames_per_input = 1
+    batches_frames = False  # whether it has `embed_frames`
     closing_tokens = 0  # after a clip's last frame
     advised_tokens: int | None = None  # the most for a clip, if the processor does not keep to that itself
     least_input_tokens: int | None = None  # that `shrink_frame` may go down to before frames are left out
@@ -88,17 +89,12 @@ class Adapter(ABC):
         num_inputs = math.ceil(num_frames / self.frames_per_input)
         return num_inputs * rows * columns + self.closing_tokens
 
-    def video_inputs(self, frames: list[np.ndarray]) -> list[EncoderInput]:
-        size = self.frames_per_input
-        grid = self.frame_grid(frames[0])
-        num_missing = -len(frames) % size
-        frames = frames + [frames[-1]] * num_missing  # the last frame fills the last encoder input
-        encoder_inputs = []
-        for start in range(0, len(frames), size):
-            pixels = np.stack(frames[start : start + size]) if size > 1 else frames[start][None]  # no copy
-            extra_tokens = self.closing_tokens if start + size == len(frames) else 0
-            encoder_inputs.append(EncoderInput.of(pixels, grid, is_video=True, extra_tokens=extra_tokens))
-        return encoder_inputs
+    def video_input(self, frames: list[np.ndarray], *, is_last: bool) -> EncoderInput:
+        """Of `frames_per_input` frames. A clip's last input may have fewer, and repeats its last frame."""
+        frames = frames + [frames[-1]] * (self.frames_per_input - len(frames))
+        pixels = np.stack(frames) if len(frames) > 1 else frames[0][None]  # no copy
+        extra_tokens = self.closing_tokens if is_last else 0
+        return EncoderInput.of(pixels, self.frame_grid(frames[0]), is_video=True, extra_tokens=extra_tokens)
 
     @abstractmethod
     def cut_image(self, image: Tensor) -> Media: ...
@@ -145,6 +141,10 @@ class Adapter(ABC):
     @abstractmethod
     def embed(self, model: Any, pixels: Tensor, encoder_input: EncoderInput) -> Tensor:
         """Runs transformers' `model`, which has lost its decoder, on the encoder input's normalised pixels."""
+
+    def embed_frames(self, model: Any, pixels: Tensor, encoder_inputs: Sequence[EncoderInput]) -> list[Tensor]:
+        """`embed` for several inputs of a clip in one call. Their pixels are concatenated."""
+        raise NotImplementedError
 
     def patches(self, encoder_input: EncoderInput) -> tuple[int, float]:
         """How many patches the tower reads, and how many each attends to in an average layer."""

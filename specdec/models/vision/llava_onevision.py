@@ -1,10 +1,11 @@
 """LLaVA-OneVision: pooled frames with one newline after the last, and images tiled at their own resolution."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers.image_utils import SizeDict
 
@@ -15,6 +16,7 @@ _MAX_SQUARE_SIDE = 8192
 
 
 class LlavaOnevision(Adapter):
+    batches_frames = True
     closing_tokens = 1
 
     @property
@@ -66,10 +68,15 @@ class LlavaOnevision(Adapter):
 
     def embed(self, model: Any, pixels: Tensor, encoder_input: EncoderInput) -> Tensor:
         if encoder_input.is_video:
-            # Every call ends in a newline, which only a clip's last frame keeps.
-            return model.get_video_features(pixels[None]).pooler_output[0, : encoder_input.num_tokens]
+            return self.embed_frames(model, pixels, [encoder_input])[0]
         if encoder_input.source_size:
             features = model.get_image_features(pixels, [encoder_input.source_size], batch_num_images=[1])
         else:  # one of several images
             features = model.get_image_features(pixels, [pixels.shape[2:]], batch_num_images=[2])
         return features.pooler_output[0]
+
+    def embed_frames(self, model: Any, pixels: Tensor, encoder_inputs: Sequence[EncoderInput]) -> list[Tensor]:
+        """Every call ends in a newline, which only a clip's last frame keeps."""
+        rows = model.get_video_features(pixels[None]).pooler_output[0]
+        frames = zip(rows[:-1].chunk(len(pixels)), encoder_inputs, strict=True)
+        return [torch.cat([frame, rows[-1:]])[: encoder_input.num_tokens] for frame, encoder_input in frames]

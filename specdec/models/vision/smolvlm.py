@@ -1,7 +1,7 @@
 """SmolVLM2: square frames and image tiles, each introduced in words."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +19,7 @@ _MAX_TILES_PER_SIDE = 16
 
 class SmolVlm(Adapter):
     decoder_module = "text_model"
+    batches_frames = True
     video_template = wording.DEFAULT_CHAT_TEMPLATE  # the published template drops videos
 
     @property
@@ -81,4 +82,7 @@ class SmolVlm(Adapter):
         return text + wording.DEFAULT_MEDIA_OUTTRO
 
     def embed(self, model: Any, pixels: Tensor, encoder_input: EncoderInput) -> Tensor:
-        return model.connector(model.vision_model(pixels).last_hidden_state)[0]
+        return self.embed_frames(model, pixels, [encoder_input])[0]
+
+    def embed_frames(self, model: Any, pixels: Tensor, encoder_inputs: Sequence[EncoderInput]) -> list[Tensor]:
+        return list(model.connector(model.vision_model(pixels).last_hidden_state))

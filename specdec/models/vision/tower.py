@@ -1,6 +1,6 @@
 """A model's vision tower: transformers' modules, with their matrices on our kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,9 +27,13 @@ from specdec.protocol.media import EncoderInput
 
 _ATTENTION = "specdec"
 _LARGE_SIDE = 4096
+_FRAMES_AT_ONCE = 8
+_PROBE_SIDE = 64
 
 
 class VisionTower:
+    frames_at_once = 1
+
     def __init__(self, adapter: Adapter, model: nn.Module, device: torch.device) -> None:
         self._adapter = adapter
         self._model = model
@@ -42,6 +46,30 @@ class VisionTower:
         with one_torch_thread(), torch.inference_mode():
             pixels = self._adapter.normalize(encoder_input, self._device)
             return self._adapter.embed(self._model, pixels, encoder_input).contiguous()
+
+    def encode_all(self, encoder_inputs: Sequence[EncoderInput]) -> list[Tensor]:
+        """The same bits as `encode` gives each."""
+        are_frames = self._adapter.batches_frames and all(each.is_video for each in encoder_inputs)
+        if len(encoder_inputs) == 1 or not are_frames:
+            return list(map(self.encode, encoder_inputs))
+        with one_torch_thread(), torch.inference_mode():
+            pixels = torch.cat([self._adapter.normalize(each, self._device) for each in encoder_inputs])
+            return [rows.clone() for rows in self._adapter.embed_frames(self._model, pixels, encoder_inputs)]
+
+    def batch_frames(self) -> None:
+        """Raises `frames_at_once`, unless a trial shows that PyTorch's operators round differently in a batch here."""
+        adapter = self._adapter
+        if not adapter.batches_frames:
+            return
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randint(256, (_FRAMES_AT_ONCE, 3, _PROBE_SIDE, _PROBE_SIDE), generator=generator).byte()
+        inputs = [adapter.video_input([adapter.resize_frame(frame, len(noise))], is_last=False) for frame in noise]
+        alone = torch.cat([self.encode(each) for each in inputs])
+        for count in range(2, len(inputs) + 1):
+            together = torch.cat(self.encode_all(inputs[:count]))
+            if not torch.equal(together, alone[: len(together)]):
+                return
+        self.frames_at_once = len(inputs)
 
     def largest_input(self) -> EncoderInput:
         """A photo has more pixels than a frame, and every family scales one of this size down."""
@@ -96,4 +124,7 @@ def load_tower(model: str, source: TensorSource, kernels: Kernels, precision: Pr
     AttentionInterface.register(_ATTENTION, attend)
     skeleton = adapter.skeleton(attn_implementation=_ATTENTION)
     _ = adapter.processor  # fails now rather than on a request
-    return VisionTower(adapter, fill(skeleton, "").eval(), kernels.device)
+    tower = VisionTower(adapter, fill(skeleton, "").eval(), kernels.device)
+    if kernels.device.type == "cuda":  # which waits for launches. One frame keeps a CPU busy.
+        tower.batch_frames()
+    return tower
