@@ -4,7 +4,6 @@ PyTorch cuts an operator's work by the number of threads, and rounds differently
 to one thread, and its activations are cut here, by shape alone, and spread over a pool.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from transformers.activations import GELUTanh
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import apply_rotary_pos_emb_vision
 
+from specdec.kernels.activation import GELU_TANH
 from specdec.kernels.interface import Kernels, Matrix
 from specdec.kernels.machine import default_threads
 
@@ -59,23 +59,24 @@ class PackedPatches(nn.Module):
 class SpreadActivation(nn.Module):
     """Overwrites its input."""
 
-    def __init__(self, activation: nn.Module) -> None:
+    def __init__(self, activation: nn.Module, kernels: Kernels) -> None:
         super().__init__()
         self.activation = activation
+        self._kernels = kernels
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cuda:
             return self.activation(x)
-        list(_pool().map(self._overwrite, x.view(-1).split(_ACTIVATIONS_AT_ONCE)))
+        if isinstance(self.activation, GELUTanh):  # which our kernels have, as a gate
+            rows = x.view(-1, x.shape[-1])
+            self._kernels.gate(rows, rows.new_ones(x.shape[-1]).expand_as(rows), GELU_TANH)
+        else:
+            list(_pool().map(self._overwrite, x.view(-1).split(_ACTIVATIONS_AT_ONCE)))
         return x
 
     @torch.inference_mode()
     def _overwrite(self, x: Tensor) -> None:
-        if isinstance(self.activation, GELUTanh):
-            # (1 + tanh(u)) / 2 is sigmoid(2u), which takes half the time.
-            x.mul_(x.square().mul_(0.044715).add_(1).mul_(x).mul_(math.sqrt(8 / math.pi)).sigmoid_())
-        else:
-            x.copy_(self.activation(x))
+        x.copy_(self.activation(x))
 
 
 class WindowAttention(nn.Module):

@@ -118,7 +118,9 @@ def load_tower(model: str, source: TensorSource, kernels: Kernels, precision: Pr
             setattr(module, name, nn.Parameter(on_device(prefix + name, parameter), requires_grad=False))
         for name, child in list(module.named_children()):
             is_activation = name in ("activation_fn", "act_fn")
-            setattr(module, name, SpreadActivation(child) if is_activation else fill(child, f"{prefix}{name}."))
+            setattr(
+                module, name, SpreadActivation(child, kernels) if is_activation else fill(child, f"{prefix}{name}.")
+            )
         return WindowAttention(module) if isinstance(module, Qwen2_5_VLVisionAttention) else module
 
     AttentionInterface.register(_ATTENTION, attend)

@@ -158,6 +158,12 @@ class AttentionKernel {
       for (int group = 0; group < groups_; ++group)
         Format::encode(queries_ + head_of(query) * dim_ + group * kGroup, {}, inputs[group * queries + query]);
 
+    int common_start = 0, common_end = trunk_end(band.first_row);  // of the keys that every row sees
+    for (int row = band.first_row; row < band.first_row + band.rows; ++row) {
+      common_start = std::max(common_start, batch_.first_keys[row]);
+      common_end = std::min(common_end, trunk_end(row));
+    }
+
     // The task reads every block's keys, then every block's values.
     const auto entries = [&](int step) {
       const bool are_values = step >= num_blocks;
@@ -168,7 +174,9 @@ class AttentionKernel {
       const Block& block = blocks[index];
       gather_keys(block, entries(index), entries(index + kBlocksAhead), panel);
       Tiling<Format>(block.queries).multiply({panel, groups_, inputs + block.first_query, queries, block.scores});
-      mask(block, band, peaks);
+      const bool all_see_it = block.on_trunk && common_start <= block.position && block.position + kPanel <= common_end;
+      if (!all_see_it) mask(block, band);
+      raise_peaks(block, peaks);
     }
     const auto sink_of = [&](int query) { return splat(op_.sinks ? op_.sinks[head_of(query) % op_.heads] : -INFINITY); };
     for (int query = 0; query < queries; ++query) peaks[query] = max(splat(max_lane(peaks[query])), sink_of(query));
@@ -222,8 +230,8 @@ class AttentionKernel {
     }
   }
 
-  // Hides the keys that each query may not see, and tracks its highest score.
-  void mask(const Block& block, const Band& band, F32* peaks) const {
+  // Hides the keys that each query may not see.
+  void mask(const Block& block, const Band& band) const {
     float* scores = block.scores;
     for (int query = block.first_query; query < block.first_query + block.queries; ++query, scores += kPanel) {
       const int row = band.first_row + query / sharing_;
@@ -231,8 +239,13 @@ class AttentionKernel {
       const int end = block.on_trunk ? trunk_end(row) - block.position : block.end;
       for (int lane = 0; lane < begin; ++lane) scores[lane] = -INFINITY;
       for (int lane = std::max(end, 0); lane < kPanel; ++lane) scores[lane] = -INFINITY;
-      for (int i = 0; i < kPanel; i += kLanes) peaks[query] = max(peaks[query], load<F32>(scores + i));
     }
+  }
+
+  void raise_peaks(const Block& block, F32* peaks) const {
+    const float* scores = block.scores;
+    for (int query = block.first_query, end = query + block.queries; query < end; ++query, scores += kPanel)
+      for (int i = 0; i < kPanel; i += kLanes) peaks[query] = max(peaks[query], load<F32>(scores + i));
   }
 
   void exponentiate(const Block& block, const F32* peaks, F32* totals, Input* inputs) const {
