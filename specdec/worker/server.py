@@ -45,9 +45,13 @@ class WorkerServer:
     def idle_seconds(self) -> float:
         return 0 if self._step_started else time.monotonic() - self._last_step_ended
 
+    @property
+    def _is_given_up(self) -> bool:
+        return self._num_failures >= self._max_failures
+
     def check_health(self) -> None:
         """Answers even in the middle of a long step."""
-        if self._num_failures >= self._max_failures:
+        if self._is_given_up:
             raise RuntimeError("the worker keeps failing")
         started = self._step_started
         if started and time.monotonic() - started > self._max_step_seconds:
@@ -68,7 +72,8 @@ class WorkerServer:
     def _attend(self, connection: socket.socket) -> None:
         channel = BlockingChannel(connection)
         with suppress(OSError):
-            if channel.is_authentic(self.address):
+            # Its replica stays listed until the next health check, and each try would cost the requests a move.
+            if channel.is_authentic(self.address) and not self._is_given_up:
                 [lease] = channel.receive()
                 if self._take_over(lease, channel):
                     with self._worker_lock:

@@ -84,6 +84,8 @@ def test_a_worker_that_keeps_failing_is_unhealthy(server):
         asyncio.run(fail_a_step())
     with pytest.raises(RuntimeError, match="keeps failing"):
         server.check_health()
+    with pytest.raises(ConnectionError):  # or the router would spend a request's moves on it
+        asyncio.run(SocketLink(server.address, lease=1).connect())
 
 
 def test_a_worker_hears_of_the_routers_step_limit(server, monkeypatch):
