@@ -6,13 +6,14 @@ Run as `python -m specdec.bench.video CONFIG CLIP...`.
 import time
 import uuid
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import torch
 import typer
 from prometheus_client.parser import text_string_to_metric_families
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText
 from transformers.video_utils import VideoMetadata
 
 from specdec.api.reply import Reply, join
@@ -21,14 +22,15 @@ from specdec.engine.engine import Engine
 from specdec.models.files import model_folder
 from specdec.models.vision.families import load_adapter
 from specdec.plan.config_file import find_model, read_config
-from specdec.protocol.media import MediaLimits, MediaRequest
+from specdec.protocol.media import Media, MediaLimits, MediaRequest
 from specdec.video.decoding import decode
 
-_QUESTIONS = (
+QUESTIONS = (
     "Describe this video in detail.",
     "What objects can you see, and how do they move? Explain at length.",
     "Write a short story that is inspired by this video.",
 )
+_adapter = cache(load_adapter)
 _ONE_DRAFT = {"speculation": "drafter", "draft_tokens": 1}  # so that acceptance is that of a first token
 # Each way of decoding: its request fields, and its `video` fields.
 _SIDES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
@@ -118,13 +120,18 @@ def _time_sides(engine: Engine, clip: bytes, question: str, fields: dict[str, An
         raise SystemExit(f"the replies to {question!r} differ: {texts}")
 
 
-def transformers_seconds(model: str, clip: bytes, frames: int, dtype: str) -> tuple[int, float]:
-    """The prompt's length, and the time of one pass over it with SDPA. Decoding the clip is left out."""
+def read_clip(model: str, clip: bytes, frames: int) -> Media:
+    request = MediaRequest(True, ClipSettings(max_frames=frames), 10**6, 10**6)
+    return decode(clip, request, _adapter(model), MediaLimits())
+
+
+def transformers_model(model: str, dtype: str) -> Any:
     folder = model_folder(model, with_weights=True)
-    network: Any = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
-    media = decode(
-        clip, MediaRequest(True, ClipSettings(max_frames=frames), 10**6, 10**6), load_adapter(model), MediaLimits()
-    )
+    return AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
+
+
+def transformers_inputs(model: str, clip: bytes, frames: int) -> Any:
+    media = read_clip(model, clip, frames)
     pixels = torch.cat([torch.from_numpy(encoder_input.pixels) for encoder_input in media.encoder_inputs])
     metadata = VideoMetadata(
         round(1000 * media.duration),
@@ -132,12 +139,18 @@ def transformers_seconds(model: str, clip: bytes, frames: int, dtype: str) -> tu
         duration=media.duration,
         frames_indices=[round(1000 * t) for t in media.timestamps],
     )
-    processor = AutoProcessor.from_pretrained(folder)
-    messages = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": _QUESTIONS[0]}]}]
+    processor = _adapter(model).processor
+    messages = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": QUESTIONS[0]}]}]
     text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    inputs = processor(
+    return processor(
         text=[text], videos=[pixels], video_metadata=[metadata], do_sample_frames=False, return_tensors="pt"
     )
+
+
+def transformers_seconds(model: str, clip: bytes, frames: int, dtype: str) -> tuple[int, float]:
+    """The prompt's length, and the time of one pass over it with SDPA. Decoding the clip is left out."""
+    network = transformers_model(model, dtype)
+    inputs = transformers_inputs(model, clip, frames)
     started = time.perf_counter()
     with torch.inference_mode():
         network(**inputs.to(getattr(torch, dtype)), logits_to_keep=1)
@@ -161,18 +174,18 @@ def main(
     with Engine.from_config(config, model.name) as engine:
         for path in clips:
             clip = path.read_bytes()
-            _ask(engine, clip, _QUESTIONS[0], video={"max_frames": 1}, max_tokens=1)  # starts the decoding process
+            _ask(engine, clip, QUESTIONS[0], video={"max_frames": 1}, max_tokens=1)  # starts the decoding process
             for mode in cold or ["auto"]:
                 # A new key finds nothing cached. The questions below keep the last one, and so find the clip.
                 fields["prompt_cache_key"] = uuid.uuid4().hex
-                reply, first, rest = _ask(engine, clip, _QUESTIONS[0], speculation=mode, **fields)
+                reply, first, rest = _ask(engine, clip, QUESTIONS[0], speculation=mode, **fields)
                 times = f"first token {first:.2f} s, whole {first + rest:.2f} s"
                 print(f"{path.name}, {mode}: {times}, {reply.usage}", flush=True)
             for dtype in transformers or ():
                 tokens, seconds = transformers_seconds(model.verifier.checkpoint, clip, frames, dtype)
                 figures = f"first token {seconds:.2f} s, {tokens} prompt tokens"
                 print(f"{path.name}, transformers in {dtype}: {figures}", flush=True)
-            for question in _QUESTIONS:
+            for question in QUESTIONS:
                 _time_sides(engine, clip, question, fields, totals)
 
     print(f"{'with the clip cached':22} first s   tok/s  tokens/pass  ms/draft step  drafts right  tokens")
