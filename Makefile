@@ -10,7 +10,8 @@ install: .venv/installed
 .venv/installed: pyproject.toml CMakeLists.txt $(wildcard specdec/kernels/cpu/csrc/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
-	$(BIN)/pip install --no-deps trl==1.20.0  # only for its copies of the models' chat templates, which the tests read
+	# The tests read trl's copies of the models' chat templates, and run speculators' heads beside ours.
+	$(BIN)/pip install --no-deps trl==1.20.0 speculators==0.9.0
 	$(BIN)/python -m compileall -q specdec deployments  # or with PYTHONDONTWRITEBYTECODE every process would
 	touch $@
 

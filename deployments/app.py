@@ -12,6 +12,7 @@ from deployments.router import RouterReplica
 from deployments.workers import WorkerReplica
 from specdec.config import ModelConfig, ServerConfig, WorkerConfig
 from specdec.plan.checks import check_model, read_architectures
+from specdec.plan.heads import with_heads_colocated
 from specdec.plan.revisions import pin_revisions
 from specdec.plan.serve_names import worker_deployment_name
 
@@ -30,7 +31,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     config = ServerConfig.parse(args)
     for model in config.models:
         check_model(model)
-    config = pin_revisions(config)
+    config = with_heads_colocated(pin_revisions(config))
     check_room(config)
     workers = {model.name: {role: _worker(config, model, role) for role in model.workers} for model in config.models}
     return bind_front(config, workers)

@@ -106,9 +106,16 @@ class DrafterConfig(WorkerConfig):
     def is_self(self) -> bool:
         return self.model == "self"
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether its weights are in the verifier's checkpoint."""
+        return self.model in ("self", "mtp")
+
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_a_self_drafter(cls, fields: Any) -> Any:
+        if isinstance(fields, str):  # `drafter: mtp`
+            fields = {"model": fields}
         if not isinstance(fields, dict) or fields.get("model") != "self":
             return fields
         return {"precision": "w4a8", "placement": "colocated"} | {k: v for k, v in fields.items() if v is not None}
@@ -122,6 +129,8 @@ class DrafterConfig(WorkerConfig):
             raise ValueError("a self-drafter uses the verifier's KV cache, so it is colocated and has no cache_tokens")
         if self.is_self and (self.adapter or self.revision or self.tower_precision):
             raise ValueError("a self-drafter has the verifier's adapter, revision and tower_precision")
+        if self.model == "mtp" and self.revision:
+            raise ValueError("the MTP layer has the verifier's revision")
         return self
 
 

@@ -44,12 +44,16 @@ class RandomWeights(TensorSource):
 
 
 def save_random_checkpoint(config: PretrainedConfig, folder: Path, device: torch.device) -> None:
-    """With a tokenizer that spells each token as its id."""
     weights = RandomWeights(describe(config), device)
     tensors = {name: weights.read(name, *shape).cpu() for name, shape in weights.shapes.items()}
     save_file(tensors, folder / "model.safetensors")
     config.save_pretrained(folder)
-    vocabulary = {f"<{token_id}>": token_id for token_id in range(config.vocab_size)}
+    save_numbering_tokenizer(folder, config.vocab_size)
+
+
+def save_numbering_tokenizer(folder: Path, vocab_size: int) -> None:
+    """It spells each token as its id."""
+    vocabulary = {f"<{token_id}>": token_id for token_id in range(vocab_size)}
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE(vocabulary, []))).save_pretrained(folder)
 
 

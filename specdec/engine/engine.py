@@ -19,6 +19,7 @@ from specdec.ingress.call import Call
 from specdec.ingress.service import Service
 from specdec.plan.checks import check_model
 from specdec.plan.config_file import find_model, read_config
+from specdec.plan.heads import with_heads_colocated
 from specdec.plan.revisions import pin_revisions
 from specdec.protocol.channel import Channel, LocalChannel
 from specdec.router.links import LocalWorker
@@ -44,7 +45,7 @@ class Engine:
             {"models": [{"name": workers["verifier"].get("model"), **workers, **settings}], "limits": limits}
         )
         check_model(server.models[0])
-        server = pin_revisions(server)
+        server = with_heads_colocated(pin_revisions(server))
         self.config: ModelConfig = server.models[0]
 
         self._server_config = server

@@ -22,6 +22,7 @@ from specdec.ingress.schemas import SchemaCompiler
 from specdec.ingress.spelling import Speller
 from specdec.models.description import describe_model
 from specdec.models.families import read_architecture
+from specdec.models.heads.configs import is_head
 from specdec.models.tokenizer import ModelTokenizer
 from specdec.protocol.media import Media, MediaPrompt
 from specdec.protocol.pages import prompt_page_hashes
@@ -84,7 +85,8 @@ class Admission:
         self._vocab_size = description.architecture.vocab_size
         self._defaults = description.generation_defaults
         self._drafter_sees_video = bool(
-            drafter and (drafter.is_self or read_architecture(drafter.checkpoint).vision_family)
+            drafter
+            and (drafter.is_self or is_head(drafter.checkpoint) or read_architecture(drafter.checkpoint).vision_family)
         )
 
     def max_characters(self, context_length: int) -> int:

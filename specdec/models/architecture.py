@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import TypeVar
 
+from specdec.models.head_specs import HeadSpec
 from specdec.models.specs import AttentionSpec, BlockSpec, BranchSpec, DeltaNetSpec, LayerSpec, ResidualSpec
 from specdec.precision import Precision
 
@@ -47,6 +48,7 @@ class Architecture:
     num_deepstack_layers: int = 0  # after each of so many first layers, visual rows get a further embedding
     media_token_id: int | None = None  # is looked up for visual rows, in place of their placeholder
     max_image_tokens: int = 0  # of an image or a frame, if its tokens see each other and so need one pass
+    head: HeadSpec | None = None  # if it is a draft head
 
     @property
     def window(self) -> int | None:

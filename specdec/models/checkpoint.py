@@ -121,6 +121,35 @@ class Checkpoint(TensorSource):
         return map_tensor(self._files[name], name)
 
 
+class Renamed(TensorSource):
+    """Some of a source's tensors, under other names."""
+
+    def __init__(self, source: TensorSource, stored_names: dict[str, str]) -> None:
+        self.name = source.name
+        self._source = source
+        self._stored_names = stored_names
+
+    def names(self) -> set[str]:
+        return set(self._stored_names)
+
+    def read(self, name: str, *shape: int) -> Part:
+        return self._source.read(self._stored_name(name), *shape)
+
+    def read_slice(self, name: str, shape: tuple[int, int], rows: slice, columns: slice) -> Part:
+        return self._source.read_slice(self._stored_name(name), shape, rows, columns)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._source.shape(self._stored_names[name]) if name in self._stored_names else ()
+
+    def digest(self) -> str:
+        return self._source.digest()
+
+    def _stored_name(self, name: str) -> str:
+        if name not in self._stored_names:
+            raise ConfigError(f"{self.name}: the tensor {name} is missing")
+        return self._stored_names[name]
+
+
 def sample_digest(paths: Iterable[Path], *, whole: bool = False) -> str:
     """Hashes evenly spread samples of each file: all of a 72B model would take minutes."""
     digest = hashlib.sha256()
@@ -150,4 +179,6 @@ def tensor_names(path: Path) -> list[str]:
 def _has_usable_type(name: str, tensor: Tensor) -> bool:
     if name.endswith(("_blocks", "_scales")):  # MXFP4
         return tensor.dtype == torch.uint8
+    if name.endswith("d2t"):  # a draft head's map of tokens
+        return True
     return tensor.is_floating_point() and tensor.itemsize >= 2

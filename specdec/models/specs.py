@@ -26,6 +26,7 @@ class AttentionSpec:
     values_are_keys: bool = False  # `k_proj` gives both
     kv_layer: int | None = None  # the earlier layer whose keys and values it reads, in place of its own
     sees_whole_images: bool = False  # a token of an image or a frame sees the later ones of it too
+    input_size: int | None = None  # of the buffer "joined", if it reads that in place of the hidden state
     kind: Literal["attention"] = "attention"
 
 

@@ -9,16 +9,20 @@ from specdec.models.architecture import Architecture, Sharing
 from specdec.models.description import ModelDescription, describe_model
 from specdec.models.families import read_architecture
 from specdec.models.files import find_adapter, is_on_the_hub
+from specdec.models.heads.configs import is_head, read_head
 from specdec.models.sharding import split
+from specdec.plan.heads import colocate_head, has_head
 from specdec.precision import Precision
 
 
 def read_architectures(config: ModelConfig) -> dict[str, Architecture]:
     """Of its checkpoints, by their names, as this config runs them."""
-    models = [config.verifier.checkpoint]
+    verifier = config.verifier.checkpoint
+    found = {verifier: read_architecture(verifier)}
     if config.drafter and not config.drafter.is_self:
-        models.append(config.drafter.checkpoint)
-    return {model: read_architecture(model).for_context(config.context_length) for model in models}
+        drafter = config.drafter.checkpoint
+        found[drafter] = read_head(drafter, verifier) if has_head(config) else read_architecture(drafter)
+    return {model: architecture.for_context(config.context_length) for model, architecture in found.items()}
 
 
 def check_model(config: ModelConfig) -> None:
@@ -27,11 +31,15 @@ def check_model(config: ModelConfig) -> None:
         for settings in config.verifier, config.drafter:
             if settings and settings.revision and not is_on_the_hub(settings.model):
                 raise ConfigError(f"{settings.model} is on this machine, so leave out `revision`")
+        if is_head(config.verifier.checkpoint):
+            raise ConfigError(f"{config.verifier.model} is a draft head: give it as the `drafter` of its verifier")
         verifier = describe_model(config.verifier.checkpoint)
         _check_verifier(config, verifier.architecture)
         if config.chat_template:
             _check_template(config.chat_template)
-        if config.drafter and not config.drafter.is_self:
+        if has_head(config):
+            read_architectures(colocate_head(config))
+        elif config.drafter and not config.drafter.is_self:
             _check_drafter(config.drafter, verifier)
     except ConfigError as error:
         raise ConfigError(f"{config.name}: {error}") from error

@@ -40,14 +40,17 @@ def model_settings(
     precision: str | None = None,
     adapter: str | None = None,
 ) -> Settings:
-    """One entry of a config's `models`. The drafter may be a model, `self`, `none`, or by default `auto`."""
+    """One entry of a config's `models`. The drafter is a model, a head, `self`, `mtp`, `none` or `auto`."""
     verifier = {"model": _absolute(model), "precision": precision, "adapter": adapter and _absolute(adapter)}
     settings: Settings = {"name": name or model, "verifier": {key: value for key, value in verifier.items() if value}}
     check_model(_parse(settings))
     if drafter in (None, "auto"):
         return settings | _pick_drafter(settings)
     if drafter != "none":
-        settings["drafter"] = {"model": drafter if drafter == "self" else _absolute(drafter), "placement": "colocated"}
+        settings["drafter"] = {
+            "model": drafter if drafter in ("self", "mtp") else _absolute(drafter),
+            "placement": "colocated",
+        }
         check_model(_parse(settings))
     return settings
 

@@ -9,8 +9,10 @@ from specdec.models.cache_layout import CacheLayout
 from specdec.models.description import describe_model
 from specdec.models.families import read_architecture
 from specdec.models.files import find_adapter, stored_bytes
-from specdec.models.sharding import Shard, split, width
+from specdec.models.heads.configs import read_head
+from specdec.models.sharding import WHOLE, Shard, split, width
 from specdec.models.specs import AttentionSpec, BlockSpec, DeltaNetSpec, ExpertsSpec, LayerInputSpec, MlpSpec
+from specdec.plan.heads import colocate_head, has_head
 from specdec.precision import GROUP_SIZE, Precision
 
 # Python, PyTorch and transformers, measured on a CPU. A GPU's context and workspace take about 2 GiB.
@@ -35,6 +37,7 @@ class RankMemory:
 
 def describe(config: ModelConfig) -> Iterator[str]:
     """The lines that `specdec plan` prints for a model."""
+    config = colocate_head(config)
     yield f"verifier: {_describe_weights(config.verifier, config)}"
     if config.drafter:
         yield f"drafter: {_describe_weights(config.drafter, config)}"
@@ -57,7 +60,13 @@ def estimate(config: ModelConfig, role: str) -> RankMemory:
     cache = _cache_bytes(config, settings, cache_tokens)
 
     drafter = config.drafter_at("colocated") if role == "verifier" else None
-    if drafter and not drafter.is_self:
+    if drafter and has_head(config):
+        head = read_head(drafter.checkpoint, settings.checkpoint)
+        layout = CacheLayout.of(head, WHOLE, drafter.precision)
+        weights += _head_bytes(head, drafter.precision)
+        cache += layout.num_bytes(layout.sizes(cache_tokens, 1, _USUAL_MAX_ROWS))
+        cache += _bytes(cache_tokens * head.hidden_size, 32 if drafter.precision is Precision.FP32 else 16)  # features
+    elif drafter and not drafter.is_self:
         weights += weight_bytes(drafter)
         cache += _cache_bytes(config, drafter, cache_tokens)
     elif drafter and architecture.sharing(settings.precision, drafter.precision) is Sharing.OWN_COPY:
@@ -69,6 +78,11 @@ def _describe_weights(settings: WorkerConfig, config: ModelConfig) -> str:
     if settings.model == "self":
         sharing = read_architecture(config.verifier.checkpoint).sharing(config.verifier.precision, settings.precision)
         return f"self in {settings.precision}, {sharing.value}"
+    if settings is config.drafter and has_head(config):
+        spec = read_head(settings.checkpoint, config.verifier.checkpoint).head
+        assert spec
+        layers = ", ".join(map(str, spec.tap.layers))
+        return f"{settings.checkpoint} in {settings.precision}: {spec.kind} head, which taps before layers {layers}"
     adapter = find_adapter(settings.checkpoint, settings.adapter)
     text = f"{settings.checkpoint} in {read_architecture(settings.checkpoint).label(settings.precision)}"
     return f"{text}, with the adapter {adapter}" if adapter else text
@@ -131,6 +145,18 @@ def _decoder_bytes(
     return max(map(shard_bytes, split(architecture, tensor_parallel)))
 
 
+def _head_bytes(head: Architecture, precision: Precision) -> int:
+    """At the most: it may share the verifier's embedding and output layer."""
+    spec = head.head
+    assert spec
+    blocks = [block for layer in head.layers for block in layer.blocks]
+    layer_bytes = sum(_block_bytes(block, head.hidden_size, WHOLE, _bits(precision)) for block in blocks)
+    num_rows = head.vocab_size + spec.num_outputs
+    num_weights = num_rows * (head.hidden_size + spec.markov_rank)
+    num_weights += len(spec.tap.layers) * spec.tap.verifier_size * head.hidden_size
+    return layer_bytes + _bytes(num_weights, _bits(precision.for_vocabulary))
+
+
 def _block_bytes(spec: BlockSpec, hidden_size: int, shard: Shard, bits: float) -> int:
     """Every matrix has the hidden state on one side, so it is enough to count the channels on the other."""
     router_bytes = 0
@@ -140,6 +166,8 @@ def _block_bytes(spec: BlockSpec, hidden_size: int, shard: Shard, bits: float) -
             query_matrices = 3 if spec.has_gate else 2  # with the output's
             key_matrices = 2 if spec.kv_layer is None else 0
             channels = spec.head_dim * (query_matrices * heads + key_matrices * kv_heads)
+            if spec.input_size:  # twice as wide
+                channels += spec.head_dim * (heads + 2 * kv_heads)
         case DeltaNetSpec():
             key_heads, value_heads = map(width, shard.recurrent_heads(spec))
             channels = 2 * key_heads * spec.key_size + value_heads * (3 * spec.value_size + 2)

@@ -14,7 +14,7 @@ def pin_revisions(config: ServerConfig) -> ServerConfig:
 
 def _pin_model(model: ModelConfig) -> ModelConfig:
     workers = {"verifier": _pin_worker(model.verifier)}
-    if model.drafter and not model.drafter.is_self:
+    if model.drafter and not model.drafter.is_built_in:
         workers["drafter"] = _pin_worker(model.drafter)
     return model.model_copy(update=workers)
 

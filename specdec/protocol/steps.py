@@ -29,6 +29,8 @@ class DrafterInfo:
     hardware: str  # equal for workers that take turns on one device
     shares_cache: bool = False
     has_tower: bool = False
+    block_size: int = 0  # if one pass of so many rows guesses a whole draft
+    catch_up_share: float = 1  # what a token that it only reads costs, beside a usual row
 
 
 @dataclass(frozen=True)

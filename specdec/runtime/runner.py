@@ -31,8 +31,12 @@ if TYPE_CHECKING:
 _GUESSES = 4  # that a drafter offers after each path
 _RIVALS = 16  # best tokens that share a drafter's confidence
 
+Guesses = list[tuple[int, float]]  # a drafter's best next tokens, each with its confidence
+
 
 class ModelRunner:
+    block_size = 0  # of a drafter that guesses so many positions in one pass
+
     def __init__(
         self,
         decoder: Decoder,
@@ -57,6 +61,11 @@ class ModelRunner:
         device = self.kernels.device
         return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else socket.gethostname()
 
+    @property
+    def catch_up_share(self) -> float:
+        """What a row of `catch_up` costs, beside one of a usual pass."""
+        return 1
+
     def chunk_end(self, sequence: SequenceState, start: int, stop: int) -> int:
         """Where a verifier's chunk of a prompt has to end, if not at `stop`."""
         prompt = sequence.prompt
@@ -71,24 +80,31 @@ class ModelRunner:
     def forward(self, batch: Sequence[BatchEntry]) -> Tensor:
         """Runs one pass, for which the pages must be reserved. The hidden states last until the next."""
         token_ids: list[int] = []
-        embeddings: list[tuple[int, Tensor]] = []
         for entry in batch:
             entry.first_row = len(token_ids)
             token_ids += entry.token_ids
             entry.table.length += entry.num_tokens
-            if self.vision and entry.has_media:
-                runs = self.vision.embeddings(entry.sequence, entry.start, entry.table.length)
-                embeddings += [(entry.first_row + offset, values) for offset, values in runs]
+        embeddings = self._embeddings(batch)
         media_token_id = self.decoder.architecture.media_token_id
         if media_token_id is not None:
             for row, values in embeddings:
                 token_ids[row : row + len(values)] = [media_token_id] * len(values)
+        with self._advancing_states(batch):
+            return self.decoder.forward(self._upload(token_ids), [entry.segment() for entry in batch], embeddings)
+
+    def _embeddings(self, batch: Sequence[BatchEntry]) -> list[tuple[int, Tensor]]:
+        embeddings = []
+        for entry in batch:
+            if self.vision and entry.has_media:
+                runs = self.vision.embeddings(entry.sequence, entry.start, entry.table.length)
+                embeddings += [(entry.first_row + offset, values) for offset, values in runs]
+        return embeddings
+
+    def _upload(self, token_ids: list[int]) -> Tensor:
+        """A drafter takes its last token for any that it lacks."""
         uploaded = self.transfers.upload(token_ids)
         vocab_size = self.decoder.architecture.vocab_size
-        if vocab_size < self._verifier_vocab_size:
-            uploaded = uploaded.clamp(max=vocab_size - 1)
-        with self._advancing_states(batch):
-            return self.decoder.forward(uploaded, [entry.segment() for entry in batch], embeddings)
+        return uploaded.clamp(max=vocab_size - 1) if vocab_size < self._verifier_vocab_size else uploaded
 
     @contextmanager
     def _advancing_states(self, batch: Sequence[BatchEntry]) -> Iterator[None]:
@@ -136,20 +152,21 @@ class ModelRunner:
             sampler.favour(own, entry.sequence, entry.favoured)
         return self.kernels.top_tokens(logits, draws, min(count, vocab_size))
 
-    def guess(self, batch: Sequence[BatchEntry]) -> list[list[tuple[int, float]]]:
-        """Runs one pass. For each path, the best few next tokens and the model's confidence in each.
+    def catch_up(self, batch: Sequence[BatchEntry]) -> None:
+        """Has a drafter cache tokens after which it is not to guess."""
+        self.guess(batch)
 
-        Where reading them would stall the device, they are placeholders, and the confidences say nothing.
-        """
+    def guess(self, batch: Sequence[BatchEntry]) -> list[Guesses]:
+        """Runs one pass, and guesses after each path."""
         stopwatch = self.kernels.start_stopwatch()
         hidden = self.forward(batch)
-        guesses = self._best_tokens(batch, hidden) if any(entry.paths for entry in batch) else []
+        guesses = self.best_tokens(batch, self.logits(batch, hidden)) if any(entry.paths for entry in batch) else []
         stopwatch.stop()
         self.record_timing(batch, stopwatch)
         return guesses
 
-    def _best_tokens(self, batch: Sequence[BatchEntry], hidden: Tensor) -> list[list[tuple[int, float]]]:
-        logits = self.logits(batch, hidden)
+    def best_tokens(self, batch: Sequence[BatchEntry], logits: Tensor) -> list[Guesses]:
+        """Where reading them would stall the device, they are placeholders, and the confidences say nothing."""
         if self.kernels.is_asynchronous:
             token_ids, _ = self.sample(batch, logits, _GUESSES)
             held = [(placeholder, 1.0) for placeholder in self.transfers.hold(token_ids.flatten())]
@@ -226,7 +243,7 @@ class ModelRunner:
         return self.decoder.logits(hidden)
 
 
-def _confidences(token_ids: list[int], scores: list[float], temperature: float) -> list[tuple[int, float]]:
+def _confidences(token_ids: list[int], scores: list[float], temperature: float) -> Guesses:
     """A softmax over the best scores, without the temperature: two models differ by about as much at any."""
     scale = temperature or 1.0
     weights = [math.exp((score - scores[0]) * scale) for score in scores]

@@ -17,6 +17,11 @@ class CacheDemand:
     max_rows: int
     context_length: int
     padded: Callable[[int], int]
+    other_bytes_per_slot: int = 0  # a head's features
+
+    def num_bytes(self, tokens: int, num_sequences: int) -> int:
+        sizes = self.sizes(tokens, num_sequences)
+        return self.layout.num_bytes(sizes, self.padded) + sizes.slots * self.other_bytes_per_slot
 
     def sizes(self, tokens: int, num_sequences: int) -> CacheSizes:
         return self.layout.sizes(min(tokens, num_sequences * self.context_length), num_sequences, self.max_rows)
@@ -36,7 +41,7 @@ def affordable_sequences(demands: Sequence[CacheDemand], budget: int, max_sequen
 
 def affordable_tokens(demands: Sequence[CacheDemand], budget: int, num_sequences: int) -> int:
     def cache_bytes(tokens: int) -> int:
-        return sum(demand.layout.num_bytes(demand.sizes(tokens, num_sequences), demand.padded) for demand in demands)
+        return sum(demand.num_bytes(tokens, num_sequences) for demand in demands)
 
     most = num_sequences * max(demand.context_length for demand in demands)
     return bisect_right(range(1, most + 1), budget, key=cache_bytes)

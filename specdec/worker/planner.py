@@ -141,7 +141,8 @@ class Planner:
 
         # A round in which the drafter reads a prompt says nothing about the usual one.
         num_sequences = len(report.num_tokens)
-        is_usual = all(timing.rows <= _MAX_NODES * num_sequences for timing in report.drafter_timings)
+        usual_rows = max(_MAX_NODES, self.drafter.block_size if self.drafter else 0)
+        is_usual = all(timing.rows <= usual_rows * num_sequences for timing in report.drafter_timings)
         if self._plain_seconds and is_usual:
             self._yield.add(sum(report.num_tokens) / num_sequences)
             self._slowdown.add(report.seconds / self._plain_seconds)
@@ -166,7 +167,9 @@ class Planner:
         if not self.drafter:
             return Prices(verifier_rows)
         keys -= sum(sequence.num_pruned_tokens for sequence in decoding)
-        return Prices(verifier_rows, self.drafter.costs.seconds(1, keys, keys), self.drafter.costs.row_seconds())
+        costs = self.drafter.costs
+        rows_each = self.drafter.block_size or 1
+        return Prices(verifier_rows, costs.seconds(rows_each, keys, rows_each * keys), rows_each * costs.row_seconds())
 
     def _ask_drafter(
         self, willing: list[SequenceState], prices: Prices, plain_rate: float, has_prefill: bool
@@ -192,7 +195,7 @@ class Planner:
         self, sequences: list[SequenceState], prices: Prices, plain_rate: float, has_prefill: bool
     ) -> list[SequenceState]:
         """Those whose remaining tokens repay the drafter's catching up."""
-        gain = _forecast(prices, len(sequences), self._acceptance.value) - self.hop_seconds * plain_rate
+        gain = self._forecast(prices, len(sequences), self._acceptance.value) - self.hop_seconds * plain_rate
         gain_each = max(0, gain) / len(sequences)
         saved_rounds = 1 / _LOOKUP_YIELD - 1 / (_LOOKUP_YIELD + gain_each)  # for each token to come
         paying = []
@@ -209,9 +212,20 @@ class Planner:
         nearest = min(sequences, key=self._catch_up_seconds)
         passes_price = prices.drafter_pass + sum(prices.verifier_rows[:2])
         seconds = self.hop_seconds + self._catch_up_seconds(nearest) + passes_price / plain_rate
-        if seconds > self._probe_credit_seconds or _forecast(prices, len(sequences), _HOPEFUL_ACCEPTANCE) <= 0:
+        if seconds > self._probe_credit_seconds or self._forecast(prices, len(sequences), _HOPEFUL_ACCEPTANCE) <= 0:
             return None
         return nearest
+
+    def _forecast(self, prices: Prices, num_sequences: int, acceptance: float) -> float:
+        """The tokens that a round gains with chains of the best depth."""
+        assert self.drafter
+        pass_price = prices.drafter_pass + (num_sequences - 1) * prices.drafter_row
+        gains = []
+        for depth in _FORECAST_DEPTHS:
+            chain = [acceptance**level for level in range(1, depth + 1)]
+            num_passes = 1 if self.drafter.block_size else depth
+            gains.append(prices.best_deal(chain * num_sequences).gain - num_passes * pass_price)
+        return max(gains)
 
     def _catch_up_seconds(self, sequence: SequenceState) -> float:
         assert self.drafter
@@ -221,14 +235,14 @@ class Planner:
         backlog = self._backlogs.get(sequence.id, _Backlog())
         lag = len(sequence.token_ids) - max(backlog.num_seen_tokens, sequence.num_pruned_tokens)
         tower_products = backlog.tower_products if self.drafter.has_tower else 0
-        return lag * costs.row_seconds() + tower_products * costs.product_seconds
+        return lag * self.drafter.catch_up_share * costs.row_seconds() + tower_products * costs.product_seconds
 
     def _max_catch_up_rows(self, sequences: list[SequenceState], is_shared: bool) -> int:
         most_rows = _CATCH_UP_PASSES * self._max_rows
         if not (is_shared and self.drafter):
             return most_rows
         longest = max(len(sequence.token_ids) - sequence.num_pruned_tokens for sequence in sequences)
-        affordable = int(SHARED_STEP_SECONDS / self.drafter.costs.row_seconds(longest))
+        affordable = int(SHARED_STEP_SECONDS / self.drafter.costs.row_seconds(longest) / self.drafter.catch_up_share)
         return min(most_rows, max(2 * _MAX_NODES, affordable))
 
     def _tokens_left(self, sequence: SequenceState) -> int:
@@ -250,13 +264,3 @@ class Planner:
             return replace(request, max_nodes=settings.draft_tokens, min_nodes=settings.draft_tokens)
         length = min(settings.draft_tokens, request.max_depth)
         return replace(request, max_nodes=length, min_nodes=length, max_depth=length, is_chain=True)
-
-
-def _forecast(prices: Prices, num_sequences: int, acceptance: float) -> float:
-    """The tokens that a round gains with chains of the best depth."""
-    pass_price = prices.drafter_pass + (num_sequences - 1) * prices.drafter_row
-    gains = []
-    for depth in _FORECAST_DEPTHS:
-        chain = [acceptance**level for level in range(1, depth + 1)]
-        gains.append(prices.best_deal(chain * num_sequences).gain - depth * pass_price)
-    return max(gains)

@@ -16,7 +16,13 @@ _USUAL_CONTEXT = 2048  # tokens, of which a sliding layer is taken to read its w
 
 
 def describe_drafter(runner: ModelRunner) -> DrafterInfo:
-    return DrafterInfo(measure_costs(runner), runner.hardware, has_tower=runner.vision is not None)
+    return DrafterInfo(
+        measure_costs(runner),
+        runner.hardware,
+        has_tower=runner.vision is not None,
+        block_size=runner.block_size,
+        catch_up_share=runner.catch_up_share,
+    )
 
 
 def measure_costs(runner: ModelRunner) -> CostModel:

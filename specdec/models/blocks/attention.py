@@ -44,7 +44,7 @@ class Attention:
         return cls(
             spec,
             cache_layer=reader.layer if spec.kv_layer is None else spec.kv_layer,
-            qkv=reader.linear(_projections(spec, reader), reader.hidden),
+            qkv=reader.linear(_projections(spec, reader), Channels(spec.input_size or reader.hidden.total)),
             heads=heads,
             gate=reader.linear(_halves_of_queries(spec, own_heads, 1), reader.hidden) if spec.has_gate else None,
             out=reader.output_linear("self_attn.o_proj", Channels(spec.num_heads * size, scaled(own_heads, size))),
@@ -57,7 +57,9 @@ class Attention:
         batch = workspace.batch(View(spec.window, spec.sees_whole_images), program.rows)
         rotation = workspace.rotations[spec.rope] if spec.rope else None
 
-        qkv = program.project(self.qkv, norm, "qkv")
+        x = program.buffer("joined", spec.input_size) if spec.input_size else program.hidden
+        qkv = program.buffer("qkv", self.qkv.outputs)
+        program.multiply(x, self.qkv, qkv, norm=norm)
         attended = program.buffer("attended", self.out.inputs)
         program.call(program.kernels.attention, qkv, cache, batch, rotation, attended, self.heads)
         if spec.window is None:  # through a window, a question sees little of a clip

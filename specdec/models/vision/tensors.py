@@ -5,9 +5,8 @@ transformers has moved both about, so one tensor has several names, depending on
 
 import re
 
-from specdec.errors import ConfigError
 from specdec.models.architecture import Architecture
-from specdec.models.checkpoint import Part, TensorSource
+from specdec.models.checkpoint import Renamed, TensorSource
 
 _TOWER = re.compile(
     r"(model\.)?(vision_model|connector|vision_tower|multi_modal_projector|image_newline|visual|embed_vision)\b"
@@ -31,7 +30,7 @@ def text_tensors(source: TensorSource, architecture: Architecture) -> TensorSour
         if _UNUSED.match(stored_name) or (architecture.vision_family and _TOWER.match(stored_name)):
             continue
         stored_names[canonical_name(stored_name)] = stored_name
-    return _Renamed(source, stored_names)
+    return Renamed(source, stored_names)
 
 
 def tower_tensors(source: TensorSource) -> TensorSource:
@@ -40,31 +39,4 @@ def tower_tensors(source: TensorSource) -> TensorSource:
     for stored_name in source.names():
         if _TOWER.match(stored_name):
             stored_names[canonical_name(stored_name)] = stored_name
-    return _Renamed(source, stored_names)
-
-
-class _Renamed(TensorSource):
-    def __init__(self, source: TensorSource, stored_names: dict[str, str]) -> None:
-        self.name = source.name
-        self._source = source
-        self._stored_names = stored_names
-
-    def names(self) -> set[str]:
-        return set(self._stored_names)
-
-    def read(self, name: str, *shape: int) -> Part:
-        return self._source.read(self._stored_name(name), *shape)
-
-    def read_slice(self, name: str, shape: tuple[int, int], rows: slice, columns: slice) -> Part:
-        return self._source.read_slice(self._stored_name(name), shape, rows, columns)
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self._source.shape(self._stored_names[name]) if name in self._stored_names else ()
-
-    def digest(self) -> str:
-        return self._source.digest()
-
-    def _stored_name(self, name: str) -> str:
-        if name not in self._stored_names:
-            raise ConfigError(f"{self.name}: the tensor {name} is missing")
-        return self._stored_names[name]
+    return Renamed(source, stored_names)

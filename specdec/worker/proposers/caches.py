@@ -8,6 +8,7 @@ import numpy as np
 
 from specdec.protocol.pages import pages_for
 from specdec.protocol.requests import Prompt
+from specdec.runtime.heads import HeadRunner
 from specdec.runtime.page_table import PageTable
 from specdec.runtime.runner import ModelRunner
 from specdec.runtime.sequences import SequenceState
@@ -41,8 +42,8 @@ class OwnCache:
 
     def view(self, sequence: SequenceState) -> SequenceState:
         if sequence.id not in self._views:
-            prompt = self._prune(sequence) if sequence.prompt.encoder_inputs else sequence.prompt
-            request = replace(sequence.request, prompt=prompt)
+            prompt = self._prompt(sequence)
+            request = replace(sequence.request, prompt=prompt, num_choices=1)  # choices share only its full pages
             self._views[sequence.id] = SequenceState(sequence.id, request, prompt.token_ids.copy(), sequence.choice)
         view = self._views[sequence.id]
         view.token_ids += sequence.token_ids[sequence.num_prompt_tokens + view.num_output_tokens :]
@@ -68,8 +69,10 @@ class OwnCache:
         self._views.pop(sequence_id, None)
         self._runner.release(sequence_id)
 
-    def _prune(self, sequence: SequenceState) -> Prompt:
+    def _prompt(self, sequence: SequenceState) -> Prompt:
         prompt = sequence.prompt
+        if not prompt.encoder_inputs:
+            return prompt
         token_ids = np.array(prompt.token_ids)
         if self._runner.vision:
             origins = np.arange(len(prompt)) if sequence.visible is None else sequence.visible
@@ -78,6 +81,17 @@ class OwnCache:
         for placed in prompt.encoder_inputs:
             is_text[placed.start : placed.stop] = False
         return Prompt(token_ids[is_text].tolist(), prompt.cache_key)
+
+
+class HeadCache(OwnCache):
+    _runner: HeadRunner
+
+    def keep(self, view: SequenceState, nodes: Sequence[int]) -> None:
+        """Keeps no node: accepted tokens run again, from the verifier's true states."""
+        super().keep(view, [])
+
+    def _prompt(self, sequence: SequenceState) -> Prompt:
+        return self._runner.follow(sequence)
 
 
 class BorrowedCache:

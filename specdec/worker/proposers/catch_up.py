@@ -9,11 +9,27 @@ from specdec.runtime.batch import BatchEntry
 from specdec.runtime.runner import ModelRunner
 from specdec.runtime.sequences import SequenceState
 from specdec.worker.proposers.caches import DraftCache
+from specdec.worker.proposers.draft import Draft
 
 
-def catch_up(runner: ModelRunner, cache: DraftCache, views: Sequence[SequenceState], max_rows: int) -> set[int]:
+def views_that_fit(runner: ModelRunner, cache: DraftCache, drafts: Sequence[Draft]) -> dict[Draft, SequenceState]:
+    """Leaves out a sequence that is past the model's window, or does not fit its cache."""
+    views = {}
+    for draft in drafts:
+        view = cache.view(draft.sequence)
+        cache.lag(view)  # claims its cached pages, before anyone's fresh ones can evict them
+        if len(view.token_ids) <= runner.context_length and cache.has_room_for(view):
+            views[draft] = view
+        else:
+            cache.release(view.id)
+    return views
+
+
+def catch_up(
+    runner: ModelRunner, cache: DraftCache, views: Sequence[SequenceState], max_rows: int, max_lag: int = PAGE_SIZE
+) -> set[int]:
     """Runs at most `max_rows`. Returns the sequences whose remaining tokens fit the first drafting pass."""
-    usual_lag = max(1, min(PAGE_SIZE, runner.max_rows // len(views)))
+    usual_lag = max(1, min(max_lag, runner.max_rows // max(1, len(views))))
     tower_deadline = time.perf_counter() + SHARED_STEP_SECONDS
 
     def is_behind(view: SequenceState) -> bool:
@@ -26,7 +42,7 @@ def catch_up(runner: ModelRunner, cache: DraftCache, views: Sequence[SequenceSta
         batch = _next_batch(runner, cache, behind, min(max_rows, runner.max_rows), tower_deadline)
         if not batch:
             break
-        runner.guess(batch)
+        runner.catch_up(batch)
         for entry in batch:
             cache.keep(entry.sequence, [])
             max_rows -= entry.num_tokens

@@ -35,6 +35,14 @@ class Draft:
     def is_too_small(self) -> bool:
         return len(self._candidates) < self.request.min_nodes
 
+    @property
+    def mixes_lookups(self) -> bool:
+        """Whether looked-up tokens join a model's."""
+        return self.request.uses_lookups and not self.request.is_chain
+
+    def depth(self, node: int) -> int:
+        return self._depths[node]
+
     def add_children(self, parent: int, candidates: Sequence[Candidate]) -> None:
         """A child that the node has already takes on the new estimate."""
         known = {self.tree.token_ids[node]: node for node in self._children[parent]}

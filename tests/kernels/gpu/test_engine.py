@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from specdec import Engine
+from specdec.runtime.heads import HeadRunner
 from tests.checkpoints import save_checkpoint
 from tests.families import save_family
 from tests.replies import accepted, content, run_all
@@ -76,3 +77,22 @@ def test_each_kind_of_layer_gives_what_the_cpu_does(tmp_path, name, changes):
             reply = engine.generate(**REQUESTS[0] | {"max_tokens": 2}, speculation="off")
         logprobs.append([entry.logprob for entry in reply.logprobs])
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dspark"])
+def test_a_head_guesses_what_it_does_on_the_cpu(tmp_path, monkeypatch, kind):
+    from tests.heads.outside import Head
+
+    verifier = save_checkpoint(tmp_path / "verifier", **SHAPE)
+    settings = {"block_size": 3, "markov_rank": 32} if kind == "dspark" else {}
+    head = Head(kind, verifier, (0, 1), layer=SHAPE, known_tokens=range(40), **settings).save(tmp_path / "head")
+    sample = HeadRunner.sample
+    logits = []
+    monkeypatch.setattr(HeadRunner, "sample", lambda *each: logits.append(each[2].clone()) or sample(*each))
+    for device in "cuda", "cpu":
+        worker = {"model": verifier, "precision": "fp32", "device": device}
+        with Engine(worker, {"model": head, "precision": "fp32"}, max_rows=3) as engine:
+            engine.generate(**REQUESTS[0] | {"max_tokens": 4}, speculation="drafter", draft_tokens=2)
+    on_gpu, on_cpu = torch.cat(logits).chunk(2)
+    assert len(on_gpu) == 3
+    torch.testing.assert_close(on_gpu, on_cpu, atol=1e-3, rtol=1e-3)

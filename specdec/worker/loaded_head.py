@@ -1,0 +1,68 @@
+"""A draft head beside the verifier's first rank."""
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from specdec.config import ModelConfig, WorkerConfig
+from specdec.models.architecture import Architecture
+from specdec.models.heads.decoders import ContextWriter, FeedbackDecoder, HeadDecoder
+from specdec.models.heads.weights import HeadWeights, Lender, load_head
+from specdec.models.sharding import WHOLE
+from specdec.models.tap import Tap
+from specdec.models.vision.tensors import text_tensors
+from specdec.precision import Precision
+from specdec.runtime.heads import ROWS_PER_DRAFT, BlockRunner, FeedbackRunner
+from specdec.runtime.runner import ModelRunner
+from specdec.worker.cache_sizes import CacheDemand
+from specdec.worker.loaded_model import LoadedModel, Room
+
+logger = logging.getLogger("specdec")
+
+
+class LoadedHead(LoadedModel):
+    weights: HeadWeights
+
+    def __init__(self, settings: WorkerConfig, architecture: Architecture, verifier: LoadedModel) -> None:
+        assert architecture.head
+        self._spec = architecture.head
+        self._dtype = torch.float32 if settings.precision is Precision.FP32 else torch.bfloat16
+        self.settings = settings.model_copy(update={"cache_tokens": self._cache_tokens(settings, verifier)})
+        self.architecture = architecture
+        self.kernels = verifier.kernels
+        self.precision = settings.precision
+        self.shard = WHOLE
+        self.gang = self.sharing = self.vision = None
+        logger.info("loading the %s head %s in %s", self._spec.kind, settings.checkpoint, self.precision)
+        of_text = text_tensors(verifier.tensors, verifier.architecture)
+        lender = Lender(verifier.architecture, verifier.tensors, of_text, verifier.weights, verifier.gang is None)
+        self.weights = load_head(settings.checkpoint, architecture, self.kernels, self.precision, lender)
+
+    def max_rows(self, config: ModelConfig) -> int:
+        return max(super().max_rows(config), self._spec.block_size)
+
+    def cache_demand(self, config: ModelConfig, verifier: Architecture) -> CacheDemand:
+        feature_bytes = self.architecture.hidden_size * self._dtype.itemsize
+        return replace(super().cache_demand(config, verifier), other_bytes_per_slot=feature_bytes)
+
+    def runner(
+        self, config: ModelConfig, room: Room, verifier: Architecture, beside: ModelRunner | None
+    ) -> ModelRunner:
+        """Also gives the verifier its tap."""
+        assert beside
+        num_rows = beside.decoder.cache.sizes.slots + room.max_sequences * ROWS_PER_DRAFT
+        features = torch.empty(num_rows, self.architecture.hidden_size, dtype=self._dtype, device=self.kernels.device)
+        beside.decoder.tap = Tap(self.weights.tap, self.kernels, features)
+
+        parts = self.architecture, self.weights, self.kernels, room.cache
+        sizes = self._sizes(config, room)
+        shared = room.pages, beside.transfers, verifier.vocab_size
+        if self._spec.block_size:
+            return BlockRunner(ContextWriter(*parts, **sizes), beside, HeadDecoder(*parts, **sizes), *shared)
+        return FeedbackRunner(beside, FeedbackDecoder(*parts, **sizes), *shared)
+
+    def _cache_tokens(self, settings: WorkerConfig, verifier: LoadedModel) -> int | None:
+        """It holds no sequence that the verifier does not."""
+        of_verifier = verifier.settings.cache_tokens
+        return settings.cache_tokens or (of_verifier and of_verifier + self._spec.block_size)

@@ -1,0 +1,136 @@
+"""One rank's part of a checkpoint, from its tensors to a runner."""
+
+import logging
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from specdec.config import ModelConfig, WorkerConfig
+from specdec.kernels.interface import Kernels, Matrix
+from specdec.models.architecture import Architecture, Sharing
+from specdec.models.cache_layout import CacheLayout
+from specdec.models.checkpoint import TensorSource
+from specdec.models.decoder import Decoder
+from specdec.models.gang import Gang
+from specdec.models.kv_cache import KVCache
+from specdec.models.sharded_decoder import ShardedDecoder
+from specdec.models.sharding import WHOLE, Shard
+from specdec.models.sources import open_tensors
+from specdec.models.vision.tensors import text_tensors
+from specdec.models.weights import Weights, load_weights
+from specdec.precision import Precision
+from specdec.runtime.pages import PageAllocator
+from specdec.runtime.runner import ModelRunner
+from specdec.runtime.transfers import Transfers
+from specdec.worker.cache_sizes import CacheDemand
+
+if TYPE_CHECKING:
+    from specdec.runtime.vision import Vision
+
+logger = logging.getLogger("specdec")
+
+# By checkpoint. They are read once, since a text model's rank would spend longer importing transformers than loading.
+Architectures = Mapping[str, Architecture]
+
+# Ranks may be threads, and transformers changes global settings while it builds a model.
+_ONE_TOWER_AT_A_TIME = threading.Lock()
+
+
+class Room(NamedTuple):
+    """What a model has been given of its device's memory."""
+
+    cache: KVCache
+    pages: PageAllocator
+    context_length: int
+    max_sequences: int
+
+
+@dataclass
+class LoadedModel:
+    settings: WorkerConfig
+    architecture: Architecture
+    tensors: TensorSource
+    kernels: Kernels
+    gang: Gang | None
+    sharing: Sharing | None  # with its self-drafter
+
+    @classmethod
+    def load(
+        cls,
+        settings: WorkerConfig,
+        architectures: Architectures,
+        kernels: Kernels,
+        gang: Gang | None,
+        self_drafter: Precision | None = None,
+    ) -> "LoadedModel":
+        architecture = architectures[settings.checkpoint]
+        sharing = architecture.sharing(settings.precision, self_drafter) if self_drafter else None
+        tensors = open_tensors(settings.checkpoint, architecture, settings.adapter)
+        return cls(settings, architecture, tensors, kernels, gang, sharing)
+
+    def __post_init__(self) -> None:
+        self.precision = self.architecture.precision(self.settings.precision)
+        self.tower_precision = self.settings.precision_of_tower(self.precision)
+        self.shard = Shard(self.gang.rank, self.gang.size) if self.gang else WHOLE
+        self._fixed_matrices: dict[str, Matrix] = {}
+        self.weights = self._read(self.architecture, self.precision)
+        self.vision = self._load_vision() if self.architecture.vision_family else None
+
+    def drafting_weights(self, precision: Precision) -> Weights:
+        if self.sharing is not Sharing.OWN_COPY:
+            return self.weights.for_drafting(precision)
+        # As if the checkpoint were dense, so that quantised matrices are rounded anew too.
+        return self._read(replace(self.architecture, quantization=None), precision)
+
+    def max_rows(self, config: ModelConfig) -> int:
+        return config.max_rows or self.kernels.default_max_rows
+
+    def cache_demand(self, config: ModelConfig, verifier: Architecture) -> CacheDemand:
+        layout = CacheLayout.of(self.architecture, self.shard, self.precision)
+        context_length = min(self.architecture.context_length, config.context_length or verifier.context_length)
+        max_rows = self.max_rows(config) + self.architecture.max_image_tokens
+        return CacheDemand(layout, max_rows, context_length, self.kernels.cache_width)
+
+    def decoder(self, config: ModelConfig, weights: Weights, room: Room) -> Decoder:
+        build = partial(ShardedDecoder, self.gang) if self.gang else Decoder
+        return build(self.architecture, weights, self.kernels, room.cache, **self._sizes(config, room))
+
+    def runner(
+        self, config: ModelConfig, room: Room, verifier: Architecture, beside: ModelRunner | None
+    ) -> ModelRunner:
+        """`beside` is the verifier's, for a drafter on its device."""
+        transfers = beside.transfers if beside else Transfers(self.kernels)
+        decoder = self.decoder(config, self.weights, room)
+        return ModelRunner(decoder, room.pages, transfers, verifier.vocab_size, self.vision)
+
+    def _sizes(self, config: ModelConfig, room: Room) -> dict[str, int]:
+        return {
+            "max_rows": self.max_rows(config),
+            "max_sequences": room.max_sequences,
+            "context_length": room.context_length,
+        }
+
+    def _read(self, architecture: Architecture, precision: Precision) -> Weights:
+        logger.info(
+            "loading %s in %s on %s", self.settings.checkpoint, architecture.label(precision), self.kernels.name
+        )
+        return load_weights(
+            text_tensors(self.tensors, architecture),
+            architecture,
+            self.kernels,
+            precision,
+            self.shard,
+            self._fixed_matrices,
+            splits_bytes=self.sharing is Sharing.HIGH_NIBBLES,
+        )
+
+    def _load_vision(self) -> "Vision":
+        # Imported here: transformers' vision code takes seconds, which a text model need not wait.
+        from specdec.models.vision.tower import load_tower
+        from specdec.runtime.vision import Vision
+
+        with _ONE_TOWER_AT_A_TIME:
+            tower = load_tower(self.settings.checkpoint, self.tensors, self.kernels, self.tower_precision)
+        return Vision(tower, self.kernels, self.architecture.visual_width, self.gang)

@@ -1,0 +1,133 @@
+"""A head cannot change a reply, so its wiring shows only in its own logits. These are compared with speculators'."""
+
+import random
+from functools import cache
+from typing import NamedTuple
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText
+
+from specdec import Engine
+from specdec.router.seats import Seats
+from specdec.runtime.heads import BlockRunner, HeadRunner
+from tests.engine.test_video import CLIP, ask
+from tests.heads.conftest import HEADS, MTP, ONE_OF_EACH
+from tests.replies import run_all
+from tests.video import oracle
+from tests.video.checkpoints import save_video_checkpoint
+
+PROMPT = random.Random(0).choices(range(3, 200), k=37)
+# With so few likely tokens, a random head is often right, and often with its second or third guess.
+FEW_TOKENS = {"logit_bias": dict.fromkeys(range(10, 13), 30), "ignore_eos": True, "temperature": 1, "seed": 3}
+TREES = {"speculation": "drafter", "draft_shape": "tree", "draft_tokens": 7, "max_tokens": 10, **FEW_TOKENS}
+
+
+class Guess(NamedTuple):
+    token_ids: list[int]
+    path: list[int]
+    logits: torch.Tensor
+
+
+@pytest.fixture
+def guesses(monkeypatch, free_drafts):
+    """Every row that a head has computed, with all the tokens before it."""
+    guesses = []
+    sample = HeadRunner.sample
+
+    def recording(runner, batch, logits, *arguments):
+        rows = iter(logits.clone())
+        for entry in batch:
+            sequence, _ = runner._followed[entry.sequence.id]
+            guesses.extend(Guess(sequence.token_ids.copy(), path, next(rows)) for path in entry.paths)
+        return sample(runner, batch, logits, *arguments)
+
+    monkeypatch.setattr(HeadRunner, "sample", recording)
+    return guesses
+
+
+def start(verifier, head, worker=(), **settings):
+    return Engine(
+        {"model": verifier, "precision": "fp32", **dict(worker)}, {"model": head, "precision": "fp32"}, **settings
+    )
+
+
+def check(outside, guesses, states_of=None, every=1, **options):
+    states_of = cache(states_of or (lambda token_ids: outside.states(list(token_ids))))
+    for token_ids, path, logits in guesses[::every]:
+        expected = outside.logits(states_of(tuple(token_ids[:-1])), token_ids, path, **options)
+        torch.testing.assert_close(logits, expected, atol=2e-3, rtol=1e-3)
+    assert max(len(guess.path) for guess in guesses[::every]) >= 2
+
+
+@pytest.mark.parametrize("name", [*HEADS, *MTP])
+def test_first_and_deeper_steps_after_rejections_and_cache_hits(head_of, guesses, name):
+    outside, verifier, head = head_of(name)
+    with start(verifier, head, max_rows=24) as engine:
+        cold = engine.generate(prompt_token_ids=PROMPT, **TREES).specdec
+        # It parts from the first right after a cached page, where a head's keys may depend on the next token.
+        warm = engine.generate(prompt_token_ids=[*PROMPT[:32], 77, 78], **TREES | {"max_tokens": 5}).specdec
+        engine.generate(prompt_token_ids=[PROMPT[0] + 1, *PROMPT[1:]], **TREES | {"max_tokens": 3})
+    assert 0 < cold.accepted_tokens < cold.drafted_tokens
+    assert warm.cached_tokens == 32
+    check(outside, guesses)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_in_a_batch_that_is_preempted_on_two_ranks(head_of, guesses, monkeypatch, name):
+    outside, verifier, head = head_of(name)
+    preemptions = []
+    preempt = Seats._preempt
+    monkeypatch.setattr(Seats, "_preempt", lambda seats: preemptions.append(1) or preempt(seats))
+    requests = [{"prompt_token_ids": PROMPT[index : index + length]} for index, length in enumerate([1, 9, 14, 15, 15])]
+    with start(verifier, head, {"tensor_parallel": 2, "cache_tokens": 128}) as engine:
+        run_all(engine, requests, **TREES | {"max_tokens": 24})
+    assert preemptions
+    check(outside, guesses, every=len(guesses) // 60 + 1)
+
+
+def test_dsparks_confidence(head_of, guesses, monkeypatch):
+    chances = []
+    correct = BlockRunner.correct
+    monkeypatch.setattr(BlockRunner, "correct", lambda *each: chances.append(correct(*each)) or chances[-1])
+    for name in "DSpark", "SpecForge DSpark":
+        outside, verifier, head = head_of(name)
+        with start(verifier, head) as engine:
+            engine.generate(prompt_token_ids=PROMPT, **TREES | {"max_tokens": 4})
+        for (token_ids, path, _), chance in zip(guesses, torch.cat(chances), strict=True):
+            _, expected = outside.block(outside.states(token_ids[:-1]), token_ids, path)
+            assert chance == pytest.approx(float(expected[len(path)].detach()), abs=1e-3)
+        guesses.clear()
+        chances.clear()
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash", "dspark", "mtp"])
+def test_after_a_clip(tmp_path, guesses, decoding_in_process, kind):
+    from tests.heads.outside import Head, Mtp
+
+    verifier = save_video_checkpoint(tmp_path / "verifier", "qwen3_5" if kind == "mtp" else "llava_onevision")
+    model = AutoModelForImageTextToText.from_pretrained(verifier, dtype=torch.float32)
+    outside = Mtp(verifier, model) if kind == "mtp" else Head(kind, verifier, (0, 1), verifier_model=model)
+    with start(verifier, "mtp" if kind == "mtp" else outside.save(tmp_path / "head")) as engine:
+        whole = ask(engine, keep_ratio=1, **TREES | {"max_tokens": 5})
+        of_whole = guesses.copy()
+        pruned = ask(engine, keep_ratio=0.25, **TREES | {"max_tokens": 5})
+    assert pruned.token_ids == whole.token_ids
+    assert pruned.specdec.drafted_tokens
+    assert not torch.allclose(guesses[len(of_whole)].logits, of_whole[0].logits, atol=1e-2)
+
+    parts = [{"type": "video"}, {"type": "text", "text": "What happens here?"}]
+    clip = oracle.raw_clip(CLIP, whole.specdec.video.timestamps)
+    prompt = oracle.model_outputs(verifier, [{"role": "user", "content": parts}], [clip])
+    axes = None if prompt.positions is None else torch.tensor(prompt.positions)
+    if axes is not None:
+        axes = torch.cat([axes, axes[:, -1:] + torch.arange(1, 20)], 1)
+
+    def states_of(token_ids):
+        reply = model.get_input_embeddings()(torch.tensor(token_ids[len(prompt.token_ids) :], dtype=torch.long))
+        positions = None if axes is None else axes[:, None, : len(token_ids)]
+        embeddings = torch.cat([prompt.embeddings, reply])[None]
+        outputs = model.get_decoder()(inputs_embeds=embeddings, position_ids=positions, output_hidden_states=True)
+        return outputs.last_hidden_state if kind == "mtp" else torch.cat(outputs.hidden_states[:2], -1)
+
+    check(outside, of_whole, states_of, **({"axes": axes} if kind == "mtp" else {}))
