@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONFIG ?= serve_config.yaml
 BIN := .venv/bin
 
-.PHONY: install serve test lint proto
+.PHONY: install serve test rehearse lint proto
 
 install: .venv/installed
 
@@ -20,6 +20,9 @@ serve: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+
+rehearse: install
+	$(BIN)/pytest rehearsals --timeout 1200
 
 lint: install
 	$(BIN)/ruff check

@@ -1,5 +1,5 @@
 # LLaVA-OneVision 72B, drafted by the 7B: five GPUs of 80 GB.
-# Checked against the schemas only: it has never run on GPUs.
+# It has been rehearsed on narrow random weights, but has never run on GPUs.
 http_options:
   host: 127.0.0.1
   port: 8000

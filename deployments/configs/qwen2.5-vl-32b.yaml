@@ -1,5 +1,5 @@
 # Qwen2.5-VL 32B, drafted by the 7B: three GPUs of 80 GB.
-# Checked against the schemas only: it has never run on GPUs.
+# It has been rehearsed on narrow random weights, but has never run on GPUs.
 http_options:
   host: 127.0.0.1
   port: 8000
@@ -19,5 +19,5 @@ applications:
           drafter: {model: Qwen/Qwen2.5-VL-7B-Instruct, device: cuda, precision: w8a8, placement: replica}
           video: {max_frames: 128, keep_ratio: 0.1}
       limits:
-        # 16 GiB of the host's memory. A 720p clip of 128 frames counts for 1 GiB, so about 16 fit.
+        # 16 GiB of the host's memory. A clip that fills the default budget counts for 330 MiB, so about 50 fit.
         max_buffered_bytes: 17179869184

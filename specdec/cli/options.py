@@ -10,7 +10,7 @@ DEFAULT_CONFIG = Path("serve_config.yaml")
 Config = Annotated[Path | None, Option(help=f"A Serve config; by default {DEFAULT_CONFIG}, if there is one.")]
 Model = Annotated[str | None, Option(help="A served model's name; by default the first that will do.")]
 LocalModel = Annotated[str | None, Option(help="A hub id, a folder, a GGUF file, or a model's name in the config.")]
-Drafter = Annotated[str | None, Option(help="A hub id, a folder, self or none; by default one that fits the memory.")]
+Drafter = Annotated[str | None, Option(help="A model, a head, self, mtp or none; by default one that fits the memory.")]
 Precision = Annotated[str | None, Option(help="bf16 (the default), w8a8, w4a8, w4a16, nf4 or fp32.")]
 Adapter = Annotated[str | None, Option(help="A LoRA adapter's folder or hub id, merged on load.")]
 ReasoningEffort = Annotated[str | None, Option(help="none turns thinking off; low, medium or high.")]

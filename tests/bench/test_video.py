@@ -1,4 +1,4 @@
-from specdec.bench import video
+from specdec.bench import clips, video
 from tests.servers import write_config
 from tests.video.clips import make_clip
 
@@ -14,3 +14,9 @@ def test_each_way_of_decoding_gets_a_line(tmp_path, video_model, decoding_in_pro
     assert f"prompt_tokens={theirs.split()[-3]}," in cold
     assert plain.split()[3:] == ["1.00", "0.0", "0.000", drafted.split()[-1]]
     assert float(drafted.split()[3]) > 1
+
+
+def test_an_8_bit_tower_is_near_but_not_equal(video_model, tmp_path, capsys):
+    (tmp_path / "clip.mp4").write_bytes(make_clip())
+    clips.tower(video_model("smolvlm"), [tmp_path / "clip.mp4"], frames=2, max_tokens=6)
+    assert 0 < float(capsys.readouterr().out.split()[1]) < 0.5

@@ -1,4 +1,4 @@
-"""That the manifests in k8s/ agree with themselves and the code. cluster/test_pods.py runs them."""
+"""That the manifests in k8s/ agree with themselves and the code. rehearsals/test_pods.py runs them."""
 
 import math
 import re

@@ -8,7 +8,7 @@ import yaml
 from ray import serve
 
 from deployments.app import build
-from tests.deployments.cluster.rehearsal import about_a_1080p_clip, check_that_a_stream_outlives
+from rehearsals.checks import about_a_1080p_clip, check_that_a_stream_outlives
 from tests.manifests import ROOT
 from tests.servers import descendants, free_ports, metric
 

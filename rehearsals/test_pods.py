@@ -8,8 +8,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.deployments.cluster.pods import API_KEY, RAY_TOKEN, running_pods
-from tests.deployments.cluster.rehearsal import about_a_1080p_clip, check_that_a_stream_outlives
+from rehearsals.checks import about_a_1080p_clip, check_that_a_stream_outlives
+from rehearsals.pods import API_KEY, RAY_TOKEN, running_pods
 from tests.manifests import Manifests
 from tests.servers import descendants, metric
 from tests.waiting import eventually

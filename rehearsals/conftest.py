@@ -2,6 +2,7 @@ from functools import cache
 
 import pytest
 
+from tests.checkpoints import save_checkpoint
 from tests.video.checkpoints import save_video_checkpoint
 
 # The family, and the published layers, heads and KV heads.
@@ -16,7 +17,7 @@ _HEAD_SIZE = 8
 
 
 @pytest.fixture(scope="session")
-def narrowed(tmp_path_factory, roomy, drafter, video_model):
+def narrowed(tmp_path_factory):
     """Gives a shipped config's `args` random weights, and changes nothing else but `device: cuda`.
 
     With `auto` a rank reserves a GPU just the same, and runs on the CPU when it finds that Ray has made that GPU up.
@@ -24,11 +25,14 @@ def narrowed(tmp_path_factory, roomy, drafter, video_model):
 
     @cache
     def stand_in(model):
-        if model not in _LARGE_MODELS:
-            return video_model("smolvlm") if "VLM" in model else drafter if "135M" in model else roomy
+        folder = tmp_path_factory.mktemp("narrow")
+        if "SmolVLM" in model:
+            return save_video_checkpoint(folder, "smolvlm")
+        if "SmolLM" in model:
+            return save_checkpoint(folder, max_position_embeddings=8192)
         family, layers, heads, kv_heads = _LARGE_MODELS[model]
         return save_video_checkpoint(
-            tmp_path_factory.mktemp("narrow"),
+            folder,
             family,
             num_hidden_layers=layers,
             num_attention_heads=heads,

@@ -18,7 +18,9 @@ def check_that_a_stream_outlives(disturb, http, request):
     def logprobs(lines):
         for line in lines:
             if line.startswith("data: {"):
-                [choice] = json.loads(line.removeprefix("data: "))["choices"]
+                chunk = json.loads(line.removeprefix("data: "))
+                assert "error" not in chunk, chunk
+                [choice] = chunk["choices"]
                 yield from (choice.get("logprobs") or {}).get("content", ())
 
     request = request | {"seed": 1, "ignore_eos": True, "logprobs": True, "stream": True}

@@ -1,0 +1,18 @@
+# The MTP layer of the verifier's own checkpoint drafts. These published weights have never run here; see docs/heads.md.
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+grpc_options:
+  port: 9000
+  grpc_servicer_functions:
+    - deployments.proxy.add_grpc_service
+
+applications:
+  - name: specdec
+    import_path: deployments.app:build
+    args:
+      models:
+        - name: qwen3.5-4b
+          verifier: {model: Qwen/Qwen3.5-4B}
+          drafter: mtp
