@@ -7,13 +7,14 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
+from unittest.mock import patch
 
 import numpy as np
 import typer
 
 from specdec.bench.random_heads import HEADS, QWEN3_4B, TINY, save_head, save_verifier
-from specdec.config import ModelConfig
+from specdec.config import DraftShape, ModelConfig
 from specdec.plan.checks import read_architectures
 from specdec.precision import Precision
 from specdec.protocol.requests import DraftSettings, Prompt, Sampling, TokenizedRequest
@@ -24,6 +25,7 @@ from specdec.worker.verifier import Verifier
 
 _PRECISIONS = [Precision.BF16, Precision.W8A8, Precision.W4A8]
 _MAX_NODES = 32
+_TAP_ROUNDS = 5
 
 
 class _Stream:
@@ -39,17 +41,33 @@ class _Stream:
         )
         while not verifier.step(step).outputs:
             step.admitted = []
-        self.run_round()  # the head reads the prompt
-        self.seconds.clear()
+        self.time_round()  # the head reads the prompt
 
-    def run_round(self) -> None:
+    def time_round(self) -> float:
         started = time.perf_counter()
         self._verifier.step(Step(rows={self._id: 1}, spare_pages=4, spare_rows=_MAX_NODES))
-        self.seconds.append(time.perf_counter() - started)
+        return time.perf_counter() - started
 
     def times(self, other: "_Stream") -> float:
         """The median over pairs of neighbouring rounds, which share the machine's load."""
         return statistics.median(ours / theirs for ours, theirs in zip(self.seconds, other.seconds, strict=True))
+
+
+def _tap_share(verifier: Verifier, stream: _Stream) -> float:
+    """Of a plain round, what the tap takes after the pass. Whole rounds differ by more than that from noise alone."""
+    tap = verifier.runner.decoder.tap
+    assert tap
+    store = tap.store
+    seconds = []
+
+    def timed_store(*arguments: Any) -> None:
+        started = time.perf_counter()
+        store(*arguments)
+        seconds.append(time.perf_counter() - started)
+
+    with patch.object(tap, "store", timed_store):
+        totals = [stream.time_round() for _ in range(_TAP_ROUNDS)]
+    return statistics.median(own / total for own, total in zip(seconds, totals, strict=True))
 
 
 def main(
@@ -57,11 +75,12 @@ def main(
     head: Annotated[list[str] | None, typer.Option(help=f"Some of {', '.join(HEADS)}.")] = None,
     head_precision: list[Precision] | None = None,
     nodes: Annotated[list[int] | None, typer.Option(min=1, max=_MAX_NODES, help="By default 4, 8 and 16.")] = None,
+    chains: Annotated[bool, typer.Option(help="For EAGLE-3. Random weights make trees of only two levels.")] = True,
     context: int = 128,
     rounds: int = 7,
     tiny: Annotated[bool, typer.Option(help="A small shape, to try the benchmark itself.")] = False,
 ) -> None:
-    """EAGLE-3 drafts chains, which take the most passes that a tree of their size can."""
+    """A chain takes the most passes of EAGLE-3 that a tree of its size can."""
     shape = TINY if tiny else QWEN3_4B
     sizes = nodes or [4, 8, 16]
     token_ids = np.random.default_rng(0).integers(shape["vocab_size"], size=context + 1).tolist()
@@ -74,7 +93,7 @@ def main(
         untapped = verifier_of(model, config, {})
         untapped.reset()
         plain = _Stream(untapped, 0, prompt, DraftSettings("off"))
-        print(f"{'over a plain pass':18} plain ms  tap only", *(f"{size:3} nodes" for size in sizes))
+        print(f"{'over a plain pass':18} plain ms  tap %  no drafts", *(f"{size:3} nodes" for size in sizes))
 
         for name in head or HEADS:
             saved = save_head(Path(folder, name), name, shape)
@@ -83,15 +102,16 @@ def main(
                 config = ModelConfig.parse(settings | {"drafter": drafter})
                 verifier = verifier_of(model, config, read_architectures(config))
                 verifier.reset()
-                ways = [DraftSettings("drafter", size, "chain" if name == "EAGLE-3" else "tree") for size in sizes]
+                form: DraftShape = "chain" if chains and name == "EAGLE-3" else "tree"
+                ways = [DraftSettings("drafter", size, form) for size in sizes]
                 streams = [_Stream(verifier, i, prompt, way) for i, way in enumerate([DraftSettings("off"), *ways])]
                 plain.seconds.clear()
                 for _ in range(rounds):
                     for stream in plain, *streams:
-                        stream.run_round()
+                        stream.seconds.append(stream.time_round())
                 label = f"{name}, {drafting_precision}"
-                ratios = (f"{stream.times(plain):9.3f}" for stream in streams)
-                print(f"{label:18} {1000 * statistics.median(plain.seconds):8.1f}", *ratios, flush=True)
+                costs = f"{1000 * statistics.median(plain.seconds):8.1f} {100 * _tap_share(verifier, streams[0]):6.2f}"
+                print(f"{label:18} {costs}", *(f"{stream.times(plain):9.3f}" for stream in streams), flush=True)
                 verifier.close()
 
 
