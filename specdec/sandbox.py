@@ -153,7 +153,11 @@ class SandboxPool:
 
     async def run(self, method: Callable[..., T], *arguments: Any, seconds: float, on_report: OnReport = None) -> T:
         """A job that crashes gets a second try, since something else may have ended its process."""
-        on_loop = on_report and partial(asyncio.get_running_loop().call_soon_threadsafe, on_report)
+        loop = asyncio.get_running_loop()
+
+        def on_loop(value: Any) -> None:
+            if on_report:
+                loop.call_soon_threadsafe(on_report, value)
 
         def job(sandbox: Sandbox) -> T:
             return sandbox.call(method, *arguments, seconds=seconds, on_report=on_loop)

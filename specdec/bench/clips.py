@@ -111,7 +111,7 @@ def tower(model: str, clips: list[Path], frames: int = 16, max_tokens: int = 128
     tokenizer = ModelTokenizer(model)
     builder = PromptBuilder(model, tokenizer)
     runners = [_runner(model, precision) for precision in ("bf16", "w8a8")]
-    chat = Chat([{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": QUESTIONS[0]}]}])
+    chat = tokenizer.([{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": QUESTIONS[0]}]}])
     rows: list[list[Tensor]] = [[], []]
     for index, clip in enumerate(clips):
         built = builder.build(chat, [read_clip(model, clip.read_bytes(), frames)])

@@ -85,7 +85,7 @@ class FeedbackRunner(HeadRunner):
 
     def forward(self, batch: Sequence[BatchEntry]) -> Tensor:
         hidden = super().forward(batch)
-        outputs = []
+        outputs: list[int] = []
         rows = []
         for entry in batch:
             if entry.paths and entry.num_tokens:

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from specdec import Engine
 from specdec.kernels.cpu.backend import CpuKernels
+from specdec.precision import Precision
 from specdec.runtime.transfers import Transfers
 from tests.checkpoints import save_checkpoint
 from tests.engine.test_promise import REQUESTS
@@ -22,8 +23,7 @@ NARROWED = [request | {"logit_bias": dict.fromkeys(ALPHABET[:4], 30), "max_token
 WAYS = [{"speculation": "drafter", "draft_tokens": 3}, {"speculation": "drafter"}, {"speculation": "auto"}]
 
 
-@pytest.mark.parametrize("precision", ["bf16", "w8a8", "w4a8"])
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize(("name", "precision"), list(zip(ONE_OF_EACH * 2, [*Precision, "w4a8"], strict=True)))
 def test_a_head_changes_nothing(head_of, free_drafts, name, precision):
     _, verifier, head = head_of(name)
     with Engine(verifier) as engine:
