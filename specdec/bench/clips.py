@@ -18,7 +18,6 @@ from torch import Tensor
 
 from specdec.bench.video import QUESTIONS, read_clip, transformers_inputs, transformers_model
 from specdec.config import ModelConfig
-from specdec.models.chat import Chat
 from specdec.models.tokenizer import ModelTokenizer
 from specdec.models.vision.prompt import PromptBuilder
 from specdec.plan.checks import read_architectures
@@ -111,7 +110,9 @@ def tower(model: str, clips: list[Path], frames: int = 16, max_tokens: int = 128
     tokenizer = ModelTokenizer(model)
     builder = PromptBuilder(model, tokenizer)
     runners = [_runner(model, precision) for precision in ("bf16", "w8a8")]
-    chat = tokenizer.([{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": QUESTIONS[0]}]}])
+    chat = tokenizer.escape_chat(
+        [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": QUESTIONS[0]}]}]
+    )
     rows: list[list[Tensor]] = [[], []]
     for index, clip in enumerate(clips):
         built = builder.build(chat, [read_clip(model, clip.read_bytes(), frames)])
