@@ -97,6 +97,7 @@ def started(folder, args, api_key="", *, command=SERVE_RUN, has_grpc=True, base=
     http_port, grpc_port = free_ports()
     config = write_config(folder, args, http_port, grpc_port if has_grpc else None, base)
     environment = os.environ | {"SPECDEC_API_KEY": api_key, "RAY_USAGE_STATS_ENABLED": "0"}
+    environment["RAY_worker_niceness"] = "0"  # at Ray's 15, other tests and a busy client would starve the proxy
     if command is SERVE_RUN:  # the launcher sets these itself
         environment["RAY_AUTH_MODE"] = "token"
         environment["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "20"

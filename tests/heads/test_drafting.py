@@ -139,4 +139,4 @@ def test_a_head_that_is_never_right_is_warned_of_once(head_of, caplog, monkeypat
     monkeypatch.setattr(logging.getLogger("specdec"), "propagate", True)
     with Engine(verifier, head) as engine:
         engine.generate("Hello", max_tokens=80, ignore_eos=True, seed=0, temperature=0, speculation="drafter")
-    assert caplog.text.count(f"the {name} head was right in") == 1
+    assert len({record for record in caplog.records if f"the {name} head was right in" in record.getMessage()}) == 1
