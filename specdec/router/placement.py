@@ -187,12 +187,13 @@ class Placement:
         if len(self.loops) == 1:
             return loops[0]
 
+        contents = [placed.content for placed in job.request.prompt.encoder_inputs]
+
         def cost(loop: VerifierLoop) -> int:
             cached_pages = list(takewhile(self._likely_cached[loop.member].__contains__, job.page_hashes))
             neighbours = loop.seats.sequences
             num_pending = sum(_TOKENS_PER_NEIGHBOUR + sequence.num_pending_tokens for sequence in neighbours)
-            encoded = [placed.content for placed in job.request.prompt.encoder_inputs]
-            num_encoded = sum(content.num_tokens for content in encoded if content.digest in loop.encoded_early)
+            num_encoded = sum(content.num_tokens for content in contents if content.digest in loop.encoded_early)
             return num_pending - PAGE_SIZE * len(cached_pages) - num_encoded
 
         best = min(loops, key=cost)

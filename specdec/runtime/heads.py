@@ -85,16 +85,13 @@ class FeedbackRunner(HeadRunner):
 
     def forward(self, batch: Sequence[BatchEntry]) -> Tensor:
         hidden = super().forward(batch)
-        outputs: list[int] = []
         rows = []
         for entry in batch:
             if entry.paths and entry.num_tokens:
                 self._root_rows[entry.sequence.id] = self._free_root_row()
-            end = entry.first_row + len(entry.positions)
-            outputs += range(end - len(entry.paths), end)
             rows += [self._row_of(entry, node) for node in range(len(entry.tree) - len(entry.paths), len(entry.tree))]
         if rows:
-            self._tap.write(rows, self.decoder.feedback(hidden.index_select(0, self.transfers.upload(outputs))))
+            self._tap.write(rows, self.decoder.feedback(self._after_paths(batch, hidden)))
         return hidden
 
     def release(self, sequence_id: int) -> None:

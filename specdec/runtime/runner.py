@@ -122,13 +122,16 @@ class ModelRunner:
 
     def logits(self, batch: Sequence[BatchEntry], hidden: Tensor) -> Tensor:
         """A row for each path of these entries."""
+        return self.decoder.logits(self._after_paths(batch, hidden))
+
+    def _after_paths(self, batch: Sequence[BatchEntry], hidden: Tensor) -> Tensor:
         wanted: list[int] = []
         for entry in batch:
             end = entry.first_row + len(entry.positions)
             wanted += range(end - len(entry.paths), end)
         if len(wanted) < len(hidden):
             hidden = hidden.index_select(0, self.transfers.upload(wanted))
-        return self.decoder.logits(hidden)
+        return hidden
 
     def sample(self, batch: Sequence[BatchEntry], logits: Tensor, count: int = 1) -> tuple[Tensor, Tensor]:
         """Each row's best tokens and their scores under its sequence's settings. Overwrites `logits`."""

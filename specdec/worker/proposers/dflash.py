@@ -32,6 +32,8 @@ Guesser = Callable[[Parents], list[Guesses]]
 
 
 class DFlashProposer(Proposer):
+    kind = "DFlash"
+
     def __init__(self, resources: Resources) -> None:
         super().__init__(resources)
         assert isinstance(resources.draft_runner, BlockRunner)
@@ -42,7 +44,7 @@ class DFlashProposer(Proposer):
     @classmethod
     def is_available(cls, resources: Resources) -> bool:
         runner = resources.draft_runner
-        return isinstance(runner, BlockRunner) and runner.decoder.spec.kind == "DFlash"
+        return isinstance(runner, BlockRunner) and runner.decoder.spec.kind == cls.kind
 
     def run_model(self, drafts: Sequence[Draft], plan: DraftPlan, lookups: Lookups) -> None:
         runner = self._runner
@@ -96,6 +98,5 @@ class DFlashProposer(Proposer):
 
     def _worth_expanding(self, block: Block, prices: Prices) -> list[int]:
         draft = block.draft
-        leaves = [node for node in draft.likeliest() if node not in block.expanded and draft.may_grow(node)]
-        leaves = [node for node in leaves if draft.depth(node) < self._runner.depth]
+        leaves = [node for node in draft.leaves(block.expanded) if draft.depth(node) < self._runner.depth]
         return [node for node in leaves if draft.is_too_small or draft.tree.probability(node) >= prices.cheapest_row]

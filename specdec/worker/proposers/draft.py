@@ -1,6 +1,6 @@
 """A tree while it is being drafted, by one source or several."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from specdec.protocol.steps import DraftRequest
@@ -60,6 +60,10 @@ class Draft:
 
     def likeliest(self) -> list[int]:
         return self.tree.likeliest_first()[: self.request.max_nodes]
+
+    def leaves(self, expanded: Container[int]) -> list[int]:
+        """The likeliest nodes that may get children, of those that a model has not expanded yet. Parents come first."""
+        return [node for node in self.likeliest() if node not in expanded and self.may_grow(node)]
 
     def may_grow(self, node: int) -> bool:
         return self._depths[node] < self.max_depth

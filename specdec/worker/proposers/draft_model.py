@@ -100,7 +100,7 @@ class DraftModelProposer(Proposer):
     def _leaves(self, state: ModelDraft) -> list[int]:
         """The nodes that the model may still run, parents first."""
         draft = state.draft
-        leaves = [node for node in draft.likeliest() if node not in state.expanded and draft.may_grow(node)]
+        leaves = draft.leaves(state.expanded)
         num_free_slots = draft.request.max_nodes - 1 - len(state.expanded)
         return [node for node in leaves if self._may_run(state, node)][:num_free_slots]
 

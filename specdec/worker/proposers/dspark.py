@@ -2,17 +2,12 @@
 
 from torch import Tensor
 
-from specdec.runtime.heads import BlockRunner
 from specdec.runtime.runner import Guesses
 from specdec.worker.proposers.dflash import Block, DFlashProposer, Guesser, Parents
-from specdec.worker.proposers.interface import Resources
 
 
 class DSparkProposer(DFlashProposer):
-    @classmethod
-    def is_available(cls, resources: Resources) -> bool:
-        runner = resources.draft_runner
-        return isinstance(runner, BlockRunner) and runner.decoder.spec.kind == "DSpark"
+    kind = "DSpark"
 
     def _guesser(self, blocks: list[Block], hidden: Tensor, logits: Tensor) -> Guesser:
         runner = self._runner
