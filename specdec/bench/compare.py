@@ -4,12 +4,15 @@ import itertools
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from specdec.bench.prompts import Prompt
+from specdec.bench.servers import Server
 from specdec.bench.sides import Measurement, Side
+from specdec.errors import InvalidRequestError
 from specdec.progress import LoggedProgress
 
 
@@ -37,31 +40,75 @@ class Summary:
 
 
 def compare(
-    sides: list[Side], groups: dict[str, list[Prompt]], concurrency: int, fields: dict[str, Any], *, warm: bool = False
+    sides: list[Side],
+    groups: dict[str, list[Prompt]],
+    concurrency: int,
+    fields: dict[str, Any],
+    *,
+    warm: bool = False,
+    pause: bool = False,
 ) -> Iterator[Summary]:
-    """With `warm`, every side finds its prompts in the prefix cache, so that decoding is measured alone."""
+    """With `warm`, every side finds its prompts in the prefix cache, so that decoding is measured alone.
+
+    The sides' own servers run one after another. With `pause` they all start, and each runs only during its turns.
+    """
     if warm:
         fields = fields | {"prompt_cache_key": "warm", "draft_from_history": False}  # or a side would copy another's
-    for side in sides:
-        side.measure("Say hello.", fields | {"max_tokens": 8})
     batches = [(category, batch) for category, prompts in groups.items() for batch in _batches(prompts, concurrency)]
-    progress = LoggedProgress(batches, desc=f"{concurrency} at once", unit="waves")
-    waves_by_side: list[list[Wave]] = [[] for _ in sides]
-    with ThreadPoolExecutor(concurrency) as pool:
-        for turn, (category, texts) in enumerate(progress):
-            if warm:
-                for side in sides:
-                    _run_wave(pool, side, category, texts, fields | {"max_tokens": 1})
-            for offset in range(len(sides)):
-                index = (turn + offset) % len(sides)  # each side goes first in turn
-                waves_by_side[index].append(_run_wave(pool, sides[index], category, texts, fields))
+    running_together: dict[Server | None, list[Side]] = {}
+    for side in sides:
+        running_together.setdefault(None if pause else side.server, []).append(side)
+    waves: dict[Side, list[Wave]] = {}
+    for group in running_together.values():
+        with _servers_of(group, pause):
+            waves |= _take_turns(group, batches, concurrency, fields, warm, pause)
 
     for category in groups:
-        of_category = [[wave for wave in waves if wave.category == category] for waves in waves_by_side]
-        for side, waves in zip(sides, of_category, strict=True):
-            yield summarize(concurrency, category, side.name, waves, baseline=of_category[0])
-    for side, waves in zip(sides, waves_by_side, strict=True):
-        yield summarize(concurrency, "all", side.name, waves, baseline=waves_by_side[0])
+        of_category = {side: [wave for wave in waves[side] if wave.category == category] for side in sides}
+        for side in sides:
+            yield summarize(concurrency, category, side.name, of_category[side], baseline=of_category[sides[0]])
+    for side in sides:
+        yield summarize(concurrency, "all", side.name, waves[side], baseline=waves[sides[0]])
+
+
+@contextmanager
+def _servers_of(sides: list[Side], pause: bool) -> Iterator[None]:
+    servers = dict.fromkeys(side.server for side in sides if side.server)
+    if len({server.url for server in servers}) < len(servers):
+        raise InvalidRequestError("--pause: each server needs a port of its own")
+    with ExitStack() as running:
+        for server in servers:
+            running.enter_context(server.running())
+            if pause:
+                server.pause()
+        yield
+
+
+def _take_turns(
+    sides: list[Side],
+    batches: list[tuple[str, list[str]]],
+    concurrency: int,
+    fields: dict[str, Any],
+    warm: bool,
+    pause: bool,
+) -> dict[Side, list[Wave]]:
+    def turn_of(side: Side) -> AbstractContextManager[None]:
+        return side.server.resumed() if pause and side.server else nullcontext()
+
+    for side in sides:
+        with turn_of(side):
+            side.measure("Say hello.", fields | {"max_tokens": 8})
+    waves: dict[Side, list[Wave]] = {side: [] for side in sides}
+    progress = LoggedProgress(batches, desc=f"{concurrency} at once", unit="waves")
+    with ThreadPoolExecutor(concurrency) as pool:
+        for number, (category, texts) in enumerate(progress):
+            first = number % len(sides)  # each side goes first in turn
+            for side in sides[first:] + sides[:first]:
+                with turn_of(side):
+                    if warm:
+                        _run_wave(pool, side, category, texts, fields | {"max_tokens": 1})
+                    waves[side].append(_run_wave(pool, side, category, texts, fields))
+    return waves
 
 
 def _run_wave(pool: ThreadPoolExecutor, side: Side, category: str, texts: list[str], fields: dict[str, Any]) -> Wave:

@@ -1,9 +1,10 @@
 """The things that a benchmark compares: a server or an in-process engine, plus request fields."""
 
 import json
+import shlex
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -13,7 +14,8 @@ from urllib.parse import parse_qsl
 import httpx
 
 import specdec
-from specdec.errors import SpecdecError, UnavailableError
+from specdec.bench.servers import Server
+from specdec.errors import InvalidRequestError, SpecdecError, UnavailableError
 
 
 class Chunk(NamedTuple):
@@ -33,11 +35,12 @@ class Measurement:
     decode_seconds: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Side:
     name: str
     stream: Callable[[dict[str, Any]], Iterator[Chunk]]
     fields: dict[str, Any]
+    server: Server | None = None  # if the benchmark runs it
 
     def measure(self, prompt: str, fields: dict[str, Any]) -> Measurement:
         # A key of its own keeps the request from finding its prompt cached by another side's.
@@ -45,6 +48,8 @@ class Side:
             "messages": [{"role": "user", "content": prompt}],
             "prompt_cache_key": uuid.uuid4().hex,
         }
+        if self.server:
+            request["model"] = self.server.model
         request |= fields | self.fields
         started = time.perf_counter()
         texts = []
@@ -72,14 +77,16 @@ class Side:
         )
 
 
-def open_sides(urls: list[str], configs: list[str], api_key: str | None, resources: ExitStack) -> list[Side]:
+def open_sides(
+    urls: list[str], configs: list[str], api_key: str | None, resources: ExitStack, commands: Sequence[str] = ()
+) -> list[Side]:
     """A target may end in `?field=value&...`: request fields for that side, and `name` for its label."""
-    sides = []
     headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
     http = resources.enter_context(httpx.Client(headers=headers, timeout=3600, limits=httpx.Limits()))
+    sides = _sides_to_start(commands, http)
     for target in urls:
         url, name, fields = parse_target(target)
-        base = url.rstrip("/").removesuffix("/v1") + "/v1"
+        base = _api_base(url)
         if "model" not in fields:
             fields["model"] = first_model(http, base)
         sides.append(Side(name, partial(_stream_http, http, base), fields))
@@ -91,6 +98,29 @@ def open_sides(urls: list[str], configs: list[str], api_key: str | None, resourc
             engines[key] = resources.enter_context(specdec.Engine.from_config(*key))
         sides.append(Side(name, partial(_stream_engine, engines[key]), fields))
     return sides
+
+
+def _sides_to_start(commands: Sequence[str], http: httpx.Client) -> list[Side]:
+    """Each is a target, then the command that starts its server. Without one, it shares the last server at its URL."""
+    sides = []
+    servers: dict[str, Server] = {}
+    for text in commands:
+        try:
+            target, *command = shlex.split(text)
+        except ValueError:
+            target, command = "", []
+        url, name, fields = parse_target(target)
+        base = _api_base(url)
+        if not url.startswith(("http://", "https://")) or not (command or base in servers):
+            raise InvalidRequestError(f"--server: expected a URL and then a command, not {text!r}")
+        if command:
+            servers[base] = Server(command, base, partial(first_model, http, base))
+        sides.append(Side(name, partial(_stream_http, http, base), fields, servers[base]))
+    return sides
+
+
+def _api_base(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1") + "/v1"
 
 
 def parse_target(target: str) -> tuple[str, str, dict[str, Any]]:

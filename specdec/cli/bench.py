@@ -1,6 +1,7 @@
 """`specdec bench`."""
 
 import json
+import signal
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -15,6 +16,13 @@ from specdec.errors import InvalidRequestError
 def bench(
     url: Annotated[list[str] | None, Option(help="An OpenAI-compatible server, as URL or 'URL?field=value'.")] = None,
     config: Annotated[list[str] | None, Option(help="Run in process, as FILE or 'FILE?field=value'.")] = None,
+    server: Annotated[
+        list[str] | None,
+        Option(help="A server to start and stop, as 'URL COMMAND...'. With its URL alone, another side on it."),
+    ] = None,
+    pause: Annotated[
+        bool, Option(help="Start every --server at once, and pause each between its turns. This evens out drift.")
+    ] = False,
     prompts: Annotated[Path | None, Option(help="A Spec-Bench file; by default a small built-in set.")] = None,
     category: Annotated[list[str] | None, Option(help="Only these categories.")] = None,
     per_category: Annotated[int | None, Option(min=1, help="How many prompts of each category.")] = None,
@@ -29,7 +37,7 @@ def bench(
         list[Path] | None, Option(help="An earlier --output to draw too. With no side, nothing is run.", exists=True)
     ] = None,
 ) -> None:
-    """Compare speeds. Repeat --url and --config for each side; with neither, speculation off against auto."""
+    """Compare speeds. Repeat --server, --url or --config for each side; with none, speculation off against auto."""
     from specdec.bench import chart, report
     from specdec.bench.compare import compare
     from specdec.bench.prompts import BUILT_IN, by_category, read_prompts
@@ -42,18 +50,21 @@ def bench(
     runs = {path.stem: report.read_results(path) for path in include or ()}
     run_name = output.stem if output else "this run"
     groups = by_category(read_prompts(prompts or BUILT_IN), per_category, category)
-    if not (url or config or include):
+    if not (server or url or config or include):
         config = [f"{DEFAULT_CONFIG}?speculation={mode}&name={mode}" for mode in ("off", "auto")]
     fields = {"max_tokens": max_tokens, "temperature": temperature, "seed": 0}
 
     with ExitStack() as resources:
+        # Like Ctrl-C, so that no server is left running or paused.
+        for kind in signal.SIGTERM, signal.SIGHUP:
+            resources.callback(signal.signal, kind, signal.signal(kind, signal.default_int_handler))
         # Opened first, so that a bad path does not cost a whole run.
         results_file = resources.enter_context(output.open("w", encoding="utf-8")) if output else None
         plot_file = resources.enter_context(plot.open("w", encoding="utf-8")) if plot else None
-        sides = open_sides(url or [], config or [], api_key, resources)
+        sides = open_sides(url or [], config or [], api_key, resources, server or [])
         if sides:
             for num_streams in concurrency or [1]:
-                summaries = list(compare(sides, groups, num_streams, fields, warm=warm))
+                summaries = list(compare(sides, groups, num_streams, fields, warm=warm, pause=pause))
                 report.print_table(summaries)
                 runs.setdefault(run_name, []).extend(summaries)
                 if results_file:
