@@ -17,7 +17,7 @@ def read_objects(lines: Iterable[bytes]) -> Iterator[tuple[int, dict[str, Any] |
                 yield number, error
 
 
-def parse_object(text: bytes | bytearray) -> dict[str, Any]:
+def parse_object(text: bytes) -> dict[str, Any]:
     try:
         value = json.loads(text.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:

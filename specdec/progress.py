@@ -12,8 +12,9 @@ def show_log(*, requests: bool = False) -> None:
     """Sends this package's log to standard error. For programs; a library leaves that to its caller."""
     logger.getChild("requests").setLevel(logging.INFO if requests else logging.WARNING)
     if not logger.handlers:
-        logger.addHandler(handler := logging.StreamHandler())
+        handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("specdec: %(message)s"))
+        logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         logger.propagate = False
 

@@ -83,7 +83,9 @@ class Sandbox:
 
     def _receive(self, deadline: float) -> Any:
         seconds = deadline - time.monotonic()
-        return self._connection.recv() if seconds > 0 and self._connection.poll(seconds) else TimeoutError()
+        if seconds > 0 and self._connection.poll(seconds):
+            return self._connection.recv()
+        return TimeoutError()  # not raised: it is an OSError, which `call` takes for a crash
 
     def _wait_for_start(self) -> None:
         if self._has_started:

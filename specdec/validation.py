@@ -47,7 +47,7 @@ class Schema(BaseModel):
 
 
 class Annotatable(Schema):
-    """A piece of a conversation. Clients and gateways add notes of their own to these, which are dropped."""
+    """A part of a conversation. Clients and gateways add notes of their own to these, which are dropped."""
 
     model_config = ConfigDict(extra="ignore")
 

@@ -3,11 +3,19 @@
 from dataclasses import replace
 
 from specdec import SpecdecError
+from specdec.api.reply import join
 
 
 def content(reply):
     """All of a reply that the promise covers."""
     return replace(reply, specdec=None, token_origins=[])
+
+
+def join_by_choice(chunks):
+    by_index = {}
+    for chunk in chunks:
+        by_index.setdefault(chunk.index, []).append(chunk)
+    return [join(by_index[index]) for index in sorted(by_index)]
 
 
 def run_all(engine, requests, **fields):

@@ -1,1 +1,1 @@
-"""Requests, replies, their gRPC and OpenAI forms, and the clients."""
+"""Requests, replies, their forms in each protocol, and the clients."""

@@ -54,9 +54,9 @@ class MessagesExchange(BlockExchange):
         empty = block._replace(text="{}" if block.call else "")
         return [{"type": "content_block_start", "index": index, "content_block": _block(empty)}]
 
-    def _delta(self, index: int, piece: Block) -> Json:
-        kind, key = _DELTAS[piece.kind]
-        return {"type": "content_block_delta", "index": index, "delta": {"type": kind, key: piece.text}}
+    def _delta(self, index: int, delta: Block) -> Json:
+        kind, key = _DELTAS[delta.kind]
+        return {"type": "content_block_delta", "index": index, "delta": {"type": kind, key: delta.text}}
 
     def _closing(self, index: int, block: Block) -> list[Json]:
         return [{"type": "content_block_stop", "index": index}]

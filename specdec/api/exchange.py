@@ -102,7 +102,7 @@ class Exchange(Translation):
 
     @abstractmethod
     def whole(self, reply: Reply) -> Iterator[str]:
-        """The JSON text, in pieces."""
+        """The JSON text, in chunks."""
 
     @abstractmethod
     def events(self, chunk: Reply, usage_so_far: Usage) -> str:
@@ -135,7 +135,7 @@ class BlockExchange(Exchange):
         self._requests = [request]
         self._has_begun = False
         self._closed: list[Block] = []
-        self._open: list[Block] = []  # the pieces so far of one block
+        self._open: list[Block] = []  # the deltas so far of one block
 
     def whole(self, reply: Reply) -> Iterator[str]:
         yield json.dumps(self._body(reply, blocks_of(reply) or [Block("text", "")]))
@@ -159,7 +159,7 @@ class BlockExchange(Exchange):
         return "".join(map(self._event, bodies))
 
     def _close(self) -> list[Json]:
-        block = self._open[0]._replace(text="".join(piece.text for piece in self._open))
+        block = self._open[0]._replace(text="".join(delta.text for delta in self._open))
         self._open = []
         self._closed.append(block)
         return self._closing(len(self._closed) - 1, block)
@@ -177,7 +177,7 @@ class BlockExchange(Exchange):
     def _opening(self, index: int, block: Block) -> list[Json]: ...
 
     @abstractmethod
-    def _delta(self, index: int, piece: Block) -> Json: ...
+    def _delta(self, index: int, delta: Block) -> Json: ...
 
     @abstractmethod
     def _closing(self, index: int, block: Block) -> list[Json]: ...

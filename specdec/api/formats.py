@@ -40,6 +40,7 @@ class StructuredOutputs(Schema):
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
-        if [self.body, self.json_object or None, self.regex, self.choice, self.grammar].count(None) != 4:
+        forms = [self.body, self.json_object or None, self.regex, self.choice, self.grammar]
+        if sum(form is not None for form in forms) != 1:
             raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
         return self

@@ -121,11 +121,9 @@ class Message(Annotatable):
     @field_validator("tool_calls", mode="before")
     @classmethod
     def _from_a_reply(cls, calls: Any) -> Any:
-        return (
-            [asdict(call) if isinstance(call, ToolCall) else call for call in calls]
-            if isinstance(calls, list)
-            else calls
-        )
+        if not isinstance(calls, list):
+            return calls
+        return [asdict(call) if isinstance(call, ToolCall) else call for call in calls]
 
     @model_validator(mode="after")
     def _calls_are_the_assistants(self) -> Self:

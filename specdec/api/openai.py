@@ -71,7 +71,6 @@ class _Completion(Exchange):
         yield "]}"
 
     def events(self, chunk: Reply, usage_so_far: Usage) -> str:
-        """The server-sent events for a stream's next chunk."""
         options = self._delivery.stream_options
         body = self._envelope(self.kinds[1], chunk) | {"choices": [self._choice(chunk)]}
         if options.continuous_usage_stats:
@@ -130,9 +129,11 @@ class ChatExchange(_Completion):
         return {"delta": message}
 
     def _logprobs(self, choice: Reply) -> Json:
-        return {
-            "content": [_spelled(e) | {"top_logprobs": list(map(_spelled, e.top_logprobs))} for e in choice.logprobs]
-        }
+        entries = []
+        for entry in choice.logprobs:
+            top_logprobs = list(map(_spelled, entry.top_logprobs))
+            entries.append(_spelled(entry) | {"top_logprobs": top_logprobs})
+        return {"content": entries}
 
 
 class TextExchange(_Completion):
@@ -150,9 +151,11 @@ class TextExchange(_Completion):
         fields.setdefault("max_tokens", _DEFAULT_COMPLETION_TOKENS)
         fields["logprobs"] = count is not None
         fields["top_logprobs"] = count
-        return [
-            Request.parse(fields | {"prompt" if isinstance(one, str) else "prompt_token_ids": one}) for one in prompts
-        ]
+        requests = []
+        for each in prompts:
+            name = "prompt" if isinstance(each, str) else "prompt_token_ids"
+            requests.append(Request.parse(fields | {name: each}))
+        return requests
 
     def _content(self, choice: Reply) -> Json:
         return {"text": choice.text}

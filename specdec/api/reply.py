@@ -1,6 +1,6 @@
 """A reply, or one chunk of a streamed reply."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -125,13 +125,6 @@ def join(chunks: Sequence[Reply]) -> Reply:
         reasoning_content="".join(chunk.reasoning_content for chunk in chunks),
         tool_calls=[call for chunk in chunks for call in chunk.tool_calls],
     )
-
-
-def join_by_choice(chunks: Iterable[Reply]) -> list[Reply]:
-    by_index: dict[int, list[Reply]] = {}
-    for chunk in chunks:
-        by_index.setdefault(chunk.index, []).append(chunk)
-    return [join(by_index[index]) for index in sorted(by_index)]
 
 
 def total(choices: Sequence[Reply], n: int) -> Reply:

@@ -1,4 +1,4 @@
-"""The one request type behind both protocols, the clients and the in-process engine."""
+"""The one request type behind every protocol, the clients and the in-process engine."""
 
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
@@ -13,6 +13,7 @@ from specdec.config import DraftShape, DraftTokens, Speculation, VideoSettings, 
 from specdec.validation import Schema
 
 TokenId = Annotated[int, Field(ge=0, strict=True)]
+TokenIds = Annotated[list[TokenId], Field(max_length=1 << 21, fail_fast=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Conversation = Annotated[list[Message], Field(min_length=1, max_length=16_384, fail_fast=True)]
 
@@ -28,7 +29,7 @@ class Request(Schema):
     model: str | None = None
     messages: Conversation | None = None
     prompt: Text | None = None
-    prompt_token_ids: Annotated[list[TokenId], Field(max_length=1 << 21, fail_fast=True)] | None = None
+    prompt_token_ids: TokenIds | None = None
     video: VideoSettings = VideoSettings()
     add_special_tokens: bool | None = None  # by default to a prompt, and not to a chat
 
@@ -77,6 +78,10 @@ class Request(Schema):
     @property
     def media(self) -> list[MediaPart]:
         return [part for message in self.messages or () for part in message.media]
+
+    @property
+    def has_earlier_calls(self) -> bool:
+        return any(message.tool_calls for message in self.messages or ())
 
     @property
     def callable_tools(self) -> list[Tool]:
@@ -157,9 +162,9 @@ class Request(Schema):
                 raise ValueError(f"{name} needs messages, not a prompt")
         if self.continue_final_message and self.add_generation_prompt:
             raise ValueError("continue_final_message and add_generation_prompt cannot both be true")
-        name, count = (Counter(tool.function.name for tool in self.tools).most_common(1) or [("", 0)])[0]
-        if count > 1:
-            raise ValueError(f"tools: the name {name!r} is used twice")
+        for name, count in Counter(tool.function.name for tool in self.tools).items():
+            if count > 1:
+                raise ValueError(f"tools: the name {name!r} is used twice")
         if self.must_call and not self.callable_tools:
             raise ValueError("tool_choice: it asks for a tool that is not among `tools`")
         return self

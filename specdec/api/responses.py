@@ -80,8 +80,8 @@ class ResponsesExchange(BlockExchange):
         part = {"type": "response.content_part.added", **self._place(index, block), "part": _part(empty)}
         return [added | {"item": item | {"content": []}}, part]
 
-    def _delta(self, index: int, piece: Block) -> Json:
-        return self._progress(index, piece, "delta") | {"delta": piece.text}
+    def _delta(self, index: int, delta: Block) -> Json:
+        return self._progress(index, delta, "delta") | {"delta": delta.text}
 
     def _closing(self, index: int, block: Block) -> list[Json]:
         done = self._progress(index, block, "done")
@@ -130,7 +130,8 @@ def _to_chat(fields: Json) -> Json:
     for name in _STATEFUL_FIELDS:
         if name in fields:
             raise InvalidRequestError(f"{name}: {STATELESS}")
-    if "message.output_text.logprobs" in str(fields.pop("include", "")) or fields.keys() & {"top_logprobs", "logprobs"}:
+    included = str(fields.pop("include", ""))
+    if "message.output_text.logprobs" in included or fields.keys() & {"top_logprobs", "logprobs"}:
         raise InvalidRequestError("logprobs: ask /v1/chat/completions for them")
     fields.pop("stream_options", None)
     rename(fields, {"max_output_tokens": "max_tokens"})

@@ -1,11 +1,7 @@
 """`/tokenize` and `/detokenize`, in vLLM's form."""
 
-from typing import Annotated
-
-from pydantic import Field
-
 from specdec.api.exchange import Json, Translation, meaningful_fields
-from specdec.api.request import Request, TokenId
+from specdec.api.request import Request, TokenIds
 from specdec.validation import Schema
 
 
@@ -25,7 +21,7 @@ class TokenCount(Translation):
 
 class _Tokens(Schema):
     model: str | None = None
-    tokens: Annotated[list[TokenId], Field(max_length=1 << 21, fail_fast=True)]
+    tokens: TokenIds
 
 
 class Detokenization(Translation):

@@ -16,13 +16,11 @@ from specdec.ingress.budget import ByteBudget
 from specdec.ingress.chats import ChatWriter
 from specdec.ingress.dialects.reader import Expectation, Start
 from specdec.ingress.dialects.registry import find_dialect
-from specdec.ingress.drafting import draft_settings
+from specdec.ingress.drafting import draft_settings, sees_video
 from specdec.ingress.media_reader import MediaReader, OnEarlyInput
 from specdec.ingress.schemas import SchemaCompiler
 from specdec.ingress.spelling import Speller
 from specdec.models.description import describe_model
-from specdec.models.families import read_architecture
-from specdec.models.heads.configs import is_head
 from specdec.models.tokenizer import ModelTokenizer
 from specdec.protocol.media import Media, MediaPrompt
 from specdec.protocol.pages import prompt_page_hashes
@@ -73,7 +71,6 @@ class Admission:
     ) -> None:
         model = config.verifier.checkpoint
         description = describe_model(model)
-        drafter = config.drafter
         self.config = config
         self.tokenizer = ModelTokenizer(model, config.template_date, config.chat_template)
         self.dialect = find_dialect(self.tokenizer)
@@ -84,10 +81,7 @@ class Admission:
         self._limits = limits
         self._vocab_size = description.architecture.vocab_size
         self._defaults = description.generation_defaults
-        self._drafter_sees_video = bool(
-            drafter
-            and (drafter.is_self or is_head(drafter.checkpoint) or read_architecture(drafter.checkpoint).vision_family)
-        )
+        self._drafter_sees_video = sees_video(config.drafter) if config.drafter else False
 
     def max_characters(self, context_length: int) -> int:
         return context_length * self.tokenizer.longest_token
@@ -127,9 +121,7 @@ class Admission:
     ) -> PromptTokens:
         """Its prompt may be somewhat past the context."""
         request = self._with_defaults(request)
-        has_json = bool(
-            request.tools or request.chat_template_kwargs or any(m.tool_calls for m in request.messages or ())
-        )
+        has_json = bool(request.tools or request.chat_template_kwargs) or request.has_earlier_calls
         size = await _run(not has_json, _prompt_size, request)
         self._check_early(request, size, context_length)
         if not request.media:

@@ -13,13 +13,7 @@ from specdec.api.exchange import Json
 from specdec.api.reply import Reply, is_large, total
 from specdec.api.request import Request
 from specdec.api.tokenization import TokenCount
-from specdec.errors import (
-    InvalidRequestError,
-    QueueFullError,
-    RequestTooLargeError,
-    UnavailableError,
-    UploadTimeoutError,
-)
+from specdec.errors import InvalidRequestError, RequestTooLargeError, UploadTimeoutError
 from specdec.ingress.admission import Admission, Admitted
 from specdec.ingress.budget import SMALL_BODY_BYTES
 from specdec.ingress.generation import Generation
@@ -27,7 +21,7 @@ from specdec.ingress.json_scan import JsonScanner
 from specdec.ingress.parser import Parser
 from specdec.ingress.service import Service
 from specdec.protocol.media import EarlyInput
-from specdec.protocol.submissions import CountArriving, CountRequest, EncodeEarly
+from specdec.protocol.submissions import CountRequest, EncodeEarly
 from specdec.sandbox import CrashError
 from specdec.validation import quote
 
@@ -87,7 +81,8 @@ class Call:
         if num_bytes > service.limits.max_request_bytes:
             limit = service.limits.max_request_bytes
             raise RequestTooLargeError(f"the request has at least {num_bytes} bytes, past the limit of {limit}")
-        self._check_queue(min(service.models, key=service.num_waiting.__getitem__))
+        least_busy = min(service.models, key=lambda name: service.num_waiting[name])
+        service.check_queue(least_busy)  # only the body will say which model it is for
         service.budget.hold_body(self, num_bytes)
 
     async def receive_json(self, blocks: AsyncIterable[bytes], declared_bytes: int) -> bytes:
@@ -135,8 +130,8 @@ class Call:
         if num_choices > service.limits.max_choices:
             limit = service.limits.max_choices
             raise InvalidRequestError(f"n: {num_choices} choices in all are past the limit of {limit}")
-        self._check_queue(name)
-        self._check_available(name)
+        service.check_queue(name)
+        service.check_available(name)
 
         service.num_waiting[name] += 1
         try:
@@ -144,7 +139,7 @@ class Call:
             requests.clear()
             if not keeps_body:
                 service.budget.release_body(self)
-            self._check_available(name)
+            service.check_available(name)
             self.generation = Generation(prompts, model, self._arrived)
             self._generation_id = service.router.submit(self.generation)
             await self.generation.wait_for_start()
@@ -166,7 +161,7 @@ class Call:
 
     async def whole(self) -> Reply:
         await self.generation.wait_for_end()
-        return total(await self.generation.read(), self.generation.choices[0].admitted.tokenized.num_choices)
+        return total(await self.generation.read(), self.generation.n)
 
     async def chunks(self) -> AsyncIterator[list[Reply]]:
         """Whatever is new each time, as one chunk for each choice that has any."""
@@ -188,14 +183,14 @@ class Call:
             self._service.router.send(EncodeEarly(name, early))
 
         prompts = []
-        self._count_arriving(name, 1)
+        self._service.count_arriving(name, 1)
         try:
             for request in requests:
                 prompts.append(await model.admit(request, context_length, self, encode_early))
                 if len(requests) > 1:
                     await asyncio.sleep(0)
         finally:
-            self._count_arriving(name, -1)
+            self._service.count_arriving(name, -1)
 
         first = requests[0]
         num_echoed = first.n * (1 + first.top_logprobs) * sum(len(each.tokenized.prompt) for each in prompts)
@@ -205,22 +200,6 @@ class Call:
                 "ask for fewer choices or fewer top logprobs"
             )
         return prompts
-
-    def _count_arriving(self, model: str, change: int) -> None:
-        self._service.num_arriving[model] += change
-        self._service.router.send(CountArriving(model, self._service.num_arriving[model]))
-
-    def _check_queue(self, model: str) -> None:
-        num_waiting = self._service.num_waiting[model]
-        if num_waiting >= self._service.limits.max_queued_requests:
-            raise QueueFullError(f"the queue is full: {num_waiting} requests are waiting")
-
-    def _check_available(self, model: str) -> None:
-        """While the router is being replaced, a request waits for it."""
-        if self._service.is_draining:
-            raise UnavailableError("the server is shutting down")
-        if self._service.router.is_connected and not self._service.statuses[model].has_verifier:
-            raise UnavailableError("no verifier is available")
 
     def _status(self, error: BaseException | None) -> str:
         if isinstance(error, Exception):
@@ -235,11 +214,10 @@ class Call:
         if self._generation_id is not None:
             generation = self.generation
             statistics = [choice.statistics for choice in generation.choices]
-            n = generation.choices[0].admitted.tokenized.num_choices
             fields += [
                 f"model={generation.model!r}",
                 f"prompt_tokens={generation.usage.prompt_tokens}",
-                f"cached_tokens={sum(each.cached_tokens for each in statistics[::n])}",
+                f"cached_tokens={sum(each.cached_tokens for each in statistics[:: generation.n])}",
                 f"completion_tokens={generation.usage.completion_tokens}",
                 f"verifier_passes={sum(each.verifier_passes for each in statistics)}",
                 f"first_token_seconds={generation.first_token_seconds or 0:.3f}",

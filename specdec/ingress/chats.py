@@ -30,8 +30,7 @@ class ChatWriter:
         self._template_shows_calls = bool(re.search(r"""[.'"]tool_calls\b""", tokenizer.template or ""))
 
     def check(self, request: Request) -> None:
-        has_calls = any(message.tool_calls for message in request.messages or ())
-        if (request.callable_tools or has_calls) and not self._dialect.syntax:
+        if (request.callable_tools or request.has_earlier_calls) and not self._dialect.syntax:
             raise InvalidRequestError(
                 f"{'tools' if request.tools else 'messages'}: this model's chat template has no tool calls, or none in "
                 "a known form; serve another model, or give this one a `chat_template` in its config"
@@ -98,24 +97,33 @@ def _with_calls_in_content(message: Json, syntax: CallSyntax) -> Json:
 
 def _one_call_a_turn(messages: list[Json]) -> list[Json]:
     """Each further call of a message becomes a turn of its own, just before its result."""
-    turns = []
+    turns: list[Json] = []
     deferred: list[Json] = []
     for message in messages:
-        is_answered = [call["id"] == message.get("tool_call_id", "") for call in deferred]
-        due = deferred if message["role"] != "tool" else [deferred[is_answered.index(True)]] if any(is_answered) else []
-        turns += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in due]
-        deferred = [call for call in deferred if all(call is not other for other in due)]
+        deferred_ids = [call["id"] for call in deferred]
+        answered_id = message.get("tool_call_id", "")
+        if message["role"] != "tool":
+            turns += map(_turn_of, deferred)
+            deferred = []
+        elif answered_id in deferred_ids:
+            turns.append(_turn_of(deferred.pop(deferred_ids.index(answered_id))))
         if calls := message.get("tool_calls"):
             message = message | {"tool_calls": calls[:1]}
             deferred = calls[1:]
         turns.append(message)
-    return turns + [{"role": "assistant", "content": "", "tool_calls": [call]} for call in deferred]
+    return turns + list(map(_turn_of, deferred))
+
+
+def _turn_of(call: Json) -> Json:
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 def _sample_arguments(root: Json) -> Json:
     known = shapes.resolve(root, root).get("properties")
+    if not isinstance(known, dict):
+        return {}
     arguments: Json = {}
-    for key, schema in list(known.items() if isinstance(known, dict) else ())[:_MAX_OUTLINED_KEYS]:
+    for key, schema in list(known.items())[:_MAX_OUTLINED_KEYS]:
         is_string = any(option.get("type") == "string" for option in shapes.alternatives(schema, root))
         arguments[key] = str(_VALUE) if is_string else _VALUE
     return arguments

@@ -8,7 +8,7 @@ from dataclasses import replace
 from specdec.api.reply import Reply, Statistics, TokenLogprob, TokenOrigin, ToolCall, Usage
 from specdec.ingress.admission import Admission, Admitted
 from specdec.ingress.detokenizer import Detokenizer, StopStrings
-from specdec.ingress.dialects.reader import Pieces, Start
+from specdec.ingress.dialects.reader import Delta, Start
 from specdec.ingress.dialects.syntax import FunctionCall
 from specdec.protocol.outputs import VERIFIER, Output
 from specdec.protocol.submissions import Started
@@ -27,7 +27,7 @@ class Choice:
         self.statistics = Statistics(request.sampling.seed, video=admitted.video)
         self._model = admission.config.name
         self._speller = admission.speller
-        self._sampling = request.sampling
+        self._min_tokens = request.sampling.min_tokens
         expected = admitted.expected
         is_new_message = expected and expected.start is not Start.MID_ANSWER
         preceding = () if is_new_message else request.prompt.token_ids[-_CONTEXT_TOKENS:]
@@ -86,11 +86,11 @@ class Choice:
                 )
                 self._text_length += len(text)
 
-            pieces = self._sort(token_id, text, finish_reason)
-            self._reasoning.append(pieces.reasoning)
-            self._texts.append(self._let_out(pieces, finish_reason))
+            delta = self._parse(token_id, text, finish_reason)
+            self._reasoning.append(delta.reasoning)
+            self._texts.append(self._emit(delta, finish_reason))
             if self.admitted.wants_origins:
-                self._origins.append(TokenOrigin(source, pieces.reasoning + self._texts[-1]))
+                self._origins.append(TokenOrigin(source, delta.reasoning + self._texts[-1]))
             if self.finish_reason:
                 return
 
@@ -123,27 +123,28 @@ class Choice:
         self._origins = []
         return chunk
 
-    def _sort(self, token_id: int, text: str, finish_reason: str | None) -> Pieces:
+    def _parse(self, token_id: int, text: str, finish_reason: str | None) -> Delta:
         if not self._reader:
-            return Pieces(content=text)
+            return Delta(content=text)
         was_thinking = self._reader.is_thinking
         marked = text if finish_reason == "stop" else self._markers.mark(token_id, text)
         if finish_reason:
-            pieces = self._reader.finish(marked, is_cut_off=finish_reason == "length")
+            delta = self._reader.finish(marked, is_cut_off=finish_reason == "length")
         else:
-            pieces = self._reader.add(marked)
+            delta = self._reader.add(marked)
         if was_thinking or self._reader.is_thinking:
             self.statistics.reasoning_tokens += 1
-        return pieces
+        return delta
 
-    def _let_out(self, pieces: Pieces, finish_reason: str | None) -> str:
+    def _emit(self, delta: Delta, finish_reason: str | None) -> str:
         """Takes the calls, and returns the content that is safe to send now. Stop strings apply to that alone."""
-        text = pieces.content
-        if self.admitted.stop and len(self.token_ids) >= self._sampling.min_tokens:
+        text = delta.content
+        if self.admitted.stop and len(self.token_ids) >= self._min_tokens:
             text = self._stops.add(text)
-        calls = pieces.calls if self.admitted.may_call_twice else pieces.calls[:1]
-        for call in () if self._stops.found else calls:
-            self._add_call(call)
+        if not self._stops.found:
+            calls = delta.calls if self.admitted.may_call_twice else delta.calls[:1]
+            for call in calls:
+                self._add_call(call)
 
         if self._stops.found or (self._num_calls and not self.admitted.may_call_twice):
             finish_reason = "stop"

@@ -1,8 +1,16 @@
 """How a request is drafted, from its own fields and its model's defaults."""
 
 from specdec.api.request import Request
-from specdec.config import ModelConfig
+from specdec.config import DrafterConfig, ModelConfig
+from specdec.models.families import read_architecture
+from specdec.models.heads.configs import is_head
 from specdec.protocol.requests import DraftSettings, Outline
+
+
+def sees_video(drafter: DrafterConfig) -> bool:
+    if drafter.is_self or is_head(drafter.checkpoint):
+        return True
+    return read_architecture(drafter.checkpoint).vision_family is not None
 
 
 def draft_settings(

@@ -38,9 +38,9 @@ class Generation:
         self.first_token_seconds: float | None = None
         self._speller = admission.speller
         self._prompts: list[_PromptState] = []
-        self._n = prompts[0].tokenized.num_choices
+        self.n = prompts[0].tokenized.num_choices  # of each prompt
         for admitted in prompts:
-            choices = [Choice(len(self.choices) + number, admitted, admission) for number in range(self._n)]
+            choices = [Choice(len(self.choices) + number, admitted, admission) for number in range(self.n)]
             self.choices += choices
             self._prompts.append(_PromptState(admitted, choices))
         self.num_open = len(self.choices)
@@ -48,7 +48,7 @@ class Generation:
         self._num_tokens = 0
         self._num_unread_tokens = 0
         self._has_started = asyncio.Event()
-        self._has_news = asyncio.Event()
+        self._has_output = asyncio.Event()
         self._has_ending = asyncio.Event()
 
     @property
@@ -66,7 +66,7 @@ class Generation:
         submitted = []
         for prompt in self._prompts:
             open_choices = [choice for choice in prompt.choices if not choice.finish_reason]
-            outputs = {choice.index % self._n: choice.token_ids.copy() for choice in open_choices}
+            outputs = {choice.index % self.n: choice.token_ids.copy() for choice in open_choices}
             wants_logprobs = prompt.wants_logprobs and prompt.fingerprint is None
             admitted = prompt.admitted
             submitted.append(
@@ -75,7 +75,7 @@ class Generation:
         return submitted
 
     def start(self, message: Started) -> None:
-        prompt = self._prompts[message.index // self._n]
+        prompt = self._prompts[message.index // self.n]
         prompt.fingerprint = message.fingerprint
         prompt.logprob_table = prompt.logprob_table or message.prompt_logprobs
         self.choices[message.index].start(message)
@@ -96,7 +96,7 @@ class Generation:
         choice.add(output)
         self._num_tokens += len(choice.token_ids) - num_before
         self._num_unread_tokens += choice.num_unread_tokens - num_unread_before
-        self._has_news.set()
+        self._has_output.set()
         if not choice.finish_reason:
             return False
         self.num_open -= 1
@@ -105,7 +105,7 @@ class Generation:
 
     def fail(self, error: SpecdecError) -> None:
         self.error = self.error or error
-        for event in self._has_started, self._has_news, self._has_ending:
+        for event in self._has_started, self._has_output, self._has_ending:
             event.set()
 
     # For the client
@@ -132,8 +132,8 @@ class Generation:
         while not self._num_unread_tokens:
             if self.error:
                 raise self.error
-            self._has_news.clear()
-            await self._has_news.wait()
+            self._has_output.clear()
+            await self._has_output.wait()
         chunks = []
         for prompt in self._prompts:
             if prompt.wants_logprobs and prompt.fingerprint and not prompt.logprobs:

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from llguidance import LLMatcher, grammar_from
 
@@ -10,9 +10,8 @@ from specdec.errors import InvalidRequestError
 from specdec.ingress.dialects.dialect import Demand, Dialect
 from specdec.ingress.dialects.reader import Start
 from specdec.ingress.dialects.rules import Rules, json_grammar
+from specdec.ingress.dialects.syntax import Json
 from specdec.ingress.schema_rewriting import find_culprit, rewrite
-
-Json = dict[str, Any]
 
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}

@@ -100,8 +100,9 @@ class MediaReader:
 
 def _how_to_read(part: MediaPart, request: Request, context_share: int, room: int) -> MediaRequest:
     if part.type != "video":
-        return MediaRequest(False, ClipSettings(), 0, room)
-    return MediaRequest(True, ClipSettings.parse(request.video.given() | part.given()), context_share, room)
+        return MediaRequest(is_video=False, settings=ClipSettings(), context_share=0, room=room)
+    settings = ClipSettings.parse(request.video.given() | part.given())
+    return MediaRequest(is_video=True, settings=settings, context_share=context_share, room=room)
 
 
 def _without_pixels(media: Media) -> Media:

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from specdec.ingress.dialects import shapes
+from specdec.ingress.dialects.syntax import Json
 from specdec.validation import quote
-
-Json = dict[str, Any]
 
 _HOLD_ONE = {"items", "additionalProperties", "propertyNames", "not", "if", "then", "else", "contains"}
 _HOLD_A_LIST = {"anyOf", "oneOf", "allOf", "prefixItems"}

@@ -7,6 +7,7 @@ from typing import Any
 from cachetools import LRUCache
 
 from specdec.api.request import Request
+from specdec.api.tools import Function
 from specdec.api.values import MAX_SCHEMA_CHARACTERS
 from specdec.ingress.dialects.dialect import Dialect
 from specdec.ingress.dialects.reader import Start
@@ -40,11 +41,13 @@ class SchemaCompiler:
 
 
 def describe_demands(request: Request, dialect: Dialect | None, start: Start) -> GrammarRequest:
-    functions = [tool.function for tool in request.callable_tools]
-    tools = [ToolForm(f.name, _as_text(f.parameters or {}, f"tools: {f.name}"), bool(f.strict)) for f in functions]
-    return GrammarRequest(
-        dialect, start, _answer_form(request), tuple(tools), request.must_call, request.may_call_twice
-    )
+    tools = tuple(_tool_form(tool.function) for tool in request.callable_tools)
+    return GrammarRequest(dialect, start, _answer_form(request), tools, request.must_call, request.may_call_twice)
+
+
+def _tool_form(function: Function) -> ToolForm:
+    schema = _as_text(function.parameters or {}, f"tools: {function.name}")
+    return ToolForm(function.name, schema, is_strict=bool(function.strict))
 
 
 def _answer_form(request: Request) -> Form | None:

@@ -6,14 +6,14 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from specdec.config import Limits, ServerConfig
-from specdec.errors import UnavailableError, UnknownModelError
+from specdec.errors import QueueFullError, UnavailableError, UnknownModelError
 from specdec.ingress.admission import Admission
 from specdec.ingress.budget import ByteBudget
 from specdec.ingress.parser import Parser
 from specdec.ingress.router_client import RouterClient
 from specdec.ingress.schemas import SchemaCompiler
 from specdec.protocol.channel import Channel
-from specdec.protocol.submissions import ModelStatus, Status
+from specdec.protocol.submissions import CountArriving, ModelStatus, Status
 from specdec.sandbox import ForkServer, SandboxPool
 from specdec.validation import quote
 
@@ -36,7 +36,7 @@ class Service:
         self.is_draining = False
         # Of the calls.
         self.num_open = 0
-        self.num_arriving: Counter[str] = Counter()  # by model: not yet submitted
+        self._num_arriving: Counter[str] = Counter()  # by model: not yet submitted
         self.num_waiting: Counter[str] = Counter()  # by model: without a first token
         self.num_live_streams = 0
 
@@ -69,6 +69,22 @@ class Service:
         if not all(status.has_verifier for status in self.statuses.values()):
             raise UnavailableError("no verifier is available")
 
+    def check_available(self, model: str) -> None:
+        """Unlike `check_ready`, it lets a request wait for a router that is being replaced."""
+        if self.is_draining:
+            raise UnavailableError("the server is shutting down")
+        if self.router.is_connected and not self.statuses[model].has_verifier:
+            raise UnavailableError("no verifier is available")
+
+    def check_queue(self, model: str) -> None:
+        num_waiting = self.num_waiting[model]
+        if num_waiting >= self.limits.max_queued_requests:
+            raise QueueFullError(f"the queue is full: {num_waiting} requests are waiting")
+
+    def count_arriving(self, model: str, change: int) -> None:
+        self._num_arriving[model] += change
+        self.router.send(CountArriving(model, self._num_arriving[model]))
+
     def list_models(self) -> list[dict[str, Any]]:
         return [{"id": name, "context_length": status.context_length} for name, status in self.statuses.items()]
 
@@ -78,8 +94,10 @@ class Service:
             raise UnknownModelError(f"model {quote(name)} is not served, only {', '.join(self.statuses)}")
         if name:
             return self.models[name]
-        able = [model for model in self.models.values() if model.reader or not needs_vision]
-        return [*able, *self.models.values()][0]
+        for model in self.models.values():
+            if model.reader or not needs_vision:
+                return model
+        return next(iter(self.models.values()))  # which will refuse the media
 
     def max_text_bytes(self) -> int:
         """The longest JSON string that could be any model's prompt."""
@@ -96,9 +114,8 @@ class Service:
             if model and model.config.verifier.checkpoint == settings.verifier.checkpoint:
                 model.config = settings
         for name, model in self.models.items():
-            unknown = ModelStatus(0, has_verifier=False)
             is_served = any(model.config is settings for settings in status.config.models)
-            self.statuses[name] = status.models[name] if is_served else unknown
+            self.statuses[name] = status.models[name] if is_served else ModelStatus(0, has_verifier=False)
 
     def _pools(self) -> list[SandboxPool]:
         return [self.parsers, *(model.reader.decoders for model in self.models.values() if model.reader)]

@@ -8,10 +8,9 @@ import jsonschema
 import pytest
 
 from specdec import Engine
-from specdec.api.reply import join_by_choice
 from specdec.errors import ConfigError, InvalidRequestError
 from specdec.models.tokenizer import ModelTokenizer
-from tests.replies import content
+from tests.replies import content, join_by_choice
 from tests.templates import CLOCK, WEATHER, real_template, save_with_template, tool
 
 TOOLS = [WEATHER, CLOCK]

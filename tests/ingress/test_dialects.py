@@ -16,7 +16,7 @@ from specdec.errors import InvalidRequestError
 from specdec.ingress.chats import ChatWriter
 from specdec.ingress.detokenizer import Detokenizer
 from specdec.ingress.dialects.json_calls import ListedMistralCalls
-from specdec.ingress.dialects.reader import Expectation, Pieces, Reader, Start
+from specdec.ingress.dialects.reader import Delta, Expectation, Reader, Start
 from specdec.ingress.dialects.registry import find_dialect
 from specdec.ingress.dialects.syntax import FunctionCall
 from specdec.ingress.grammars import build_grammar
@@ -94,7 +94,7 @@ def read(model, expected, token_ids, is_cut_off=False):
     parts = [reader.add(model.dialect.markers.mark(token_id, detokenizer.add(token_id))) for token_id in token_ids]
     parts.append(reader.finish(detokenizer.flush(), is_cut_off=is_cut_off))
     texts = ["".join(part.reasoning for part in parts), "".join(part.content for part in parts)]
-    return Pieces(*texts, [call for part in parts for call in part.calls])
+    return Delta(*texts, [call for part in parts for call in part.calls])
 
 
 def own_rendering(model, calls, **fields):
@@ -145,14 +145,14 @@ def test_the_templates_own_calls_parse_back_and_a_cut_off_one_is_text(model):
     calls = calls_for(model)
     _, expected, token_ids = own_rendering(model, calls, reasoning_content="Let me\nsee.")
     reasoning = "Let me\nsee." if "Let me" in spelled(model, token_ids) else ""
-    assert read(model, expected, token_ids) == Pieces(reasoning, "", calls)
+    assert read(model, expected, token_ids) == Delta(reasoning, "", calls)
 
     for length in range(len(token_ids)):
-        pieces = read(model, expected, token_ids[:length], is_cut_off=True)
-        assert pieces.calls == calls[: len(pieces.calls)]
+        delta = read(model, expected, token_ids[:length], is_cut_off=True)
+        assert delta.calls == calls[: len(delta.calls)]
         text = spelled(model, token_ids[:length])
-        if "None" in text and not pieces.calls:
-            assert text.endswith(pieces.content) and "note" in pieces.content and "None" in pieces.content
+        if "None" in text and not delta.calls:
+            assert text.endswith(delta.content) and "note" in delta.content and "None" in delta.content
 
 
 def test_where_the_text_is_cut_changes_nothing(model):
@@ -209,9 +209,9 @@ def test_whatever_the_grammar_allows_is_a_valid_call(model):
             step = generator.choice(exits) if exits and generator.random() < 0.3 else [int(generator.choice(allowed))]
             assert matcher.consume_tokens(step)
             token_ids += step
-        pieces = read(model, expected, token_ids)
-        assert pieces.calls and not pieces.content, spelled(model, token_ids)
-        for name, arguments in pieces.calls:
+        delta = read(model, expected, token_ids)
+        assert delta.calls and not delta.content, spelled(model, token_ids)
+        for name, arguments in delta.calls:
             jsonschema.validate(arguments, expected.functions[name])
             keys |= arguments.keys()
     assert len(keys) >= 4
@@ -233,7 +233,7 @@ def test_a_tag_that_the_model_only_spells_is_content(model_of):
     model = model_of("qwen3")
     text = '<tool_call>\n{"name": "note", "arguments": {}}\n</tool_call>'
     token_ids = [token_id for character in text for token_id in model.tokenizer.encode(character)]
-    assert read(model, prompt(model)[2], token_ids) == Pieces(content=text)
+    assert read(model, prompt(model)[2], token_ids) == Delta(content=text)
 
 
 @pytest.mark.parametrize(
@@ -245,7 +245,7 @@ def test_a_tag_that_the_model_only_spells_is_content(model_of):
 def test_a_malformed_call_is_content(model_of, body):
     model = model_of("qwen3")
     text = f"So:\n<tool_call>{body}</tool_call> and more "
-    assert read(model, prompt(model)[2], model.tokenizer.encode(text)) == Pieces(content=text)
+    assert read(model, prompt(model)[2], model.tokenizer.encode(text)) == Delta(content=text)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3 with tags as plain text", "qwen3-coder"])
@@ -253,18 +253,18 @@ def test_a_value_may_hold_the_closing_tag(model_of, family):
     model = model_of(family)
     call = FunctionCall("note", {"body": "a </tool_call> b"})
     token_ids = model.tokenizer.encode(f"Sure.\n{model.dialect.syntax.write([call])}\nDone.")
-    assert read(model, prompt(model)[2], token_ids) == Pieces("", "Sure.\nDone.", [call])
+    assert read(model, prompt(model)[2], token_ids) == Delta("", "Sure.\nDone.", [call])
 
 
 def test_gpt_oss_as_the_model_writes_it(model_of):
     model = model_of("gpt-oss")
     thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
     call = '<|channel|>commentary to=functions.note <|constrain|>json<|message|>{"body": "x"}'
-    for text, pieces in {
-        thought + call: Pieces("Hm.", "", [("note", {"body": "x"})]),
-        thought + "<|channel|>final<|message|>Yes.": Pieces("Hm.", "Yes."),
+    for text, delta in {
+        thought + call: Delta("Hm.", "", [("note", {"body": "x"})]),
+        thought + "<|channel|>final<|message|>Yes.": Delta("Hm.", "Yes."),
     }.items():
-        assert read(model, prompt(model)[2], model.tokenizer.encode(text)) == pieces
+        assert read(model, prompt(model)[2], model.tokenizer.encode(text)) == delta
 
 
 def test_the_older_mistral_list(model_of):

@@ -9,13 +9,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from specdec import Engine
-from specdec.api.reply import join_by_choice
 from specdec.errors import InvalidRequestError
 from specdec.kernels.cpu.backend import CpuKernels
 from specdec.models.decoder import Decoder
 from specdec.runtime.runner import ModelRunner
 from tests.checkpoints import byte_tokenizer
-from tests.replies import content, run_all
+from tests.replies import content, join_by_choice, run_all
 
 SCHEMA = {
     "type": "object",

@@ -31,36 +31,36 @@ def sentencepiece(tmp_path_factory):
     return ModelTokenizer(save_checkpoint(folder, tokenizer=PreTrainedTokenizerFast(tokenizer_object=backend)))
 
 
-def pieces(tokenizer, token_ids, preceding=()):
+def deltas(tokenizer, token_ids, preceding=()):
     detokenizer = Detokenizer(tokenizer, preceding)
     return [*map(detokenizer.add, token_ids), detokenizer.flush()]
 
 
 def test_split_characters_come_out_whole(tokenizer):
     token_ids = tokenizer.encode("안녕 👩‍🚀!")
-    assert [piece for piece in pieces(tokenizer, token_ids) if piece] == list("안녕 👩‍🚀!")
-    assert "".join(pieces(tokenizer, token_ids[:4])) == "안\ufffd"
+    assert [delta for delta in deltas(tokenizer, token_ids) if delta] == list("안녕 👩‍🚀!")
+    assert "".join(deltas(tokenizer, token_ids[:4])) == "안\ufffd"
 
 
 @quick
 @given(st.lists(st.integers(0, VOCAB_SIZE + 5), max_size=50))
 def test_any_tokens_stream_to_the_unstreamed_text(tokenizer, token_ids):
-    assert "".join(pieces(tokenizer, token_ids)) == tokenizer.backend.decode(token_ids)
+    assert "".join(deltas(tokenizer, token_ids)) == tokenizer.backend.decode(token_ids)
 
 
 def test_endless_broken_bytes_are_not_held_back_for_ever(tokenizer):
-    stream = pieces(tokenizer, tokenizer.encode("é")[1:] * 1000)
+    stream = deltas(tokenizer, tokenizer.encode("é")[1:] * 1000)
     assert "".join(stream) == "\ufffd" * 1000
     assert max(map(len, stream)) <= 64
 
 
 def test_byte_fallback_survives_a_stray_byte(sentencepiece):
-    text = "".join(pieces(sentencepiece, [0, 2, 3, 4, 1, 0]))
+    text = "".join(deltas(sentencepiece, [0, 2, 3, 4, 1, 0]))
     assert text == "Helloé\ufffd world Hello"
 
 
 def test_a_continuation_keeps_its_leading_space(sentencepiece):
-    assert "".join(pieces(sentencepiece, [1], preceding=[0])) == " world"
+    assert "".join(deltas(sentencepiece, [1], preceding=[0])) == " world"
 
 
 @quick

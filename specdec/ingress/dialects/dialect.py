@@ -63,7 +63,8 @@ class Dialect:
         if not (self.syntax and self.syntax.bare_opens and demand.functions):
             return TEXT
         # A reply that begins like a call has to be one.
-        return rf"/[^\s{re.escape(self.syntax.bare_opens[0][0])}](?s:.*)/?"
+        first_character = re.escape(self.syntax.bare_opens[0][0])
+        return rf"/[^\s{first_character}](?s:.*)/?"
 
     def _calls_rule(self, rules: Rules, syntax: CallSyntax, demand: Demand) -> str:
         if demand.must_call or demand.answer:
@@ -73,4 +74,5 @@ class Dialect:
         else:
             openings = list(map(rules.text_through, syntax.opens))
         calls = syntax.rule(rules, demand.functions, may_repeat=demand.may_repeat and not syntax.has_one_call_a_turn)
-        return f"{either(openings)}{'?' if syntax.bare_opens else ''} {calls}"
+        optional = "?" if syntax.bare_opens else ""
+        return f"{either(openings)}{optional} {calls}"

@@ -97,5 +97,7 @@ def _object_rule(rules: Rules, schema: Json, root: Json, depth: int) -> str:
         if key in required:
             first_entries.clear()
         first_entries.append(f"{entry} {later_entries}")
-        later_entries = rules.named(f'("," {entry}){"" if key in required else "?"} {later_entries}')
-    return f'"{{" {either(first_entries)}{"" if required else "?"} "}}"'
+        optional = "" if key in required else "?"
+        later_entries = rules.named(f'("," {entry}){optional} {later_entries}')
+    may_be_empty = "" if required else "?"
+    return f'"{{" {either(first_entries)}{may_be_empty} "}}"'

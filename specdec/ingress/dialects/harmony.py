@@ -97,11 +97,11 @@ class _HarmonyReader(Reader):
         return self._in_thought if "analysis" in header else self._in_content
 
     def _in_thought(self) -> State | None:
-        self._pieces.reasoning += self._shown(self._take_until(self._ends))
+        self._delta.reasoning += self._shown(self._take_until(self._ends))
         return self._after_message()
 
     def _in_content(self) -> State | None:
-        self._pieces.content += self._shown(self._take_until(self._ends))
+        self._delta.content += self._shown(self._take_until(self._ends))
         return self._after_message()
 
     def _in_block(self) -> State | None:

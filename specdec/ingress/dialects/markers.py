@@ -20,7 +20,8 @@ class Markers:
             code: "" if token_ids[spelling] in control_token_ids else spelling
             for code, spelling in self._spellings.items()
         }
-        self._pattern = re.compile(f"({'|'.join(map(re.escape, token_ids)) or '(?!)'})")
+        alternatives = "|".join(map(re.escape, token_ids)) or "(?!)"  # which never matches
+        self._pattern = re.compile(f"({alternatives})")
 
     def mark(self, token_id: int, text: str) -> str:
         """The text that a token added, as a reader is to see it."""

@@ -38,7 +38,9 @@ class Expectation:
 
 
 @dataclass
-class Pieces:
+class Delta:
+    """What some more text has added to a reply."""
+
     reasoning: str = ""
     content: str = ""
     calls: list[FunctionCall] = field(default_factory=list)
@@ -56,7 +58,7 @@ class Reader:
         self._may_think = bool(thought) and expected.start is Start.MAY_THINK
         self._state: State = self._first_state()
         self._buffer = ""
-        self._pieces = Pieces()
+        self._delta = Delta()
         self._is_last = False
         self._is_cut_off = False
         self._skips_space = expected.start is Start.THINKING
@@ -69,15 +71,15 @@ class Reader:
     def is_thinking(self) -> bool:
         return self._state == self._in_thought
 
-    def add(self, text: str) -> Pieces:
+    def add(self, text: str) -> Delta:
         self._buffer += text
         while state := self._state():
             self._state = state
-        pieces = self._pieces
-        self._pieces = Pieces()
-        return pieces
+        delta = self._delta
+        self._delta = Delta()
+        return delta
 
-    def finish(self, text: str, *, is_cut_off: bool) -> Pieces:
+    def finish(self, text: str, *, is_cut_off: bool) -> Delta:
         self._is_last = True
         self._is_cut_off = is_cut_off
         return self.add(text)
@@ -101,7 +103,7 @@ class Reader:
         return None if is_undecided else self._in_content
 
     def _in_thought(self) -> "State | None":
-        self._pieces.reasoning += self._shown(self._take_until([self._thought.closes]))
+        self._delta.reasoning += self._shown(self._take_until([self._thought.closes]))
         rest = self._buffer.lstrip()
         if not rest.startswith(self._thought.closes):
             return None
@@ -111,7 +113,7 @@ class Reader:
 
     def _in_content(self) -> "State | None":
         text = self._take_until(self._opens)
-        self._pieces.content += self._shown(text)
+        self._delta.content += self._shown(text)
         self._has_content = self._has_content or bool(text)
         rest = self._buffer.lstrip()
         for tag in self._opens:
@@ -139,9 +141,9 @@ class Reader:
 
     def _end_block(self, body: str | None, end: int) -> "State":
         calls = self._parse(body) if body else []
-        self._pieces.calls += calls
+        self._delta.calls += calls
         if not calls:
-            self._pieces.content += self._markers.spell(self._buffer[:end])
+            self._delta.content += self._markers.spell(self._buffer[:end])
         self._buffer = self._buffer[end:]
         self._has_calls = self._has_calls or bool(calls)
         self._has_content = self._has_content or not calls
@@ -149,7 +151,7 @@ class Reader:
         return self._in_content
 
     def _parse(self, body: str) -> list[FunctionCall]:
-        """None unless all of them are sound calls of the request's tools."""
+        """Empty unless all of them are sound calls of the request's tools."""
         functions = self._expected.functions
         try:
             calls = self._syntax.parse(body, functions, self._markers) if self._syntax else []

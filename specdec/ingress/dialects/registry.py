@@ -34,7 +34,9 @@ def find_dialect(tokenizer: ModelTokenizer) -> Dialect:
     template = tokenizer.template or ""
     syntax = next((kind() for sign, kind in _SYNTAXES.items() if sign in template), None)
     thought = next((each for each in _THOUGHTS if each.opens in template or each.closes in template), None)
-    tags = [*(thought or ()), *((*syntax.opens, syntax.closes, *syntax.inner_tags) if syntax else ())]
+    tags = list(thought or ())
+    if syntax:
+        tags += [*syntax.opens, syntax.closes, *syntax.inner_tags]
     token_ids = {
         spelling: token_id
         for spelling, token_id in tokenizer.tag_token_ids.items()

@@ -19,7 +19,9 @@ def either(expressions: Iterable[str]) -> str:
 
 def json_grammar(schema: dict[str, Any]) -> dict[str, Any]:
     options = schema.get("x-guidance")
-    return {"json_schema": schema | {"x-guidance": (options if isinstance(options, dict) else {}) | _JSON_LAYOUT}}
+    if not isinstance(options, dict):
+        options = {}
+    return {"json_schema": schema | {"x-guidance": options | _JSON_LAYOUT}}
 
 
 class Rules:

@@ -45,8 +45,10 @@ def listed_values(schema: Json) -> list[Any] | None:
         return [True, False]
     if schema == {"type": "null"}:
         return [None]
+    if schema.keys() - {"type", "enum", "const"}:
+        return None
     values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return values if isinstance(values, list) and values and not schema.keys() - {"type", "enum", "const"} else None
+    return values if isinstance(values, list) and values else None
 
 
 def properties(schema: Json) -> Json | None:

@@ -70,11 +70,11 @@ def _read_value(text: str, options: list[Json]) -> Any:
     with suppress(ValueError):
         value = DECODER.decode(text)
 
-    is_string = [option.get("type") == "string" for option in options]
     if isinstance(value, str):  # only a string with a pattern, a format or a length is written in quotes
         return text if any(map(shapes.is_any_string, options)) else value
-    fits_another = any(_may_fit(value, option) for option, is_it in zip(options, is_string, strict=True) if not is_it)
-    return text if any(is_string) and not fits_another else value
+    may_be_string = any(option.get("type") == "string" for option in options)
+    fits_another = any(_may_fit(value, option) for option in options if option.get("type") != "string")
+    return text if may_be_string and not fits_another else value
 
 
 def _may_fit(value: Any, schema: Json) -> bool:
