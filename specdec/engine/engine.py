@@ -41,18 +41,18 @@ class Engine:
         self, verifier: WorkerSettings, drafter: WorkerSettings | None = None, *, limits: Any = None, **settings: Any
     ) -> None:
         workers = {"verifier": _as_mapping(verifier), "drafter": _as_mapping(drafter)}
-        server = ServerConfig.parse(
-            {"models": [{"name": workers["verifier"].get("model"), **workers, **settings}], "limits": limits}
-        )
+        model = {"name": workers["verifier"].get("model"), **workers, **settings}
+        server = ServerConfig.parse({"models": [model], "limits": limits})
         check_model(server.models[0])
         server = with_heads_colocated(pin_revisions(server))
         self.config: ModelConfig = server.models[0]
 
         self._server_config = server
-        self._resources = ExitStack()
         self._router: Router | None = None
         self._service = Service(server, self._connect)
-        self._workers = {role: self._load(role) for role in loading_order(self.config)}
+        with ExitStack() as resources:  # frees the drafter if the verifier does not load
+            self._workers = {role: self._load(role, resources) for role in loading_order(self.config)}
+            self._resources = resources.pop_all()
         self._event_loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._event_loop.run_forever, name="specdec-router", daemon=True)
         self._thread.start()
@@ -138,12 +138,13 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _load(self, role: str) -> LocalWorker:
+    def _load(self, role: str, resources: ExitStack) -> LocalWorker:
         worker, dismiss = load_in_process(self.config, role)
-        self._resources.callback(dismiss)
-        self._resources.callback(worker.close)
-        executor = ThreadPoolExecutor(1, f"specdec-{role}", use_gpu, (gpus_of(self.config, role)[0],))
-        return LocalWorker(worker, self._resources.enter_context(executor))
+        resources.callback(dismiss)
+        resources.callback(worker.close)
+        first_gpu = gpus_of(self.config, role)[0]
+        executor = ThreadPoolExecutor(1, f"specdec-{role}", initializer=use_gpu, initargs=(first_gpu,))
+        return LocalWorker(worker, resources.enter_context(executor))
 
     async def _connect(self) -> Channel:
         """Nobody else would replace a router that has failed."""

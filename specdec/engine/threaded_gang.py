@@ -16,7 +16,7 @@ from specdec.models.gang import Gang
 from specdec.plan.checks import read_architectures
 from specdec.worker.loading import load_drafter, load_verifier, worker_kernels
 
-_PARTING_SECONDS = 5
+_JOIN_SECONDS = 5
 
 
 def loading_order(config: ModelConfig) -> list[str]:
@@ -76,7 +76,7 @@ def load_in_process(config: ModelConfig, role: str) -> tuple[Any, Callable[[], N
     def dismiss() -> None:
         gang.dismiss()
         for thread in threads:
-            thread.join(_PARTING_SECONDS)
+            thread.join(_JOIN_SECONDS)
 
     threads = [Thread(target=run_rank, args=(rank,), name=f"specdec-rank-{rank}", daemon=True) for rank in range(size)]
     for thread in threads:

@@ -10,12 +10,11 @@ import pytest
 import torch
 
 from specdec import Engine
-from specdec.api.reply import join_by_choice
-from specdec.errors import InvalidRequestError, UnavailableError, UnknownModelError
+from specdec.errors import ConfigError, InvalidRequestError, UnavailableError, UnknownModelError
 from specdec.models.decoder import Decoder
 from specdec.worker.drafter import Drafter
 from specdec.worker.verifier import Verifier
-from tests.replies import content
+from tests.replies import content, join_by_choice
 from tests.waiting import eventually
 
 LONG = {"max_tokens": 200, "ignore_eos": True, "seed": 1, "logprobs": True}
@@ -127,6 +126,14 @@ def test_a_first_pass_that_raises_fails_the_start(verifier, monkeypatch):
     threads = set(threading.enumerate())
     with pytest.raises(MemoryError, match="no room"):
         Engine(verifier)
+    assert not [thread for thread in set(threading.enumerate()) - threads if thread.name.startswith("specdec")]
+
+
+def test_a_verifier_that_does_not_load_leaves_no_drafter_behind(verifier, drafter, tmp_path):
+    folder = shutil.copytree(verifier, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    threads = set(threading.enumerate())
+    with pytest.raises(ConfigError, match=r"has no model\.safetensors"):
+        Engine(folder, {"model": drafter, "tensor_parallel": 2})
     assert not [thread for thread in set(threading.enumerate()) - threads if thread.name.startswith("specdec")]
 
 
