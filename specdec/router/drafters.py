@@ -13,7 +13,7 @@ from specdec.router.membership import Member, Membership
 
 _PATIENCE_SECONDS = 5
 
-Call = asyncio.Task[RemoteDrafts]
+DraftCall = asyncio.Task[RemoteDrafts]
 
 
 @dataclass(eq=False)
@@ -23,7 +23,7 @@ class _Replica:
     num_choices: Counter[Job] = field(default_factory=Counter)  # that it holds of each prompt
     released: list[int] = field(default_factory=list)
     limits: Limits | None = None  # that it has been told
-    overdue: set[Call] = field(default_factory=set)  # it is left alone until they end
+    overdue: set[DraftCall] = field(default_factory=set)  # it is left alone until they end
 
 
 class DrafterPool:
@@ -34,7 +34,7 @@ class DrafterPool:
         self._membership = membership
         self._limits = limits
         self._replicas: dict[Member, _Replica] = {}
-        self._calls: set[Call] = set()
+        self._calls: set[DraftCall] = set()
 
     @property
     def is_available(self) -> bool:
@@ -54,7 +54,7 @@ class DrafterPool:
         return any(member.info.hardware == hardware for member in self._replicas)
 
     def release(self, sequence: Sequence) -> None:
-        """The news waits for the replica's next request, unless none is to come."""
+        """The replica is told with its next request, or at once if none is to come."""
         for replica in self._replicas.values():
             if replica.num_sent.pop(sequence.id, None) is not None:
                 replica.released.append(sequence.id)
@@ -62,7 +62,7 @@ class DrafterPool:
                 if not replica.num_sent:
                     self._send(replica, None, {})
 
-    def draft(self, plan: DraftPlan, sequences: Mapping[int, Sequence]) -> dict[Call, Member]:
+    def draft(self, plan: DraftPlan, sequences: Mapping[int, Sequence]) -> dict[DraftCall, Member]:
         """Sends the requests at once. `collect` waits for the answers."""
         groups: dict[_Replica, list[DraftRequest]] = {}
         for request in plan.requests:
@@ -74,7 +74,7 @@ class DrafterPool:
             for replica, requests in groups.items()
         }
 
-    async def collect(self, calls: dict[Call, Member]) -> RemoteDrafts:
+    async def collect(self, calls: dict[DraftCall, Member]) -> RemoteDrafts:
         """The answers that come in time, as one."""
         drafts = RemoteDrafts()
         if calls:
@@ -98,7 +98,7 @@ class DrafterPool:
         answering = [replica for replica in self._replicas.values() if not replica.overdue]
         return min(answering, key=lambda replica: len(replica.num_sent) + len(groups.get(replica, ())), default=None)
 
-    def _send(self, replica: _Replica, plan: DraftPlan | None, sequences: Mapping[int, Sequence]) -> Call:
+    def _send(self, replica: _Replica, plan: DraftPlan | None, sequences: Mapping[int, Sequence]) -> DraftCall:
         admitted = []
         new_token_ids = {}
         for request in plan.requests if plan else ():
@@ -110,7 +110,8 @@ class DrafterPool:
                 replica.num_choices[sequence.job] += 1
             replica.num_sent[sequence.id] = len(sequence.output_token_ids)
         limits = self._limits()
-        step = DraftStep(replica.released, admitted, new_token_ids, plan, None if limits is replica.limits else limits)
+        new_limits = None if limits is replica.limits else limits
+        step = DraftStep(replica.released, admitted, new_token_ids, plan, new_limits)
         replica.released = []
         replica.limits = limits
 

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from specdec.config import Limits
 from specdec.protocol.media import EarlyInput
 from specdec.protocol.steps import DraftPlan, RemoteDrafts, Step, StepResult, VerifierInfo
-from specdec.router.drafters import Call, DrafterPool
+from specdec.router.drafters import DraftCall, DrafterPool
 from specdec.router.jobs import Job
 from specdec.router.membership import Member
 from specdec.router.scheduler import Scheduler
@@ -25,7 +25,7 @@ class _Drafting(NamedTuple):
     """Sequences that the drafters' replicas are at work on."""
 
     sequence_ids: set[int]
-    calls: dict[Call, Member]
+    calls: dict[DraftCall, Member]
 
 
 class VerifierLoop:
@@ -74,10 +74,10 @@ class VerifierLoop:
 
     async def _run_step(self) -> None:
         drafts = await self._next_drafts()
-        resting = {sequence_id for drafting in self._drafting for sequence_id in drafting.sequence_ids}
-        step = self.scheduler.schedule(resting)
+        being_drafted = {sequence_id for drafting in self._drafting for sequence_id in drafting.sequence_ids}
+        step = self.scheduler.schedule(being_drafted)
         step.drafts = drafts
-        self._add_news(step)
+        self._add_updates(step)
 
         seconds = self._limits().max_step_seconds
         try:
@@ -94,14 +94,16 @@ class VerifierLoop:
         if result.plan:
             self._start_drafting(result.plan, result.prefers_halves)
 
-    def _add_news(self, step: Step) -> None:
+    def _add_updates(self, step: Step) -> None:
         """What the verifier has yet to be told."""
         step.visible = {key: visible for key, visible in self._pruned.items() if key in self.seats.running}
         self._pruned = {}
         step.early_inputs = [] if step.rows else self._early_inputs
         self._early_inputs = []
-        if self._limits() is not self._sent_limits:
-            step.limits = self._sent_limits = self._limits()
+        limits = self._limits()
+        if limits is not self._sent_limits:
+            step.limits = limits
+            self._sent_limits = limits
         if step.drafts and self._drafters and not self._has_sent_drafter:
             step.drafter = self._drafters.info
             self._has_sent_drafter = True

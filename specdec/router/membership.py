@@ -43,7 +43,7 @@ class Membership:
         self._role = role
         self._directory = directory
         self._load = load
-        self._attendants: dict[str, asyncio.Task[None]] = {}  # one for each member, and for each that is connecting
+        self._tasks: dict[str, asyncio.Task[None]] = {}  # one for each member, and for each that is connecting
         self._is_due = asyncio.Event()
         self._is_superseded = False
 
@@ -58,7 +58,7 @@ class Membership:
             for name, link in (await self._directory.roll_call(0)).items():
                 with suppress(ConnectionError):  # it has just died, and Serve will replace it
                     member = await self._join(name, link)
-                    self._attendants[name] = asyncio.create_task(self._watch_connection(member))
+                    self._tasks[name] = asyncio.create_task(self._watch_connection(member))
             await asyncio.sleep(0 if self.members else 0.1)
 
     async def reconcile_forever(self) -> None:
@@ -78,8 +78,8 @@ class Membership:
         self._remove(member)
 
     def close(self) -> None:
-        for attendant in self._attendants.values():
-            attendant.cancel()
+        for task in self._tasks.values():
+            task.cancel()
         for member in self.members.values():
             member.link.close()
         self.members.clear()
@@ -87,10 +87,10 @@ class Membership:
     async def _reconcile(self) -> None:
         listed = await self._directory.roll_call(self._load())
         for name, link in listed.items():
-            if name not in self._attendants:
-                self._attendants[name] = asyncio.create_task(self._attend(name, link))
-        for name in self._attendants.keys() - self.members.keys() - listed.keys():
-            self._attendants.pop(name).cancel()  # it left while it was connecting
+            if name not in self._tasks:
+                self._tasks[name] = asyncio.create_task(self._join_and_watch(name, link))
+        for name in self._tasks.keys() - self.members.keys() - listed.keys():
+            self._tasks.pop(name).cancel()  # it left while it was connecting
         for member in self.members.values():
             member.num_absences = 0 if member.name in listed else member.num_absences + 1
         for member in list(self.members.values()):
@@ -100,16 +100,16 @@ class Membership:
 
     def _remove(self, member: Member) -> None:
         del self.members[member.name]
-        self._attendants.pop(member.name).cancel()
+        self._tasks.pop(member.name).cancel()
         member.link.close()
         self._observer.on_loss(member)
         self._is_due.set()
 
-    async def _attend(self, name: str, link: Link) -> None:
+    async def _join_and_watch(self, name: str, link: Link) -> None:
         try:
             member = await self._join(name, link)
         except Exception as error:
-            del self._attendants[name]
+            del self._tasks[name]
             if isinstance(error, SupersededError):
                 self._is_superseded = True
                 self._is_due.set()
@@ -124,7 +124,8 @@ class Membership:
         except BaseException:
             link.close()
             raise
-        member = self.members[name] = Member(name, link, info)
+        member = Member(name, link, info)
+        self.members[name] = member
         self._observer.on_join(member)
         return member
 

@@ -65,11 +65,16 @@ class Placement:
         job = sequence.job
         job.sequences.remove(sequence)
         self.num_sequences -= 1
-        if loop := self._places.get(job):
+        loop = self._places.get(job)
+        if loop:
             loop.seats.remove(sequence)
         if self._drafters:
             self._drafters.release(sequence)
-        if not job.sequences and not self._places.pop(job, None):
+        if job.sequences:
+            return
+        if loop:
+            del self._places[job]
+        else:
             self.queue.remove(job)
 
     def dispatch(self) -> None:

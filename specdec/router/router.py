@@ -83,9 +83,9 @@ class Router:
             return
         self._submissions[channel] = {}
         channel.send(self._status())
-        self._spawn(self._attend(channel))
+        self._spawn(self._serve(channel))
 
-    async def _attend(self, channel: Channel) -> None:
+    async def _serve(self, channel: Channel) -> None:
         with suppress(ConnectionError):
             while True:
                 for message in await channel.receive():
@@ -121,7 +121,8 @@ class Router:
             channel.send(Failed(message.id, QueueFullError(f"the queue is full: {num_queued} requests are waiting")))
             return
         submissions = self._submissions[channel]
-        submissions[message.id] = submission = Submission(message, model, channel, on_end=submissions.pop)
+        submission = Submission(message, model, channel, on_end=submissions.pop)
+        submissions[message.id] = submission
         model.placement.submit(submission.jobs)
 
     def _status(self) -> Status:

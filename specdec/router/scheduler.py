@@ -32,8 +32,8 @@ class Scheduler:
     def _budget_seconds(self) -> float:
         return max(SHARED_STEP_SECONDS, 2 * self._costs.seconds(1))
 
-    def schedule(self, resting: Container[int] = ()) -> Step:
-        """A sequence that is `resting` gets no row, since its next draft is being made."""
+    def schedule(self, being_drafted: Container[int] = ()) -> Step:
+        """A sequence that is `being_drafted` gets no row, since its next draft is not here yet."""
         seats = self.seats
         admitted = seats.assign()
         for admission in admitted:
@@ -43,7 +43,7 @@ class Scheduler:
         seats.released = []
 
         running = seats.running.values()
-        decoding = [sequence for sequence in running if sequence.is_decoding and sequence.id not in resting]
+        decoding = [sequence for sequence in running if sequence.is_decoding and sequence.id not in being_drafted]
         prefilling = [sequence for sequence in running if not sequence.is_decoding]
         step.is_shared = seats.num_clients > 1 and len(prefilling) < len(running)
         if step.is_shared and len(running) > seats.num_clients:

@@ -53,14 +53,19 @@ class Submission:
     def _make_job(self, number: int, prompt: SubmittedPrompt) -> Job:
         request = prompt.request
         pruning = Pruning(request, self._model.scores, has_output=prompt.fingerprint is not None)
-        sequences: list[Sequence] = []
         job = Job(
-            next(_ids), self, request, pruning, prompt.page_hashes, sequences, prompt.fingerprint, prompt.wants_logprobs
+            id=next(_ids),
+            client=self,
+            request=request,
+            pruning=pruning,
+            page_hashes=prompt.page_hashes,
+            fingerprint=prompt.fingerprint,
+            wants_prompt_logprobs=prompt.wants_logprobs,
         )
         for choice, token_ids in prompt.outputs.items():
             index = number * request.num_choices + choice
             sequence = Sequence(next(_ids), job, choice, token_ids.copy())
-            sequences.append(sequence)
+            job.sequences.append(sequence)
             self._open[index] = sequence
             self._indices[sequence.id] = index
             if token_ids:
@@ -75,8 +80,9 @@ class Submission:
             metrics.prompt_tokens.inc(len(job.request.prompt))
             metrics.cached_tokens.inc(sequence.num_cached_tokens)
         assert job.fingerprint
-        counts = sequence.num_cached_tokens, job.pruning.num_pruned_tokens
-        self._channel.send(Started(self._id, index, job.fingerprint, *counts, prompt_logprobs))
+        num_pruned = job.pruning.num_pruned_tokens
+        started = Started(self._id, index, job.fingerprint, sequence.num_cached_tokens, num_pruned, prompt_logprobs)
+        self._channel.send(started)
 
     def _close(self, index: int) -> Sequence:
         sequence = self._open.pop(index)

@@ -25,10 +25,10 @@ def prune(scores: np.ndarray, keep_ratio: float) -> Kept:
     budget = int(round(len(scores) * keep_ratio, 6))
     if len(scores) and keep_ratio > 0:
         budget = max(budget, 1)
-    ranking = np.argsort(-scores, kind="stable")
-    held = np.concatenate([[0], np.cumsum(scores[ranking], dtype=np.float64)])
+    best_first = np.argsort(-scores, kind="stable")
+    held = np.concatenate([[0], np.cumsum(scores[best_first], dtype=np.float64)])
     num_best = min(budget, int(np.searchsorted(held, _SCORE_SHARE * held[-1])))
-    rest = np.sort(ranking[num_best:])
+    rest = np.sort(best_first[num_best:])
     num_spread = budget - num_best
     middles = (2 * np.arange(num_spread) + 1) * len(rest) // max(2 * num_spread, 1)
-    return Kept(np.sort(ranking[:num_best]), rest[middles])
+    return Kept(np.sort(best_first[:num_best]), rest[middles])
