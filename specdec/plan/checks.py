@@ -37,8 +37,10 @@ def check_model(config: ModelConfig) -> None:
         _check_verifier(config, verifier.architecture)
         if config.chat_template:
             _check_template(config.chat_template)
-        if has_head(config):
-            read_architectures(colocate_head(config))
+        if config.drafter and has_head(config):
+            # Each refuses what does not suit a head.
+            colocate_head(config)
+            read_head(config.drafter.checkpoint, config.verifier.checkpoint)
         elif config.drafter and not config.drafter.is_self:
             _check_drafter(config.drafter, verifier)
     except ConfigError as error:
@@ -58,7 +60,8 @@ def _check_verifier(config: ModelConfig, architecture: Architecture) -> None:
     """With its self-drafter, which runs on the same shards."""
     if config.context_length and config.context_length > architecture.context_length:
         raise ConfigError(f"context_length is {config.context_length}, past the model's {architecture.context_length}")
-    is_quantized = _checked_weight_bits(config.verifier, architecture) <= 8
+    _check_weights(config.verifier, architecture)
+    is_quantized = architecture.weight_bits(config.verifier.precision) <= 8
     if config.drafter and config.drafter.is_self:
         sharing = architecture.sharing(config.verifier.precision, config.drafter.precision)
         if sharing is Sharing.SAME_WEIGHTS and config.drafter.precision not in (Precision.W4A8, Precision.W4A4):
@@ -69,7 +72,8 @@ def _check_verifier(config: ModelConfig, architecture: Architecture) -> None:
 
 def _check_drafter(settings: DrafterConfig, verifier: ModelDescription) -> None:
     drafter = describe_model(settings.checkpoint)
-    is_quantized = _checked_weight_bits(settings, drafter.architecture) <= 8
+    _check_weights(settings, drafter.architecture)
+    is_quantized = drafter.architecture.weight_bits(settings.precision) <= 8
     split(drafter.architecture, settings.tensor_parallel, is_quantized=is_quantized)
     _check_token_maps(settings.checkpoint, drafter, verifier)
     if verifier.input_shape and drafter.input_shape and verifier.input_shape != drafter.input_shape:
@@ -100,8 +104,8 @@ def _tokens(description: ModelDescription) -> set[tuple[int, str]]:
     return {(token_id, token) for token, token_id in token_map.items()}
 
 
-def _checked_weight_bits(settings: WorkerConfig, architecture: Architecture) -> int:
-    """Also checks the adapter and the tower. A quantised checkpoint is never rounded again, so its bits must suit."""
+def _check_weights(settings: WorkerConfig, architecture: Architecture) -> None:
+    """With the adapter and the tower. A quantised checkpoint is never rounded again, so its bits must suit."""
     find_adapter(settings.checkpoint, settings.adapter)
     if settings.tower_precision and not architecture.vision_family:
         raise ConfigError(f"{settings.model} has no vision tower, so leave out `tower_precision`")
@@ -117,4 +121,3 @@ def _checked_weight_bits(settings: WorkerConfig, architecture: Architecture) -> 
             raise ConfigError(
                 f"{settings.checkpoint} is quantised as {saved_as.name} already, so leave out `precision: {precision}`"
             )
-    return architecture.weight_bits(precision)

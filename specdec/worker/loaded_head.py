@@ -9,7 +9,6 @@ from specdec.config import ModelConfig, WorkerConfig
 from specdec.models.architecture import Architecture
 from specdec.models.heads.decoders import ContextWriter, FeedbackDecoder, HeadDecoder
 from specdec.models.heads.weights import HeadWeights, Lender, load_head
-from specdec.models.sharding import WHOLE
 from specdec.models.tap import Tap
 from specdec.models.vision.tensors import text_tensors
 from specdec.precision import Precision
@@ -28,16 +27,11 @@ class LoadedHead(LoadedModel):
         assert architecture.head
         self._spec = architecture.head
         self._dtype = torch.float32 if settings.precision is Precision.FP32 else torch.bfloat16
-        self.settings = settings.model_copy(update={"cache_tokens": self._cache_tokens(settings, verifier)})
-        self.architecture = architecture
-        self.kernels = verifier.kernels
-        self.precision = settings.precision
-        self.shard = WHOLE
-        self.gang = self.sharing = self.vision = None
-        logger.info("loading the %s head %s in %s", self._spec.kind, settings.checkpoint, self.precision)
         of_text = text_tensors(verifier.tensors, verifier.architecture)
-        lender = Lender(verifier.architecture, verifier.tensors, of_text, verifier.weights, verifier.gang is None)
-        self.weights = load_head(settings.checkpoint, architecture, self.kernels, self.precision, lender)
+        is_whole = verifier.gang is None
+        self._lender = Lender(verifier.architecture, verifier.tensors, of_text, verifier.weights, is_whole)
+        settings = settings.model_copy(update={"cache_tokens": self._cache_tokens(settings, verifier)})
+        super().__init__(settings, architecture, verifier.tensors, verifier.kernels, gang=None, sharing=None)
 
     def max_rows(self, config: ModelConfig) -> int:
         return max(super().max_rows(config), self._spec.block_size)
@@ -61,6 +55,10 @@ class LoadedHead(LoadedModel):
         if self._spec.block_size:
             return BlockRunner(ContextWriter(*parts, **sizes), beside, HeadDecoder(*parts, **sizes), *shared)
         return FeedbackRunner(beside, FeedbackDecoder(*parts, **sizes), *shared)
+
+    def _read(self, architecture: Architecture, precision: Precision) -> HeadWeights:
+        logger.info("loading the %s head %s in %s", self._spec.kind, self.settings.checkpoint, precision)
+        return load_head(self.settings.checkpoint, architecture, self.kernels, precision, self._lender)
 
     def _cache_tokens(self, settings: WorkerConfig, verifier: LoadedModel) -> int | None:
         """It holds no sequence that the verifier does not."""

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,10 +12,12 @@ from safetensors.torch import load_file, save_file
 from specdec import Engine
 from specdec.config import ModelConfig
 from specdec.errors import ConfigError
+from specdec.models.families import read_architecture
+from specdec.models.heads import configs
 from specdec.models.heads.configs import read_head
 from specdec.plan.checks import check_model
 from tests.checkpoints import edit_json, save_checkpoint
-from tests.heads.conftest import ONE_OF_EACH
+from tests.heads.conftest import HEADS, ONE_OF_EACH
 from tests.servers import write_config
 
 
@@ -26,6 +29,18 @@ def test_plan_recognises_a_head_and_puts_it_beside_the_verifier(head_of, run, tm
     assert status == 0
     assert f"in w8a8: {name} head, which taps" in printed
     assert "drafter rank" not in printed
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_plan_describes_a_head_once_and_caches_the_same_bits(head_of, run, tmp_path, monkeypatch, name):
+    _, verifier, head = head_of(name)
+    describe = Mock(wraps=configs._describe)
+    monkeypatch.setattr(configs, "_describe", describe)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert run("plan", verifier, "--drafter", head)[0] == 0
+    assert describe.call_count == 1
+    fields = json.loads(Path(head, "config.json").read_text())
+    assert read_head(head, verifier) == describe(fields, read_architecture(verifier))
 
 
 @pytest.mark.parametrize(
@@ -83,8 +98,7 @@ def test_a_head_is_no_verifier_and_not_every_verifier_has_one(head_of, deep, tex
 )
 def test_what_is_not_understood_is_named(head_of, deep, tmp_path, name, changes, named):
     folder = shutil.copytree(head_of(name)[2], tmp_path / "head")
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    edit_json(folder / "config.json", changes)
     with pytest.raises(ConfigError, match=named):
         Engine(deep, folder)
 

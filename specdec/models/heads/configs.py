@@ -7,6 +7,7 @@ from huggingface_hub.errors import StrictDataclassError
 
 from specdec.errors import ConfigError
 from specdec.models.architecture import Architecture
+from specdec.models.disk_cache import load_or_compute
 from specdec.models.families import read_architecture
 from specdec.models.families.common import architecture, attention, layer, mlp, require_one_of, rope
 from specdec.models.files import is_gguf, model_folder, read_json
@@ -41,9 +42,11 @@ def read_head(model: str, verifier_model: str) -> Architecture:
     verifier = read_architecture(verifier_model)
     if model == MTP:
         return _mtp(verifier_model, verifier)
-    fields = read_json(model_folder(model) / "config.json")
+    path = model_folder(model) / "config.json"
+    fields = read_json(path)
+    sources = [path, *model_folder(verifier_model).glob("config*.json")]
     try:
-        head = _speculators(fields, verifier) if "speculators_model_type" in fields else _flat(fields, verifier)
+        head = load_or_compute(Architecture, sources, lambda: _describe(fields, verifier))
     except KeyError as error:
         raise ConfigError(f"the head {model}: its config.json lacks {error}") from error
     except (ConfigError, ValueError, TypeError, AttributeError, StrictDataclassError) as error:
@@ -66,53 +69,76 @@ def _mtp(model: str, verifier: Architecture) -> Architecture:
     return replace(verifier, layers=(with_attention,), head=spec, quantization=None, vision_family=None)
 
 
+def _describe(fields: Fields, verifier: Architecture) -> Architecture:
+    """It imports torch and transformers, which takes seconds."""
+    if "speculators_model_type" in fields:
+        return _speculators(fields, verifier)
+    names = str(fields.get("architectures"))
+    if "dflash_config" in fields or "DFlash" in names or "DSpark" in names:
+        return _flat_block_head(fields, verifier)
+    return _flat_eagle3(fields, verifier)
+
+
 def _speculators(fields: Fields, verifier: Architecture) -> Architecture:
     """It numbers a layer by its input."""
     kind = fields["speculators_model_type"]
     require_one_of("speculators_model_type", kind, "eagle3", "dflash", "dspark")
     layers = fields["transformer_layer_config"]
-    size = fields.get("target_hidden_size") or layers["hidden_size"]
-    num_outputs = fields.get("draft_vocab_size") or layers["vocab_size"]
+    size, num_outputs = _sizes(fields, layers)
     if kind == "eagle3":
         taps = fields.get("eagle_aux_hidden_state_layer_ids") or _usual_taps(verifier)
         tap = TapSpec(tuple(taps), size, norm="each" if fields.get("fc_norm") else None)
+        if fields.get("norm_before_fc"):
+            tap = replace(tap, norm="joined")
         spec = HeadSpec(
             "EAGLE-3",
-            replace(tap, norm="joined") if fields.get("norm_before_fc") else tap,
+            tap,
             num_outputs,
-            norms_residual=fields.get("norm_before_residual", True),
-            norms_feedback=fields.get("norm_output", False),
+            norms_residual=bool(fields.get("norm_before_residual", True)),
+            norms_feedback=bool(fields.get("norm_output")),
         )
         return _eagle3(layers, spec, verifier)
     tap = TapSpec(tuple(fields["aux_hidden_state_layer_ids"]), size)
-    spec = _block_spec(fields, tap, num_outputs, fields.get("sample_from_anchor", kind == "dspark"))
+    spec = _block_spec(fields, tap, num_outputs, bool(fields.get("sample_from_anchor", kind == "dspark")))
     return _block_head(layers, spec, verifier, windows_are_causal=not fields.get("sliding_window_non_causal"))
 
 
-def _flat(fields: Fields, verifier: Architecture) -> Architecture:
-    """SpecForge's, z-lab's and DeepSpec's. They number a layer by its output, as `_inputs_of` undoes."""
-    names = str(fields.get("architectures"))
-    size = fields.get("target_hidden_size") or fields["hidden_size"]
-    num_outputs = fields.get("draft_vocab_size") or fields["vocab_size"]
-    if not ("dflash_config" in fields or "DFlash" in names or "DSpark" in names):
-        nested = (fields.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids")
-        outputs = nested or fields.get("target_layer_ids")
-        taps = _inputs_of(outputs) if outputs else fields.get("eagle_aux_hidden_state_layer_ids")
-        spec = HeadSpec(
-            "EAGLE-3",
-            TapSpec(tuple(taps or _usual_taps(verifier)), size, True, "each" if fields.get("fc_norm") else None),
-            num_outputs,
-            norms_residual=fields.get("norm_before_residual", False),
-            norms_logits=fields.get("norm_output", True),
-        )
-        return _eagle3(fields, spec, verifier)
+def _flat_eagle3(fields: Fields, verifier: Architecture) -> Architecture:
+    """SpecForge's and DeepSpec's."""
+    size, num_outputs = _sizes(fields, fields)
+    nested = (fields.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids")
+    if outputs := nested or fields.get("target_layer_ids"):
+        taps = _inputs_of(outputs)
+    else:
+        taps = tuple(fields.get("eagle_aux_hidden_state_layer_ids") or _usual_taps(verifier))
+    spec = HeadSpec(
+        "EAGLE-3",
+        TapSpec(taps, size, norms_last_state=True, norm="each" if fields.get("fc_norm") else None),
+        num_outputs,
+        norms_residual=bool(fields.get("norm_before_residual")),
+        norms_logits=bool(fields.get("norm_output", True)),
+    )
+    return _eagle3(fields, spec, verifier)
 
+
+def _flat_block_head(fields: Fields, verifier: Architecture) -> Architecture:
+    """SpecForge's, z-lab's and DeepSpec's."""
+    size, num_outputs = _sizes(fields, fields)
     settings = fields | (fields.get("dflash_config") or {})
-    require_one_of("projector_type", settings.get("projector_type") or "dflash", "dflash", "dspark")
+    projector = settings.get("projector_type") or "dflash"
+    require_one_of("projector_type", projector, "dflash", "dspark")
+    is_dspark = projector == "dspark" or "DSpark" in str(fields.get("architectures"))
     tap = TapSpec(_inputs_of(settings["target_layer_ids"]), size, norms_last_state=True)
-    spec = _block_spec(settings, tap, num_outputs, "DSpark" in names or settings.get("projector_type") == "dspark")
+    spec = _block_spec(settings, tap, num_outputs, guesses_from_anchor=is_dspark)
     head = _block_head(fields, spec, verifier, windows_are_causal=False)
     return replace(head, embedding_scale=verifier.embedding_scale)  # these call the verifier's own module
+
+
+def _sizes(fields: Fields, layers: Fields) -> tuple[int, int]:
+    """The width of the states that it reads, and the number of tokens that it can guess."""
+    size = fields.get("target_hidden_size") or layers["hidden_size"]
+    num_outputs = fields.get("draft_vocab_size") or layers["vocab_size"]
+    return size, num_outputs
 
 
 def _usual_taps(verifier: Architecture) -> tuple[int, ...]:
@@ -120,6 +146,7 @@ def _usual_taps(verifier: Architecture) -> tuple[int, ...]:
 
 
 def _inputs_of(outputs: list[int]) -> tuple[int, ...]:
+    """The flat layouts number a layer by its output."""
     return tuple(index + 1 for index in outputs)
 
 

@@ -84,7 +84,6 @@ class ContextWriter(HeadDecoder):
             batch = self._workspace.batch(View(block.spec.window), rows)
             rotation = self._workspace.rotations[block.spec.rope]
             cache = self.cache.layers[block.cache_layer]
-            program.call(
-                self.kernels.attention, qkv, cache, batch, rotation, program.buffer("unread", width), block.heads
-            )
+            unread = program.buffer("unread", width)
+            program.call(self.kernels.attention, qkv, cache, batch, rotation, unread, block.heads)
         return program

@@ -186,6 +186,7 @@ def _markov(reader: Reader, spec: HeadSpec) -> Markov | None:
     if not reader.has(f"{confidence}.weight"):
         return markov
     size = reader.architecture.hidden_size
-    size += spec.markov_rank if reader.shape(f"{confidence}.weight") != (1, size) else 0
+    if reader.shape(f"{confidence}.weight") != (1, size):  # it also reads the table's row
+        size += spec.markov_rank
     weight = reader.vector(reader.tensor(f"{confidence}.weight", 1, size)[0])
     return replace(markov, confidence=weight, confidence_bias=float(reader.tensor(f"{confidence}.bias", 1)))
