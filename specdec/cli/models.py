@@ -22,7 +22,8 @@ def is_config(target: str) -> bool:
 def refuse_with_a_config(**options: object) -> None:
     for name, value in options.items():
         if value is not None:
-            raise ConfigError(f"--{name} goes with a hub id or a folder; for a model of a config, edit the config")
+            flag = name.replace("_", "-")
+            raise ConfigError(f"--{flag} goes with a hub id or a folder; for a model of a config, edit the config")
 
 
 @dataclass

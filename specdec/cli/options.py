@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 DEFAULT_CONFIG = Path("serve_config.yaml")
 
+Target = Annotated[str, Argument(metavar="MODEL_OR_CONFIG", help="A hub id, a folder, a GGUF file or a Serve config.")]
 Config = Annotated[Path | None, Option(help=f"A Serve config; by default {DEFAULT_CONFIG}, if there is one.")]
 Model = Annotated[str | None, Option(help="A served model's name; by default the first that will do.")]
 LocalModel = Annotated[str | None, Option(help="A hub id, a folder, a GGUF file, or a model's name in the config.")]

@@ -1,18 +1,12 @@
 """`specdec plan`."""
 
-from typing import Annotated
-
-from typer import Argument
-
 from specdec.cli.models import is_config, refuse_with_a_config
-from specdec.cli.options import DEFAULT_CONFIG, Adapter, Drafter, Precision
+from specdec.cli.options import DEFAULT_CONFIG, Adapter, Drafter, Precision, Target
 from specdec.config import ModelConfig
 
 
 def plan(
-    target: Annotated[
-        str, Argument(metavar="MODEL_OR_CONFIG", help="A hub id, a folder, a GGUF file or a Serve config.")
-    ] = str(DEFAULT_CONFIG),
+    target: Target = str(DEFAULT_CONFIG),
     drafter: Drafter = None,
     precision: Precision = None,
     adapter: Adapter = None,

@@ -6,23 +6,20 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
-from typer import Argument, Option
+from typer import Option
 
 from specdec.api.access import API_KEY_VARIABLE
 from specdec.cli.fields import given
 from specdec.cli.models import is_config, refuse_with_a_config
-from specdec.cli.options import DEFAULT_CONFIG, Adapter, Drafter, Precision
+from specdec.cli.options import DEFAULT_CONFIG, Adapter, Drafter, Precision, Target
+from specdec.plan.serve_names import BUILDER, SERVICER
 from specdec.progress import logger
 
 Document = dict[str, Any]
 
-_SERVICER = "deployments.proxy.add_grpc_service"
-
 
 def serve(
-    target: Annotated[
-        str, Argument(metavar="MODEL_OR_CONFIG", help="A hub id, a folder, a GGUF file or a Serve config.")
-    ] = str(DEFAULT_CONFIG),
+    target: Target = str(DEFAULT_CONFIG),
     name: Annotated[str | None, Option(help="What requests call the model; by default as it is given here.")] = None,
     drafter: Drafter = None,
     precision: Precision = None,
@@ -42,7 +39,7 @@ def serve(
 
     if is_config(target):
         refuse_with_a_config(name=name, drafter=drafter, precision=precision, adapter=adapter)
-        refuse_with_a_config(**{"chat-template": chat_template, "template-date": template_date})
+        refuse_with_a_config(chat_template=chat_template, template_date=template_date)
         check_config_file(target)
         document = yaml.safe_load(Path(target).read_bytes())
     else:
@@ -53,7 +50,7 @@ def serve(
         document["http_options"] = (document.get("http_options") or {}) | given(host=host, port=port)
     if grpc_port:
         options = document.get("grpc_options") or {}
-        document["grpc_options"] = {"grpc_servicer_functions": [_SERVICER]} | options | {"port": grpc_port}
+        document["grpc_options"] = {"grpc_servicer_functions": [SERVICER]} | options | {"port": grpc_port}
     if allow_origin:
         document["applications"][0]["args"]["cors"] = {"allow_origins": allow_origin}
     is_open = parse_serve_config(document).allow_remote_clients_without_api_key or os.environ.get(API_KEY_VARIABLE)
@@ -65,8 +62,8 @@ def serve(
 def _document_for(model: Document) -> Document:
     return {
         "http_options": {"host": "127.0.0.1", "port": 8000},
-        "grpc_options": {"port": 9000, "grpc_servicer_functions": [_SERVICER]},
-        "applications": [{"name": "specdec", "import_path": "deployments.app:build", "args": {"models": [model]}}],
+        "grpc_options": {"port": 9000, "grpc_servicer_functions": [SERVICER]},
+        "applications": [{"name": "specdec", "import_path": BUILDER, "args": {"models": [model]}}],
     }
 
 

@@ -11,8 +11,8 @@ from typing import Any
 from specdec.config import ModelConfig, ServerConfig
 from specdec.errors import ConfigError
 
-_BUILDER = "deployments.app:build"
-_SERVICER = "deployments.proxy.add_grpc_service"
+BUILDER = "deployments.app:build"
+SERVICER = "deployments.proxy.add_grpc_service"
 _OWN_MODULES = ("deployments.app", "deployments.proxy")
 # The keys of a `runtime_env` that bring code which this machine may lack.
 _CODE_SOURCES = {"working_dir", "py_modules", "pip", "uv", "conda", "container", "image_uri", "py_executable"}
@@ -33,16 +33,16 @@ def check_names(document: dict[str, Any], config: ServerConfig) -> None:
     [application] = document["applications"]
     builder = application.get("import_path")
     brings_code = not _CODE_SOURCES.isdisjoint(application.get("runtime_env") or {})
-    _check_function("applications.0.import_path", builder, _BUILDER, may_be_elsewhere=brings_code)
+    _check_function("applications.0.import_path", builder, BUILDER, may_be_elsewhere=brings_code)
 
     grpc_options = document.get("grpc_options") or {}
     servicers = grpc_options.get("grpc_servicer_functions") or []
     if not isinstance(servicers, list):
         raise ConfigError("grpc_options.grpc_servicer_functions: expected a list")
     for index, servicer in enumerate(servicers):
-        _check_function(f"grpc_options.grpc_servicer_functions.{index}", servicer, _SERVICER)
+        _check_function(f"grpc_options.grpc_servicer_functions.{index}", servicer, SERVICER)
 
-    if _split(builder) == _split(_BUILDER):  # another builder may add deployments of its own
+    if _split(builder) == _split(BUILDER):  # another builder may add deployments of its own
         _check_deployments(application.get("deployments") or [], deployment_names(config))
 
 

@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tqdm import tqdm
@@ -27,6 +27,8 @@ class Job:
     defaults: Fields
     folder: Path  # from which the paths of media start
     output: Output
+    # By the model's name, and whether it has to take media.
+    _found: dict[tuple[str | None, bool], ModelConfig | SpecdecError] = field(default_factory=dict)
 
     def run(self, lines: Sequence[Line]) -> None:
         waiting = [line for line in lines if line.key not in self.output.has_failed]
@@ -45,29 +47,26 @@ class Job:
 
     def _group(self, lines: list[Line]) -> list[tuple[ModelConfig | None, list[Line]]]:
         """A line with an error stays with the line before it, which keeps the records in order."""
-        found: dict[tuple[str | None, bool], ModelConfig | SpecdecError] = {}
         groups: dict[str, tuple[ModelConfig | None, list[Line]]] = {}
         name = ""
         for line in lines:
-            model = None if line.error else self._model_of(line, found)
+            model = None if line.error else self._model_of(line)
             name = model.name if model else name
             groups.setdefault(name, (model, []))[1].append(line)
         return list(groups.values())
 
-    def _model_of(
-        self, line: Line, found: dict[tuple[str | None, bool], ModelConfig | SpecdecError]
-    ) -> ModelConfig | None:
+    def _model_of(self, line: Line) -> ModelConfig | None:
         own = line.fields.get("model")
         name = str(own) if own else self.model
-        wanted = (name, not name and bool(media_parts_of(line.fields)))
-        if wanted not in found:
+        needs_vision = not name and bool(media_parts_of(line.fields))
+        if (name, needs_vision) not in self._found:
             try:
-                found[wanted] = self.models.find(name, needs_vision=wanted[1])
+                self._found[name, needs_vision] = self.models.find(name, needs_vision=needs_vision)
             except SpecdecError as error:
-                if not own and not wanted[1]:  # the command is at fault, and not the line
+                if not own and not needs_vision:  # the command is at fault, and not the line
                     raise
-                found[wanted] = error
-        model = found[wanted]
+                self._found[name, needs_vision] = error
+        model = self._found[name, needs_vision]
         if isinstance(model, SpecdecError):
             line.error = model
             return None

@@ -50,10 +50,10 @@ class Line:
         return key_of(self.ids | {"line": self.number})
 
     def requests(self, defaults: Fields, folder: Path, limits: Limits) -> list[Request]:
-        """None if the line has an error."""
+        """Empty if the line has an error."""
+        if self.error:
+            return []
         try:
-            if self.error:
-                return []
             fields = with_local_media(with_defaults(self.fields, defaults), folder, limits.max_request_bytes)
             if not self.route:
                 return [Request.parse(fields)]

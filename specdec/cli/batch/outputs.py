@@ -11,6 +11,8 @@ from specdec.cli.batch.lines import Line, Record, key_of
 from specdec.errors import InvalidRequestError
 from specdec.jsonl import read_objects
 
+_RECORD_START = b'{"line": '
+
 
 def _encode(record: Record) -> bytes:
     return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
@@ -34,7 +36,8 @@ class Output:
     def _write(self, record: Record) -> None:
         self._early[record["line"]] = record
         while self._awaited and self._awaited[0] in self._early:
-            print(_encode(self._early.pop(self._awaited.popleft())).decode(), end="", flush=True)
+            due = self._early.pop(self._awaited.popleft())
+            print(_encode(due).decode(), end="", flush=True)
 
 
 class FileOutput(Output):
@@ -52,7 +55,7 @@ class FileOutput(Output):
         path.open("ab").close()  # a bad path should not wait for the weights
 
     def finish(self) -> None:
-        (self._file or self._path.open(self._mode)).close()
+        self._open().close()
         if self._written == sorted(self._written) or not self._path.is_file():
             return
         texts = [text for text in self._path.read_bytes().splitlines(keepends=True) if text.strip()]
@@ -62,11 +65,15 @@ class FileOutput(Output):
             draft.replace(self._path.resolve())
 
     def _write(self, record: Record) -> None:
-        # Opened only now, so that a model that fails to load leaves an earlier output alone.
-        self._file = self._file or self._path.open(self._mode)
-        self._file.write(_encode(record))
-        self._file.flush()
+        file = self._open()
+        file.write(_encode(record))
+        file.flush()
         self._written.append(record["line"])
+
+    def _open(self) -> IO[bytes]:
+        """On first use, so that a model that fails to load leaves an earlier output alone."""
+        self._file = self._file or self._path.open(self._mode)
+        return self._file
 
     def _take_over(self) -> None:
         """Changes the file only once it is known to be this job's."""
@@ -77,7 +84,7 @@ class FileOutput(Output):
                 raise InvalidRequestError(f"--resume: line {number} of {self._path} is no record of this input")
             self.has_failed[key] = bool(record.get("error"))
             self._written.append(self._places[key])
-        if not b'{"line": '.startswith(unfinished.strip()[:9]):
+        if not _RECORD_START.startswith(unfinished.strip()[: len(_RECORD_START)]):
             raise InvalidRequestError(f"--resume: the last line of {self._path} is no record of this input")
         with self._path.open("r+b") as file:
             file.truncate(len(whole + line_break))
