@@ -45,8 +45,8 @@ class Adapted(TensorSource):
             # PEFT changes each of the two by itself, so they are tied no longer.
             self._stored_names[_HEAD] = by_canonical_name[_EMBEDDING]
             by_canonical_name[_HEAD] = _HEAD
-        if strangers := changes.keys() - by_canonical_name.keys():
-            raise ConfigError(f"{self.name}: the adapter changes {min(strangers)}, which the model does not have")
+        if unknown := changes.keys() - by_canonical_name.keys():
+            raise ConfigError(f"{self.name}: the adapter changes {min(unknown)}, which the model does not have")
         self._changes = {by_canonical_name[name]: roles for name, roles in changes.items()}
 
     def names(self) -> set[str]:
@@ -62,8 +62,9 @@ class Adapted(TensorSource):
         self.check_shape(name, tuple(weight.shape), shape)
         if not tensors:
             return weight
+        module, _ = _module(next(iter(stored_names.values())))  # they all belong to one
         try:
-            return self._merge(weight, tensors, _module(next(iter(stored_names.values())))[0])
+            return self._merge(weight, tensors, module)
         except (KeyError, RuntimeError, ValueError) as error:
             shapes = ", ".join(f"{stored_names[role]} {tuple(tensor.shape)}" for role, tensor in tensors.items())
             raise ConfigError(f"{self.name}: {shapes} do not fit {name} {shape}: {error}") from error
@@ -86,7 +87,8 @@ class Adapted(TensorSource):
         if len(down) != rank:
             raise ValueError(f"the adapter's config says rank {rank}")
         alpha = self._setting("lora_alpha", "alpha_pattern", module)
-        change = (up @ down) * (alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank))
+        divisor = math.sqrt(rank) if self._config.get("use_rslora") else rank
+        change = (up @ down) * (alpha / divisor)
         by_output = weight.T if is_embedding else weight
         if change.shape != by_output.shape:
             raise ValueError("it was made for another model")

@@ -46,7 +46,7 @@ def cached_folder(identity: Any, write: Callable[[Path], None]) -> Path:
         is_usable = os.access(_folder(), os.W_OK) or (_folder() / name).is_dir()
     except (OSError, RuntimeError):
         is_usable = False
-    root = _folder() if is_usable else Path(_passing_folder().name)
+    root = _folder() if is_usable else Path(_temporary_folder().name)
     if not (root / name).is_dir():
         with tempfile.TemporaryDirectory(dir=root) as scratch:
             draft = Path(scratch) / name
@@ -83,7 +83,7 @@ def _folder() -> Path:
 
 
 @cache
-def _passing_folder() -> tempfile.TemporaryDirectory[str]:
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
     """It ends with this process."""
     return tempfile.TemporaryDirectory(prefix="specdec-")
 

@@ -105,9 +105,10 @@ def stored_bytes(model: str) -> int | None:
     if not is_gguf(model) and not _is_local(model):
         return None
     try:
-        return sum(path.stat().st_size for path in (gguf_files if is_gguf(model) else weight_files)(model))
+        paths = gguf_files(model) if is_gguf(model) else weight_files(model)
     except ConfigError:
         return None
+    return sum(path.stat().st_size for path in paths)
 
 
 def small_files(folder: Path) -> list[Path]:

@@ -18,18 +18,17 @@ _LEAST_TOKENS = 16
 
 def read_samples(path: Path, tokenizer: ModelTokenizer, num_tokens: int, length: int) -> Tensor:
     """[samples, tokens], evenly spread over a text file or over JSON Lines."""
-    texts = (
-        _read_lines(path, tokenizer) if path.suffix.lower() in (".jsonl", ".json") else [_read_text(path, tokenizer)]
-    )
-    stream = torch.tensor([token_id for token_ids in texts for token_id in token_ids], dtype=torch.long)
+    read = _read_lines if path.suffix.lower() in (".jsonl", ".json") else _read_text
+    stream = torch.tensor(read(path, tokenizer), dtype=torch.long)
     if len(stream) < _LEAST_TOKENS:
         raise ConfigError(f"{path} holds {len(stream)} tokens, too few to calibrate on")
     if len(stream) < num_tokens:
         logger.warning("%s holds only %d tokens, and %d were asked for", path, len(stream), num_tokens)
 
     length = min(length, len(stream))
-    count = min(math.ceil(num_tokens / length), len(stream) // length)
-    starts = [index * (len(stream) // length) // count * length for index in range(count)]
+    num_available = len(stream) // length
+    count = min(math.ceil(num_tokens / length), num_available)
+    starts = [index * num_available // count * length for index in range(count)]
     samples = torch.stack([stream[start : start + length] for start in starts])
     if beginning := tokenizer.encode(""):  # without its first token, a model's activations are nothing like the usual
         samples[:, 0] = beginning[0]
@@ -46,9 +45,8 @@ def write_samples(model: str, tokenizer: ModelTokenizer, num_tokens: int, length
     requests = [{"prompt_token_ids": prompt, "seed": seed, **settings} for seed in range(count)]
     logger.info("no calibration file is given, so the model writes %d tokens of its own", count * length)
     samples = []
-    with Engine(
-        {"model": model, "precision": "w4a8"}, speculation="off", context_length=length, max_sequences=16
-    ) as engine:
+    verifier = {"model": model, "precision": "w4a8"}
+    with Engine(verifier, speculation="off", context_length=length, max_sequences=16) as engine:
         replies = engine.generate_many(requests)
         for reply in LoggedProgress(replies, total=count, desc="writing calibration text", unit="samples"):
             if isinstance(reply, SpecdecError):
@@ -75,17 +73,17 @@ def _read_text(path: Path, tokenizer: ModelTokenizer) -> list[int]:
     return tokenizer.encode(text)
 
 
-def _read_lines(path: Path, tokenizer: ModelTokenizer) -> list[list[int]]:
-    texts = []
+def _read_lines(path: Path, tokenizer: ModelTokenizer) -> list[int]:
+    token_ids = []
     with path.open("rb") as file:
         for number, line in read_objects(file):
             match line:
                 case {"messages": [dict(), *_] as messages} if all(isinstance(each, dict) for each in messages):
-                    texts.append(tokenizer.encode_chat(messages))
+                    token_ids += tokenizer.encode_chat(messages)
                 case {"text": str(text)} | {"prompt": str(text)} | {"turns": [str(text), *_]}:
-                    texts.append(tokenizer.encode(f"{text}\n\n"))
+                    token_ids += tokenizer.encode(f"{text}\n\n")
                 case SpecdecError():
                     raise ConfigError(f"{path}, line {number}: {line}")
                 case _:
                     raise ConfigError(f"{path}, line {number}: expected `messages`, `text`, `prompt` or `turns`")
-    return texts
+    return token_ids

@@ -99,7 +99,9 @@ def _clip(groups: Tensor, ends: Tensor, scheme: Scheme, dtype: torch.dtype, impo
         return grid.values(grid.codes(groups)).sub_(groups).square_().mul_(importance).sum(-1, keepdim=True)
 
     best_ends, best_errors = ends, errors_within(ends)
-    for side in (0, 1) if scheme.has_zero_points else (slice(None),):
+    both = slice(None)
+    sides: list[int | slice] = [0, 1] if scheme.has_zero_points else [both]
+    for side in sides:
         for share in _KEPT_SHARES:
             tried_ends = best_ends.clone()
             tried_ends[side] = ends[side] * share

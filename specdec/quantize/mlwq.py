@@ -23,7 +23,7 @@ from specdec.progress import LoggedProgress
 from specdec.quantize.calibration import SAMPLE_LENGTH, read_samples, write_samples
 from specdec.quantize.grids import Grid, Scheme, by_channel, find_grid
 from specdec.quantize.layers import LayerRunner, Product
-from specdec.quantize.salience import Hessian, rank_channels, round_in_turn
+from specdec.quantize.salience import Hessian, order_by_salience, round_in_turn
 from specdec.quantize.steps import Step
 from specdec.quantize.widths import Losses, choose_schemes, even_schemes, measure_losses
 from specdec.quantize.writer import Writer
@@ -143,11 +143,11 @@ class _Quantizer:
         weight = product.read(self._source).to(hessian.device)
         if not (weight.isfinite().all() and hessian.isfinite().all()):
             raise ConfigError(f"{self._job.model}: {product.modules[0]} has weights or inputs that are not finite")
-        ranking = rank_channels(weight, hessian) if Step.SALIENCE in steps else None
-        importance = ranking.importance if ranking else hessian.diagonal().contiguous()
+        ordering = order_by_salience(weight, hessian) if Step.SALIENCE in steps else None
+        importance = ordering.importance if ordering else hessian.diagonal().contiguous()
         grid = find_grid(weight, scheme, self._dtype, importance if Step.CLIPPING in steps else None)
-        if ranking:
-            codes = round_in_turn(weight, grid, ranking)
+        if ordering:
+            codes = round_in_turn(weight, grid, ordering)
         else:
             codes = by_channel(grid, product.inputs).codes(weight).to(torch.int8)
 

@@ -28,7 +28,7 @@ class Hessian:
 
     def add(self, rows: Tensor) -> None:
         """It is symmetric, so only the bands below the diagonal are summed."""
-        channels = tame(rows).T.contiguous()
+        channels = limit_outliers(rows).T.contiguous()
         for start in range(0, len(channels), _BAND_CHANNELS):
             band = slice(start, start + _BAND_CHANNELS)
             # On our own kernels, bf16 factors are summed in fp32.
@@ -39,13 +39,13 @@ class Hessian:
         return self._sums.tril().add_(self._sums.tril(-1).T)
 
 
-def tame(rows: Tensor) -> Tensor:
+def limit_outliers(rows: Tensor) -> Tensor:
     """A text's first token can be a thousand times as loud as the others, and would be all that counts."""
     lengths = rows.norm(dim=1, keepdim=True)
     return rows * (_LOUDEST_TOKEN * lengths.median() / lengths).nan_to_num(1).clamp(max=1)
 
 
-class Ranking(NamedTuple):
+class Ordering(NamedTuple):
     order: Tensor  # the input channels, the most salient last
     factor: Tensor  # the Cholesky factor of the Hessian, in that order
 
@@ -55,18 +55,18 @@ class Ranking(NamedTuple):
         return self.factor.diagonal().square()[self.order.argsort()]
 
 
-def rank_channels(weight: Tensor, hessian: Tensor) -> Ranking:
+def order_by_salience(weight: Tensor, hessian: Tensor) -> Ordering:
     squares = hessian.diagonal()
     order = (squares * weight.square().mean(0)).argsort(stable=True)
     ordered = hessian[order][:, order]
     floor = 1e-6 * squares.mean() + torch.finfo(torch.float32).tiny ** 0.5  # for channels that never fired
     ordered.diagonal().mul_(1 + _DAMPING).add_(floor)
-    return Ranking(order, torch.linalg.cholesky(ordered))
+    return Ordering(order, torch.linalg.cholesky(ordered))
 
 
-def round_in_turn(weight: Tensor, grid: Grid, ranking: Ranking) -> Tensor:
+def round_in_turn(weight: Tensor, grid: Grid, ordering: Ordering) -> Tensor:
     """The codes. Each channel aims at its own weights, plus its share of the errors made so far."""
-    order, factor = ranking
+    order, factor = ordering
     shares = (factor / factor.diagonal()).T
     weights = weight.T[order].contiguous()  # a channel is a row from here on
     scales, zero_points = grid.scales.T.contiguous(), grid.zero_points.T.contiguous()

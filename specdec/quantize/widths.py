@@ -9,7 +9,7 @@ from specdec.errors import ConfigError
 from specdec.models.checkpoint import TensorSource
 from specdec.quantize.grids import Scheme, by_channel, find_grid, schemes_for
 from specdec.quantize.layers import LayerRunner, Product
-from specdec.quantize.salience import tame
+from specdec.quantize.salience import limit_outliers
 
 _SAMPLED_ROWS = 128
 _PROBE = Scheme(4, 32, False)  # what `LayerRunner` rounds to
@@ -24,7 +24,7 @@ def measure_losses(
     squares: dict[Product, Tensor] = {}
 
     def watch(product: Product, rows: Tensor) -> None:
-        squares[product] = tame(rows).square().sum(0) + squares.get(product, 0)
+        squares[product] = limit_outliers(rows).square().sum(0) + squares.get(product, 0)
 
     exact = runner.run(index, hidden, watch)
     losses = {}

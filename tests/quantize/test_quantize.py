@@ -14,7 +14,7 @@ from specdec.quantize.calibration import read_samples
 from specdec.quantize.grids import Scheme, by_channel, find_grid
 from specdec.quantize.layers import Product
 from specdec.quantize.mlwq import Job, quantize
-from specdec.quantize.salience import Hessian, rank_channels, round_in_turn
+from specdec.quantize.salience import Hessian, order_by_salience, round_in_turn
 from specdec.quantize.widths import average_bits, choose_schemes
 from tests.kernels.problems import randn
 from tests.models.formats.test_bitsandbytes import distance
@@ -107,14 +107,14 @@ def test_salience_and_clipping_each_lower_the_error_on_unseen_inputs(scheme):
     hessian = Hessian(192, CpuKernels(1))
     for rows in seen.split(500):
         hessian.add(rows)
-    ranking = rank_channels(weight, hessian.total())
+    ordering = order_by_salience(weight, hessian.total())
 
     def error(importance, *, in_turn):
         grid = find_grid(weight, scheme, torch.bfloat16, importance)
-        codes = round_in_turn(weight, grid, ranking) if in_turn else by_channel(grid, 192).codes(weight)
+        codes = round_in_turn(weight, grid, ordering) if in_turn else by_channel(grid, 192).codes(weight)
         return (unseen @ (by_channel(grid, 192).values(codes) - weight).T).norm()
 
-    assert error(ranking.importance, in_turn=True) < error(None, in_turn=True) < 0.7 * error(None, in_turn=False)
+    assert error(ordering.importance, in_turn=True) < error(None, in_turn=True) < 0.7 * error(None, in_turn=False)
 
 
 def test_bits_go_where_they_save_the_most():

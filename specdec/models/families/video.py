@@ -56,7 +56,11 @@ def _with_interleaved_axes(config: Any, decoder: Architecture, default_sections:
     """The axes take the frequencies in turn. Once height or width has had its share, time takes its turns."""
     sections = config.text_config.rope_parameters.get("mrope_section", default_sections)
     head_dim = decoder.blocks(AttentionSpec)[0].head_dim
-    return _with_axes(decoder, [index % 3 if index // 3 < sections[index % 3] else 0 for index in range(head_dim // 2)])
+    axes = []
+    for index in range(head_dim // 2):
+        turn, axis = divmod(index, 3)
+        axes.append(axis if turn < sections[axis] else 0)
+    return _with_axes(decoder, axes)
 
 
 def _with_axes(decoder: Architecture, axes: list[int]) -> Architecture:

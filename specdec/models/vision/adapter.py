@@ -99,6 +99,11 @@ class Adapter(ABC):
     @abstractmethod
     def cut_image(self, image: Tensor) -> Media: ...
 
+    def _as_one_input(self, image: Tensor, resized: np.ndarray) -> Media:
+        _, height, width = image.shape
+        encoder_input = EncoderInput.of(resized[None], self.frame_grid(resized), is_video=False)
+        return Media(False, [encoder_input], [], width, height)
+
     # From encoder inputs to a prompt
 
     @property

@@ -29,9 +29,7 @@ class Gemma3(Adapter):
         return side, side
 
     def cut_image(self, image: Tensor) -> Media:
-        _, height, width = image.shape
-        pixels = self.resize_frame(image, 1)
-        return Media(False, [EncoderInput.of(pixels[None], self.frame_grid(pixels), is_video=False)], [], width, height)
+        return self._as_one_input(image, self.resize_frame(image, 1))
 
     @property
     def template_markers(self) -> dict[str, bool]:

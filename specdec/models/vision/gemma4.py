@@ -31,9 +31,7 @@ class Gemma4(Adapter):
         return resized.shape[-2] // self._token_side, resized.shape[-1] // self._token_side
 
     def cut_image(self, image: Tensor) -> Media:
-        _, height, width = image.shape
-        pixels = _resize(self.processor.image_processor, image)
-        return Media(False, [EncoderInput.of(pixels[None], self.frame_grid(pixels), is_video=False)], [], width, height)
+        return self._as_one_input(image, _resize(self.processor.image_processor, image))
 
     @property
     def markers(self) -> list[str]:

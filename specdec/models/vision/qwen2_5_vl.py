@@ -64,10 +64,8 @@ class QwenVl(Adapter):
 
     def cut_image(self, image: Tensor) -> Media:
         processor = self.processor.image_processor
-        _, height, width = image.shape
-        pixels = processor.resize(image[None], processor.size, processor.resample, self._token_side).numpy()
-        encoder_input = EncoderInput.of(pixels, self.frame_grid(pixels), is_video=False)
-        return Media(False, [encoder_input], [], width, height)
+        [resized] = processor.resize(image[None], processor.size, processor.resample, self._token_side).numpy()
+        return self._as_one_input(image, resized)
 
     @property
     def markers(self) -> list[str]:

@@ -117,10 +117,10 @@ def load_tower(model: str, source: TensorSource, kernels: Kernels, precision: Pr
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(on_device(prefix + name, parameter), requires_grad=False))
         for name, child in list(module.named_children()):
-            is_activation = name in ("activation_fn", "act_fn")
-            setattr(
-                module, name, SpreadActivation(child, kernels) if is_activation else fill(child, f"{prefix}{name}.")
-            )
+            if name in ("activation_fn", "act_fn"):
+                setattr(module, name, SpreadActivation(child, kernels))
+            else:
+                setattr(module, name, fill(child, f"{prefix}{name}."))
         return WindowAttention(module) if isinstance(module, Qwen2_5_VLVisionAttention) else module
 
     AttentionInterface.register(_ATTENTION, attend)
