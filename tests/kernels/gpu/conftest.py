@@ -1,24 +1,21 @@
 """Triton chooses between its compiler and its interpreter on import, so interpreted tests get their own process."""
 
 import multiprocessing
-import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from inspect import signature
 
 import pytest
 
+from tests.kernels.gpu.interpreter import choose_the_interpreter
+
 collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]  # Triton is built for Linux alone
-
-
-def _choose_the_interpreter():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="package")
 def interpreter():
     """A test that uses this runs in that process, so its arguments must pickle."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _choose_the_interpreter) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), choose_the_interpreter) as process:
         yield process
 
 

@@ -1,5 +1,4 @@
 import io
-import os
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -13,6 +12,8 @@ from specdec.kernels.cuda.activations import prepare
 BARE_RUN = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["ray", "grpc", "fastapi", "bitsandbytes", "specdec.kernels.cpu"]))
+from tests.kernels.gpu.interpreter import choose_the_interpreter
+choose_the_interpreter()
 runpy.run_module("specdec.bench.gpu", run_name="__main__")
 """
 
@@ -22,9 +23,8 @@ def run(*arguments):
         return main(arguments), output.getvalue()
 
 
-def test_the_tiny_run_needs_neither_ray_nor_the_cpu_kernels():
-    command, environment = [sys.executable, "-c", BARE_RUN, "--tiny"], os.environ | {"TRITON_INTERPRET": "1"}
-    output = subprocess.check_output(command, env=environment, text=True)
+def test_the_tiny_run_needs_neither_ray_nor_the_cpu_kernels(pytestconfig):
+    output = subprocess.check_output([sys.executable, "-c", BARE_RUN, "--tiny"], cwd=pytestconfig.rootpath, text=True)
     for line in ("ok: attention", "ok: logits in bf16", "ok: replies", "| tiny gate_up | 2 |", "cached 140", "| top-p"):
         assert line in output
 
