@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
+from http.client import HTTPConnection, IncompleteRead
 
 import grpc
 import httpx
@@ -214,11 +217,18 @@ def test_a_grpc_client_that_stops_reading_gives_up_its_seat(server, client, http
             list(call)
 
 
-def test_an_http_client_that_stops_reading_gives_up_its_seat(client, http):
+def test_an_http_client_that_stops_reading_gives_up_its_seat(server, client):
     body = {"messages": HELLO, "stream": True, "logprobs": True, "top_logprobs": 20, **ENDLESS}
-    with http.stream("POST", "/v1/chat/completions", json=body) as response:
+    with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
+        connection.sock = socket.socket()
+        # With loopback's large segments, the kernel would take megabytes of the reply before any counted as unread.
+        connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1024)
+        connection.sock.settimeout(60)
+        connection.sock.connect((connection.host, connection.port))
+        connection.request("POST", "/v1/chat/completions", json.dumps(body), {"authorization": f"Bearer {KEY}"})
+        response = connection.getresponse()
         assert client.generate("Hi", **ENDLESS, max_tokens=1).finish_reason == "length"
-        with pytest.raises(httpx.RemoteProtocolError, match="incomplete"):
+        with pytest.raises(IncompleteRead):
             response.read()
 
 
