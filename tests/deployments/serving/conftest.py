@@ -3,6 +3,7 @@ import openai
 import pytest
 
 from specdec import Client
+from tests.deployments.serving.bystander import Bystander
 from tests.servers import KEY, MAX_BUFFERED_BYTES, MAX_REQUEST_BYTES, serve_run
 from tests.video.checkpoints import save_video_checkpoint
 
@@ -46,6 +47,17 @@ def server(tmp_path_factory, verifier, roomy, drafter, watcher):
 def client(server):
     with Client(server.address, api_key=KEY, timeout=120) as client:
         yield client
+
+
+@pytest.fixture(scope="package")
+def plain_tokens():
+    """As much of the bystanders' reply as plain decoding has confirmed."""
+    return []
+
+
+@pytest.fixture
+def start_bystander(client, plain_tokens):
+    return lambda: Bystander(client, plain_tokens)
 
 
 @pytest.fixture

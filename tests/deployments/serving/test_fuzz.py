@@ -17,7 +17,6 @@ from tests.ingress.test_requests import SCHEMA, with_schema
 from tests.ingress.test_schemas import outcome
 from tests.schemas import DEAD_ENDS
 from tests.servers import KEY, MAX_REQUEST_BYTES
-from tests.streams import Stream
 from tests.video.clips import make_clip
 
 FUZZ = settings(
@@ -149,12 +148,16 @@ def test_a_drafted_reply_ends_as_the_plain_one_whatever_the_schema(client, schem
     assert outcome(client, **request, speculation=speculation) == outcome(client, **request, speculation="off")
 
 
-def test_the_hardest_requests_get_their_answers_and_change_no_other_stream(server, client, http):
+def test_the_hardest_requests_get_their_answers_and_change_no_other_stream(server, http, start_bystander):
+    bystanders = []
     for request in hard_requests("tiny", prompt_tokens=200, large_bytes=MAX_REQUEST_BYTES - 1000):
-        bystander = Stream(client, 0, model="single")
+        bystander = start_bystander()
         status = send(request, request.make_body(), server.url, server.address, KEY)
         assert status in (("200",) if request.is_legal else ("400", "413", "INVALID_ARGUMENT")), request.name
         assert http.get("/health").status_code == 200
+        bystander.finish()
+        bystanders.append(bystander)
+    for bystander in sorted(bystanders, key=lambda bystander: len(bystander.tokens), reverse=True):
         bystander.check()
 
 

@@ -16,7 +16,6 @@ from tests.engine.test_video import question
 from tests.ingress.test_requests import SCHEMA, with_schema
 from tests.replies import content
 from tests.servers import KEY, MAX_BUFFERED_BYTES, MAX_REQUEST_BYTES, descendants, metric
-from tests.streams import Stream
 from tests.video.clips import make_clip
 from tests.waiting import eventually
 
@@ -85,11 +84,11 @@ def test_each_of_2000_connections_gets_a_reply_or_is_shed(server, client, http, 
     assert http.get("/health").status_code == 200
 
 
-def test_stalled_uploads_hold_no_more_than_the_budget_and_time_out(server, client, http):
+def test_stalled_uploads_hold_no_more_than_the_budget_and_time_out(server, http, start_bystander):
     target = urlsplit(server.url)
     headers = f"host: here\r\nauthorization: Bearer {KEY}\r\ncontent-length: {MAX_REQUEST_BYTES}"
     all_but_a_byte = b'{"prompt": "Hi"'.ljust(MAX_REQUEST_BYTES - 1)
-    bystander = Stream(client, 0, model="single")
+    bystander = start_bystander()
     before = server.private_bytes()
     with ExitStack() as stack:
         uploads = [stack.enter_context(socket.create_connection((target.hostname, target.port), 60)) for _ in range(24)]

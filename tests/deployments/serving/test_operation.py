@@ -20,7 +20,6 @@ from tests.engine.test_video import CLIP, question
 from tests.ingress.test_requests import SCHEMA, with_schema
 from tests.replies import content
 from tests.servers import KEY, MAX_REQUEST_BYTES, metric
-from tests.streams import Stream
 from tests.video.clips import make_clip
 from tests.waiting import eventually
 
@@ -118,9 +117,9 @@ def test_health_and_text_are_answered_while_a_clip_is_being_decoded(server, clie
     assert reply.result().specdec.video.tokens
 
 
-def test_a_request_outlives_the_process_that_decodes_its_clip(server, client, http):
+def test_a_request_outlives_the_process_that_decodes_its_clip(server, client, http, start_bystander):
     clip = question(("video", make_clip(4, seed=98)))
-    bystander = Stream(client, 0, model="single")
+    bystander = start_bystander()
     [decoder] = server.decoders()
     decoder.suspend()
     with ThreadPoolExecutor(1) as pool:
