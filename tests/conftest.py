@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from functools import cache
@@ -36,6 +37,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.xdist_group("ray" if starts_ray(item) else item.nodeid.split("::")[0]))
     items.sort(key=starts_ray, reverse=True)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would spend a second on the modules and the tests themselves
 
 
 @pytest.fixture(scope="session", autouse=True)
