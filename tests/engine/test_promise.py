@@ -55,7 +55,7 @@ def start(request, verifier, drafter, text_model):
 
 @pytest.fixture(scope="module")
 def plain(start):
-    with start(placement=None, prefix_cache=False) as engine:
+    with start(placement=None, worker={"threads": 1}, prefix_cache=False) as engine:
         return [content(engine.generate(**request, speculation="off")) for request in REQUESTS]
 
 
@@ -113,7 +113,6 @@ def test_preemption_changes_nothing(start, plain, monkeypatch):
     assert len(preemptions) >= 3
 
 
-@pytest.mark.parametrize("threads", [1, 5])
-def test_the_thread_count_changes_nothing(start, plain, threads):
-    with start(placement=None, worker={"threads": threads}) as engine:
+def test_the_thread_count_changes_nothing(start, plain):
+    with start(placement=None, worker={"threads": 5}) as engine:
         assert list(map(content, run_all(engine, REQUESTS))) == plain
