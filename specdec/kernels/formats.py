@@ -47,11 +47,6 @@ class WeightFormat:
     def is_scaled(self) -> bool:
         return self.bits <= 8
 
-    @property
-    def least_span(self) -> int:
-        """The fewest channels that a scale may serve."""
-        return 16 if self.bits == 6 else 32
-
     def activation_bits(self, wanted: int) -> int:
         """The nearest width that the back ends multiply it with."""
         if self.layout < Layout.BYTES:

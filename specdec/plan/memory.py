@@ -1,4 +1,7 @@
-"""Estimates a rank's memory from a model's config alone."""
+"""Estimates a rank's memory from a model's config alone.
+
+bf16 counts as 16 bits, since the rank may get a GPU. Most CPUs hold it in 12.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

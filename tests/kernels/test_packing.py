@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
+from specdec.kernels.cpu.backend import CpuKernels
+from specdec.kernels.cpu.packing import CompressedMatrix
 from specdec.kernels.formats import BF16, FP32, INT4, INT8
 from specdec.kernels.quantization import quantize_weights, split_groups
 from tests.kernels.problems import randn
@@ -15,9 +17,23 @@ def in_panels(rows):
     return pad(rows.flatten(1), (0, 0, 0, -len(rows) % 32)).unflatten(0, (-1, 32))
 
 
+def expand(matrix):
+    """The planes that it would have as plain bf16."""
+    tables, escapes, first_escapes = matrix.high_bytes
+    lines = matrix.codes[0].transpose(0, 1).reshape(len(tables), -1, 3, 128)
+    nibbles = torch.stack([lines[:, :, 2] & 15, lines[:, :, 2] >> 4], 2)
+    highs = tables.gather(1, nibbles.flatten(1).long()).view(nibbles.shape)
+    weights = torch.stack([lines[:, :, :2], highs], -1).unflatten(3, (8, 2, 8)).transpose(3, 4).flatten(1, -2)
+    for panel, first in zip(weights, first_escapes, strict=True):
+        own = escapes[first:].tolist()
+        for escape in own[: own.index(-1)]:
+            panel[escape >> 8, 1] = escape & 255
+    return weights.reshape(-1, 4, 128).transpose(0, 1)
+
+
 def assert_holds(matrix, weight):
     bits = matrix.format.bits
-    [planes] = matrix.codes
+    planes = expand(matrix) if isinstance(matrix, CompressedMatrix) else matrix.codes[0]
     if matrix.format.is_scaled:
         coded = quantize_weights(weight, matrix.format)
         values, expected_scales = in_panels(split_groups(coded.codes)), in_panels(coded.factors["scale"].values)
@@ -93,3 +109,36 @@ def test_blocks_may_be_quantised_already(cpu_kernels, weight_format):
 def test_blocks_that_do_not_fit_are_refused(cpu_kernels, blocks, message):
     with pytest.raises(ValueError, match=message):
         cpu_kernels.pack(blocks, 64, 32, INT8)
+
+
+def every_finite_bf16():
+    numbers = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16)
+    return numbers[numbers.isfinite()][torch.randperm(65280, generator=torch.Generator().manual_seed(0))].view(-1, 340)
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [randn(0, 100, 1000), randn(0, 70, 300) * randn(1, 70, 1).mul(4).exp(), every_finite_bf16(), torch.zeros(3, 5)],
+    ids=["usual", "rows of all sizes", "mostly escapes", "zeros"],
+)
+def test_compressing_bf16_changes_no_bit(cpu_kernels, weight):
+    outputs, inputs = weight.shape
+    results = []
+    for compresses in False, True:
+        kernels = CpuKernels(2, cpu_kernels.name, compresses=compresses)
+        matrix = kernels.pack(weight.bfloat16().split(64), outputs, inputs, BF16)
+        assert_holds(matrix, weight)
+        rows = torch.empty(outputs, inputs)
+        kernels.embed(torch.arange(outputs, dtype=torch.int32), matrix, rows)
+        assert torch.equal(rows.view(torch.int32), weight.bfloat16().float().view(torch.int32))
+        results.append(torch.empty(13, outputs))
+        kernels.linear(randn(2, 13, inputs) / 1e4, matrix, results[-1])
+    assert torch.equal(results[0].view(torch.int32), results[1].view(torch.int32))
+
+
+@pytest.mark.parametrize("share_of_zeros", [0, 0.5])
+def test_compressed_bf16_takes_a_quarter_less(share_of_zeros):
+    weight = randn(0, 64, 2048) / 50
+    weight[:, : int(2048 * share_of_zeros)] = 0  # as in a pruned model
+    matrix = CpuKernels(1, compresses=True).pack_fused([weight], BF16, gated=False)
+    assert 12 <= 8 * sum(tensor.nbytes for tensor in matrix.tensors) / weight.numel() < 12.1

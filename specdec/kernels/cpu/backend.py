@@ -15,7 +15,14 @@ from torch import Tensor
 from specdec.errors import ConfigError
 from specdec.kernels.activation import SILU, Activation
 from specdec.kernels.coded import Coded, Factor, offset_factors, scale_factors
-from specdec.kernels.cpu.packing import HugePageArena, empty_matrix, write_by_channel, write_factors
+from specdec.kernels.cpu.packing import (
+    CompressedMatrix,
+    HugePageArena,
+    empty_matrix,
+    with_escapes,
+    write_by_channel,
+    write_factors,
+)
 from specdec.kernels.formats import FACTOR_TYPES, Layout, WeightFormat
 from specdec.kernels.fusion import fused_shape
 from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
@@ -32,7 +39,14 @@ def instruction_sets() -> list[str]:
 class CpuKernels(Kernels):
     device = torch.device("cpu")
 
-    def __init__(self, num_threads: int, instruction_set: str | None = None, *, one_stream: bool | None = None) -> None:
+    def __init__(
+        self,
+        num_threads: int,
+        instruction_set: str | None = None,
+        *,
+        one_stream: bool | None = None,
+        compresses: bool | None = None,
+    ) -> None:
         available = instruction_sets()
         self.name = instruction_set or available[0]
         if self.name not in available:
@@ -40,12 +54,14 @@ class CpuKernels(Kernels):
         self.build = hashlib.sha256(Path(_native.__file__).read_bytes()).hexdigest()
         self._processor = _native.Processor(self.name, num_threads)
         one_stream = _native.prefers_one_stream() if one_stream is None else one_stream
-        self._empty_matrix = partial(empty_matrix, arena=HugePageArena(), one_stream=one_stream)
+        compresses = self.name != "portable" if compresses is None else compresses
+        self._empty_matrix = partial(empty_matrix, arena=HugePageArena(), one_stream=one_stream, compresses=compresses)
         self._recording: Any = None
 
     def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, weight_format: WeightFormat) -> Matrix:
         matrix = None
         first_row = 0
+        escapes = []
         for block in blocks:
             rows, factors = (block.codes, block.factors) if isinstance(block, Coded) else (block, None)
             matrix = matrix or self._empty_matrix(outputs, inputs, weight_format, like=factors)
@@ -54,11 +70,11 @@ class CpuKernels(Kernels):
             else:
                 rows = rows if factors or _is_packable(rows) else rows.float()
                 rows = rows if rows.stride(1) == 1 else rows.contiguous()
-                self._processor.pack([rows], False, _describe(matrix), first_row)
+                escapes.append(self._processor.pack([rows], False, _describe(matrix), first_row))
             write_factors(matrix, factors or {}, first_row)
             first_row += len(rows)
         assert matrix
-        return matrix
+        return with_escapes(matrix, b"".join(escapes))
 
     def pack_fused(self, parts: Sequence[Tensor], weight_format: WeightFormat, *, gated: bool) -> Matrix:
         """Reads the rows where they lie, which for a checkpoint's is in the page cache."""
@@ -66,8 +82,7 @@ class CpuKernels(Kernels):
         if not are_packable or weight_format.layout in _BY_CHANNEL:
             return super().pack_fused(parts, weight_format, gated=gated)
         matrix = self._empty_matrix(*fused_shape(parts), weight_format)
-        self._processor.pack(parts, gated, _describe(matrix), 0)
-        return matrix
+        return with_escapes(matrix, self._processor.pack(parts, gated, _describe(matrix), 0))
 
     def embed(self, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
         with self._program() as program:
@@ -215,4 +230,5 @@ def _describe(matrix: Matrix) -> tuple[Any, ...]:
         describe_factors(offset_factors(matrix.factors)),
         matrix.order,
         matrix.is_rotated,
+        matrix.high_bytes if isinstance(matrix, CompressedMatrix) else None,
     )

@@ -12,6 +12,12 @@ which are dealt out in turn to four planes. A *round* is one line of each plane,
 Nibbles count from zero. A code of more than four bits has its highest four there, and each further bit takes one more
 plane. In those, a word's four bytes again hold four channels at a time, from their lowest bits up.
 
+Compressed bf16 has three lines in place of every four. The first holds the low bytes of two of them, eight of each in
+turn, and the second those of the other two. The third holds a nibble for each of those bytes, the first line's in its
+low nibbles, which picks the weight's high byte from a table of the panel's. An *escape* corrects a weight whose high
+byte is not in the table: it is the weight's place in the uncompressed panel, times 256, plus that byte. -1 ends a
+panel's escapes.
+
 Some cores read four streams faster than one, and others the reverse. So the planes lie far apart, or else with
 `one_stream` the rounds follow each other. Either way, the low nibbles of split bytes lie apart from the high ones.
 """
@@ -19,13 +25,16 @@ Some cores read four streams faster than one, and others the reverse. So the pla
 import contextlib
 import math
 import mmap
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from specdec.kernels.coded import Factor, Factors
-from specdec.kernels.formats import Layout, WeightFormat
+from specdec.kernels.formats import BF16, Layout, WeightFormat
 from specdec.kernels.interface import Matrix
 from specdec.precision import GROUP_SIZE
 
@@ -35,6 +44,26 @@ _LINE = 4 * _PANEL_SIZE  # bytes
 _CACHE_LINE = 64
 _PLANE_GAP = 17 * _CACHE_LINE  # keeps the planes out of each other's cache sets
 _ARENA_BYTES = 256 << 20
+_COMPRESSED_BITS = 12
+_TABLE_SIZE = 16
+_MAX_COMPRESSED_INPUTS = 1 << 18  # an escape has 24 bits for its place
+
+
+class HighBytes(NamedTuple):
+    tables: Tensor  # uint8 [panels, 16]
+    escapes: Tensor  # int32
+    first_escapes: Tensor  # int32 [panels]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressedMatrix(Matrix):
+    """bf16 in 12 bits a weight, with no loss. See csrc/compressed.h."""
+
+    high_bytes: HighBytes
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return *self.codes, *self.high_bytes
 
 
 class HugePageArena:
@@ -63,12 +92,15 @@ def empty_matrix(
     like: Factors | None = None,
     *,
     one_stream: bool,
+    compresses: bool,
 ) -> Matrix:
     """Room for a matrix with factors like these, or else with the scales that csrc/pack.h makes."""
     num_panels = math.ceil(outputs / _PANEL_SIZE)
     num_groups = math.ceil(inputs / GROUP_SIZE)
     num_planes = weight_format.bits if weight_format.layout is Layout.NIBBLES else _NUM_PLANES
-    num_rounds = num_panels * num_groups * weight_format.bits // num_planes
+    is_compressed = compresses and weight_format == BF16 and inputs <= _MAX_COMPRESSED_INPUTS
+    stored_bits = _COMPRESSED_BITS if is_compressed else weight_format.bits
+    num_rounds = num_panels * num_groups * stored_bits // num_planes
     parts = [_NUM_PLANES, _NUM_PLANES] if num_planes == 2 * _NUM_PLANES else [num_planes]
     if one_stream:
         codes = [arena.allocate(num_rounds * count * _LINE).view(-1, count, _LINE).transpose(0, 1) for count in parts]
@@ -76,6 +108,11 @@ def empty_matrix(
         planes = arena.allocate(num_planes * (num_rounds * _LINE + _PLANE_GAP)).view(num_planes, -1)
         codes = list(planes[:, :-_PLANE_GAP].unflatten(1, (-1, _LINE)).split(parts))
 
+    if is_compressed:
+        tables = torch.empty(num_panels, _TABLE_SIZE, dtype=torch.uint8)
+        none_yet = torch.empty(0, dtype=torch.int32)
+        high_bytes = HighBytes(tables, none_yet, none_yet)
+        return CompressedMatrix(weight_format, outputs, inputs, tuple(codes), high_bytes=high_bytes)
     if like is None and weight_format.is_scaled:
         like = {"scale": Factor(torch.empty(0, num_groups, dtype=torch.bfloat16), GROUP_SIZE)}
     factors = {}
@@ -83,6 +120,16 @@ def empty_matrix(
         shape = num_panels, values.shape[1], _PANEL_SIZE
         factors[name] = Factor(arena.allocate(math.prod(shape) * values.itemsize).view(values.dtype).view(shape), span)
     return Matrix(weight_format, outputs, inputs, tuple(codes), factors)
+
+
+def with_escapes(matrix: Matrix, packed: bytes) -> Matrix:
+    """Completes a matrix with what the native packer has returned for its blocks."""
+    if not isinstance(matrix, CompressedMatrix):
+        return matrix
+    escapes = np.frombuffer(packed, np.int32)
+    ends = np.flatnonzero(escapes == -1) + 1
+    first_escapes = torch.tensor([0, *ends[:-1].tolist()], dtype=torch.int32)
+    return replace(matrix, high_bytes=HighBytes(matrix.high_bytes.tables, torch.tensor(escapes), first_escapes))
 
 
 def write_factors(matrix: Matrix, factors: Factors, first_row: int) -> None:

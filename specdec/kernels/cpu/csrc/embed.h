@@ -31,11 +31,22 @@ void embed_row(const Matrix& matrix, int token, float* out) {
   }
 }
 
+inline void embed_compressed_row(const Matrix& matrix, int token, float* out) {
+  Expander expander(matrix, token / kPanel);
+  alignas(64) uint8_t expanded[kExpandedBytes];
+  for (int first = 0; first < matrix.inputs; first += kGroup) {
+    expander.expand(1, expanded);
+    for (int i = 0; i < std::min(kGroup, matrix.inputs - first); ++i)
+      out[first + i] = value_at<Bf16>({expanded, kExpandedSpacing}, matrix.encoding, token % kPanel, i);
+  }
+}
+
 inline void embed(const Embed& op, Runtime&) {
   Matrix table = op.matrix;
   table.encoding.bits = 8;  // which picks a format that unpacks to bytes
   with_format(table, [&]<class Format>(Format) {
-    for (int row = 0; row < op.rows; ++row) embed_row<Format>(table, op.token_ids[row], op.out + int64_t(row) * table.inputs);
+    const auto look_up_row = table.high_bytes.tables ? embed_compressed_row : embed_row<Format>;
+    for (int row = 0; row < op.rows; ++row) look_up_row(table, op.token_ids[row], op.out + int64_t(row) * table.inputs);
   });
 }
 

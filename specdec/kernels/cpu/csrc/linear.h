@@ -1,6 +1,7 @@
 // Matrix products, fused with the normalisation before them and the bias, gate or residual after.
 #pragma once
 
+#include "compressed.h"
 #include "elementwise.h"
 #include "factors.h"
 #include "norm.h"
@@ -92,20 +93,36 @@ const uint8_t* upcoming_lines(const Matrix& matrix, int64_t group, int block_gro
   return all.from(next_run + 2 * within - kRunGroups).lines + matrix.spacing.fifth_plane;
 }
 
+inline void multiply_compressed_panel(const Matrix& matrix, int panel, const Bf16::Input* inputs, int stride, int rows, float* sums) {
+  constexpr int kBlockGroups = kBlockBytes / kExpandedBytes;
+  const Tiling<Bf16> tiling(rows, kLineBytes * Compressed::kWords / Bf16::kWords);
+  Expander expander(matrix, panel);
+  alignas(64) uint8_t expanded[kBlockBytes];
+  for (int group = 0; group < matrix.groups; group += kBlockGroups) {
+    const int count = std::min(kBlockGroups, matrix.groups - group);
+    const uint8_t* upcoming = expander.upcoming_lines();
+    expander.expand(count, expanded);
+    tiling.multiply({{expanded, kExpandedSpacing}, count, inputs + group * stride, stride, sums}, upcoming, matrix.spacing);
+  }
+}
+
 // A panel times at most kRowsPerTask rows. `sums` is [row][kPanel].
 template <class Format>
 void multiply_panel(const Matrix& matrix, int panel, const typename Format::Input* inputs, int stride, int rows, float* sums) {
+  std::fill_n(sums, rows * kPanel, 0.0f);
+  if constexpr (std::is_same_v<Format, Bf16>)
+    if (matrix.high_bytes.tables) return multiply_compressed_panel(matrix, panel, inputs, stride, rows, sums);
   constexpr int kBlockGroups = kBlockBytes / (Format::kWords * kLineBytes);
   const Tiling<Format> tiling(rows);
   const Groups<Format> weights = panel_of<Format>(matrix, panel);
   BlockFactors<Format, kBlockGroups> factors;
   const float* offsets = matrix.offset[0].values ? factors.offsets : nullptr;
-  std::fill_n(sums, rows * kPanel, 0.0f);
   for (int group = 0; group < matrix.groups; group += kBlockGroups) {
     const int count = std::min(kBlockGroups, matrix.groups - group);
     factors.read(matrix, panel, group, count);
     const uint8_t* upcoming = upcoming_lines<Format>(matrix, int64_t(panel) * matrix.groups + group, kBlockGroups);
-    tiling.multiply({weights.from(group), count, inputs + group * stride, stride, sums, factors.scales, offsets}, upcoming);
+    const Product<Format> product{weights.from(group), count, inputs + group * stride, stride, sums, factors.scales, offsets};
+    tiling.multiply(product, upcoming, matrix.spacing);
   }
 }
 

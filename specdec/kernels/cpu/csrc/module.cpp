@@ -42,8 +42,9 @@ using CodebookArg = std::array<float, 16>;
 using FormatArg = std::tuple<int, int, float, float, std::optional<CodebookArg>>;
 using FactorsArg = std::vector<std::tuple<Array<nb::ndim<3>>, int, int>>;
 using Planes = nb::ndarray<uint8_t, nb::ndim<3>, nb::device::cpu>;
+using HighBytesArg = std::optional<std::tuple<Array<uint8_t, nb::ndim<2>>, Ints, Ints>>;
 using MatrixArg =
-    std::tuple<FormatArg, int, int, int, std::vector<Planes>, FactorsArg, FactorsArg, std::optional<Ints>, bool>;
+    std::tuple<FormatArg, int, int, int, std::vector<Planes>, FactorsArg, FactorsArg, std::optional<Ints>, bool, HighBytesArg>;
 using SpacedRows = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
 using Strided = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using NormArg = std::optional<std::tuple<Floats, float>>;
@@ -121,8 +122,14 @@ Factors describe(const FactorsArg& factors) {
   return described;
 }
 
+HighBytes describe(const HighBytesArg& high_bytes) {
+  if (!high_bytes) return {};
+  const auto& [tables, escapes, first_escapes] = *high_bytes;
+  return {tables.data(), reinterpret_cast<const uint32_t*>(escapes.data()), first_escapes.data()};
+}
+
 Matrix describe(const MatrixArg& matrix) {
-  const auto& [format, activation_bits, outputs, inputs, codes, scale, offset, order, rotated] = matrix;
+  const auto& [format, activation_bits, outputs, inputs, codes, scale, offset, order, rotated, high_bytes] = matrix;
   auto [layout, bits, center, unit, values] = format;
   const std::optional<Codebook> codebook = values ? std::optional(split_bytes(*values, unit)) : std::nullopt;
   const int channels = order ? order->size() : inputs;
@@ -130,7 +137,8 @@ Matrix describe(const MatrixArg& matrix) {
   Spacing spacing{planes.stride(0), planes.stride(1)};
   if (codes.size() > 1) spacing.fifth_plane = codes[1].data() - planes.data();
   return {planes.data(), spacing, Layout(layout), bits, {activation_bits, center, unit}, describe(scale),
-          describe(offset), outputs, inputs, (channels + kGroup - 1) / kGroup, order ? order->data() : nullptr, rotated, codebook};
+          describe(offset), outputs, inputs, (channels + kGroup - 1) / kGroup, order ? order->data() : nullptr, rotated, codebook,
+          describe(high_bytes)};
 }
 
 // The rows of `parts`, stacked or in turn, padded to whole panels.
@@ -246,7 +254,8 @@ class Program {
   }
 
   Matrix bind(const MatrixArg& matrix) {
-    const auto& [format, activation_bits, outputs, inputs, codes, scale, offset, order, rotated] = matrix;
+    const auto& [format, activation_bits, outputs, inputs, codes, scale, offset, order, rotated, high_bytes] = matrix;
+    if (high_bytes) std::apply([&](const auto&... arrays) { (keep(arrays), ...); }, *high_bytes);
     for (const Planes& planes : codes) keep(planes);
     for (const FactorsArg& factors : {scale, offset})
       for (const auto& factor : factors) keep(std::get<0>(factor));
@@ -279,8 +288,8 @@ class Processor {
     exclusively([&] { program.run(set_, *runtime_); });
   }
 
-  // `parts` hold floats, bfloat16 numbers or integer codes.
-  void pack(const std::vector<Strided>& parts, bool gated, const MatrixArg& target, int first_row) {
+  // `parts` hold floats, bfloat16 numbers or integer codes. Returns the escapes, if the matrix is compressed.
+  nb::bytes pack(const std::vector<Strided>& parts, bool gated, const MatrixArg& target, int first_row) {
     const Matrix matrix = describe(target);
     const size_t width = matrix.inputs;
     require(!parts.empty() && first_row >= 0 && first_row % kPanel == 0, "pack: a block must start at a panel");
@@ -295,8 +304,12 @@ class Processor {
     }
     require(end <= size_t(matrix.outputs), "pack: there are more rows than outputs");
     const std::vector<SourceRow> rows = list_rows(parts, gated);
-    const Pack op{matrix, rows.data(), source_bits, first_row / kPanel, int(rows.size() / kPanel)};
+    std::vector<std::vector<uint32_t>> escapes(rows.size() / kPanel);
+    const Pack op{matrix, rows.data(), source_bits, first_row / kPanel, int(escapes.size()), escapes.data()};
     exclusively([&] { set_.pack(op, *runtime_); });
+    std::vector<uint32_t> joined;
+    for (const auto& of_panel : escapes) joined.insert(joined.end(), of_panel.begin(), of_panel.end());
+    return nb::bytes(joined.data(), joined.size() * sizeof(uint32_t));
   }
 
   void top_tokens(const Rows& logits, const std::vector<DrawArg>& draws, const Array<int32_t, nb::ndim<2>>& tokens,

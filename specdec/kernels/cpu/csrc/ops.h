@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "runtime.h"
 
@@ -49,6 +50,13 @@ struct Spacing {
   bool is_one_stream() const { return plane < round; }
 };
 
+// What compressed bf16 has besides its planes.
+struct HighBytes {
+  uint8_t* tables;  // [panel][16], or null if the matrix is not compressed
+  const uint32_t* escapes;
+  const int32_t* first_escapes;  // of each panel
+};
+
 struct Matrix {
   uint8_t* planes;
   Spacing spacing;
@@ -61,6 +69,7 @@ struct Matrix {
   const int32_t* order;  // if not null, the input that each stored channel takes, or -1 for none
   bool rotated;
   std::optional<Codebook> codebook;
+  HighBytes high_bytes;
 };
 
 struct Norm {
@@ -140,6 +149,7 @@ struct Pack {
   const SourceRow* rows;  // whole panels of them
   int source_bits;        // 32 for floats, 16 for bfloat16, 8 for codes
   int first_panel, panels;
+  std::vector<uint32_t>* escapes;  // for each panel, filled if the matrix is compressed
 };
 
 struct Batch {

@@ -4,6 +4,7 @@
 // A tile is one group of kLanes rows. It is transposed as it is read, so that each lane is one output.
 #pragma once
 
+#include "compressed.h"
 #include "ops.h"
 #include "simd.h"
 
@@ -150,12 +151,21 @@ SPECDEC_INLINE void pack_tile(const Matrix& matrix, const SourceRow* rows, int p
 }
 
 template <int kSourceBits>
+void pack_panel(const Matrix& matrix, const SourceRow* rows, int panel) {
+  for (int group = 0; group < matrix.groups; ++group)
+    for (int output = 0; output < kPanel; output += kLanes) pack_tile<kSourceBits>(matrix, rows + output, panel, group, output);
+}
+
+template <int kSourceBits>
 void pack_from(const Pack& op, Runtime& runtime) {
-  runtime.parallel_for(op.panels, [&](int panel, Scratch&) {
+  runtime.parallel_for(op.panels, [&](int panel, Scratch& scratch) {
     const SourceRow* rows = op.rows + int64_t(panel) * kPanel;
-    for (int group = 0; group < op.matrix.groups; ++group)
-      for (int output = 0; output < kPanel; output += kLanes)
-        pack_tile<kSourceBits>(op.matrix, rows + output, op.first_panel + panel, group, output);
+    if (!op.matrix.high_bytes.tables) return pack_panel<kSourceBits>(op.matrix, rows, op.first_panel + panel);
+    Matrix expanded = op.matrix;
+    expanded.planes = scratch.reserve<uint8_t>(size_t(expanded.groups) * kExpandedBytes);
+    expanded.spacing = kExpandedSpacing;
+    pack_panel<kSourceBits>(expanded, rows, 0);
+    compress_panel(expanded.planes, op.matrix, op.first_panel + panel, op.escapes[panel]);
   });
 }
 

@@ -88,6 +88,7 @@ SPECDEC_INLINE void store_some(float* target, int count, F32 v) {
 //   load_int8   the same from signed bytes; `load_signed_bytes` only widens them
 //   dot_pairs   per 32-bit lane, the sum of two int16 products, added to `sum`
 //   look_up     each byte, which is below 16, replaced by that entry of a table
+//   zip_bytes   within every 16 bytes, the first or last 8 of `a` and of `b`, in turn
 //   transpose   of a square of 32-bit words
 #if defined(__AVX512VNNI__)
 
@@ -106,6 +107,9 @@ SPECDEC_INLINE I32 dot_pairs(I32 sum, U32 a, U32 b) {
 SPECDEC_INLINE U32 look_up(const uint8_t* table, U32 bytes) {
   return U32(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table)), __m512i(bytes)));
 }
+SPECDEC_INLINE U32 zip_bytes(U32 a, U32 b, int half) {
+  return U32(half ? _mm512_unpackhi_epi8(__m512i(a), __m512i(b)) : _mm512_unpacklo_epi8(__m512i(a), __m512i(b)));
+}
 SPECDEC_INLINE U32 zip(U32 a, U32 b, uint32_t half) {
   const U32 lanes = U32{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23} + 8 * half;
   return U32(_mm512_permutex2var_epi32(__m512i(a), __m512i(lanes), __m512i(b)));
@@ -123,6 +127,9 @@ SPECDEC_INLINE Halves load_signed_bytes(const void* source) { return Halves(_mm_
 SPECDEC_INLINE I32 dot_pairs(I32 sum, U32 a, U32 b) { return sum + I32(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 SPECDEC_INLINE U32 look_up(const uint8_t* table, U32 bytes) {
   return U32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(bytes)));
+}
+SPECDEC_INLINE U32 zip_bytes(U32 a, U32 b, int half) {
+  return U32(half ? _mm256_unpackhi_epi8(__m256i(a), __m256i(b)) : _mm256_unpacklo_epi8(__m256i(a), __m256i(b)));
 }
 SPECDEC_INLINE void transpose(U32 (&v)[8]) {
   __m256i pairs[8], quads[8];
@@ -175,6 +182,13 @@ SPECDEC_INLINE U32 look_up(const uint8_t* table, U32 bytes) {
   }
   return bytes;
 #endif
+}
+SPECDEC_INLINE U32 zip_bytes(U32 a, U32 b, int half) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes zipped{};
+  SPECDEC_UNROLL
+  for (int i = 0; i < 16; ++i) zipped[i] = Bytes(i % 2 ? b : a)[8 * half + i / 2];
+  return U32(zipped);
 }
 SPECDEC_INLINE U32 zip(U32 a, U32 b, uint32_t half) {
   return half ? U32{a[2], b[2], a[3], b[3]} : U32{a[0], b[0], a[1], b[1]};

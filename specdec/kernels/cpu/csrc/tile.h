@@ -154,17 +154,22 @@ SPECDEC_INLINE void multiply_tile_of(int rows, const Product<Format>& product, P
 template <class Format>
 class Tiling {
  public:
-  explicit Tiling(int rows) : tiles_(ceil_div(rows, Format::kMaxRows)), height_(rows / tiles_), taller_(rows % tiles_) {
+  // It fetches `line_bytes` for each line that it multiplies.
+  explicit Tiling(int rows, int line_bytes = kLineBytes)
+      : tiles_(ceil_div(rows, Format::kMaxRows)), height_(rows / tiles_), taller_(rows % tiles_) {
     const auto sweeps = [](int height) { return kPanel / (tile_vectors(height) * kLanes); };
-    prefetch_stride_ = ceil_div(kLineBytes, taller_ * sweeps(height_ + 1) + (tiles_ - taller_) * sweeps(height_));
+    prefetch_stride_ = ceil_div(line_bytes, taller_ * sweeps(height_ + 1) + (tiles_ - taller_) * sweeps(height_));
+  }
+
+  SPECDEC_INLINE void multiply(const Product<Format>& product) const {
+    multiply(product, product.weights.lines, product.weights.spacing);
   }
 
   // While it multiplies, fetches as many groups, starting at `upcoming`.
-  SPECDEC_INLINE void multiply(Product<Format> product, const uint8_t* upcoming = nullptr) const {
-    const Spacing& stored = product.weights.spacing;
+  SPECDEC_INLINE void multiply(Product<Format> product, const uint8_t* upcoming, const Spacing& stored) const {
     const Spacing in_order{prefetch_stride_, Format::kNumPlanes * prefetch_stride_};
     const Spacing side_by_side{stored.plane, prefetch_stride_, stored.fifth_plane};
-    Prefetcher prefetcher{upcoming ? upcoming : product.weights.lines, stored.is_one_stream() ? in_order : side_by_side};
+    Prefetcher prefetcher{upcoming, stored.is_one_stream() ? in_order : side_by_side};
     for (int tile = 0; tile < tiles_; ++tile) {
       const int rows = height_ + (tile < taller_);
       multiply_tile_of<Format>(rows, product, prefetcher);
