@@ -23,12 +23,27 @@ _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1/",  # Ray may report once even so
 }
+# Ray's own timers suit a large cluster. Each tick takes a core from the kernels, whose other threads then wait for it.
+QUIET_SETTINGS = {
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other program would starve the ranks and the proxy
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_task_events_report_interval_ms": "0",  # off: the dashboard's list of calls
+    "RAY_event_stats": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "2000",
+    "RAY_object_manager_timer_freq_ms": "1000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "REPORTER_UPDATE_INTERVAL_MS": "30000",
+    "METRICS_RECORD_INTERVAL_S": "60",
+}
 _ON_ONE_MACHINE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on Linux too, it keeps Ray on loopback
 
 
 def set_variables(address: str | None) -> None:
     """Ray reads them when it is imported."""
-    for name, value in (_ENVIRONMENT | (_ON_ONE_MACHINE if address == "local" else {})).items():
+    for name, value in (_ENVIRONMENT | QUIET_SETTINGS | (_ON_ONE_MACHINE if address == "local" else {})).items():
         os.environ.setdefault(name, value)
 
 

@@ -15,6 +15,8 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from deployments.ray_setup import QUIET_SETTINGS
+
 _FAILURE = re.compile("DEPLOY_FAILED|failed to start|Deploying app .* failed")
 BIN = Path(sys.executable).parent
 KEY = "open sesame"
@@ -97,8 +99,8 @@ def started(folder, args, api_key="", *, command=SERVE_RUN, has_grpc=True, base=
     http_port, grpc_port = free_ports()
     config = write_config(folder, args, http_port, grpc_port if has_grpc else None, base)
     environment = os.environ | {"SPECDEC_API_KEY": api_key, "RAY_USAGE_STATS_ENABLED": "0"}
-    environment["RAY_worker_niceness"] = "0"  # at Ray's 15, other tests and a busy client would starve the proxy
     if command is SERVE_RUN:  # the launcher sets these itself
+        environment |= QUIET_SETTINGS
         environment["RAY_AUTH_MODE"] = "token"
         environment["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "20"
         environment["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"] = "deployments.proxy.http_middleware"

@@ -8,6 +8,8 @@ from specdec.router.jobs import Client, Sequence
 from specdec.router.seats import Seats
 
 SLICE_SECONDS = 0.04
+_SLICE_PASSES = 2.5
+_MAX_SLICE_STRETCH = 3
 _MIN_DRAFT_ROWS = 16
 
 
@@ -32,6 +34,12 @@ class Scheduler:
     def _budget_seconds(self) -> float:
         return max(SHARED_STEP_SECONDS, 2 * self._costs.seconds(1))
 
+    @property
+    def _slice_seconds(self) -> float:
+        """Slow passes mean a CPU, which also has to send each slice's chunk. So there a slice is longer."""
+        wanted = _SLICE_PASSES * self._costs.seconds(1)
+        return min(max(SLICE_SECONDS, wanted), _MAX_SLICE_STRETCH * SLICE_SECONDS)
+
     def schedule(self, being_drafted: Container[int] = ()) -> Step:
         """A sequence that is `being_drafted` gets no row, since its next draft is not here yet."""
         seats = self.seats
@@ -52,7 +60,7 @@ class Scheduler:
         if prefilling:
             self._add_prefills(step, prefilling, decoding)
         elif len(decoding) == len(running):
-            step.seconds = SLICE_SECONDS
+            step.seconds = self._slice_seconds
 
         step.spare_rows = self._max_rows - sum(step.rows.values())
         if step.is_shared and decoding:

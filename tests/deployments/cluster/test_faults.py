@@ -1,7 +1,9 @@
 """Processes and nodes that end in mid-stream, on a Ray cluster of several nodes on loopback."""
 
+import os
 import signal
 from contextlib import suppress
+from unittest.mock import patch
 
 import httpx
 import psutil
@@ -11,6 +13,7 @@ from ray import serve
 from ray.cluster_utils import Cluster
 
 from deployments.app import build
+from deployments.ray_setup import QUIET_SETTINGS
 from specdec import Client
 from specdec.errors import ConfigError
 from tests.checkpoints import save_checkpoint
@@ -66,10 +69,10 @@ class Site:
 
 @pytest.fixture(scope="module")
 def site(roomy, tmp_path_factory):
-    site = Site(
-        roomy, save_checkpoint(tmp_path_factory.mktemp("drafter"), jitter=0.05, max_position_embeddings=100_000)
-    )
-    yield site
+    drafter = save_checkpoint(tmp_path_factory.mktemp("drafter"), jitter=0.05, max_position_embeddings=100_000)
+    with patch.dict(os.environ, QUIET_SETTINGS):
+        site = Site(roomy, drafter)
+        yield site
     site.client.close()
     ray.shutdown()
     site.cluster.shutdown()
