@@ -17,6 +17,7 @@ from ray import serve
 from deployments.app import bind_front
 from specdec.api.client import AsyncClient
 from specdec.config import ServerConfig
+from specdec.plan.serve_names import SERVICER
 from specdec.protocol.channel import Address
 from specdec.protocol.costs import CostModel
 from specdec.protocol.outputs import VERIFIER, Output
@@ -25,7 +26,6 @@ from specdec.router.links import Link, SocketLink
 from specdec.worker.server import WorkerServer
 
 _SOURCES = ["drafter", "drafter", VERIFIER]  # of the tokens that a pass gives each stream
-_SERVICER = "deployments.proxy.add_grpc_service"
 _FRONT = {"proxy": "ProxyActor", "ingress": ":ingress", "router": ":router"}  # by their processes' titles
 
 
@@ -105,7 +105,7 @@ def main(
     tokens: int = 384,
 ) -> None:
     ray.init("local", include_dashboard=False, log_to_driver=False)
-    serve.start(grpc_options={"grpc_servicer_functions": [_SERVICER]})
+    serve.start(grpc_options={"grpc_servicer_functions": [SERVICER]})
     # A verifier obeys one connection, so each model has its own.
     verifier: Any = ray.remote(SleepingVerifier).options(num_cpus=0)
     fleets = {str(count): [verifier.remote(step_seconds) for _ in range(count)] for count in replicas or [1, 4, 32]}

@@ -23,13 +23,14 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 _LIBRARIES = ("transformers", "tokenizers", "torch")
+_adapter_for = cache(TypeAdapter)  # building one takes longer than reading an entry
 
 
 def load_or_compute(kind: type[T], sources: Iterable[Path], compute: Callable[[], T]) -> T:
     """`compute` returns a dataclass of this `kind`, and reads no files but `sources`."""
     key = json_digest([_code_digest(), _files_digest(sources)])
     name = f"{kind.__name__}-{key}.json"
-    adapter = TypeAdapter(kind)
+    adapter = _adapter_for(kind)
     fields = _read(name)
     if fields is None:
         fields = adapter.dump_python(compute(), mode="json")
