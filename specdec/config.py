@@ -101,6 +101,7 @@ class WorkerConfig(Schema):
 class DrafterConfig(WorkerConfig):
     precision: Precision = Precision.W8A8
     placement: Literal["replica", "colocated"] = "replica"
+    translate_tokens: bool = False  # for a text model that has another tokenizer than the verifier
 
     @property
     def is_self(self) -> bool:

@@ -37,6 +37,8 @@ def check_model(config: ModelConfig) -> None:
         _check_verifier(config, verifier.architecture)
         if config.chat_template:
             _check_template(config.chat_template)
+        if config.drafter and config.drafter.translate_tokens and (config.drafter.is_self or has_head(config)):
+            raise ConfigError(f"{config.drafter.model} has the verifier's tokens, so leave out `translate_tokens`")
         if config.drafter and has_head(config):
             # Each refuses what does not suit a head.
             colocate_head(config)
@@ -75,7 +77,10 @@ def _check_drafter(settings: DrafterConfig, verifier: ModelDescription) -> None:
     _check_weights(settings, drafter.architecture)
     is_quantized = drafter.architecture.weight_bits(settings.precision) <= 8
     split(drafter.architecture, settings.tensor_parallel, is_quantized=is_quantized)
-    _check_token_maps(settings.checkpoint, drafter, verifier)
+    if not settings.translate_tokens:
+        _check_token_maps(settings.checkpoint, drafter, verifier)
+    elif drafter.architecture.vision_family:
+        raise ConfigError(f"`translate_tokens` is for text models, and the drafter {settings.checkpoint} takes video")
     if verifier.input_shape and drafter.input_shape and verifier.input_shape != drafter.input_shape:
         raise ConfigError(
             f"the drafter {settings.checkpoint} turns a frame into other tokens than the verifier does; "
@@ -95,7 +100,8 @@ def _check_token_maps(drafter_name: str, drafter: ModelDescription, verifier: Mo
         token_id, token = min(differences)
         raise ConfigError(
             f"the drafter {drafter_name} has another token map than the verifier: "
-            f"only one of them has {token!r} as token {token_id}"
+            f"only one of them has {token!r} as token {token_id}. "
+            "If that is intended, set its `translate_tokens`"
         )
 
 

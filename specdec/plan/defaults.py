@@ -24,6 +24,8 @@ _SMALL_RELATIVES = {
     ("Qwen", r"Qwen3-[\d.]+B"): "Qwen3-0.6B",
     ("meta-llama", r"Llama-3\.\d-\d+B-Instruct"): "Llama-3.2-1B-Instruct",
 }
+# The same, with another tokenizer.
+_TRANSLATED_RELATIVES = {("HuggingFaceTB", r"SmolLM3-3B"): "SmolLM2-135M-Instruct"}
 _MAX_RELATIVE_SIZE = 0.25  # of the verifier's bytes
 _LEAST_CACHE_TOKENS = 8192  # that a drafter has to leave room for
 _USABLE_SHARE = 0.9
@@ -85,7 +87,7 @@ def _pick_drafter(settings: Settings) -> Settings:
     # Beside a quick verifier, a drafter's speed counts for more than its few extra right guesses.
     is_quick = describe_model(plain.verifier.model).architecture.weight_bits(plain.verifier.precision) == 4
     for candidate in _candidates(plain):
-        drafter = {"drafter": {"model": candidate, "placement": "colocated"}}
+        drafter = {"drafter": candidate | {"placement": "colocated"}}
         if is_quick:
             drafter["drafter"]["precision"] = Precision.W4A8.value
         config = _parse(settings | drafter)
@@ -100,7 +102,7 @@ def _pick_drafter(settings: Settings) -> Settings:
         ):
             continue
         needed = _needed_bytes(config)
-        description = "its own weights in 4 bits (self)" if config.drafter.is_self else candidate
+        description = "its own weights in 4 bits (self)" if config.drafter.is_self else config.drafter.model
         if needed <= room:
             logger.info("drafter: %s; about %s of %s GiB in all", description, gib(needed), gib(room))
             return drafter
@@ -109,21 +111,28 @@ def _pick_drafter(settings: Settings) -> Settings:
     return {}
 
 
-def _candidates(config: ModelConfig) -> Iterator[str]:
+def _candidates(config: ModelConfig) -> Iterator[Settings]:
     """The best first."""
     model = config.verifier.model
     architecture = describe_model(model).architecture
-    for (maker, name), relative in _SMALL_RELATIVES.items():
-        # Anyone may publish a quantised copy, under a name that holds the original's.
-        pattern = f".*{name}.*" if architecture.quantization else f"{maker}/{name}"
-        if re.fullmatch(pattern, model.partition("@")[0], re.IGNORECASE):
-            yield f"{maker}/{relative}"
+
+    def matching(relatives: dict[tuple[str, str], str]) -> Iterator[str]:
+        for (maker, name), relative in relatives.items():
+            # Anyone may publish a quantised copy, under a name that holds the original's.
+            pattern = f".*{name}.*" if architecture.quantization else f"{maker}/{name}"
+            if re.fullmatch(pattern, model.partition("@")[0], re.IGNORECASE):
+                yield f"{maker}/{relative}"
+
+    for relative in matching(_SMALL_RELATIVES):
+        yield {"model": relative}
+    for relative in matching(_TRANSLATED_RELATIVES):
+        yield {"model": relative, "translate_tokens": True}
     precision = config.verifier.precision
     if (
         architecture.weight_bits(precision) >= 16
         or architecture.sharing(precision, Precision.W4A8) is Sharing.HIGH_NIBBLES
     ):
-        yield "self"
+        yield {"model": "self"}
 
 
 def _needed_bytes(config: ModelConfig) -> int:

@@ -12,6 +12,9 @@ from specdec.protocol.media import EncoderInput
 
 Outline = list[list[int]]  # the tokens of a tool's call: before its first value, between the others, and after the last
 
+_OPENING_TOKENS = 64
+_ENDING_TOKENS = 512  # at least, and fewer than twice as many
+
 
 class PlacedInput(NamedTuple):
     """An encoder input, and where its placeholder tokens begin."""
@@ -35,6 +38,14 @@ class Prompt:
 
     def __len__(self) -> int:
         return len(self.token_ids)
+
+    @property
+    def middle(self) -> range:
+        """What a drafter may skip of a long text. It grows in steps, so that most turns find the last one's cached."""
+        if self.encoder_inputs:
+            return range(0)
+        num_steps = (len(self) - _OPENING_TOKENS) // _ENDING_TOKENS - 1
+        return range(_OPENING_TOKENS, _OPENING_TOKENS + num_steps * _ENDING_TOKENS)
 
     def inputs_within(self, start: int, stop: int) -> range:
         """The indices of the encoder inputs that have tokens at these original positions."""

@@ -31,6 +31,7 @@ class DrafterInfo:
     has_tower: bool = False
     block_size: int = 0  # if one pass of so many rows guesses a whole draft
     catch_up_share: float = 1  # what a token that it only reads costs, beside a usual row
+    skips_middles: bool = False  # of long prompts: see `Prompt.middle`
 
 
 @dataclass(frozen=True)

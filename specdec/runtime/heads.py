@@ -38,6 +38,10 @@ class HeadRunner(ModelRunner):
         self._tap = verifier.decoder.tap
         self._followed: dict[int, tuple[SequenceState, list[int]]] = {}  # with the prompt's positions that it runs
 
+    @property
+    def skips_middles(self) -> bool:
+        return False
+
     def follow(self, sequence: SequenceState) -> Prompt:
         """The prompt as the head runs it: without the video tokens that pruning has dropped."""
         prompt = sequence.prompt

@@ -51,6 +51,7 @@ class ModelRunner:
         self.transfers = transfers
         self.max_rows = decoder.max_rows
         self.context_length = decoder.context_length
+        self.vocab_size = decoder.architecture.vocab_size
         self.pages = pages
         self._verifier_vocab_size = verifier_vocab_size
         self._penalties = Penalties(self.kernels, transfers)
@@ -65,6 +66,11 @@ class ModelRunner:
     def catch_up_share(self) -> float:
         """What a row of `catch_up` costs, beside one of a usual pass."""
         return 1
+
+    @property
+    def skips_middles(self) -> bool:
+        """As a drafter. On a CPU, reading all of a long prompt would take longer than its drafts could save."""
+        return not self.kernels.is_asynchronous
 
     def chunk_end(self, sequence: SequenceState, start: int, stop: int) -> int:
         """Where a verifier's chunk of a prompt has to end, if not at `stop`."""
@@ -103,8 +109,7 @@ class ModelRunner:
     def _upload(self, token_ids: list[int]) -> Tensor:
         """A drafter takes its last token for any that it lacks."""
         uploaded = self.transfers.upload(token_ids)
-        vocab_size = self.decoder.architecture.vocab_size
-        return uploaded.clamp(max=vocab_size - 1) if vocab_size < self._verifier_vocab_size else uploaded
+        return uploaded.clamp(max=self.vocab_size - 1) if self.vocab_size < self._verifier_vocab_size else uploaded
 
     @contextmanager
     def _advancing_states(self, batch: Sequence[BatchEntry]) -> Iterator[None]:

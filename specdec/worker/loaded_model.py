@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from specdec.config import ModelConfig, WorkerConfig
+from specdec.config import DrafterConfig, ModelConfig, WorkerConfig
 from specdec.kernels.interface import Kernels, Matrix
 from specdec.models.architecture import Architecture, Sharing
 from specdec.models.cache_layout import CacheLayout
@@ -24,6 +24,7 @@ from specdec.precision import Precision
 from specdec.runtime.pages import PageAllocator
 from specdec.runtime.runner import ModelRunner
 from specdec.runtime.transfers import Transfers
+from specdec.runtime.translation import TranslatingRunner, match_tokens, token_texts
 from specdec.worker.cache_sizes import CacheDemand
 
 if TYPE_CHECKING:
@@ -103,6 +104,11 @@ class LoadedModel:
         """`beside` is the verifier's, for a drafter on its device."""
         transfers = beside.transfers if beside else Transfers(self.kernels)
         decoder = self.decoder(config, self.weights, room)
+        if isinstance(self.settings, DrafterConfig) and self.settings.translate_tokens:
+            verifier_texts = token_texts(config.verifier.checkpoint, verifier.vocab_size)
+            own_texts = token_texts(self.settings.checkpoint, self.architecture.vocab_size)
+            translation = match_tokens(verifier_texts, own_texts)
+            return TranslatingRunner(translation, decoder, room.pages, transfers, verifier.vocab_size)
         return ModelRunner(decoder, room.pages, transfers, verifier.vocab_size, self.vision)
 
     def _sizes(self, config: ModelConfig, room: Room) -> dict[str, int]:

@@ -166,7 +166,7 @@ class Planner:
         verifier_rows = self._costs.added_seconds(rows, most_rows, keys / len(decoding))
         if not self.drafter:
             return Prices(verifier_rows)
-        keys -= sum(sequence.num_pruned_tokens for sequence in decoding)
+        keys -= sum(map(self._num_skipped_tokens, decoding))
         costs = self.drafter.costs
         rows_each = self.drafter.block_size or 1
         return Prices(verifier_rows, costs.seconds(rows_each, keys, rows_each * keys), rows_each * costs.row_seconds())
@@ -233,7 +233,7 @@ class Planner:
         if self.drafter.shares_cache:
             return costs.row_seconds()
         backlog = self._backlogs.get(sequence.id, _Backlog())
-        lag = len(sequence.token_ids) - max(backlog.num_seen_tokens, sequence.num_pruned_tokens)
+        lag = len(sequence.token_ids) - max(backlog.num_seen_tokens, self._num_skipped_tokens(sequence))
         tower_products = backlog.tower_products if self.drafter.has_tower else 0
         return lag * self.drafter.catch_up_share * costs.row_seconds() + tower_products * costs.product_seconds
 
@@ -241,9 +241,14 @@ class Planner:
         most_rows = _CATCH_UP_PASSES * self._max_rows
         if not (is_shared and self.drafter):
             return most_rows
-        longest = max(len(sequence.token_ids) - sequence.num_pruned_tokens for sequence in sequences)
+        longest = max(len(sequence.token_ids) - self._num_skipped_tokens(sequence) for sequence in sequences)
         affordable = int(SHARED_STEP_SECONDS / self.drafter.costs.row_seconds(longest) / self.drafter.catch_up_share)
         return min(most_rows, max(2 * _MAX_NODES, affordable))
+
+    def _num_skipped_tokens(self, sequence: SequenceState) -> int:
+        """Of its prompt, that the drafter never reads."""
+        assert self.drafter
+        return sequence.num_pruned_tokens + (len(sequence.prompt.middle) if self.drafter.skips_middles else 0)
 
     def _tokens_left(self, sequence: SequenceState) -> int:
         return min(sequence.request.max_length, self._context_length) - len(sequence.token_ids)

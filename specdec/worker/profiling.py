@@ -22,6 +22,7 @@ def describe_drafter(runner: ModelRunner) -> DrafterInfo:
         has_tower=runner.vision is not None,
         block_size=runner.block_size,
         catch_up_share=runner.catch_up_share,
+        skips_middles=runner.skips_middles,
     )
 
 

@@ -97,7 +97,10 @@ class Verifier:
         costs = measure_costs(runner)
         self._planner = Planner(costs, runner.max_rows, runner.context_length)
         if self.drafter:
-            self._planner.drafter = replace(describe_drafter(self.drafter), shares_cache=self._resources.shares_cache)
+            drafter = describe_drafter(self.drafter)
+            if self._resources.shares_cache:
+                drafter = replace(drafter, shares_cache=True, skips_middles=False)
+            self._planner.drafter = drafter
         return VerifierInfo(
             fingerprint=self._fingerprint,
             hardware=runner.hardware,

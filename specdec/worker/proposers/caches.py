@@ -71,13 +71,16 @@ class OwnCache:
 
     def _prompt(self, sequence: SequenceState) -> Prompt:
         prompt = sequence.prompt
+        if prompt.middle and self._runner.skips_middles:
+            ends = prompt.token_ids[: prompt.middle.start] + prompt.token_ids[prompt.middle.stop :]
+            return Prompt(ends, prompt.cache_key)
         if not prompt.encoder_inputs:
             return prompt
         token_ids = np.array(prompt.token_ids)
         if self._runner.vision:
             origins = np.arange(len(prompt)) if sequence.visible is None else sequence.visible
             return replace(prompt, token_ids=token_ids[origins].tolist(), origins=origins)
-        is_text = token_ids < self._runner.decoder.architecture.vocab_size
+        is_text = token_ids < self._runner.vocab_size
         for placed in prompt.encoder_inputs:
             is_text[placed.start : placed.stop] = False
         return Prompt(token_ids[is_text].tolist(), prompt.cache_key)

@@ -1,0 +1,60 @@
+"""Lets a model draft for a verifier that has another tokenizer, by matching their tokens' text.
+
+Outside this runner every id is the verifier's, and a token is one row. So the drafter reads only the first part of a
+token that it would have split, and never guesses one. That costs about one right guess in a hundred.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from specdec.runtime.batch import BatchEntry
+from specdec.runtime.runner import ModelRunner
+
+
+class Translation(NamedTuple):
+    to_drafter: np.ndarray  # for each of the verifier's tokens, the drafter's longest that it begins with
+    to_verifier: np.ndarray  # for each of the drafter's, the verifier's with the same text, or else one past its last
+
+
+def match_tokens(verifier_texts: Sequence[bytes], drafter_texts: Sequence[bytes]) -> Translation:
+    """The texts are by token id, and empty for an unused one."""
+    verifier_ids = {text: token_id for token_id, text in enumerate(verifier_texts) if text}
+    drafter_ids = {text: token_id for token_id, text in enumerate(drafter_texts) if text}
+    to_drafter = np.zeros(len(verifier_texts), np.int32)
+    to_verifier = np.full(len(drafter_texts), len(verifier_texts), np.int32)
+    for token_id, text in enumerate(verifier_texts):
+        while text and text not in drafter_ids:
+            text = text[:-1]
+        to_drafter[token_id] = drafter_ids.get(text, 0)
+    for text, token_id in drafter_ids.items():
+        if text in verifier_ids:
+            to_verifier[token_id] = verifier_ids[text]
+    return Translation(to_drafter, to_verifier)
+
+
+def token_texts(model: str, vocab_size: int) -> list[bytes]:
+    from specdec.models.tokenizer import ModelTokenizer  # imports transformers, which other ranks do without
+
+    tokenizer = ModelTokenizer(model)
+    return [tokenizer.token_bytes(token_id) for token_id in range(vocab_size)]
+
+
+class TranslatingRunner(ModelRunner):
+    def __init__(self, translation: Translation, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.vocab_size = self._verifier_vocab_size
+        self._to_drafter = self.kernels.upload(translation.to_drafter)
+        self._to_verifier = self.kernels.upload(translation.to_verifier).long()
+
+    def logits(self, batch: Sequence[BatchEntry], hidden: Tensor) -> Tensor:
+        """The tokens that the verifier lacks go to a spare column, which `sample` rules out."""
+        own = super().logits(batch, hidden)
+        translated = own.new_full((len(own), self.vocab_size + 1), -math.inf)
+        return translated.index_copy_(1, self._to_verifier, own)
+
+    def _upload(self, token_ids: list[int]) -> Tensor:
+        return self._to_drafter[super()._upload(token_ids)]
