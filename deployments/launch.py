@@ -59,7 +59,10 @@ def _serve(config: Path, application: str, address: str | None) -> str | None:
             from ray.serve.scripts import run
 
             resources.enter_context(without_cloud_probes())
-            ray.init(address, namespace="serve")
+            try:
+                ray.init(address, namespace="serve")
+            except Exception as error:  # Ray raises the bare class for a node that starts too slowly
+                return f"Ray did not start: {' '.join(str(error).split())}"
             resources.callback(ray.shutdown)
         if plan.returncode:
             sys.exit(plan.returncode)

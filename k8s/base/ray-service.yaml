@@ -22,7 +22,7 @@ spec:
             ray_actor_options: {num_cpus: 0, label_selector: {specdec-role: router}}
         args:
           cluster_autoscales: true
-          # `threads` and `cache_tokens` would default to what the node has, not the pod.
+          # `threads` would default to the node's cores, and `cache_tokens` to half of the pod's free memory.
           models:
             - name: smollm2-1.7b
               verifier:

@@ -16,6 +16,7 @@ from specdec.api.reply import Reply
 from specdec.api.request import Messages, make_request
 from specdec.errors import QueueFullError, RequestTooLargeError, SpecdecError, UnavailableError
 
+_REFUSED = "Connection refused"  # in the midst of gRPC's long account
 DEFAULT_ADDRESS = "127.0.0.1:9000"
 _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 
@@ -39,8 +40,11 @@ class _Connection:
             kind = next((kind for kind, code in STATUS_CODES.items() if code == error.code()), SpecdecError)
             if kind is QueueFullError and re.search("the request has at least|larger than max", error.details()):
                 kind = RequestTooLargeError  # gRPC has one code for both
-            where = f"the server at {self._address} is unavailable: " if kind is UnavailableError else ""
-            raise kind(f"{where}{error.details()}") from None
+            message = error.details()
+            if kind is UnavailableError:
+                cause = "nothing listens there; `specdec serve` starts one" if _REFUSED in message else message
+                message = f"the server at {self._address} is unavailable: {cause}"
+            raise kind(message) from None
 
 
 class Client(_Connection):

@@ -99,7 +99,8 @@ def _take_turns(
         with turn_of(side):
             side.measure("Say hello.", fields | {"max_tokens": 8})
     waves: dict[Side, list[Wave]] = {side: [] for side in sides}
-    progress = LoggedProgress(batches, desc=f"{concurrency} at once", unit="waves")
+    unit = "prompts" if concurrency == 1 else "batches"
+    progress = LoggedProgress(batches, desc=f"measuring, {concurrency} at once", unit=unit)
     with ThreadPoolExecutor(concurrency) as pool:
         for number, (category, texts) in enumerate(progress):
             first = number % len(sides)  # each side goes first in turn

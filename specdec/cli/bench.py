@@ -9,6 +9,7 @@ from typing import Annotated
 
 from typer import Option
 
+from specdec.cli.models import check_default_config
 from specdec.cli.options import DEFAULT_CONFIG
 from specdec.errors import InvalidRequestError
 
@@ -51,6 +52,7 @@ def bench(
     run_name = output.stem if output else "this run"
     groups = by_category(read_prompts(prompts or BUILT_IN), per_category, category)
     if not (server or url or config or include):
+        check_default_config(str(DEFAULT_CONFIG), "give a side to measure, such as --url http://127.0.0.1:8000")
         config = [f"{DEFAULT_CONFIG}?speculation={mode}&name={mode}" for mode in ("off", "auto")]
     fields = {"max_tokens": max_tokens, "temperature": temperature, "seed": 0}
 

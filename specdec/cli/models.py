@@ -19,6 +19,12 @@ def is_config(target: str) -> bool:
     return not path.is_dir() and (path.is_file() or path.suffix.lower() in (".yaml", ".yml", ".json"))
 
 
+def check_default_config(target: str, alternative: str) -> None:
+    """Only a checkout has it."""
+    if target == str(DEFAULT_CONFIG) and not DEFAULT_CONFIG.exists():
+        raise ConfigError(f"there is no {DEFAULT_CONFIG} here: {alternative}")
+
+
 def refuse_with_a_config(**options: object) -> None:
     for name, value in options.items():
         if value is not None:

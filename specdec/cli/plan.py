@@ -1,6 +1,6 @@
 """`specdec plan`."""
 
-from specdec.cli.models import is_config, refuse_with_a_config
+from specdec.cli.models import check_default_config, is_config, refuse_with_a_config
 from specdec.cli.options import DEFAULT_CONFIG, Adapter, Drafter, Precision, Target
 from specdec.config import ModelConfig
 
@@ -17,6 +17,7 @@ def plan(
     from specdec.plan.defaults import model_settings
     from specdec.plan.memory import describe
 
+    check_default_config(target, "name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a config")
     if is_config(target):
         refuse_with_a_config(drafter=drafter, precision=precision, adapter=adapter)
         models = check_config_file(target).models

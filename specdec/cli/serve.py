@@ -10,7 +10,7 @@ from typer import Option
 
 from specdec.api.access import API_KEY_VARIABLE
 from specdec.cli.fields import given
-from specdec.cli.models import is_config, refuse_with_a_config
+from specdec.cli.models import check_default_config, is_config, refuse_with_a_config
 from specdec.cli.options import DEFAULT_CONFIG, Adapter, Drafter, Precision, Target
 from specdec.plan.serve_names import BUILDER, SERVICER
 from specdec.progress import logger
@@ -37,6 +37,7 @@ def serve(
     from specdec.plan.config_file import check_config_file, parse_serve_config
     from specdec.plan.defaults import model_settings
 
+    check_default_config(target, "name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a config")
     if is_config(target):
         refuse_with_a_config(name=name, drafter=drafter, precision=precision, adapter=adapter)
         refuse_with_a_config(chat_template=chat_template, template_date=template_date)

@@ -75,7 +75,7 @@ def load_weights(
     unread = {name for name in source.names() if not name.endswith("rotary_emb.inv_freq")}
     storage = Storage(keeps_fp16=architecture.quantization is not None, splits_bytes=splits_bytes)
     reader = Reader(source, architecture, kernels, precision, storage, shard, unread, {} if fixed is None else fixed)
-    specs = LoggedProgress(architecture.layers, desc=f"loading {source.name}", unit="layers")
+    specs = LoggedProgress(architecture.layers, desc="loading", unit="layers")
     layers = [Layer.load(spec, reader.for_layer(index)) for index, spec in enumerate(specs)]
     input_specs = architecture.blocks(LayerInputSpec)
     layer_inputs = LayerInputs.load(input_specs[0], reader) if input_specs else None

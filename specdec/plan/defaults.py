@@ -104,7 +104,7 @@ def _pick_drafter(settings: Settings) -> Settings:
         needed = _needed_bytes(config)
         description = "its own weights in 4 bits (self)" if config.drafter.is_self else config.drafter.model
         if needed <= room:
-            logger.info("drafter: %s; about %s of %s GiB in all", description, gib(needed), gib(room))
+            logger.info("drafter: %s; with a small cache, about %s of %s GiB", description, gib(needed), gib(room))
             return drafter
         reason = f"{description} would take the total to {gib(needed)} of {gib(max(room, 0))} GiB"
     logger.info("drafter: none (%s); drafts are still looked up in the text", reason)

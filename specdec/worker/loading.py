@@ -158,7 +158,7 @@ def _runners(
 
     runners: list[ModelRunner] = []
     for model, demand in zip(models, demands, strict=True):
-        name = model.settings.checkpoint
+        name = model.settings.model
         tokens = model.settings.cache_tokens or min(affordable, num_sequences * demand.context_length)
         if tokens < 2:
             raise ConfigError(f"{name}: the weights leave no memory for a KV cache")
@@ -169,6 +169,6 @@ def _runners(
         pages = PageAllocator(sizes.slots // PAGE_SIZE, windows, sizes.states)
         room = Room(cache, pages, min(demand.context_length, sizes.slots), num_sequences)
         runners.append(model.runner(config, room, verifier, runners[0] if runners else None))
-        summary = "loaded %s: a context of %d tokens, a cache of %d, %d sequences at once"
+        summary = "loaded %s: a context of %d tokens, a cache of %d tokens, %d sequences at once"
         logger.info(summary, name, room.context_length, sizes.slots, num_sequences)
     return runners

@@ -67,9 +67,11 @@ class WorkerServer:
         with suppress(OSError):
             while True:
                 connection, _ = self._listener.accept()
-                threading.Thread(target=self._attend, args=(connection,), name="specdec-steps", daemon=True).start()
+                threading.Thread(
+                    target=self._handle_connection, args=(connection,), name="specdec-steps", daemon=True
+                ).start()
 
-    def _attend(self, connection: socket.socket) -> None:
+    def _handle_connection(self, connection: socket.socket) -> None:
         channel = BlockingChannel(connection)
         with suppress(OSError):
             # Its replica stays listed until the next health check, and each try would cost the requests a move.

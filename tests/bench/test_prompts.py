@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from specdec.bench.prompts import Prompt, by_category, read_prompts
+from specdec.bench import long_prompts
+from specdec.bench.prompts import BUILT_IN, Prompt, by_category, read_prompts
 from specdec.errors import InvalidRequestError
 
 
@@ -13,3 +14,14 @@ def test_prompts_are_spread_over_spec_benchs_tasks(tmp_path):
     path.write_text('\n{"category": "qa", "turns": "Why?"}')
     with pytest.raises(InvalidRequestError, match="line 2: expected"):
         read_prompts(path)
+
+
+def test_long_prompts_have_their_length_and_share_no_text(verifier, tmp_path, capsys):
+    long_prompts.main(verifier, BUILT_IN, tokens=200, count=3)
+    (tmp_path / "long.jsonl").write_text(capsys.readouterr().out)
+    texts = [prompt.text for prompt in read_prompts(tmp_path / "long.jsonl")]
+    assert [len(text.encode()) for text in texts] == [200] * 3  # a token is a byte
+    articles = "\n\n".join(prompt.text for prompt in read_prompts(BUILT_IN) if prompt.category == "summarization")
+    assert articles.startswith("".join(text.rpartition("\n\n")[0] for text in texts))
+    with pytest.raises(InvalidRequestError, match="have only"):
+        long_prompts.main(verifier, BUILT_IN, tokens=8000, count=1)

@@ -54,3 +54,16 @@ def test_a_taken_port_is_one_line(option):
         ended = subprocess.run([BIN / "specdec", "serve", SHIPPED_CONFIG, *arguments], capture_output=True, text=True)
     [line] = ended.stderr.splitlines()
     assert (ended.returncode, line.endswith(f"{ports[option]}: Address already in use; see {option}")) == (1, True)
+
+
+@pytest.mark.parametrize(("command", "hint"), [("serve", "name a model"), ("plan", "name a model"), ("bench", "--url")])
+def test_outside_a_checkout_a_bare_command_says_what_to_give(run, tmp_path, monkeypatch, command, hint):
+    monkeypatch.chdir(tmp_path)
+    message, _ = run(command)
+    assert "there is no serve_config.yaml here" in message
+    assert hint in message
+
+
+def test_chat_says_how_to_start_a_server(run):
+    port, _ = free_ports()
+    assert "`specdec serve` starts one" in run("chat", "Hi", "--address", f"127.0.0.1:{port}")[0]
