@@ -18,7 +18,7 @@ import typer
 import yaml
 
 from deployments.quiet import only_our_lines
-from deployments.ray_setup import check_ports, set_variables, without_cloud_probes
+from deployments.ray_setup import check_ports, set_variables, without_cloud_probes, without_dashboard_pages
 from specdec.errors import ConfigError
 from specdec.plan.config_file import check_config_file
 from specdec.progress import show_log
@@ -31,7 +31,7 @@ _EXCEPTION_NAME = re.compile(r"^[\w.]+(Error|Exception)(\(\w+\))?: ")
 
 
 def main(config: Path, address: str | None = None, quiet: bool = False) -> None:
-    """Serve CONFIG. --address is that of `serve run`. --quiet hides Ray's log."""
+    """Serve CONFIG. --address is that of `serve run`. --quiet hides Ray's log and web pages."""
     show_log()
     try:
         check_config_file(config)
@@ -42,12 +42,12 @@ def main(config: Path, address: str | None = None, quiet: bool = False) -> None:
         sys.exit(f"specdec: {error}")
     set_variables(address)
     with only_our_lines() if quiet else nullcontext():
-        failure = _serve(config, document["applications"][0].get("name", "default"), address)
+        failure = _serve(config, document["applications"][0].get("name", "default"), address, quiet)
     if failure:
         sys.exit(f"specdec: {_last_line(failure) if quiet else failure}")
 
 
-def _serve(config: Path, application: str, address: str | None) -> str | None:
+def _serve(config: Path, application: str, address: str | None, quiet: bool) -> str | None:
     """Returns why the config did not deploy."""
     signals: list[int] = []
     with ExitStack() as resources:
@@ -59,6 +59,8 @@ def _serve(config: Path, application: str, address: str | None) -> str | None:
             from ray.serve.scripts import run
 
             resources.enter_context(without_cloud_probes())
+            if quiet:
+                resources.enter_context(without_dashboard_pages())
             try:
                 ray.init(address, namespace="serve")
             except Exception as error:  # Ray raises the bare class for a node that starts too slowly

@@ -86,3 +86,19 @@ def without_cloud_probes() -> Iterator[None]:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         with patch.object(services, "start_api_server", start_with_other_home):
             yield
+
+
+@contextmanager
+def without_dashboard_pages() -> Iterator[None]:
+    """Keeps the API that `serve deploy` and `serve status` call. Each other part is a process that polls."""
+    from ray._private import services
+
+    start_process = services.start_ray_process
+
+    def start_with_fewer_modules(command: list[str], kind: str, **options: Any) -> Any:
+        if kind == "dashboard":
+            command = [*command, "--modules-to-load=ServeHead,JobHead", "--disable-frontend"]
+        return start_process(command, kind, **options)
+
+    with patch.object(services, "start_ray_process", start_with_fewer_modules):
+        yield

@@ -31,7 +31,9 @@ def serve(
     template_date: Annotated[str | None, Option(help="What the template takes for today, as YYYY-MM-DD.")] = None,
     allow_origin: Annotated[list[str] | None, Option(help="An origin whose web pages may call the server.")] = None,
     address: Annotated[str | None, Option(help="A running Ray cluster to join.")] = None,
-    verbose: Annotated[bool, Option("--verbose", "-v", help="Also show Ray's log, and every request.")] = False,
+    verbose: Annotated[
+        bool, Option("--verbose", "-v", help="Also show Ray's log and dashboard, and every request.")
+    ] = False,
 ) -> None:
     """Serve a model over HTTP and gRPC. SIGTERM or Ctrl-C lets open requests finish."""
     from specdec.plan.config_file import check_config_file, parse_serve_config
