@@ -13,7 +13,8 @@ from specdec.protocol.media import EncoderInput
 Outline = list[list[int]]  # the tokens of a tool's call: before its first value, between the others, and after the last
 
 _OPENING_TOKENS = 64
-_ENDING_TOKENS = 512  # at least, and fewer than twice as many
+# At least so many, and fewer than twice as many. With 256, a summary took a fifth more passes.
+_ENDING_TOKENS = 1024
 
 
 class PlacedInput(NamedTuple):

@@ -13,6 +13,7 @@ from specdec.plan.checks import read_architectures
 from specdec.plan.memory import estimate
 from specdec.worker.loading import load_verifier
 from tests.checkpoints import save_checkpoint
+from tests.kernels.problems import uncompressed_bytes
 from tests.servers import write_config
 from tests.video.clips import make_clip
 from tests.worker.test_methods import matrices
@@ -90,9 +91,7 @@ def test_the_estimate_is_what_the_tensors_take(tmp_path, precision):
         name="m", verifier={"model": folder, "precision": precision, "device": "cpu", "cache_tokens": 64}
     )
     memory, decoder = estimate(config, "verifier"), load_verifier(config, read_architectures(config)).runner.decoder
-    assert sum(t.nbytes for matrix in matrices(decoder) for t in matrix.tensors) == pytest.approx(
-        memory.weights, rel=0.03
-    )
+    assert sum(map(uncompressed_bytes, matrices(decoder))) == pytest.approx(memory.weights, rel=0.03)
     assert decoder.cache.layers[0][:, :, :64].nbytes == memory.cache
 
 

@@ -33,8 +33,9 @@ def test_generate_and_plan_take_a_folder(run, verifier, engine, tmp_path, monkey
         (SMOLLM.format("135M"), None, 20, "self", "its own weights in 4 bits"),
         (SMOLLM.format("135M"), "w8a8", 20, "self", "its own weights in 4 bits"),
         (SMOLLM.format("135M"), "w4a8", 20, None, "drafter: none"),
-        ("HuggingFaceTB/SmolLM3-3B", None, 20, "self", "its own weights in 4 bits"),
-        ("HuggingFaceTB/SmolLM3-3B", None, 8.5, None, "would take the total to"),
+        ("HuggingFaceTB/SmolLM3-3B", None, 20, SMOLLM.format("135M"), "drafter: HuggingFaceTB/SmolLM2-135M"),
+        ("HuggingFaceTB/SmolLM3-3B", "w4a8", 20, SMOLLM.format("135M"), "drafter: HuggingFaceTB/SmolLM2-135M"),
+        ("HuggingFaceTB/SmolLM3-3B", None, 7.7, None, "would take the total to"),
         ("HuggingFaceTB/SmolLM3-3B", None, 4, None, "--precision w8a8"),
     ],
 )

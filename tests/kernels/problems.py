@@ -7,6 +7,7 @@ import torch
 
 from specdec.bench.random_formats import STYLES, random_coded
 from specdec.kernels.activation import GELU_TANH, SILU, Activation, Weighting
+from specdec.kernels.cpu.packing import CompressedMatrix
 from specdec.kernels.interface import DeltaRule, Draw, Experts, Heads, Norm, StateBatch
 from specdec.models.batch import Segment, StateUpdate, View, flatten, flatten_states, view_batch
 from specdec.models.matrices import Storage, pack_matrix, pack_stack
@@ -197,3 +198,10 @@ def mixed_draws(count):
         {"temperature": 1.0, "top_k": 10**6, "top_p": 1e-6},
     ]
     return [Draw(**settings[row % len(settings)], noise_key=row * 0x9E3779B97F4A7C15 % 2**64) for row in range(count)]
+
+
+def uncompressed_bytes(matrix):
+    """What it would take on any device, which is what `specdec plan` counts."""
+    if isinstance(matrix, CompressedMatrix):
+        return matrix.codes[0].nbytes * 4 // 3
+    return sum(tensor.nbytes for tensor in matrix.tensors)

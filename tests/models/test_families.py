@@ -22,6 +22,7 @@ from specdec.worker.loading import load_verifier
 from specdec.worker.profiling import measure_costs
 from tests.checkpoints import edit_json
 from tests.families import FAMILIES, convert_to_mxfp4, save_family
+from tests.kernels.problems import uncompressed_bytes
 from tests.models.test_models import TOKEN_IDS, our_logits, their_logits
 
 
@@ -139,7 +140,7 @@ def test_the_estimate_is_what_the_tensors_take(tmp_path, name):
     memory, decoder = estimate(config, "verifier"), verifier.runner.decoder
     tables = [decoder.weights.embedding, *filter(None, [getattr(decoder.weights.layer_inputs, "table", None)])]
     matrices = tables + [matrix for matrix, _ in decoder.weights.matrices()]
-    assert sum(t.nbytes for matrix in matrices for t in matrix.tensors) == pytest.approx(memory.weights, rel=0.1)
+    assert sum(map(uncompressed_bytes, matrices)) == pytest.approx(memory.weights, rel=0.1)
     storage = [*decoder.cache.groups.values(), *decoder.cache.states.values()]
     assert sum(tensor.nbytes for tensor in storage) == pytest.approx(memory.cache, rel=0.1)
 

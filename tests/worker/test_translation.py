@@ -65,14 +65,14 @@ def test_translation_has_to_be_asked_for_and_needs_another_model(verifier, renum
         Engine(verifier, {"model": "self", "translate_tokens": True})
 
 
-@pytest.mark.parametrize(("length", "num_kept"), [(1, 1), (1087, 1087), (1088, 576), (1599, 1087), (8000, 832)])
+@pytest.mark.parametrize(("length", "num_kept"), [(1, 1), (2111, 2111), (2112, 1088), (3135, 2111), (8000, 1856)])
 def test_a_long_prompt_keeps_its_opening_and_its_end(length, num_kept):
     assert length - len(Prompt([0] * length).middle) == num_kept
 
 
 def test_a_drafter_drafts_for_a_prompt_that_is_longer_than_its_own_context(tmp_path):
     verifier = save_checkpoint(tmp_path / "verifier", max_position_embeddings=4096)
-    drafter = save_checkpoint(tmp_path / "drafter", max_position_embeddings=1200)
+    drafter = save_checkpoint(tmp_path / "drafter", max_position_embeddings=2100)
     request = REQUEST | {"prompt": None, "prompt_token_ids": random.Random(0).choices(range(2, 258), k=3000)}
     with Engine({"model": verifier, "device": "cpu"}, {"model": drafter, "placement": "colocated"}) as engine:
         plain, drafted = engine.generate(**request, speculation="off"), engine.generate(**request, **CHAINS)
