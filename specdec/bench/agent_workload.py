@@ -79,11 +79,11 @@ def _conversation(generator: random.Random, number: int) -> tuple[str, list[tupl
         ),
         (f"I no longer need the {item}. Can you stop it?", "packing", "cancel_order", {"reason": "no longer needed"}),
     ]
-    wish, status, action, arguments = cases[number % len(cases)]
+    request, status, action, arguments = cases[number % len(cases)]
     note = f"{name} wrote about the {item}; did {action.replace('_', ' ')}."
     steps: list[tuple[str, Json, Json]] = [
         ("get_order", key, key | {"customer": name, "item": item, "price": price, "status": status}),
         (action, key | arguments, {"ok": True, "reference": f"R{generator.randrange(1000, 9999)}"}),
         ("add_note", key | {"text": note}, {"ok": True}),
     ]
-    return f"Hello, this is {name}, about order {key['order_id']}. {wish}", steps
+    return f"Hello, this is {name}, about order {key['order_id']}. {request}", steps

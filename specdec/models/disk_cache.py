@@ -23,7 +23,8 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 _LIBRARIES = ("transformers", "tokenizers", "torch")
-_adapter_for = cache(TypeAdapter)  # building one takes longer than reading an entry
+# Building one takes longer than reading an entry.
+_adapter_for: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def load_or_compute(kind: type[T], sources: Iterable[Path], compute: Callable[[], T]) -> T:

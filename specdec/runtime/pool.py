@@ -1,4 +1,4 @@
-"""Numbered pieces of cache memory, which sequences hold, share by a hash, and leave behind for later ones."""
+"""Numbered units of cache memory, which sequences hold, share by a hash, and leave behind for later ones."""
 
 from collections import OrderedDict
 
