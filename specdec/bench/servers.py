@@ -33,7 +33,7 @@ class Server:
     def running(self) -> Iterator[None]:
         if self._is_ready():
             raise ConfigError(f"--server: another server already answers at {self.url}")
-        logger.info("starting %s", " ".join(self._command))
+        logger.info("starting %s, and waiting for it at %s", " ".join(self._command), self.url)
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             # In a session of its own it gets no Ctrl-C, so it is stopped only once.
             leader = psutil.Popen(
