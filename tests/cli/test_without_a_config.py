@@ -49,8 +49,12 @@ def test_the_drafter_fits_the_memory(monkeypatch, caplog, model, precision, free
 
 @pytest.mark.parametrize("option", ["--port", "--grpc-port"])
 def test_a_taken_port_is_one_line(option):
-    ports = dict(zip(["--port", "--grpc-port"], free_ports(), strict=True))
-    with socket.create_server(("127.0.0.1", ports[option]), reuse_port=True):
+    with socket.socket() as spare, socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        # Bound but not listening: the server may have it, and the system gives it to no other test.
+        spare.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        spare.bind(("127.0.0.1", 0))
+        ports = dict.fromkeys(["--port", "--grpc-port"], spare.getsockname()[1])
+        ports[option] = taken.getsockname()[1]
         arguments = [f"{name}={port}" for name, port in ports.items()]
         ended = subprocess.run([BIN / "specdec", "serve", SHIPPED_CONFIG, *arguments], capture_output=True, text=True)
     [line] = ended.stderr.splitlines()
