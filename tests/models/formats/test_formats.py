@@ -95,7 +95,8 @@ def test_it_keeps_about_its_size_and_plan_knows_that(saved, name):
     model, _ = saved(name)
     architecture = read_architecture(model)
     source = text_tensors(open_tensors(model, architecture), architecture)
-    weights = load_weights(source, architecture, CpuKernels(1), Precision.BF16)
+    kernels = CpuKernels(1, compresses=False)  # the plan counts bf16 as a GPU holds it
+    weights = load_weights(source, architecture, kernels, Precision.BF16)
     matrices = [weights.embedding, *(matrix for matrix, _ in weights.matrices())]
     loaded = sum(tensor.nbytes for matrix in matrices for tensor in matrix.tensors)
     stored = (Path(model) if model.endswith(".gguf") else Path(model, "model.safetensors")).stat().st_size
