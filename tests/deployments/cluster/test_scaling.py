@@ -90,6 +90,7 @@ def test_a_model_that_cannot_load_ends_the_server_with_the_reason(tmp_path, veri
 def test_a_proxy_that_starts_too_slowly_ends_the_server_with_one_line(tmp_path, verifier, monkeypatch):
     monkeypatch.setenv("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "0.001")
     monkeypatch.setenv("RAY_SERVE_PROXY_GRACEFUL_SHUTDOWN_TIMEOUT_S", "0.001")
+    monkeypatch.setenv("RAY_SERVE_CONTROL_LOOP_INTERVAL_S", "0.01")  # or the proxy is up before its third check
     with started(tmp_path, None, command=[*SPECDEC_SERVE, verifier]) as server:
         assert server.process.wait(300) == 1
     lines = server.log.read_text().splitlines()
