@@ -187,7 +187,9 @@ struct ByteProducts : Integers<int8_t, 1 << (Bits - 1), Scales> {
 
 // Per 16-bit lane, the sum of two byte products; `a` holds values up to 128, `b` from -127.
 SPECDEC_INLINE I16 dot_bytes(U32 a, U32 b) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+  return I16(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
   return I16(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
 #else
   return (I16(a) << 8 >> 8) * (I16(b) << 8 >> 8) + (I16(a) >> 8) * (I16(b) >> 8);
@@ -201,13 +203,16 @@ struct ByteProducts : Integers<int8_t, Bits == 8 ? 0 : 1 << (Bits - 1), Scales> 
   using Sum = I32;
   static SPECDEC_INLINE U32 from_unsigned(U32 codes) { return Bits == 8 ? codes ^ 0x80808080 : codes; }
   static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) {
-#if defined(__AVX2__)
     // Biased weights of 8 bits would saturate 16, so their signs move to the activations instead.
     if constexpr (Bits == 8) {
+#if defined(__AVX512F__)
+      x = U32(_mm512_mask_sub_epi8(__m512i(x), _mm512_movepi8_mask(__m512i(weights)), __m512i{}, __m512i(x)));
+      weights = U32(_mm512_abs_epi8(__m512i(weights)));
+#elif defined(__AVX2__)
       x = U32(_mm256_sign_epi8(__m256i(x), __m256i(weights)));
       weights = U32(_mm256_abs_epi8(__m256i(weights)));
-    }
 #endif
+    }
     return add_pairs(sum, dot_bytes(weights, x));
   }
   static SPECDEC_INLINE F32 total(Sum sum) { return to_float(sum); }

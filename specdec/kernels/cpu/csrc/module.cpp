@@ -27,6 +27,7 @@ namespace specdec {
 // clang-format off
 namespace portable { extern const InstructionSet kernels; }
 namespace avx2 { extern const InstructionSet kernels; }
+namespace avx512_no_vnni { extern const InstructionSet kernels; }
 namespace avx512 { extern const InstructionSet kernels; }
 namespace avx512_bf16 { extern const InstructionSet kernels; }
 // clang-format on
@@ -64,9 +65,10 @@ std::vector<const InstructionSet*> supported_sets() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
   sets.insert(sets.begin(), &avx2::kernels);
-  if (!__builtin_cpu_supports("avx512vnni") || !__builtin_cpu_supports("avx512bw") ||
-      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
     return sets;
+  sets.insert(sets.begin(), &avx512_no_vnni::kernels);
+  if (!__builtin_cpu_supports("avx512vnni")) return sets;
   sets.insert(sets.begin(), &avx512::kernels);
   if (__builtin_cpu_supports("avx512bf16")) sets.insert(sets.begin(), &avx512_bf16::kernels);
 #endif

@@ -17,7 +17,7 @@
 
 namespace specdec::SPECDEC_ISA {
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512F__)
 constexpr int kLanes = 16;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
@@ -53,7 +53,7 @@ SPECDEC_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
 SPECDEC_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
 
 SPECDEC_INLINE U32 splat_word(const void* source) {
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#if defined(__AVX2__) && !defined(__AVX512F__)
   return U32(_mm256_set1_ps(load<float>(source)));  // the integer form is a little slower on Zen
 #else
   return U32{} + load<uint32_t>(source);
@@ -90,7 +90,7 @@ SPECDEC_INLINE void store_some(float* target, int count, F32 v) {
 //   look_up     each byte, which is below 16, replaced by that entry of a table
 //   zip_bytes   within every 16 bytes, the first or last 8 of `a` and of `b`, in turn
 //   transpose   of a square of 32-bit words
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512F__)
 
 SPECDEC_INLINE F32 fma(F32 a, F32 b, F32 c) { return F32(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c))); }
 SPECDEC_INLINE F32 load_bf16(const void* source) {
@@ -102,7 +102,11 @@ SPECDEC_INLINE F32 load_int8(const void* source) {
 }
 SPECDEC_INLINE Halves load_signed_bytes(const void* source) { return Halves(_mm256_cvtepi8_epi16(load<__m128i>(source))); }
 SPECDEC_INLINE I32 dot_pairs(I32 sum, U32 a, U32 b) {
+#if defined(__AVX512VNNI__)
   return I32(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+#else
+  return sum + I32(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#endif
 }
 SPECDEC_INLINE U32 look_up(const uint8_t* table, U32 bytes) {
   return U32(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table)), __m512i(bytes)));
@@ -196,7 +200,7 @@ SPECDEC_INLINE U32 zip(U32 a, U32 b, uint32_t half) {
 
 #endif
 
-#if defined(__AVX512VNNI__) || !defined(__AVX2__)
+#if defined(__AVX512F__) || !defined(__AVX2__)
 SPECDEC_INLINE void transpose(U32 (&v)[kLanes]) {
   SPECDEC_UNROLL
   for (int width = 1; width < kLanes; width *= 2) {
