@@ -22,35 +22,39 @@ constexpr int kTableSize = 16;
 constexpr uint32_t kEndOfEscapes = ~0u;
 
 // Reads a panel from front to back.
+//
+// The memory stays busy only if expanding and multiplying share the fetching of later groups. Of a group's three rounds,
+// expanding fetches one and leaves two to the product. If it fetched them all, it would wait for them.
 class Expander {
  public:
+  static constexpr int kBytesLeftPerLine = 2 * kPlanes * kLineBytes / Bf16::kWords;  // of expanded weights
+
   Expander(const Matrix& matrix, int panel)
       : lines_(Groups<Compressed>{matrix.planes, matrix.spacing}.from(int64_t(panel) * matrix.groups)),
         table_(matrix.high_bytes.tables + panel * kTableSize),
         escape_(matrix.high_bytes.escapes + matrix.high_bytes.first_escapes[panel]) {}
 
-  // Writes the next groups as bf16, with kExpandedSpacing.
-  SPECDEC_INLINE void expand(int groups, uint8_t* out) {
+  // Writes the next groups as bf16, with kExpandedSpacing. Returns where the product should go on fetching.
+  SPECDEC_INLINE const uint8_t* expand(int groups, uint8_t* out) {
+    const Groups<Compressed> upcoming = lines_.from(kGroupsAhead);
     for (int group = 0; group < groups; ++group) {
-      fetch_group(lines_.from(kGroupsAhead + group));
+      fetch_round(upcoming.round(group));
       expand_group(lines_.from(group), out + group * kExpandedBytes);
     }
     const uint32_t end = position_ + groups * kExpandedBytes / 2;
     for (; *escape_ >> 8 < end; ++escape_) out[2 * ((*escape_ >> 8) - position_) + 1] = uint8_t(*escape_);
     lines_ = lines_.from(groups);
     position_ = end;
+    return upcoming.round(groups).first;
   }
-
-  const uint8_t* upcoming_lines() const { return lines_.from(kGroupsAhead).lines; }
 
  private:
   static constexpr int kGroupsAhead = 8;
 
-  // The product fetches them too. But if only it did, the memory would lie idle meanwhile, and nothing would be gained.
-  static SPECDEC_INLINE void fetch_group(const Groups<Compressed> lines) {
+  static SPECDEC_INLINE void fetch_round(const Lines lines) {
     SPECDEC_UNROLL
-    for (int line = 0; line < Compressed::kWords; ++line)
-      for (int byte = 0; byte < kLineBytes; byte += 64) __builtin_prefetch(lines.line(line) + byte, 0, kIntoL2);
+    for (int plane = 0; plane < kPlanes; ++plane)
+      for (int byte = 0; byte < kLineBytes; byte += 64) __builtin_prefetch(lines.in_plane(plane) + byte, 0, kIntoL2);
   }
 
   SPECDEC_INLINE void expand_group(const Groups<Compressed> lines, uint8_t* __restrict out) const {

@@ -95,13 +95,12 @@ const uint8_t* upcoming_lines(const Matrix& matrix, int64_t group, int block_gro
 
 inline void multiply_compressed_panel(const Matrix& matrix, int panel, const Bf16::Input* inputs, int stride, int rows, float* sums) {
   constexpr int kBlockGroups = kBlockBytes / kExpandedBytes;
-  const Tiling<Bf16> tiling(rows, kLineBytes * Compressed::kWords / Bf16::kWords);
+  const Tiling<Bf16> tiling(rows, Expander::kBytesLeftPerLine);
   Expander expander(matrix, panel);
   alignas(64) uint8_t expanded[kBlockBytes];
   for (int group = 0; group < matrix.groups; group += kBlockGroups) {
     const int count = std::min(kBlockGroups, matrix.groups - group);
-    const uint8_t* upcoming = expander.upcoming_lines();
-    expander.expand(count, expanded);
+    const uint8_t* upcoming = expander.expand(count, expanded);
     tiling.multiply({{expanded, kExpandedSpacing}, count, inputs + group * stride, stride, sums}, upcoming, matrix.spacing);
   }
 }
