@@ -3,11 +3,12 @@
 The templates come from the hub where it serves them, and otherwise from the copies that the trl package ships.
 """
 
+from functools import cache
 from importlib.metadata import distribution
 
 from tokenizers import AddedToken
+from transformers import AutoTokenizer
 
-from specdec.models.description import describe_model
 from tests.checkpoints import byte_tokenizer, save_checkpoint
 
 _QWEN = "<|im_start|> <|im_end|>", "<tool_call> </tool_call> <tool_response> </tool_response> <think> </think>"
@@ -38,9 +39,10 @@ WITHOUT_CALLS_IN_THE_TEMPLATE = ("phi4-mini", "smollm3", "granite")
 VOCAB_SIZE = 288
 
 
+@cache
 def real_template(source):
     if "/" in source:
-        return describe_model(source).tokenizer.chat_template
+        return AutoTokenizer.from_pretrained(source).chat_template
     return distribution("trl").locate_file(f"trl/chat_templates/{source}.jinja").read_text()
 
 

@@ -1,15 +1,32 @@
 import logging
 import socket
 import subprocess
+from functools import cache
 
 import pytest
+from transformers import AutoConfig, AutoTokenizer
 
 import specdec
+from specdec.models import files
 from specdec.plan import defaults
 from specdec.plan.defaults import model_settings
 from tests.servers import BIN, SHIPPED_CONFIG, free_ports
 
 SMOLLM = "HuggingFaceTB/SmolLM2-{}-Instruct"
+
+
+@pytest.fixture(scope="module")
+def config_and_tokenizer(tmp_path_factory):
+    """Gives a folder with those two. Some mirrors of the hub cannot list a repository, which transformers survives."""
+
+    @cache
+    def fetch(model):
+        folder = tmp_path_factory.mktemp("hub")
+        AutoConfig.from_pretrained(model).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+        return folder
+
+    return fetch
 
 
 def test_version(run):
@@ -39,7 +56,10 @@ def test_generate_and_plan_take_a_folder(run, verifier, engine, tmp_path, monkey
         ("HuggingFaceTB/SmolLM3-3B", None, 4, None, "--precision w8a8"),
     ],
 )
-def test_the_drafter_fits_the_memory(monkeypatch, caplog, model, precision, free_gib, drafter, said):
+def test_the_drafter_fits_the_memory(
+    monkeypatch, caplog, config_and_tokenizer, model, precision, free_gib, drafter, said
+):
+    monkeypatch.setattr(files, "_download_small_files", config_and_tokenizer)
     monkeypatch.setattr(defaults, "free_memory", lambda: int(free_gib * 2**30))
     monkeypatch.setattr(defaults.logger, "propagate", True)
     with caplog.at_level(logging.INFO, "specdec"):

@@ -21,7 +21,7 @@ from specdec.worker.loading import load_verifier
 from tests.checkpoints import VOCAB_SIZE, byte_tokenizer, edit_json, save_checkpoint
 from tests.families import FAMILIES as CURRENT_FAMILIES
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SHORT_WINDOW = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 FAMILIES = {
     "llama": ("llama", {}),

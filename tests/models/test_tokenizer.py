@@ -9,7 +9,7 @@ from specdec.models.files import model_folder
 from specdec.models.tokenizer import ModelTokenizer
 from tests.checkpoints import VOCAB_SIZE, save_checkpoint
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TEXT = "Hi é 안녕 😊\n\t~\xad  end"
 LLAMA_2_TEMPLATE = (
     "{% for message in messages %}{% if message.role == 'user' %}"

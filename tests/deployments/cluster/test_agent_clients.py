@@ -16,7 +16,7 @@ from specdec import Client
 from tests.servers import KEY, SPECDEC_SERVE, descendants, serve_run
 from tests.templates import WEATHER, real_template
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ORIGIN = "https://app.example"
 QUESTION = [{"role": "user", "content": "What is the weather in Oslo?"}]
 FUNCTION = WEATHER["function"]
