@@ -30,7 +30,7 @@ RESULT = "It is 17 degrees."
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("agents")
     (folder / "tools.jinja").write_text(real_template("qwen2_5"))
-    command = [*SPECDEC_SERVE, MODEL, "--chat-template=tools.jinja", f"--allow-origin={ORIGIN}"]
+    command = [*SPECDEC_SERVE, MODEL, "--precision=w8a8", "--chat-template=tools.jinja", f"--allow-origin={ORIGIN}"]
     with serve_run(folder, None, KEY, command=command) as server:
         yield server
 
