@@ -97,7 +97,7 @@ def without_dashboard_pages() -> Iterator[None]:
 
     def start_with_fewer_modules(command: list[str], kind: str, **options: Any) -> Any:
         if kind == "dashboard":
-            command = [*command, "--modules-to-load=ServeHead,JobHead", "--disable-frontend"]
+            command = [*command, "--modules-to-load=ServeHead,JobHead"]  # --disable-frontend would end the API too
         return start_process(command, kind, **options)
 
     with patch.object(services, "start_ray_process", start_with_fewer_modules):

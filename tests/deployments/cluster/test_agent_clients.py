@@ -193,3 +193,8 @@ def test_it_prints_only_its_own_lines_and_ray_asks_no_cloud(server, over_grpc):
     [dashboard, *_] = descendants(server.process, "dashboard/dashboard.py")
     home = Path(dashboard.environ()["HOME"])
     assert home != Path.home() and (home / "ray_bootstrap_config.yaml").is_file()
+
+
+def test_serves_own_api_answers_though_the_dashboard_is_trimmed(server):
+    """The line that says `ready` can learn the ports only from the API that `serve deploy` calls."""
+    assert server.url in server.log.read_text().partition("specdec: ready")[2]
