@@ -6,13 +6,14 @@ A name on the hub may end in `@REVISION`.
 import glob
 import json
 import re
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path, PurePath
 from typing import Any
 
-from huggingface_hub import get_token, snapshot_download
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub import get_token, hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from specdec.errors import ConfigError
 from specdec.models.disk_cache import cached_folder
@@ -236,8 +237,9 @@ def _download(model: str, **options: Any) -> Path:
             self.disable = kwargs.get("desc") != "Downloading bytes"
 
     repository, _, revision = model.partition("@")
-    options.setdefault("revision", revision or None)
     try:
+        if "revision" not in options:
+            options["revision"] = _served_revision(repository, revision or None)
         return Path(snapshot_download(repository, tqdm_class=Download, **options))
     except RevisionNotFoundError as error:
         raise ConfigError(f"{repository} has no revision {revision!r} on the hub") from error
@@ -254,3 +256,10 @@ def _download(model: str, **options: Any) -> Path:
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(f"{model!r} is not a folder, and the hub did not supply it: {cause}") from error
+
+
+def _served_revision(repository: str, revision: str | None) -> str | None:
+    """The commit that transformers would read. A mirror may name another for a branch, whose files it cannot list."""
+    with suppress(EntryNotFoundError):  # adapters and GGUF files come without a config
+        return Path(hf_hub_download(repository, "config.json", revision=revision)).parent.name
+    return revision

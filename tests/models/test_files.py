@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -124,25 +125,24 @@ class HubHandler(BaseHTTPRequestHandler):
         hub = self.server
         path = unquote(urlsplit(self.path).path)
         files = {str(file.relative_to(hub.folder)): file for file in hub.folder.rglob("*") if file.is_file()}
+        kind, revision, name = re.search(r"/(revision|tree|resolve)/([^/]+)/?(.*)|$", path).groups()
+        commit = hub.branches.get(revision or "main", revision)
         if hub.access == "private":
             self.reply(401, {"X-Error-Code": "RepoNotFound"})
-        elif (revision := path.partition("/revision/")[2]) and revision not in {*hub.branches, *hub.branches.values()}:
+        elif commit not in hub.branches.values():
             self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-        elif "/tree/" in path:
+        elif kind == "tree":
             entries = [
                 {"type": "file", "path": name, "size": f.stat().st_size, "oid": etag(f)} for name, f in files.items()
             ]
             self.reply(200, {}, json.dumps(entries).encode())
-        elif path.startswith("/api/"):
-            self.reply(
-                200,
-                {},
-                json.dumps({"id": "owner/tiny", "sha": hub.branches.get(revision or "main", revision)}).encode(),
-            )
+        elif kind != "resolve":
+            self.reply(200, {}, json.dumps({"id": "owner/tiny", "sha": hub.misnamed_commit or commit}).encode())
         elif hub.access == "gated" and self.headers["Authorization"] != "Bearer granted":
             self.reply(403 if self.headers["Authorization"] else 401, {"X-Error-Code": "GatedRepo"})
+        elif name not in files:
+            self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         else:
-            commit, _, name = path.partition("/resolve/")[2].partition("/")
             hub.requested.add(name)
             self.reply(200, {"X-Repo-Commit": commit, "ETag": etag(files[name])}, files[name].read_bytes())
 
@@ -167,6 +167,7 @@ def hub(folder):
         server.folder = folder
         server.branches = {"main": COMMIT}
         server.access = "public"
+        server.misnamed_commit = None
         server.requested = set()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -203,6 +204,11 @@ def test_only_the_weights_that_count_are_downloaded(hub, folder, drafter, layout
     assert fetch(hub, HF_HUB_OFFLINE="1").stdout == online.stdout
 
 
+def test_a_mirror_may_name_a_commit_that_it_cannot_list(hub, folder):
+    hub.misnamed_commit = "dead" * 10
+    assert fetch(hub).stdout.split() == fetch(hub, HF_HUB_OFFLINE="1").stdout.split() == shards(folder)
+
+
 def test_a_shard_that_the_repository_lacks_is_named(hub, folder):
     name = shards(folder)[-1]
     (folder / name).unlink()
@@ -226,6 +232,7 @@ def test_a_gguf_file_is_picked_by_its_quant(hub, folder):
     parts = ["tiny-Q8_0-00001-of-00002.gguf", "tiny-Q8_0-00002-of-00002.gguf"]
     for name in "tiny.f16.gguf", "tiny-BF16.gguf", "mmproj-tiny-F16.gguf", *parts:
         (folder / name).write_text(name)
+    (folder / "config.json").unlink()
     assert files_of("F16") == files_of("F16", HF_HUB_OFFLINE="1") == ["tiny.f16.gguf"]
     assert hub.requested == {"tiny.f16.gguf"}
     assert files_of("q8_0") == parts
