@@ -35,4 +35,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512_no_vnni ${AVX512})
   add_instruction_set(avx512 ${AVX512} -mavx512vnni)
   add_instruction_set(avx512_bf16 ${AVX512} -mavx512vnni -mavx512bf16)
+
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mamx-bf16 KNOWS_AMX)  # GCC does from version 11
+  if(KNOWS_AMX AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    add_instruction_set(amx ${AVX512} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-bf16)
+    target_compile_definitions(_specdec_cpu PRIVATE SPECDEC_HAS_AMX)
+  endif()
 endif()

@@ -78,7 +78,7 @@ class WorkerConfig(Schema):
     tower_precision: Literal["fp32", "bf16", "w8a8"] | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: Annotated[Count, Field(le=1024)] | None = None
-    instruction_set: Literal["avx512_bf16", "avx512", "avx512_no_vnni", "avx2", "portable"] | None = None
+    instruction_set: Literal["amx", "avx512_bf16", "avx512", "avx512_no_vnni", "avx2", "portable"] | None = None
     cache_tokens: Annotated[Count, Field(ge=16)] | None = None
     tensor_parallel: Count = 1
     spans_nodes: bool = False  # whether a replica's ranks may lie on several nodes

@@ -68,9 +68,19 @@ def test_linear_is_row_invariant(cpu_kernels, precision):
     x = randn(0, 300, 320)
     together = run_linear(cpu_kernels, precision, x, 100, fused=True, gated=True)
     other_threads = CpuKernels(5, cpu_kernels.name)
-    for rows in range(1, 27):
+    for rows in range(1, 35):
         part = run_linear(other_threads, precision, x[rows : 2 * rows], 100, fused=True, gated=True)
         assert torch.equal(part, together[rows : 2 * rows])
+
+
+def test_torch_may_use_the_matrix_unit_between_two_products(cpu_kernels):
+    """Both give AMX's registers shapes, which stay with the thread."""
+    kernels, x = CpuKernels(1, cpu_kernels.name), randn(0, 21, 128)
+    square = randn(1, 200, 200).bfloat16()
+    theirs = square @ square
+    ours = run_linear(kernels, Precision.BF16, x, 64)
+    assert torch.equal(square @ square, theirs)
+    assert torch.equal(run_linear(kernels, Precision.BF16, x, 64), ours)
 
 
 @pytest.mark.parametrize("precision", Precision)

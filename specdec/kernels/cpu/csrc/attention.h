@@ -4,6 +4,7 @@
 // queries of a task. A key that a query may not see gets weight 0, which changes no bit of a sum.
 #pragma once
 
+#include "amx.h"
 #include "norm.h"
 #include "tile.h"
 
@@ -101,9 +102,10 @@ class AttentionKernel {
     }
   }
 
-  // One instruction may sum the keys of a word, so a branch takes along those that share its first word.
+  // One instruction may sum several keys, so a branch takes along those that share its first instruction.
   int trunk_end(int row) const {
-    return batch_.trunk_lengths[row] - (batch_.branch_length(row) ? batch_.trunk_lengths[row] % kPerWord : 0);
+    const int shared = batch_.branch_length(row) ? batch_.trunk_lengths[row] % kChannelsPerInstruction<Format> : 0;
+    return batch_.trunk_lengths[row] - shared;
   }
 
   // The blocks of the band's trunk, then those of each row's own branch. A branch starts in the lane
@@ -137,7 +139,7 @@ class AttentionKernel {
     F32* peaks = reinterpret_cast<F32*>(first + per_query);
     F32* totals = peaks + queries;
     float* outputs = reinterpret_cast<float*>(totals + queries);  // [group][query][kPanel]
-    const Groups<Format> panel{reinterpret_cast<uint8_t*>(outputs + per_query), {groups_ * Groups<Format>::kBytesPerPlane, kLineBytes}};
+    const Groups<Format> panel{reinterpret_cast<uint8_t*>(outputs + per_query), kLinesInOrder};
     float* scores = outputs + per_query + dim_ * kPanel;
     Block *const blocks = reinterpret_cast<Block*>(scores + num_scores), *end = blocks;
     std::fill_n(peaks, queries, splat(-INFINITY));
@@ -210,7 +212,7 @@ class AttentionKernel {
         }
         transpose(square);
         SPECDEC_UNROLL
-        for (int i = 0; i < kLanes; ++i) store(panel.line(i) + word / kPlanes * kLineBytes + 4 * lane, square[i]);
+        for (int i = 0; i < kLanes; ++i) store(panel.lines + (word + i) * kLineBytes + 4 * lane, square[i]);
       }
   }
 

@@ -17,7 +17,6 @@ struct Compressed {
 };
 
 constexpr int kExpandedBytes = Bf16::kWords * kLineBytes;  // of a group
-constexpr Spacing kExpandedSpacing{kLineBytes, kPlanes * kLineBytes};
 constexpr int kTableSize = 16;
 constexpr uint32_t kEndOfEscapes = ~0u;
 
@@ -34,7 +33,7 @@ class Expander {
         table_(matrix.high_bytes.tables + panel * kTableSize),
         escape_(matrix.high_bytes.escapes + matrix.high_bytes.first_escapes[panel]) {}
 
-  // Writes the next groups as bf16, with kExpandedSpacing. Returns where the product should go on fetching.
+  // Writes the next groups as bf16, with kLinesInOrder. Returns where the product should go on fetching.
   SPECDEC_INLINE const uint8_t* expand(int groups, uint8_t* out) {
     const Groups<Compressed> upcoming = lines_.from(kGroupsAhead);
     for (int group = 0; group < groups; ++group) {

@@ -37,7 +37,7 @@ inline void embed_compressed_row(const Matrix& matrix, int token, float* out) {
   for (int first = 0; first < matrix.inputs; first += kGroup) {
     expander.expand(1, expanded);
     for (int i = 0; i < std::min(kGroup, matrix.inputs - first); ++i)
-      out[first + i] = value_at<Bf16>({expanded, kExpandedSpacing}, matrix.encoding, token % kPanel, i);
+      out[first + i] = value_at<Bf16>({expanded, kLinesInOrder}, matrix.encoding, token % kPanel, i);
   }
 }
 

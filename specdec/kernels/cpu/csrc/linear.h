@@ -1,6 +1,7 @@
 // Matrix products, fused with the normalisation before them and the bias, gate or residual after.
 #pragma once
 
+#include "amx.h"
 #include "compressed.h"
 #include "elementwise.h"
 #include "factors.h"
@@ -101,7 +102,7 @@ inline void multiply_compressed_panel(const Matrix& matrix, int panel, const Bf1
   for (int group = 0; group < matrix.groups; group += kBlockGroups) {
     const int count = std::min(kBlockGroups, matrix.groups - group);
     const uint8_t* upcoming = expander.expand(count, expanded);
-    tiling.multiply({{expanded, kExpandedSpacing}, count, inputs + group * stride, stride, sums}, upcoming, matrix.spacing);
+    tiling.multiply({{expanded, kLinesInOrder}, count, inputs + group * stride, stride, sums}, upcoming, matrix.spacing);
   }
 }
 

@@ -16,6 +16,10 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
+#if defined(SPECDEC_HAS_AMX)
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #include "ops.h"
 
@@ -30,6 +34,7 @@ namespace avx2 { extern const InstructionSet kernels; }
 namespace avx512_no_vnni { extern const InstructionSet kernels; }
 namespace avx512 { extern const InstructionSet kernels; }
 namespace avx512_bf16 { extern const InstructionSet kernels; }
+namespace amx { extern const InstructionSet kernels; }
 // clang-format on
 
 namespace {
@@ -59,6 +64,17 @@ using BatchArg = std::tuple<Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints>;
 using StateBatchArg = std::tuple<Ints, Ints, Ints, Ints>;
 using DrawArg = std::tuple<float, int, float, float, uint64_t>;
 
+#if defined(SPECDEC_HAS_AMX)
+// Linux kills a process that uses the matrix unit without having asked for it.
+bool is_granted_amx() {
+  constexpr unsigned kAmxBf16 = 1 << 22;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned features = 0, unused;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  return features & kAmxBf16 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
 // Best first.
 std::vector<const InstructionSet*> supported_sets() {
   std::vector<const InstructionSet*> sets{&portable::kernels};
@@ -70,7 +86,11 @@ std::vector<const InstructionSet*> supported_sets() {
   sets.insert(sets.begin(), &avx512_no_vnni::kernels);
   if (!__builtin_cpu_supports("avx512vnni")) return sets;
   sets.insert(sets.begin(), &avx512::kernels);
-  if (__builtin_cpu_supports("avx512bf16")) sets.insert(sets.begin(), &avx512_bf16::kernels);
+  if (!__builtin_cpu_supports("avx512bf16")) return sets;
+  sets.insert(sets.begin(), &avx512_bf16::kernels);
+#endif
+#if defined(SPECDEC_HAS_AMX)
+  if (is_granted_amx()) sets.insert(sets.begin(), &amx::kernels);
 #endif
   return sets;
 }

@@ -163,7 +163,7 @@ void pack_from(const Pack& op, Runtime& runtime) {
     if (!op.matrix.high_bytes.tables) return pack_panel<kSourceBits>(op.matrix, rows, op.first_panel + panel);
     Matrix expanded = op.matrix;
     expanded.planes = scratch.reserve<uint8_t>(size_t(expanded.groups) * kExpandedBytes);
-    expanded.spacing = kExpandedSpacing;
+    expanded.spacing = kLinesInOrder;
     pack_panel<kSourceBits>(expanded, rows, 0);
     compress_panel(expanded.planes, op.matrix, op.first_panel + panel, op.escapes[panel]);
   });

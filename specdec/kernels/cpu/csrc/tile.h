@@ -8,10 +8,16 @@
 
 namespace specdec::SPECDEC_ISA {
 
+constexpr Spacing kLinesInOrder{kLineBytes, kPlanes * kLineBytes};
+
+// Neighbouring channels whose products one instruction may add up in an order of its own.
+template <class Format>
+inline constexpr int kChannelsPerInstruction = kGroup / Format::kWords;
+
 // Groups of packed weights, whose lines are dealt out to the planes in turn.
 template <class Format>
 struct Groups {
-  static constexpr int kRounds = Format::kWords / Format::kNumPlanes, kBytesPerPlane = kRounds * kLineBytes;  // of one group
+  static constexpr int kRounds = Format::kWords / Format::kNumPlanes;  // of one group
 
   uint8_t* lines;
   Spacing spacing;
@@ -40,6 +46,14 @@ struct Prefetcher {
   const uint8_t* next;
   Spacing spacing;
 };
+
+// One that moves on by `line_bytes` for each line that is multiplied.
+template <class Format>
+SPECDEC_INLINE Prefetcher spread(const uint8_t* upcoming, const Spacing& stored, int line_bytes) {
+  const Spacing in_order{line_bytes, Format::kNumPlanes * line_bytes};
+  const Spacing side_by_side{stored.plane, line_bytes, stored.fifth_plane};
+  return {upcoming, stored.is_one_stream() ? in_order : side_by_side};
+}
 
 // The L1 cache can wait for only a few lines at once. When other programs make memory slow, that halves the bandwidth.
 constexpr int kIntoL2 = 2;
@@ -167,9 +181,7 @@ class Tiling {
 
   // While it multiplies, fetches as many groups, starting at `upcoming`.
   SPECDEC_INLINE void multiply(Product<Format> product, const uint8_t* upcoming, const Spacing& stored) const {
-    const Spacing in_order{prefetch_stride_, Format::kNumPlanes * prefetch_stride_};
-    const Spacing side_by_side{stored.plane, prefetch_stride_, stored.fifth_plane};
-    Prefetcher prefetcher{upcoming, stored.is_one_stream() ? in_order : side_by_side};
+    Prefetcher prefetcher = spread<Format>(upcoming, stored, prefetch_stride_);
     for (int tile = 0; tile < tiles_; ++tile) {
       const int rows = height_ + (tile < taller_);
       multiply_tile_of<Format>(rows, product, prefetcher);
