@@ -6,7 +6,8 @@ A name on the hub may end in `@REVISION`.
 import glob
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path, PurePath
@@ -203,7 +204,15 @@ def _checked_name(name: object, source: Path, *suffixes: str) -> str:
 
 @cache
 def _download_small_files(model: str) -> Path:
-    return _download(model, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"])
+    return _download(model, revision=_served_revision(model), allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"])
+
+
+def _served_revision(model: str) -> str | None:
+    """The commit that transformers would read. A mirror may name another for a branch, whose files it cannot list."""
+    repository, _, revision = model.partition("@")
+    with _explained_hub_errors(model), suppress(EntryNotFoundError):  # an adapter comes without a config
+        return Path(hf_hub_download(repository, "config.json", revision=revision or None)).parent.name
+    return revision or None
 
 
 @cache
@@ -237,10 +246,16 @@ def _download(model: str, **options: Any) -> Path:
             self.disable = kwargs.get("desc") != "Downloading bytes"
 
     repository, _, revision = model.partition("@")
-    try:
-        if "revision" not in options:
-            options["revision"] = _served_revision(repository, revision or None)
+    options.setdefault("revision", revision or None)
+    with _explained_hub_errors(model):
         return Path(snapshot_download(repository, tqdm_class=Download, **options))
+
+
+@contextmanager
+def _explained_hub_errors(model: str) -> Iterator[None]:
+    repository, _, revision = model.partition("@")
+    try:
+        yield
     except RevisionNotFoundError as error:
         raise ConfigError(f"{repository} has no revision {revision!r} on the hub") from error
     except GatedRepoError as error:
@@ -256,10 +271,3 @@ def _download(model: str, **options: Any) -> Path:
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(f"{model!r} is not a folder, and the hub did not supply it: {cause}") from error
-
-
-def _served_revision(repository: str, revision: str | None) -> str | None:
-    """The commit that transformers would read. A mirror may name another for a branch, whose files it cannot list."""
-    with suppress(EntryNotFoundError):  # adapters and GGUF files come without a config
-        return Path(hf_hub_download(repository, "config.json", revision=revision)).parent.name
-    return revision

@@ -209,6 +209,14 @@ def test_a_mirror_may_name_a_commit_that_it_cannot_list(hub, folder):
     assert fetch(hub).stdout.split() == fetch(hub, HF_HUB_OFFLINE="1").stdout.split() == shards(folder)
 
 
+def test_an_adapter_needs_no_config(hub, folder):
+    (folder / "config.json").unlink()
+    (folder / "adapter_config.json").write_text("{}")
+    (folder / "adapter_model.safetensors").write_text("weights")
+    script = "from specdec.models.files import adapter_weights; print(adapter_weights('owner/tiny').read_text())"
+    assert fetch(hub, script).stdout == fetch(hub, script, HF_HUB_OFFLINE="1").stdout == "weights\n"
+
+
 def test_a_shard_that_the_repository_lacks_is_named(hub, folder):
     name = shards(folder)[-1]
     (folder / name).unlink()
@@ -232,7 +240,6 @@ def test_a_gguf_file_is_picked_by_its_quant(hub, folder):
     parts = ["tiny-Q8_0-00001-of-00002.gguf", "tiny-Q8_0-00002-of-00002.gguf"]
     for name in "tiny.f16.gguf", "tiny-BF16.gguf", "mmproj-tiny-F16.gguf", *parts:
         (folder / name).write_text(name)
-    (folder / "config.json").unlink()
     assert files_of("F16") == files_of("F16", HF_HUB_OFFLINE="1") == ["tiny.f16.gguf"]
     assert hub.requested == {"tiny.f16.gguf"}
     assert files_of("q8_0") == parts
