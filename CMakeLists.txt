@@ -12,7 +12,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 # With nanobind's own code in a package apart, the module needs only the stable ABI, even on Python 3.11.
-nanobind_add_module(_specdec_cpu BACKEND_MODULE nanobind_backend NOMINSIZE ${SOURCES}/module.cpp ${SOURCES}/runtime.cpp)
+nanobind_add_module(_specdec_cpu BACKEND_MODULE nanobind_backend NOMINSIZE
+                    ${SOURCES}/module.cpp ${SOURCES}/dispatch.cpp ${SOURCES}/runtime.cpp)
 target_link_libraries(_specdec_cpu PRIVATE Threads::Threads)
 # Beside the package, not in it: it must still be found when a checkout shadows the installed package.
 install(TARGETS _specdec_cpu LIBRARY DESTINATION .)

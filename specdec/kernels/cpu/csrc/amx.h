@@ -66,9 +66,7 @@ class Tiling<Bf16> {
     Prefetcher prefetcher = spread<Bf16>(upcoming, stored, prefetch_stride_);
     sweep(product, [&]() __attribute__((always_inline)) {
       for (int round = 0; round < Groups<Bf16>::kRounds; ++round, prefetcher.next += prefetcher.spacing.round)
-        for (int plane = 0; plane < kPlanes; ++plane)
-          for (int byte = 0; byte < prefetch_stride_; byte += 64)
-            __builtin_prefetch(prefetcher.next + prefetcher.spacing.to_plane(plane) + byte, 0, kIntoL2);
+        fetch_round(prefetcher.next, prefetcher.spacing, prefetch_stride_);
     });
   }
 

@@ -37,7 +37,7 @@ class Expander {
   SPECDEC_INLINE const uint8_t* expand(int groups, uint8_t* out) {
     const Groups<Compressed> upcoming = lines_.from(kGroupsAhead);
     for (int group = 0; group < groups; ++group) {
-      fetch_round(upcoming.round(group));
+      fetch_round(upcoming.round(group).first, upcoming.spacing, kLineBytes);
       expand_group(lines_.from(group), out + group * kExpandedBytes);
     }
     const uint32_t end = position_ + groups * kExpandedBytes / 2;
@@ -49,12 +49,6 @@ class Expander {
 
  private:
   static constexpr int kGroupsAhead = 8;
-
-  static SPECDEC_INLINE void fetch_round(const Lines lines) {
-    SPECDEC_UNROLL
-    for (int plane = 0; plane < kPlanes; ++plane)
-      for (int byte = 0; byte < kLineBytes; byte += 64) __builtin_prefetch(lines.in_plane(plane) + byte, 0, kIntoL2);
-  }
 
   SPECDEC_INLINE void expand_group(const Groups<Compressed> lines, uint8_t* __restrict out) const {
     uint8_t table[kTableSize];

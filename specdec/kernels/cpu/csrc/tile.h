@@ -58,6 +58,13 @@ SPECDEC_INLINE Prefetcher spread(const uint8_t* upcoming, const Spacing& stored,
 // The L1 cache can wait for only a few lines at once. When other programs make memory slow, that halves the bandwidth.
 constexpr int kIntoL2 = 2;
 
+// The next `line_bytes` of each plane.
+SPECDEC_INLINE void fetch_round(const uint8_t* first, const Spacing& spacing, int line_bytes) {
+  SPECDEC_UNROLL
+  for (int plane = 0; plane < kPlanes; ++plane)
+    for (int byte = 0; byte < line_bytes; byte += 64) __builtin_prefetch(first + spacing.to_plane(plane) + byte, 0, kIntoL2);
+}
+
 // Short tiles are wide, so that enough independent sums hide the instructions' latency.
 constexpr int tile_vectors(int rows) { return std::min(kPanel / kLanes, rows == 1 ? 8 : rows == 2 ? 4 : 2); }
 

@@ -1,0 +1,73 @@
+#include "dispatch.h"
+
+#include <stdexcept>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+#if defined(SPECDEC_HAS_AMX)
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+namespace specdec {
+
+// clang-format off
+namespace portable { extern const InstructionSet kernels; }
+namespace avx2 { extern const InstructionSet kernels; }
+namespace avx512_no_vnni { extern const InstructionSet kernels; }
+namespace avx512 { extern const InstructionSet kernels; }
+namespace avx512_bf16 { extern const InstructionSet kernels; }
+namespace amx { extern const InstructionSet kernels; }
+// clang-format on
+
+#if defined(SPECDEC_HAS_AMX)
+// Linux kills a process that uses the matrix unit without having asked for it.
+static bool is_granted_amx() {
+  constexpr unsigned kAmxBf16 = 1 << 22;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned features = 0, unused;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  return features & kAmxBf16 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
+std::vector<const InstructionSet*> supported_sets() {
+  std::vector<const InstructionSet*> sets{&portable::kernels};
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  sets.insert(sets.begin(), &avx2::kernels);
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+    return sets;
+  sets.insert(sets.begin(), &avx512_no_vnni::kernels);
+  if (!__builtin_cpu_supports("avx512vnni")) return sets;
+  sets.insert(sets.begin(), &avx512::kernels);
+  if (!__builtin_cpu_supports("avx512bf16")) return sets;
+  sets.insert(sets.begin(), &avx512_bf16::kernels);
+#endif
+#if defined(SPECDEC_HAS_AMX)
+  if (is_granted_amx()) sets.insert(sets.begin(), &amx::kernels);
+#endif
+  return sets;
+}
+
+// On Zen 5 a pass is about 10% faster with one stream than with four. On the cores before it, four gained about 15%.
+bool prefers_one_stream() {
+#if defined(__x86_64__)
+  constexpr unsigned kZen5 = 26;
+  unsigned version = 0, unused;
+  __get_cpuid(1, &version, &unused, &unused, &unused);
+  const unsigned family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+  return __builtin_cpu_is("amd") && family >= kZen5;
+#else
+  return false;
+#endif
+}
+
+const InstructionSet& find_set(const std::string& name) {
+  for (const InstructionSet* set : supported_sets())
+    if (set->name == name) return *set;
+  throw std::invalid_argument("this processor cannot run the " + name + " kernels");
+}
+
+}  // namespace specdec

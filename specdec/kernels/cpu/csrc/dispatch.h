@@ -1,0 +1,19 @@
+// Which of the compiled kernels this processor can run, and which layout it reads fastest.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ops.h"
+
+namespace specdec {
+
+// Best first.
+std::vector<const InstructionSet*> supported_sets();
+
+// Throws if this processor cannot run it.
+const InstructionSet& find_set(const std::string& name);
+
+bool prefers_one_stream();
+
+}  // namespace specdec
