@@ -242,19 +242,13 @@ class Limits(Schema):
     max_choices: Count = 128  # `n` times the prompts of one request
     max_unread_tokens: Count = 16_384
     max_frame_pixels: Count = 7680 * 4320
-    max_image_pixels: Count | None = None  # see `image_pixels`
+    max_image_pixels: Count = 64 << 20  # enough for a phone's photo
     max_video_seconds: Seconds = 7200
     max_video_frames: Count = 768
     max_decode_seconds: Seconds = 300
     max_schema_seconds: Seconds = 20  # to compile a schema, or to find the tokens that it allows in one round
     max_step_seconds: Seconds = 120  # after which a verifier counts as hung
     max_failover_seconds: Seconds = 900  # that a request waits for a replacement
-
-    @property
-    def image_pixels(self) -> int:
-        """By default enough for a phone's photo. A `max_frame_pixels` that was set bounds images too."""
-        is_bounded = "max_frame_pixels" in self.model_fields_set
-        return self.max_image_pixels or (self.max_frame_pixels if is_bounded else 64 << 20)
 
 
 class IngressConfig(Schema):

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable
 from types import TracebackType
 from typing import Self, TypeVar
 
+from specdec.api.caller import Caller
 from specdec.api.exchange import Json
 from specdec.api.reply import Reply, is_large, total
 from specdec.api.request import Request
@@ -46,6 +47,7 @@ async def write_out(write: Callable[..., T], reply: Reply, *arguments: object) -
 class Call:
     """A context manager. Leaving it cancels what has not ended, and gives back all that the call held."""
 
+    caller: Caller  # for its protocol to set, once it has checked the key
     generation: Generation
 
     def __init__(self, service: Service, request_id: str | None = None, *, counts_success: bool = True) -> None:

@@ -81,7 +81,7 @@ class MediaReader:
             how.check_tokens(media.min_tokens, len(media.timestamps))
             return media
         limits = self._limits()
-        max_pixels = limits.max_frame_pixels if how.is_video else limits.image_pixels
+        max_pixels = limits.max_frame_pixels if how.is_video else limits.max_image_pixels
         media_limits = MediaLimits(max_pixels, limits.max_video_seconds, limits.max_video_frames)
         media = await self._run(how.kind, MediaDecoder.decode, part.data, how, media_limits, on_report=pass_on)
         if media.num_bytes <= self._cache.maxsize:

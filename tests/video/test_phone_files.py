@@ -15,7 +15,7 @@ from specdec.video.decoding import decode
 from specdec.video.image import show_image
 
 PICTURE = Image.fromarray(np.repeat(np.repeat([[[250, 0, 0], [0, 0, 250]]], 32, 0), 32, 1).astype(np.uint8))
-PIXELS = Limits().image_pixels
+PIXELS = Limits(max_frame_pixels=1).max_image_pixels
 
 
 def saved(image, kind, **options):
@@ -58,7 +58,7 @@ def test_48_megapixels_are_within_the_default_limit_but_not_a_configured_one():
     photo = saved(Image.new("L", (8064, 6048)), "JPEG")
     assert show_image(photo, PIXELS).shape == (6048, 8064, 3)
     with pytest.raises(InvalidRequestError, match="more than the limit of 1000000"):
-        show_image(photo, Limits(max_frame_pixels=10**6).image_pixels)
+        show_image(photo, 10**6)
 
 
 def test_an_animated_webp_is_a_clip(adapter_of):
