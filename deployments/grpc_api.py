@@ -10,6 +10,7 @@ from ray.serve.grpc_util import RayServegRPCContext
 
 from specdec.api import inference_pb2 as pb
 from specdec.api.access import Gate, grpc_peer_host
+from specdec.api.caller import Caller
 from specdec.api.protobuf import STATUS_CODES, decode_request, encode_reply
 from specdec.errors import SpecdecError, UnavailableError
 from specdec.ingress.call import Call, write_out
@@ -85,15 +86,14 @@ class GrpcMethods:
         return HealthCheckResponse(status="SERVING")
 
     async def _start(self, call: Call, request: Any, context: Context) -> None:
-        self._authenticate(context)
+        call.caller = self._authenticate(context)
         # A config may name the generated servicer function instead, and then the proxy parses.
         body = request if isinstance(request, bytes) else request.SerializeToString()
         call.reserve_body(len(body))
         await call.start([await call.parse(decode_request, body)], keeps_body=True)
 
-    def _authenticate(self, context: Context) -> None:
-        authorization = dict(context.invocation_metadata()).get("authorization", "")
-        self.gate.check(authorization, grpc_peer_host(context.peer()))
+    def _authenticate(self, context: Context) -> Caller:
+        return self.gate.check(dict(context.invocation_metadata()), grpc_peer_host(context.peer()))
 
 
 def _request_id(context: Context) -> str | None:

@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from specdec.api.access import Gate
 from specdec.api.anthropic import MessagesExchange, MessagesTokenCount
+from specdec.api.caller import Caller
 from specdec.api.exchange import Exchange, Translation, error_body
 from specdec.api.openai import ChatExchange, TextExchange
 from specdec.api.reply import Reply, is_large
@@ -42,7 +43,7 @@ _POSTED: dict[str, type[Translation]] = {
 def http_app(service: Service, gate: Callable[[], Gate], cors: CorsConfig) -> FastAPI:
     async def authenticate(request: Request) -> None:
         with Call(service, request.headers.get("x-request-id"), counts_success=False):
-            _check_key(request, gate())
+            _authenticate(request, gate())
 
     app = FastAPI(openapi_url=None)
     guarded = APIRouter(dependencies=[Depends(authenticate)])
@@ -65,7 +66,8 @@ def http_app(service: Service, gate: Callable[[], Gate], cors: CorsConfig) -> Fa
         return JSONResponse({"status": "ok"})
 
     @guarded.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
+        gate().check_operator(_authenticate(request, gate()))
         return Response(await service.router.metrics(), media_type=CONTENT_TYPE_LATEST)
 
     @guarded.get("/v1/models")
@@ -100,7 +102,7 @@ class _Posted:
         is_generation = issubclass(self.kind, Exchange)
         try:
             with Call(self.service, request.headers.get("x-request-id"), counts_success=is_generation) as call:
-                _check_key(request, self.gate())
+                call.caller = _authenticate(request, self.gate())
                 exchange = await self._read(call, request)
                 if not isinstance(exchange, Exchange):
                     return await (await self._use_tokenizer(call, exchange))(scope, receive, send)
@@ -146,11 +148,8 @@ def _whole_response(exchange: Exchange, reply: Reply) -> Response:
     return Response("".join(exchange.whole(reply)), media_type="application/json")
 
 
-def _check_key(request: Request, gate: Gate) -> None:
-    authorization = request.headers.get("authorization", "")
-    if not authorization and "x-api-key" in request.headers:  # as Anthropic's clients send it
-        authorization = f"Bearer {request.headers['x-api-key']}"
-    gate.check(authorization, request.client.host if request.client else "")
+def _authenticate(request: Request, gate: Gate) -> Caller:
+    return gate.check(request.headers, request.client.host if request.client else "")
 
 
 def _refusal(kind: type[Translation], error: SpecdecError) -> Response:

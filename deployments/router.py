@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import time
 from typing import Any
 
@@ -12,7 +11,7 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments.announce import announce_when_serving
 from deployments.workers import ReplicaDirectory
-from specdec.api.access import API_KEY_VARIABLE, Gate
+from specdec.api.access import Gate
 from specdec.config import ServerConfig
 from specdec.errors import ConfigError
 from specdec.progress import show_log
@@ -34,7 +33,7 @@ class RouterReplica:
         self._config = config
         self._has_user_config = False
         # The key is read here alone, so that ingress replicas on other nodes need not have it.
-        self._gate = Gate(os.environ.get(API_KEY_VARIABLE), allow_remote=config.allow_remote_clients_without_api_key)
+        self._gate = Gate.from_environment(config)
         self._router = Router(config, directories)
         await self._router.start()
         self._listener, self._address = await accept_channels(ray.util.get_node_ip_address(), self._router.attach)

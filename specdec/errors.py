@@ -23,6 +23,10 @@ class AuthenticationError(SpecdecError):
     """A missing or wrong API key."""
 
 
+class PermissionDeniedError(SpecdecError):
+    """A valid API key, on a route that takes another."""
+
+
 class UnknownModelError(SpecdecError):
     """A model name that is not served."""
 
