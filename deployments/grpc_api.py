@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Any
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
@@ -12,9 +11,10 @@ from specdec.api import inference_pb2 as pb
 from specdec.api.access import Gate, grpc_peer_host
 from specdec.api.caller import Caller
 from specdec.api.protobuf import STATUS_CODES, decode_request, encode_reply
-from specdec.errors import SpecdecError, UnavailableError
+from specdec.errors import ConfigError, SpecdecError, UnavailableError
 from specdec.ingress.call import Call, write_out
 from specdec.ingress.service import Service
+from specdec.plan.serve_names import SERVICER
 
 Context = RayServegRPCContext
 
@@ -28,7 +28,7 @@ class GrpcMethods:
     service: Service
     gate: Gate
 
-    async def Generate(self, request: Any, grpc_context: Context) -> pb.GenerateReply:
+    async def Generate(self, request: bytes, grpc_context: Context) -> pb.GenerateReply:
         try:
             with Call(self.service, _request_id(grpc_context)) as call:
                 await self._start(call, request, grpc_context)
@@ -37,7 +37,7 @@ class GrpcMethods:
             _set_status(grpc_context, error)
             return pb.GenerateReply()
 
-    async def GenerateStream(self, request: Any, grpc_context: Context) -> AsyncIterator[pb.GenerateReply]:
+    async def GenerateStream(self, request: bytes, grpc_context: Context) -> AsyncIterator[pb.GenerateReply]:
         try:
             with Call(self.service, _request_id(grpc_context)) as call:
                 await self._start(call, request, grpc_context)
@@ -48,7 +48,7 @@ class GrpcMethods:
             _set_status(grpc_context, error)
             yield pb.GenerateReply()
 
-    async def ListModels(self, request: Any, grpc_context: Context) -> pb.ListModelsReply:
+    async def ListModels(self, request: bytes, grpc_context: Context) -> pb.ListModelsReply:
         try:
             with Call(self.service, _request_id(grpc_context), counts_success=False):
                 self._authenticate(grpc_context)
@@ -85,10 +85,10 @@ class GrpcMethods:
             return HealthCheckResponse(status="NOT_SERVING")
         return HealthCheckResponse(status="SERVING")
 
-    async def _start(self, call: Call, request: Any, context: Context) -> None:
+    async def _start(self, call: Call, body: object, context: Context) -> None:
         call.caller = self._authenticate(context)
-        # A config may name the generated servicer function instead, and then the proxy parses.
-        body = request if isinstance(request, bytes) else request.SerializeToString()
+        if not isinstance(body, bytes):  # `serve run` does not check a config
+            raise ConfigError(f"the server's grpc_servicer_functions must name {SERVICER}, not protoc's function")
         call.reserve_body(len(body))
         await call.start([await call.parse(decode_request, body)], keeps_body=True)
 

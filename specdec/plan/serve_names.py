@@ -61,7 +61,8 @@ def _check_function(place: str, path: Any, ours: str, *, may_be_elsewhere: bool 
     module, function = _split(path)
     if (module, function) == _split(ours):
         return
-    if module in _OWN_MODULES:
+    # With protoc's function, the proxy would parse each message itself, and have none of its protections.
+    if module in _OWN_MODULES or function == "add_InferenceServicer_to_server":
         raise ConfigError(f"{place}: expected {ours} (got {path!r})")
     if may_be_elsewhere:
         return

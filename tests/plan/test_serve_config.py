@@ -94,6 +94,11 @@ def test_the_listed_keys_are_those_of_rays_schema():
         (BUILDER, "deployment.app:build", "import_path: the module of 'deployment.app:build'"),
         (BUILDER, "deployments:build", "import_path: .*deployments has no build"),
         (SERVICERS, ["deployments.proxy.http_middleware"], "functions.0: expected deployments.proxy.add_grpc_service"),
+        (
+            SERVICERS,
+            ["specdec.api.inference_pb2_grpc.add_InferenceServicer_to_server"],
+            "functions.0: expected deployments.proxy.add_grpc_service",
+        ),
         (SERVICERS, ["deployments.prox.add_grpc_service"], "functions.0: the module of"),
         (SERVICERS, "deployments.proxy.add_grpc_service", "functions: expected a list"),
     ],
