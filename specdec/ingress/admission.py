@@ -28,6 +28,7 @@ from specdec.protocol.requests import PlacedInput, Prompt, Sampling, TokenizedRe
 from specdec.validation import quote
 
 _SHORT_PROMPT = 1000  # characters or tokens, which take less time than a change of threads
+_SUPPRESSING_BIAS = -1e30  # finite, for a grammar that allows no other token
 
 T = TypeVar("T")
 
@@ -81,6 +82,7 @@ class Admission:
         self._limits = limits
         self._vocab_size = description.architecture.vocab_size
         self._defaults = description.generation_defaults
+        self._suppression = dict.fromkeys(description.suppressed_token_ids, _SUPPRESSING_BIAS)
         self._drafter_sees_video = sees_video(config.drafter) if config.drafter else False
 
     def max_characters(self, context_length: int) -> int:
@@ -204,7 +206,7 @@ class Admission:
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
             repetition_penalty=request.repetition_penalty,
-            logit_bias=request.logit_bias,
+            logit_bias=request.logit_bias | self._suppression,
             min_tokens=request.min_tokens,
             stop_token_ids=end_token_ids.union(request.stop_token_ids),
             top_logprobs=min(request.top_logprobs, self._vocab_size) if request.logprobs else None,

@@ -1,30 +1,36 @@
 """Keeps what transformers makes of a model's small files, so that other processes need not import it.
 
-An entry's name covers all that its value depends on, so none is ever stale. One that cannot be read or written only
-costs the time to compute it again.
+An entry's name covers all that its value depends on, so none is ever stale. One that is damaged, or cannot be read or
+written, only costs the time to compute it again.
 """
 
+import atexit
 import hashlib
 import json
 import logging
 import os
+import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
+from specdec.errors import ConfigError
+
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
-_LIBRARIES = ("transformers", "tokenizers", "torch")
+_LIBRARIES = ("transformers", "tokenizers", "torch", "gguf")
+_CHECKSUM = "checksum"
 # Building one takes longer than reading an entry.
 _adapter_for: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
+_spare_folders: dict[str, Path] = {}  # by name, those that the cache did not take
 
 
 def load_or_compute(kind: type[T], sources: Iterable[Path], compute: Callable[[], T]) -> T:
@@ -40,23 +46,28 @@ def load_or_compute(kind: type[T], sources: Iterable[Path], compute: Callable[[]
     return adapter.validate_python(fields)
 
 
-def cached_folder(identity: Any, write: Callable[[Path], None]) -> Path:
-    """A folder that `write` has filled, for the sources that `identity` names."""
+def cached_folder(identity: Any, make: Callable[[], Mapping[str, str]]) -> Path:
+    """A folder with the texts that `make` returns by their file names, for the sources that `identity` names."""
     name = f"files-{json_digest([_code_digest(), identity])}"
-    try:
-        _folder().mkdir(parents=True, exist_ok=True)
-        is_usable = os.access(_folder(), os.W_OK) or (_folder() / name).is_dir()
-    except (OSError, RuntimeError):
-        is_usable = False
-    root = _folder() if is_usable else Path(_temporary_folder().name)
-    if not (root / name).is_dir():
-        with tempfile.TemporaryDirectory(dir=root) as scratch:
-            draft = Path(scratch) / name
-            draft.mkdir()
-            write(draft)
-            with suppress(OSError):  # another replica was first
-                draft.rename(root / name)
-    return root / name
+    if (spare := _spare_folders.get(name)) and _is_intact(spare):
+        return spare
+    with suppress(RuntimeError):  # a user without a home folder
+        if _is_intact(_folder() / name):
+            return _folder() / name
+    texts = make()
+    # Shared memory comes last, since the temporary folder is often on the cache's disk.
+    for root in _folder, _temporary_folder, partial(_temporary_folder, "/dev/shm"):
+        try:
+            folder = root() / name
+            _fill(folder, texts)
+        except (OSError, RuntimeError) as error:
+            logger.debug("%s is not cached: %s", name, error)
+            cause = error
+        else:
+            if root is not _folder:
+                _spare_folders[name] = folder
+            return folder
+    raise ConfigError(f"neither the cache nor a temporary folder can be written: {cause}")
 
 
 def json_digest(value: Any) -> str:
@@ -85,23 +96,52 @@ def _folder() -> Path:
 
 
 @cache
-def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+def _temporary_folder(parent: str | None = None) -> Path:
     """It ends with this process."""
-    return tempfile.TemporaryDirectory(prefix="specdec-")
+    folder = tempfile.mkdtemp(prefix="specdec-", dir=parent)
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def _checksum(folder: Path) -> bytes:
+    return json_digest([folder.name, _files_digest(set(folder.iterdir()) - {folder / _CHECKSUM})]).encode()
+
+
+def _is_intact(folder: Path) -> bool:
+    try:
+        return (folder / _CHECKSUM).read_bytes() == _checksum(folder)
+    except OSError:
+        return False
+
+
+def _fill(folder: Path, texts: Mapping[str, str]) -> None:
+    """File by file, each renamed into place, since another replica may be reading the folder or filling it too."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        draft = Path(scratch) / folder.name
+        draft.mkdir()
+        for name, text in texts.items():
+            (draft / name).write_bytes(text.encode())
+        (draft / _CHECKSUM).write_bytes(_checksum(draft))
+        folder.mkdir(exist_ok=True)
+        for stray in set(os.listdir(folder)) - set(os.listdir(draft)):
+            (folder / stray).unlink(missing_ok=True)
+        for path in list(draft.iterdir()):
+            path.replace(folder / path.name)
 
 
 def _read(name: str) -> Any:
     """None if the entry is absent or damaged."""
     try:
         entry = json.loads((_folder() / name).read_bytes())
-        is_intact = entry["checksum"] == json_digest(entry["fields"])
+        is_intact = entry["checksum"] == json_digest([name, entry["fields"]])
     except (OSError, RuntimeError, ValueError, KeyError, TypeError):
         return None
     return entry["fields"] if is_intact else None
 
 
 def _write(name: str, fields: Any) -> None:
-    text = json.dumps({"checksum": json_digest(fields), "fields": fields})
+    text = json.dumps({"checksum": json_digest([name, fields]), "fields": fields})
     try:
         folder = _folder()
         folder.mkdir(parents=True, exist_ok=True)

@@ -22,6 +22,7 @@ from specdec.progress import LoggedProgress
 
 ADAPTER_CONFIG = "adapter_config.json"
 GGUF_INDEX = "gguf.index"
+GGUF_SCORES = "scores.json"
 
 _ADAPTER_FILE = "adapter_model.safetensors"
 _UNMERGEABLE_SETTINGS = (
@@ -148,12 +149,13 @@ def _small_files_folder(name: str) -> Path:
 
 
 def _gguf_folder(paths: list[Path]) -> Path:
-    def write(folder: Path) -> None:
-        from specdec.models.formats.gguf.header import write_small_files  # imports transformers
+    def make() -> dict[str, str]:
+        from specdec.models.formats.gguf.header import read_header  # imports transformers
 
-        write_small_files(paths, folder)
+        return read_header(paths)
 
-    return cached_folder([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths], write)
+    # The time of the last change, since a copy can keep another file's time of modification.
+    return cached_folder([(str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in paths], make)
 
 
 def _check_adapter(adapter: str) -> None:

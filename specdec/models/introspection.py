@@ -5,25 +5,25 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, TokenizersBackend
 
 from specdec.errors import ConfigError
 from specdec.models.description import ModelDescription, TokenizerDescription
 from specdec.models.disk_cache import json_digest
 from specdec.models.families import read_architecture
-from specdec.models.files import model_folder, read_json
+from specdec.models.files import GGUF_SCORES, is_gguf, model_folder, read_json
+from specdec.models.generation_config import read_generation_config
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def introspect(model: str) -> ModelDescription:
     architecture = read_architecture(model)
-    defaults = _generation_defaults(model_folder(model))
+    defaults, suppressed = read_generation_config(model_folder(model), architecture.vocab_size)
     tokenizer = _describe_tokenizer(model)
-    text_settings = [asdict(tokenizer), defaults]
+    text_settings = [asdict(tokenizer), defaults, suppressed]
     if not architecture.vision_family:
-        return ModelDescription(architecture, tokenizer, defaults, json_digest(text_settings))
+        return ModelDescription(architecture, tokenizer, defaults, json_digest(text_settings), suppressed)
 
     # Imported here: transformers' vision code takes seconds more, which a text model need not wait.
     from specdec.models.vision.families import load_adapter
@@ -36,6 +36,7 @@ def introspect(model: str) -> ModelDescription:
         tokenizer,
         defaults,
         digest=json_digest([text_settings, markers, processor_settings, adapter.video_template]),
+        suppressed_token_ids=suppressed,
         markers=markers,
         input_shape=json.dumps(adapter.input_shape),
         num_tower_weights=adapter.skeleton().num_parameters(),
@@ -46,9 +47,11 @@ def _describe_tokenizer(model: str) -> TokenizerDescription:
     folder = model_folder(model)
     if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
         raise ConfigError(f"{model}: tokenizer.json is missing")
+    # A GGUF file's is complete as it is. For some families, transformers would put their usual rules in its place.
+    loader: Any = TokenizersBackend if is_gguf(model) else AutoTokenizer
     try:
         # With mistral-common installed, transformers would pick a class that has no template and no `tokenizers` form.
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+        tokenizer = loader.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
         backend = tokenizer.backend_tokenizer
         template = _chat_template(folder, tokenizer)
         end_token_ids = _end_token_ids(folder, tokenizer)
@@ -56,7 +59,8 @@ def _describe_tokenizer(model: str) -> TokenizerDescription:
         raise ConfigError(f"{model}: the tokenizer does not load: {error}") from error
     backend.no_truncation()
     backend.no_padding()
-    return TokenizerDescription(backend.to_str(), template, tokenizer.special_tokens_map, end_token_ids)
+    scores = read_json(folder / GGUF_SCORES) if is_gguf(model) else {}
+    return TokenizerDescription(backend.to_str(), template, tokenizer.special_tokens_map, end_token_ids, scores)
 
 
 def _chat_template(folder: Path, tokenizer: Any) -> str | None:
@@ -66,7 +70,13 @@ def _chat_template(folder: Path, tokenizer: Any) -> str | None:
         template = read_json(processor_file)["chat_template"] or tokenizer.chat_template
     else:
         template = tokenizer.chat_template
-    return template.get("default") if isinstance(template, dict) else template
+    if not isinstance(template, dict):
+        return template
+    if "default" not in template or "tool_use" not in template:
+        return template.get("default") or template.get("tool_use")
+    # As in transformers, a request with tools gets the other one. Jinja drops a line break after a tag, and the last.
+    with_tools, plain = (template[name].removesuffix("\n") for name in ("tool_use", "default"))
+    return f"{{% if tools %}}\n{with_tools}{{% else %}}\n{plain}{{% endif %}}"
 
 
 def _end_token_ids(folder: Path, tokenizer: Any) -> tuple[int, ...]:
@@ -78,16 +88,3 @@ def _end_token_ids(folder: Path, tokenizer: Any) -> tuple[int, ...]:
     configured = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     token_ids = {*configured, tokenizer.eos_token_id}
     return tuple(sorted(int(token_id) for token_id in token_ids if token_id is not None))
-
-
-def _generation_defaults(folder: Path) -> dict[str, Any]:
-    path = folder / "generation_config.json"
-    saved = read_json(path) if path.is_file() else {}
-    defaults = {name: saved[name] for name in _SAMPLING_FIELDS if saved.get(name) is not None}
-    for name, value in defaults.items():
-        if not isinstance(value, int | float):
-            raise ConfigError(f"{path}: {name} is {value!r}, not a number")
-    # Only when it is explicit: a file that leaves it out says nothing, and OpenAI's API samples by default.
-    if saved.get("do_sample") is False:
-        defaults["temperature"] = 0.0
-    return defaults

@@ -13,6 +13,7 @@ from specdec.errors import InvalidRequestError
 from specdec.models.chat import Chat
 from specdec.models.control_tokens import ControlTokens, encode_text, new_mark, unescape
 from specdec.models.description import describe_model
+from specdec.models.merges import ScoredMerges
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
@@ -34,6 +35,8 @@ class ModelTokenizer:
         self.token_map: dict[str, int] = self.backend.get_vocab()
         self.longest_token = max(map(len, self.token_map))
         self.end_token_ids = frozenset(description.tokenizer.end_token_ids)
+        scores = description.tokenizer.merge_scores
+        self._merged: Callable[[list[int]], list[int]] = ScoredMerges(scores, self.token_map).redo if scores else list
 
         added = self.backend.get_added_tokens_decoder()
         self._control_spellings = {token_id: token.content for token_id, token in added.items() if token.special}
@@ -56,7 +59,7 @@ class ModelTokenizer:
         self._byte_of_character = _byte_level_alphabet()
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        return encode_text(self.backend, text, add_special_tokens=add_special_tokens)
+        return self._merged(encode_text(self.backend, text, add_special_tokens=add_special_tokens))
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], template: str | None = None) -> list[int]:
         return self.encode_escaped(self.escape_chat(messages), template)
@@ -85,7 +88,8 @@ class ModelTokenizer:
         """`expand` rewrites the rendered prompt, in which it finds no reserved spelling that a message holds."""
         prompt = self._render(chat, template or self.template)
         prompt += "".join(addition for ending, addition in chat.endings.items() if prompt.endswith(ending))
-        return self._control_tokens.encode(expand(prompt), chat.mark, add_special_tokens=chat.add_special_tokens)
+        token_ids = self._control_tokens.encode(expand(prompt), chat.mark, add_special_tokens=chat.add_special_tokens)
+        return self._merged(token_ids)
 
     def spell(self, token_id: int) -> str:
         return self.backend.decode([token_id], skip_special_tokens=False)

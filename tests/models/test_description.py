@@ -1,19 +1,26 @@
 """A model's description, and the cache that spares other processes transformers."""
 
+import errno
 import json
+import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
-from transformers import AutoConfig
+from transformers import AutoConfig, GenerationConfig
 
+from specdec import Engine
 from specdec.errors import ConfigError
 from specdec.models import disk_cache, introspection
 from specdec.models.description import describe_model
 from specdec.models.families import describe
+from specdec.models.files import model_folder
 from tests.checkpoints import byte_tokenizer, edit_json, save_checkpoint
+from tests.models.formats.writers import save_gguf
 from tests.servers import write_config
 from tests.video.checkpoints import MEDIA_TOKENS
 
@@ -101,6 +108,64 @@ def test_an_unwritable_cache_only_costs_time(verifier, cache_folder, computed):
     assert len(computed) == 2
 
 
+@pytest.fixture
+def gguf_file(verifier, tmp_path):
+    return save_gguf(verifier, tmp_path / "tiny.gguf", lambda _: "F32")[0]
+
+
+def read_all(model):
+    return describe_model(model), {path.name: path.read_bytes() for path in model_folder(model).iterdir()}
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.write_bytes(b""),
+        lambda path: path.write_bytes(path.read_bytes().replace(b"1", b"2")),
+        lambda path: path.unlink(),
+        lambda path: path.with_name("chat_template.jinja").touch(),
+    ],
+    ids=["emptied", "another number", "deleted", "a stray file"],
+)
+def test_a_gguf_files_damaged_cache_is_rebuilt(gguf_file, cache_folder, damage):
+    expected = read_all(gguf_file)
+    for path in [path for path in cache_folder.rglob("*") if path.is_file()]:
+        damage(path)
+        assert read_all(gguf_file) == expected
+    assert model_folder(gguf_file).parent == cache_folder
+
+
+def test_a_gguf_file_loads_although_its_cache_cannot_be_repaired(gguf_file):
+    expected = read_all(gguf_file)
+    entry = model_folder(gguf_file) / "config.json"
+    entry.unlink()
+    entry.mkdir()
+    assert read_all(gguf_file) == expected
+
+
+def test_a_gguf_file_needs_no_cache_folder(gguf_file, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+    assert describe_model(gguf_file).tokenizer.end_token_ids == (1,)
+
+
+@pytest.mark.parametrize("holds_temporary_folder", [False, True])
+def test_a_full_disk_only_costs_time(gguf_file, verifier, cache_folder, monkeypatch, holds_temporary_folder):
+    disk = tempfile.gettempdir() if holds_temporary_folder else cache_folder
+    real_open = Path.open
+
+    def open_on_a_full_disk(path, mode="r", *arguments, **options):
+        if "w" in mode and (path.is_relative_to(disk) or path.is_relative_to(cache_folder)):
+            path.touch()
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real_open(path, mode, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", open_on_a_full_disk)
+    with Engine(gguf_file) as from_file, Engine(verifier) as from_folder:
+        replies = [engine.generate("Hi", temperature=0, max_tokens=3) for engine in (from_file, from_folder)]
+    assert replies[0].token_ids == replies[1].token_ids
+    assert not list(cache_folder.iterdir())
+
+
 @pytest.mark.parametrize("library", ["torch", "transformers"])
 def test_an_upgrade_is_not_served_from_the_cache(verifier, computed, monkeypatch, library):
     describe_model(verifier)
@@ -122,8 +187,9 @@ def test_an_upgrade_is_not_served_from_the_cache(verifier, computed, monkeypatch
         lambda folder: edit_json(folder / "generation_config.json", {"eos_token_id": [1, 7]}),
         lambda folder: edit_json(folder / "generation_config.json", {"repetition_penalty": 1.1}),
         lambda folder: edit_json(folder / "generation_config.json", {"do_sample": False}),
+        lambda folder: edit_json(folder / "generation_config.json", {"suppress_tokens": [7]}),
     ],
-    ids=["tokenizer", "template", "template's variable", "end tokens", "penalty", "greedy"],
+    ids=["tokenizer", "template", "template's variable", "end tokens", "penalty", "greedy", "suppressed tokens"],
 )
 def test_the_digest_follows_what_shapes_the_prompt_or_the_sampling(copy, change):
     before = describe_model(str(copy)).digest
@@ -168,12 +234,45 @@ def test_only_a_video_model_has_markers_and_a_tower(video_model, family, verifie
         ({}, {}),
         ({"do_sample": True, "temperature": 0.6, "top_k": 20, "min_p": None}, {"temperature": 0.6, "top_k": 20}),
         ({"do_sample": False}, {"temperature": 0}),
+        ({"stop_strings": "END"}, {"stop": ["END"]}),
+        ({"max_new_tokens": 9, "cache_implementation": "hybrid", "chat_format": "chatml", "num_beams": 1}, {}),
+        (
+            GenerationConfig._get_default_generation_params(),
+            {"temperature": 0, "top_k": 50, "top_p": 1, "repetition_penalty": 1},
+        ),
         ({"do_sample": False, "temperature": 0.7, "top_p": 0.9}, {"temperature": 0, "top_p": 0.9}),
     ],
 )
 def test_generation_defaults(copy, saved, defaults):
     edit_json(copy / "generation_config.json", saved)
     assert describe_model(str(copy)).generation_defaults == defaults
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("no_repeat_ngram_size", 3),
+        ("typical_p", 0.9),
+        ("forced_bos_token_id", 0),
+        ("begin_suppress_tokens", [5]),
+        ("bad_words_ids", [[5, 6]]),
+        ("sequence_bias", [[[5], 2.0]]),
+        ("min_new_tokens", 4),
+        ("num_beams", 4),
+    ],
+)
+def test_a_generation_setting_that_we_cannot_follow_is_refused_by_name(copy, key, value):
+    edit_json(copy / "generation_config.json", {key: value})
+    with pytest.raises(ConfigError, match=key):
+        describe_model(str(copy))
+
+
+def test_no_reply_holds_a_suppressed_token(copy):
+    edit_json(copy / "generation_config.json", {"suppress_tokens": [50, 9999], "bad_words_ids": [[51]]})
+    with Engine(str(copy)) as engine:
+        for temperature in 0, 1:
+            bias = {50: 100, 51: 100, 52: 50}
+            assert engine.generate("Hi", logit_bias=bias, temperature=temperature, max_tokens=3).token_ids == [52] * 3
 
 
 @pytest.mark.parametrize(

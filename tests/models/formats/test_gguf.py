@@ -1,14 +1,12 @@
-"""What a GGUF file holds besides its weights."""
+"""What a GGUF file holds besides its weights and its tokenizer."""
 
-import json
 import math
 import os
 from pathlib import Path
 
 import pytest
 import torch
-from gguf import TokenType
-from tokenizers import Tokenizer
+from gguf import GGUFEndian
 from transformers import AutoConfig
 
 from specdec import Engine
@@ -16,13 +14,13 @@ from specdec.errors import ConfigError
 from specdec.kernels.cpu.backend import CpuKernels
 from specdec.models.description import describe_model
 from specdec.models.families import describe
-from specdec.models.files import model_folder
-from specdec.models.formats.gguf.families import FAMILIES, Metadata
-from specdec.models.formats.gguf.tokenizer import build_tokenizer, end_token_ids
+from specdec.models.formats.gguf.families import FAMILIES
+from specdec.models.formats.gguf.metadata import Metadata
 from specdec.models.specs import AttentionSpec
+from tests.checkpoints import VOCAB_SIZE, edit_json
 from tests.families import FAMILIES as CONFIGS
 from tests.models.formats.writers import save_gguf
-from tests.models.test_models import SMOLLM, our_logits
+from tests.models.test_models import our_logits, their_logits
 
 SHAPE = {
     "block_count": 2,
@@ -34,6 +32,8 @@ SHAPE = {
     "attention.layer_norm_rms_epsilon": 1e-6,
 }
 GRANITE = {"attention.scale": 0.1, "embedding_scale": 3.0, "residual_scale": 0.4, "logit_scale": 1.5}
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 PHI_ROPE = CONFIGS["phi4"][1]["rope_parameters"]
 
 
@@ -55,13 +55,10 @@ def test_a_file_of_floats_answers_as_its_folder_does(verifier, tmp_path, run, mo
 def test_a_replaced_file_is_read_anew(verifier, tmp_path):
     path = save(verifier, tmp_path / "tiny.gguf", metadata={"general.sampling.temp": 0.6})
     assert describe_model(path).generation_defaults == {"temperature": 0.6}
+    before = os.stat(path)
     save(verifier, path, metadata={"general.sampling.temp": 0.3})
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` may
     assert describe_model(path).generation_defaults == {"temperature": 0.3}
-
-
-def test_it_needs_no_cache_folder(verifier, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
-    assert describe_model(save(verifier, tmp_path / "tiny.gguf")).tokenizer.end_token_ids == (1,)
 
 
 def test_a_split_model_is_found_by_any_part(verifier, tmp_path):
@@ -88,16 +85,110 @@ def test_a_truncated_file_says_so(verifier, tmp_path, size):
         ({"architecture": "mamba"}, "architecture 'mamba' is not supported"),
         ({"metadata": {"general.type": "adapter"}}, "'adapter' is not supported"),
         ({"metadata": {"tokenizer.ggml.pre": "falcon"}}, "'falcon' is not supported"),
-        ({"metadata": {"llama.block_count": None}}, "lacks block_count"),
+        ({"metadata": {"llama.block_count": None}}, "lacks llama.block_count"),
         ({"metadata": {"llama.block_count": 3}}, r"layers\.2\..* is missing"),
         ({"metadata": {"llama.block_count": 1}}, r"no use for the tensor model\.layers\.1"),
         ({"metadata": {"llama.feed_forward_length": 512}}, "but its config says"),
-        ({"metadata": {"tokenizer.ggml.eos_token_id": 999}}, "inconsistent"),
+        ({"metadata": {"tokenizer.ggml.eos_token_id": 999}}, "eos_token_id is 999"),
+        ({"metadata": {"tokenizer.ggml.merges": ["no pair"]}}, "inconsistent"),
+        ({"endianess": GGUFEndian.BIG}, "byte order 'BIG'"),
+        ({"metadata": {"llama.attention.head_count_kv": [2, 4]}}, "head_count_kv differs between layers"),
+        ({"metadata": {"llama.rope.dimension_count": 8}}, "partial_rotary_factor"),
+        ({"tensors": {"rope_extra.weight": [1.0]}}, "rope_extra.weight"),
+        ({"tensors": {"blk.0.attn_sinks.weight": [1.0] * 4}}, "attn_sinks"),
+        ({"tensors": {"blk.0.attn_q_norm.weight": [1.0] * 16}}, "q_norm"),
+        ({"tensors": {"blk.0.attn_q.scale": [2.0]}}, r"q(_proj)?\.scale"),
+        ({"tensors": {"output.bias": [1.0] * VOCAB_SIZE}}, r"lm_head\.bias"),
+        ({"tensors": {"rope_freqs.weight": [2.0] * 8}, "metadata": {"llama.rope.scaling.type": "yarn"}}, "rope_freqs"),
+        ({"tensors": {"rope_freqs.weight": [2.0]}}, "rope_freqs"),
     ],
 )
 def test_what_cannot_be_served_is_named(original, tmp_path, options, cause):
     with pytest.raises(ConfigError, match=cause):
         Engine(save(original, tmp_path / "tiny.gguf", **options))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("llama.something_new", 1),
+        ("llama.hidden_activation", "gelu"),
+        ("llama.attention.causal", False),
+        ("llama.attention.clamp_kqv", 8.0),
+        ("llama.attention.scale", 0.1),
+        ("llama.attention.sliding_window", 16),
+        ("llama.attention.value_length", 8),
+        ("llama.expert_count", 8),
+        ("llama.final_logit_softcapping", 30.0),
+        ("llama.rope.scaling.type", "dynamic"),
+        ("llama.rope.scaling.yarn_log_multiplier", 0.1),
+        ("general.sampling.mirostat", 2),
+        ("tokenizer.ggml.metaspace.prepend_scheme", "first"),
+        ("tokenizer.ggml.normalizer.lowercase", True),
+        ("tokenizer.ggml.something_new", "yes"),
+        ("prism.hadamard.version", 1),
+    ],
+)
+def test_a_key_that_may_change_the_reply_is_refused_by_name(verifier, tmp_path, key, value):
+    with pytest.raises(ConfigError, match=key):
+        describe_model(save(verifier, tmp_path / "tiny.gguf", metadata={key: value}))
+
+
+def test_the_keys_of_published_files_change_nothing(verifier, tmp_path):
+    metadata = {
+        "general.name": "Tiny",
+        "general.tags": ["text-generation"],
+        "general.base_model.0.name": "Tinier",
+        "general.file_type": 0,
+        "general.quantization_version": 2,
+        "quantize.imatrix.file": b"C:\\mod\xe8les\\imatrix.dat",
+        "quantize.imatrix.chunks_count": 125,
+        "split.count": 0,
+        "publisher.quantized_at": "2025-01-01",
+        "llama.vocab_size": VOCAB_SIZE,
+        "llama.expert_count": 0,
+        "llama.attention.causal": True,
+        "llama.attention.head_count_kv": [2, 2],
+        "llama.attention.key_length": 16,
+        "llama.attention.value_length": 16,
+        "llama.rope.dimension_count": 16,
+        "llama.rope.scaling.finetuned": False,
+        "tokenizer.ggml.scores": [0.0] * VOCAB_SIZE,
+        "tokenizer.ggml.seperator_token_id": 1,
+        "tokenizer.ggml.add_sep_token": False,
+        "tokenizer.ggml.add_space_prefix": False,
+    }
+    plain = describe_model(save(verifier, tmp_path / "plain.gguf"))
+    assert describe_model(save(verifier, tmp_path / "signed.gguf", metadata=metadata)) == plain
+
+
+@pytest.mark.parametrize(
+    ("keys", "rope"),
+    [
+        ({"scale_linear": 4.0}, LINEAR),
+        ({"scaling.factor": 4.0}, LINEAR),
+        ({"scaling.factor": 4.0, "scale_linear": 2.0}, LINEAR),
+        ({"scaling.type": "none", "scale_linear": 4.0}, {"rope_type": "default"}),
+        ({"scaling.type": "linear", "scaling.factor": 0.0}, {"rope_type": "default"}),
+        ({"scaling.type": "yarn", "scale_linear": 4.0}, YARN),
+        (
+            {"scaling.type": "yarn", "scaling.factor": 4.0, "scaling.attn_factor": 1.2},
+            YARN | {"attention_factor": 1.2 * (1 + 0.1 * math.log(4))},
+        ),
+        ({"scaling.attn_factor": 1.2}, YARN | {"factor": 1.0, "attention_factor": 1.2}),
+    ],
+)
+def test_rope_keys_mean_what_they_do_in_llama_cpp(copy, tmp_path, keys, rope):
+    path = save(copy, tmp_path / "tiny.gguf", metadata={f"llama.rope.{key}": value for key, value in keys.items()})
+    edit_json(copy / "config.json", {"rope_parameters": rope | {"rope_theta": 1e4}})
+    torch.testing.assert_close(our_logits(path, CpuKernels(1)), their_logits(copy), atol=4e-4, rtol=0)
+
+
+def test_a_files_sampling_keys_are_its_defaults(verifier, tmp_path):
+    metadata = {"general.sampling.temp": -1.0, "general.sampling.top_k": 5, "tokenizer.ggml.suppress_tokens": [7]}
+    description = describe_model(save(verifier, tmp_path / "tiny.gguf", metadata=metadata))
+    assert description.generation_defaults == {"temperature": 0, "top_k": 5}
+    assert description.suppressed_token_ids == (7,)
 
 
 @pytest.mark.parametrize(
@@ -115,8 +206,8 @@ def test_what_cannot_be_served_is_named(original, tmp_path, options, cause):
                 "rope.dimension_count": 12,
                 "rope.scaling.original_context_length": 64,
                 "rope.scaling.attn_factor": math.sqrt(1 + math.log(4) / math.log(64)),
-                "rope_factors_short": PHI_ROPE["short_factor"],
-                "rope_factors_long": PHI_ROPE["long_factor"],
+                "rope_factors_short.weight": PHI_ROPE["short_factor"],
+                "rope_factors_long.weight": PHI_ROPE["long_factor"],
             },
         ),
         (
@@ -149,34 +240,6 @@ def test_llama_3s_divisors_give_its_frequencies():
         return describe(config).for_context(None).blocks(AttentionSpec)[0].rope
 
     divisors = [1.0, 1.0, 1.0, 1.5, 4.0, 8.0, 8.0, 8.0]
-    plain, scaled = rope_of({}), rope_of({"rope_freqs": divisors})
+    plain, scaled = rope_of({}), rope_of({"rope_freqs.weight": divisors})
     assert [a / b for a, b in zip(plain.frequencies, scaled.frequencies, strict=True)] == pytest.approx(divisors)
     assert scaled.scale == 1
-
-
-def test_the_tokenizer_splits_text_as_the_original_does():
-    theirs = Tokenizer.from_file(str(model_folder(SMOLLM) / "tokenizer.json"))
-    tokens = list(map(theirs.id_to_token, range(theirs.get_vocab_size())))
-    merges = json.loads(theirs.to_str())["model"]["merges"]
-    fields = {
-        "model": "gpt2",
-        "pre": "smollm",
-        "tokens": tokens,
-        "token_type": [
-            TokenType.CONTROL if index in theirs.get_added_tokens_decoder() else 1 for index in range(len(tokens))
-        ],
-        "merges": list(map(" ".join, merges)),
-        "eos_token_id": 2,
-    }
-    text = "<|im_start|>In  2024,   12345 of them\n\n  7 didn't: 안녕 😊<|im_end|>"
-    ours = build_tokenizer("llama", fields, None)
-    assert ours.encode(text) == theirs.encode(text).ids
-    assert ours.decode(ours.encode(text)) == text
-    assert end_token_ids(fields) == [0, 2]
-
-
-def test_a_sentencepiece_vocabulary_starts_with_its_first_token():
-    tokens = ["<unk>", "<s>", "</s>", "<0xC3>", "<0xA9>", "▁", "a", "b", "ab", "▁ab"]
-    fields = {"model": "llama", "tokens": tokens, "token_type": [2, 3, 3, 6, 6, 1, 1, 1, 1, 1], "bos_token_id": 1}
-    tokenizer = build_tokenizer("llama", fields | {"scores": [0] * 5 + [-5, -4, -3, -1, -2]}, None)
-    assert tokenizer.encode("ab bé") == [1, 9, 5, 7, 3, 4]

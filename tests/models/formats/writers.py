@@ -28,8 +28,8 @@ def save_dense(original, folder, weights):
     return str(folder)
 
 
-def save_gguf(original, path, type_of, architecture="llama", metadata=(), **writer_options):
-    """Of a Llama. `type_of` gets each matrix's name in the file."""
+def save_gguf(original, path, type_of, architecture="llama", metadata=(), tensors=(), **writer_options):
+    """Of a Llama. `type_of` gets each matrix's name in the file. `tensors` are further ones, as lists."""
     config = json.loads(Path(original, "config.json").read_text())
     vocabulary = json.loads(Path(original, "tokenizer.json").read_text())["model"]["vocab"]
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
@@ -64,6 +64,8 @@ def save_gguf(original, path, type_of, architecture="llama", metadata=(), **writ
         data = _to_blocks(weight.numpy()[rows], kind)
         writer.add_tensor(stored_name, data, raw_dtype=kind)
         weights[name] = torch.from_numpy(gguf.dequantize(data, kind)[rows.argsort()])
+    for name, values in dict(tensors).items():
+        writer.add_tensor(name, np.array(values, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

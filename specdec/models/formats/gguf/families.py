@@ -1,20 +1,16 @@
-"""From llama.cpp's metadata and tensor names to transformers'."""
+"""From llama.cpp's metadata and tensor names to transformers'. Older keys and defaults are llama.cpp's too."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from specdec.errors import ConfigError
-from specdec.models.families.common import require_one_of
+from specdec.models.formats.gguf.metadata import Metadata
 
 Config = dict[str, Any]
 
-
-class Metadata(dict[str, Any]):
-    """An architecture's own keys without their prefix, and its tensors of RoPE factors."""
-
-    def __missing__(self, key: str) -> Any:
-        raise ConfigError(f"its metadata lacks {key}")
-
+# Tensors with a divisor for each frequency. A family reads them as keys of its metadata.
+ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
 _GLOBAL_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _LAYER_NAMES = {
@@ -54,15 +50,16 @@ class Family(NamedTuple):
     norm_excess: float = 0
 
     def config(self, metadata: Metadata) -> Config:
-        heads = metadata["attention.head_count"]
+        heads = metadata.size("attention.head_count")
+        metadata.one_of("attention.value_length", _head_dim(metadata))
         config = {
             "model_type": self.model_type,
             "num_hidden_layers": metadata["block_count"],
             "max_position_embeddings": metadata["context_length"],
             "hidden_size": metadata["embedding_length"],
-            "intermediate_size": metadata["feed_forward_length"],
+            "intermediate_size": metadata.size("feed_forward_length"),
             "num_attention_heads": heads,
-            "num_key_value_heads": metadata.get("attention.head_count_kv", heads),
+            "num_key_value_heads": metadata.size("attention.head_count_kv", heads),
             "head_dim": _head_dim(metadata),
             "rms_norm_eps": metadata["attention.layer_norm_rms_epsilon"],
             "rope_parameters": _rope(metadata),
@@ -79,40 +76,75 @@ class Family(NamedTuple):
         return name
 
 
+def _even_share(metadata: Metadata) -> int:
+    return metadata["embedding_length"] // metadata.size("attention.head_count")
+
+
 def _head_dim(metadata: Metadata) -> int:
-    return metadata.get("attention.key_length") or metadata["embedding_length"] // metadata["attention.head_count"]
+    return metadata.get("attention.key_length") or _even_share(metadata)
+
+
+def _trained_length(metadata: Metadata) -> int:
+    return metadata.get("rope.scaling.original_context_length") or metadata["context_length"]
 
 
 def _rope(metadata: Metadata) -> Config:
-    rope = {"rope_type": "default", "rope_theta": metadata.get("rope.freq_base", 10000.0)}
-    share = metadata.get("rope.dimension_count", _head_dim(metadata)) / _head_dim(metadata)
-    if share != 1:
-        rope["partial_rotary_factor"] = share
+    # The second key is Ollama's.
+    base = metadata.get("rope.freq_base", metadata.get("rope.global.freq_base", 10000.0))
+    kind = metadata.one_of("rope.scaling.type", "linear", "none", "yarn", "longrope")
+    factor = metadata.get("rope.scaling.factor", metadata.get("rope.scale_linear")) or 1.0
+    short_length = _trained_length(metadata)
+    if kind == "yarn":
+        scale = metadata.get("rope.scaling.attn_factor", 1.0) * (0.1 * math.log(max(factor, 1)) + 1)
+        yarn = {"factor": factor, "original_max_position_embeddings": short_length, "attention_factor": scale}
+        return _plain_rope(metadata, base) | yarn | {"rope_type": "yarn"}
+    factor = 1.0 if kind == "none" else factor
+    if divisors := _divisors(metadata, "rope_freqs.weight"):  # Llama 3's
+        return _slowed_rope(metadata, base, factor, divisors, divisors)
+    short, long = _divisors(metadata, "rope_factors_short.weight"), _divisors(metadata, "rope_factors_long.weight")
+    return _slowed_rope(metadata, base, factor, short, long)
+
+
+def _rotated_channels(metadata: Metadata) -> int:
+    return metadata.get("rope.dimension_count", _head_dim(metadata))
+
+
+def _divisors(metadata: Metadata, name: str) -> list[float] | None:
+    divisors = metadata.get(name)
+    if divisors and len(divisors) != (count := _rotated_channels(metadata) // 2):
+        raise ConfigError(f"{name} has {len(divisors)} values for {count} frequencies")
+    return divisors
+
+
+def _slowed_rope(
+    metadata: Metadata,
+    base: float,
+    factor: float = 1,
+    short: list[float] | None = None,
+    long: list[float] | None = None,
+) -> Config:
+    """Each frequency is divided by `factor`, and by its own divisor for a short or a long sequence."""
+    rope = _plain_rope(metadata, base)
+    scale = metadata.get("rope.scaling.attn_factor", 1.0)
+    if not short and not long and scale == 1:
+        return rope if factor == 1 else rope | {"rope_type": "linear", "factor": factor}
+    ones = [1.0] * (_rotated_channels(metadata) // 2)
     length = metadata["context_length"]
-    short_length = metadata.get("rope.scaling.original_context_length", length)
-    # Llama 3's scaling comes as a divisor for each frequency, which LongRoPE can express.
-    short_factors = metadata.get("rope_factors_short") or metadata.get("rope_freqs")
-    if short_factors:
-        return rope | {
-            "rope_type": "longrope",
-            "short_factor": short_factors,
-            "long_factor": metadata.get("rope_factors_long", short_factors),
-            "original_max_position_embeddings": short_length,
-            "factor": length / short_length,
-            "attention_factor": metadata.get("rope.scaling.attn_factor", 1.0),
-        }
-    kind = metadata.get("rope.scaling.type", "none")
-    require_one_of("rope.scaling.type", kind, "none", "linear", "yarn")
-    if kind == "none":
-        return rope
-    rope |= {"rope_type": kind, "factor": metadata["rope.scaling.factor"]}
-    return rope | {"original_max_position_embeddings": short_length} if kind == "yarn" else rope
+    short_length = length if short == long else _trained_length(metadata)
+    return rope | {
+        "rope_type": "longrope",
+        "short_factor": [factor * divisor for divisor in short or ones],
+        "long_factor": [factor * divisor for divisor in long or ones],
+        "original_max_position_embeddings": short_length,
+        "factor": length / short_length,
+        "attention_factor": scale,
+    }
 
 
-def _llama(metadata: Metadata) -> Config:
-    if metadata.get("expert_count"):
-        raise ConfigError("Mixtral's experts are not supported")
-    return {}
+def _plain_rope(metadata: Metadata, base: float) -> Config:
+    rope = {"rope_type": "default", "rope_theta": base}
+    share = _rotated_channels(metadata) / _head_dim(metadata)
+    return rope if share == 1 else rope | {"partial_rotary_factor": share}
 
 
 def _smollm3(metadata: Metadata) -> Config:
@@ -121,30 +153,39 @@ def _smollm3(metadata: Metadata) -> Config:
 
 
 def _phi3(metadata: Metadata) -> Config:
-    length = metadata.get("rope.scaling.original_context_length", metadata["context_length"])
+    """The window applies, as in training. llama.cpp has it switched off for now."""
     window = metadata.get("attention.sliding_window")
-    return {"sliding_window": window or None, "original_max_position_embeddings": length}
+    return {"sliding_window": window or None, "original_max_position_embeddings": _trained_length(metadata)}
 
 
 def _granite(metadata: Metadata) -> Config:
+    metadata.one_of("rope.scaling.finetuned", True)  # here it means that the layers have RoPE
+    return _granite_factors(metadata)
+
+
+def _granite_factors(metadata: Metadata) -> Config:
     return {
-        "attention_multiplier": metadata["attention.scale"],
-        "embedding_multiplier": metadata["embedding_scale"],
-        "residual_multiplier": metadata["residual_scale"],
+        "attention_multiplier": metadata.get("attention.scale") or _head_dim(metadata) ** -0.5,
+        "embedding_multiplier": metadata.get("embedding_scale") or 1.0,
+        "residual_multiplier": metadata.get("residual_scale") or 1.0,
         "logits_scaling": metadata["logit_scale"],
     }
 
 
 def _granite_moe(metadata: Metadata) -> Config:
-    experts = {"num_local_experts": metadata["expert_count"], "num_experts_per_tok": metadata["expert_used_count"]}
-    return _granite(metadata) | experts
+    return _granite_factors(metadata) | {
+        "num_local_experts": metadata["expert_count"],
+        "num_experts_per_tok": metadata.size("expert_used_count"),
+    }
 
 
 def _qwen3_moe(metadata: Metadata) -> Config:
+    top_k = metadata.size("expert_used_count")
+    width = metadata.size("expert_feed_forward_length", 0) or metadata.size("feed_forward_length") // top_k
     return {
         "num_experts": metadata["expert_count"],
-        "num_experts_per_tok": metadata["expert_used_count"],
-        "moe_intermediate_size": metadata["expert_feed_forward_length"],
+        "num_experts_per_tok": top_k,
+        "moe_intermediate_size": width,
         "norm_topk_prob": True,
     }
 
@@ -155,21 +196,21 @@ def _gemma3(metadata: Metadata) -> Config:
     window = metadata.get("attention.sliding_window")
     pattern = metadata.get("attention.sliding_window_pattern", 6)
     if not isinstance(pattern, list):
-        pattern = [(index + 1) % pattern for index in range(num_layers)]
-    local_rope = {"rope_type": "default", "rope_theta": metadata.get("rope.freq_base_swa", 10000.0)}
-    even_share = metadata["embedding_length"] // metadata["attention.head_count"]
+        pattern = [not pattern or (index + 1) % pattern for index in range(num_layers)]
+    # The second key is Ollama's.
+    local_base = metadata.get("rope.freq_base_swa", metadata.get("rope.local.freq_base", 10000.0))
     return {
         "sliding_window": window,
         "layer_types": ["sliding_attention" if window and slides else "full_attention" for slides in pattern],
-        "rope_parameters": {"full_attention": _rope(metadata), "sliding_attention": local_rope},
-        "query_pre_attn_scalar": even_share if num_layers == 62 else _head_dim(metadata),
-        "final_logit_softcapping": metadata.get("final_logit_softcapping"),
+        "rope_parameters": {"full_attention": _rope(metadata), "sliding_attention": _slowed_rope(metadata, local_base)},
+        "query_pre_attn_scalar": _even_share(metadata) if num_layers == 62 else _head_dim(metadata),
+        "final_logit_softcapping": metadata.get("final_logit_softcapping") or None,
     }
 
 
 # By `general.architecture`. Mistral's files call themselves llama.
 FAMILIES = {
-    "llama": Family("llama", _llama, pairs_channels=True),
+    "llama": Family("llama", pairs_channels=True),
     "smollm3": Family("smollm3", _smollm3, pairs_channels=True),
     "granite": Family("granite", _granite, pairs_channels=True),
     "granitemoe": Family(

@@ -1,4 +1,4 @@
-"""Writes a GGUF model's header out as a checkpoint's small files."""
+"""Turns a GGUF model's header into a checkpoint's small files."""
 
 import json
 import logging
@@ -9,16 +9,18 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from gguf import GGUFReader, GGUFValueType, ReaderTensor
+from gguf import GGUFEndian, GGUFReader, GGUFValueType, ReaderField, ReaderTensor
 
 from specdec.errors import ConfigError
 from specdec.models.architecture import Quantization
 from specdec.models.families.common import require_one_of
-from specdec.models.files import GGUF_INDEX
+from specdec.models.files import GGUF_INDEX, GGUF_SCORES
 from specdec.models.formats.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
-from specdec.models.formats.gguf.families import FAMILIES, Config, Family, Metadata
+from specdec.models.formats.gguf.families import FAMILIES, ROPE_TENSORS, Config, Family
+from specdec.models.formats.gguf.metadata import Metadata
 from specdec.models.formats.gguf.tensors import Entry
-from specdec.models.formats.gguf.tokenizer import build_tokenizer, end_token_ids
+from specdec.models.formats.gguf.tokenizer import build_tokenizer, scores_beyond_merges, tokenizer_config
+from specdec.models.formats.gguf.vocabulary import Vocabulary
 
 logger = logging.getLogger("specdec")
 
@@ -31,12 +33,12 @@ _SAMPLING_KEYS = {
 }
 
 
-def write_small_files(paths: Sequence[Path], folder: Path) -> None:
-    """`paths` are the parts of one model. The first has the metadata."""
+def read_header(paths: Sequence[Path]) -> dict[str, str]:
+    """The small files by name. `paths` are the parts of one model. The first has the metadata."""
     logger.info("reading the header of %s", paths[0].name)
     readers = [_open(path) for path in paths]
     try:
-        _write(dict(zip(paths, readers, strict=True)), folder)
+        return _small_files(dict(zip(paths, readers, strict=True)))
     except ConfigError as error:
         raise ConfigError(f"{paths[0]}: {error}") from error
     except Exception as error:  # tokenizers raises a bare Exception for merges that do not fit the tokens
@@ -54,52 +56,65 @@ def _open(path: Path) -> GGUFReader:
         raise ConfigError(f"{path} {cause}: {error}") from error
 
 
-def _write(readers: dict[Path, GGUFReader], folder: Path) -> None:
+def _small_files(readers: dict[Path, GGUFReader]) -> dict[str, str]:
     first = next(iter(readers.values()))
-    general = _section(first, "general")
-    architecture = general["architecture"]
-    require_one_of("general.type", general.get("type", "model"), "model")
-    require_one_of("general.architecture", architecture, *FAMILIES)
-    family = FAMILIES[architecture]
-    tensors = [(path, tensor) for path, reader in readers.items() for tensor in reader.tensors]
-    for _, tensor in tensors:
-        require_one_of(f"{tensor.name}'s type", tensor.tensor_type.name, *FLOAT_TYPES, *BLOCK_TYPES)
+    require_one_of("byte order", first.endianess.name, GGUFEndian.LITTLE.name)
+    # The reader's own fields, and records of how the file was made, which may hold paths in any encoding.
+    records = ("GGUF.", "quantize.", "split.")
+    values = {key: _value(field) for key, field in first.fields.items() if not key.startswith(records)}
+    metadata = Metadata(values)
+    architecture = metadata["general.architecture"]
+    metadata.one_of("general.type", "model")
+    family = FAMILIES[metadata.one_of("general.architecture", *FAMILIES)]
+    weights = []
+    for path, reader in readers.items():
+        for tensor in reader.tensors:
+            is_rope = tensor.name in ROPE_TENSORS
+            types = ["F32"] if is_rope else [*FLOAT_TYPES, *BLOCK_TYPES]
+            require_one_of(f"{tensor.name}'s type", tensor.tensor_type.name, *types)
+            if is_rope:
+                values[f"{architecture}.{tensor.name}"] = tensor.data.tolist()
+            else:
+                weights.append((path, tensor))
 
-    metadata = _section(first, architecture)
-    rope_factors = {t.name.removesuffix(".weight"): t.data.tolist() for _, t in tensors if t.name.startswith("rope_")}
-    config = family.config(Metadata(metadata | rope_factors))
-    weights = [(path, tensor) for path, tensor in tensors if not tensor.name.startswith("rope_")]
+    config = family.config(metadata.section(architecture))
     index = dict(entry for path, tensor in weights for entry in _entries(path, tensor, family, config))
     if "model.embed_tokens.weight" not in index:
         raise ConfigError("the tensor token_embd.weight is missing")
 
-    vocabulary = _section(first, "tokenizer.ggml")
+    vocabulary = Vocabulary(metadata)
     config |= {
-        "vocab_size": len(vocabulary["tokens"]),
+        "vocab_size": len(vocabulary.tokens),
         "tie_word_embeddings": "lm_head.weight" not in index,
         "bos_token_id": None,
         "pad_token_id": None,
-        "eos_token_id": end_token_ids(vocabulary),
+        "eos_token_id": vocabulary.end_token_ids,
         "gguf_quantization": asdict(_quantization(index)),
     }
-    sampling = {name: general.get(f"sampling.{key}") for name, key in _SAMPLING_KEYS.items()}
-    generation = sampling | {"eos_token_id": config["eos_token_id"], "do_sample": True}
-    template = first.get_field("tokenizer.chat_template")
-    build_tokenizer(architecture, vocabulary, template and template.contents()).save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "generation_config.json").write_text(json.dumps(generation))
-    (folder / GGUF_INDEX).write_text(json.dumps({name: asdict(entry) for name, entry in index.items()}))
+    files = {
+        "config.json": json.dumps(config),
+        "generation_config.json": json.dumps(_generation_config(metadata, vocabulary)),
+        "tokenizer.json": build_tokenizer(metadata, vocabulary).to_str(),
+        "tokenizer_config.json": json.dumps(tokenizer_config(metadata, vocabulary)),
+        GGUF_SCORES: json.dumps(scores_beyond_merges(vocabulary)),
+        GGUF_INDEX: json.dumps({name: asdict(entry) for name, entry in index.items()}),
+    }
+    metadata.check_all_read()
+    return files
 
 
-def _section(reader: GGUFReader, prefix: str) -> Metadata:
-    values = Metadata()
-    for key, field in reader.fields.items():
-        if key.startswith(f"{prefix}."):
-            is_float = field.types == [GGUFValueType.FLOAT32]
-            # By its shortest spelling, so that 0.6 does not become 0.60000002.
-            value: Any = float(str(field.parts[-1][0])) if is_float else field.contents()
-            values[key.removeprefix(f"{prefix}.")] = value
-    return values
+def _value(field: ReaderField) -> Any:
+    # A float by its shortest spelling, so that 0.6 does not become 0.60000002.
+    return float(str(field.parts[-1][0])) if field.types == [GGUFValueType.FLOAT32] else field.contents()
+
+
+def _generation_config(metadata: Metadata, vocabulary: Vocabulary) -> Config:
+    sampling = {name: metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING_KEYS.items()}
+    return sampling | {
+        "do_sample": metadata.get("general.sampling.temp", 1) > 0,
+        "eos_token_id": vocabulary.end_token_ids,
+        "suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens"),
+    }
 
 
 def _entries(path: Path, tensor: ReaderTensor, family: Family, config: Config) -> Iterator[tuple[str, Entry]]:
