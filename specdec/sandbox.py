@@ -1,7 +1,10 @@
-"""Runs code that a client's input can crash or stall in a process of its own, where that costs one request.
+"""Runs code that a client's input can crash, stall or bloat in a process of its own, where that costs one request.
 
 A fork server builds one host object, which may take seconds of imports. Each sandbox is then a fork of that
 server, ready in milliseconds, and runs the host's methods on request.
+
+A sandbox is charged for its own time and memory alone, so a call ends the same way on a busy machine as on an idle one.
+Its caller watches it from outside: a decoder that is merely refused memory may skip a frame and carry on.
 """
 
 import asyncio
@@ -14,14 +17,16 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO, TypeVar
+
+import psutil
 
 from specdec.errors import SpecdecError, UnavailableError
 
@@ -35,13 +40,24 @@ _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "CUDA_VISIBLE_DEVICES": "",
 }
-
+_WATCH_SECONDS = 0.02
+_DEFAULT_MEMORY = 256 << 20
+# Of a call's arguments. One emoji makes Python keep a text at four bytes a character, and decoding copies it.
+_MEMORY_PER_BYTE = 10
+_SMALL_MEMORY = 32 << 20  # that each sandbox may take, whatever the others hold
+_BACKSTOP = 3  # times the limit: what the system refuses, should the caller be late. It counts untouched pages too.
 
 _caller: Connection | None = None  # of this process, if it is a sandbox
 
 
 class _Report(NamedTuple):
     value: Any
+
+
+class _Result(NamedTuple):
+    value: Any
+    cpu_seconds: float  # since the fork
+    peak_bytes: int
 
 
 def report(value: Any) -> None:
@@ -54,25 +70,70 @@ class CrashError(Exception):
     """The sandbox died, or its method raised something that is not meant for a user."""
 
 
+class MemoryLimitError(CrashError):
+    """The sandbox outgrew its limit."""
+
+
+class _Total:
+    """The memory of a fork server's sandboxes, beyond the small amount that each may take.
+
+    The largest always goes on, up to its own limit. The others share `max_bytes`, and wait when that is used up.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._held: dict[Sandbox, int] = {}
+        self._changed = threading.Condition()
+
+    def add(self, sandbox: "Sandbox") -> None:
+        with self._changed:
+            self._held[sandbox] = 0
+
+    def remove(self, sandbox: "Sandbox") -> None:
+        with self._changed:
+            self._held.pop(sandbox, None)
+            self._changed.notify_all()
+
+    def grow(self, sandbox: "Sandbox", num_bytes: int, process: psutil.Process) -> None:
+        """Returns once there is room, or the sandbox is closed. Until then its process stands still."""
+
+        def may_go_on() -> bool:
+            largest = max(self._held.values(), default=0)
+            return self._held.get(sandbox, largest) == largest or sum(self._held.values()) - largest <= self._max_bytes
+
+        with self._changed:
+            if sandbox not in self._held or num_bytes - _SMALL_MEMORY <= self._held[sandbox]:
+                return
+            self._held[sandbox] = num_bytes - _SMALL_MEMORY
+            if not may_go_on():
+                process.suspend()
+                self._changed.wait_for(may_go_on)
+                process.resume()
+
+
 class Sandbox:
     """One forked process. One thread may call it, and any other may close it."""
 
-    def __init__(self, connection: socket.socket, lifeline: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, lifeline: socket.socket, memory: int, total: _Total) -> None:
         self._connection = Connection(connection.detach())
         self._lifeline = lifeline  # the fork server kills the process when this closes
+        self._memory = memory
+        self._total = total
         self._has_started = False
+        self._max_bytes = 0
+        self._cpu_seconds = 0.0  # of the earlier calls
+        total.add(self)
 
     def call(self, method: Callable[..., T], *arguments: Any, seconds: float, on_report: OnReport = None) -> T:
-        """Runs a method of the host's class. The fork server's own start does not count towards `seconds`."""
+        """Runs a method of the host's class. Waiting for a core, memory or the fork server is not in `seconds`."""
         self._wait_for_start()
         try:
-            self._connection.send((method, arguments))
-            deadline = time.monotonic() + seconds
-            while isinstance(result := self._receive(deadline), _Report):
-                if on_report:
-                    on_report(result.value)
-        except (EOFError, OSError):
+            self._send(pickle.dumps((method, arguments)))
+            result = self._receive(seconds, on_report)
+        except (EOFError, OSError, psutil.Error):
             raise CrashError("it crashed") from None
+        if isinstance(result, MemoryError):
+            raise MemoryLimitError(f"it took more than {self._max_bytes >> 20} MiB of memory")
         if isinstance(result, Exception):
             raise result
         return result
@@ -80,28 +141,59 @@ class Sandbox:
     def close(self) -> None:
         """Ends the process even in mid-call, which also frees the thread that waits for it."""
         self._lifeline.close()
+        self._total.remove(self)
 
-    def _receive(self, deadline: float) -> Any:
-        seconds = deadline - time.monotonic()
-        if seconds > 0 and self._connection.poll(seconds):
-            return self._connection.recv()
-        return TimeoutError()  # not raised: it is an OSError, which `call` takes for a crash
+    def _send(self, message: bytes) -> None:
+        max_bytes = self._memory + _MEMORY_PER_BYTE * len(message)
+        if max_bytes > self._max_bytes:
+            self._max_bytes = max_bytes
+            _, inherited = resource.getrlimit(resource.RLIMIT_DATA)
+            with suppress(ValueError):  # the inherited limit is lower
+                limits = self._data_at_start + _BACKSTOP * max_bytes, inherited
+                resource.prlimit(self._process.pid, resource.RLIMIT_DATA, limits)
+        self._connection.send_bytes(message)
+
+    def _receive(self, seconds: float, on_report: OnReport) -> Any:
+        """Errors are returned, since a `TimeoutError` is an `OSError`, which `call` takes for a crash."""
+        idle_seconds = 0.0
+        while True:
+            message = self._connection.recv() if self._connection.poll(_WATCH_SECONDS) else None
+            if isinstance(message, _Report) and on_report:
+                on_report(message.value)
+            if message is None and self._process.status() in (psutil.STATUS_SLEEPING, psutil.STATUS_STOPPED):
+                idle_seconds += _WATCH_SECONDS
+            value, cpu_seconds, peak_bytes = message if isinstance(message, _Result) else self._so_far()
+            if peak_bytes - self._bytes_at_start > self._max_bytes:
+                return MemoryError()
+            if cpu_seconds - self._cpu_seconds + idle_seconds > seconds:
+                return TimeoutError()
+            self._total.grow(self, peak_bytes - self._bytes_at_start, self._process)
+            if isinstance(message, _Result):
+                self._cpu_seconds = cpu_seconds
+                return value
+
+    def _so_far(self) -> _Result:
+        times = self._process.cpu_times()
+        return _Result(None, times.user + times.system, self._process.memory_info().rss)
 
     def _wait_for_start(self) -> None:
         if self._has_started:
             return
         try:
-            self._connection.recv()
-        except (EOFError, OSError):
+            self._process = psutil.Process(self._connection.recv())
+            at_start = self._process.memory_info()
+        except (EOFError, OSError, psutil.Error):
             raise UnavailableError("a sandbox process did not start; see the server's log") from None
+        self._bytes_at_start, self._data_at_start = at_start.rss, at_start.data
         self._has_started = True
 
 
 class ForkServer:
     """Starts on first use. It and its sandboxes end with this process, however that ends."""
 
-    def __init__(self, host: Callable[..., Any], *arguments: Any) -> None:
+    def __init__(self, host: Callable[..., Any], *arguments: Any, shared_memory: int = 1 << 30) -> None:
         self._name = host.__name__
+        self._total = _Total(shared_memory)
         self.build_host = partial(host, *arguments)
         self._process: subprocess.Popen[bytes] | None = None
         self._is_closed = False
@@ -118,12 +210,14 @@ class ForkServer:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "specdec.sandbox", self._name],
                 stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
                 env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 process_group=0,  # Ctrl-C is for the parent
             )
         self._control.send(pickle.dumps(self.build_host))
 
-    def fork(self) -> Sandbox:
+    def fork(self, memory: int = _DEFAULT_MEMORY) -> Sandbox:
+        """The sandbox may grow by `memory` bytes, and by more in proportion to what it is sent."""
         self.start()
         connection, their_connection = socket.socketpair()
         lifeline, their_lifeline = socket.socketpair()
@@ -135,7 +229,7 @@ class ForkServer:
                 self._process = None
                 self.start()
                 socket.send_fds(self._control, [b"fork"], descriptors)
-        return Sandbox(connection, lifeline)
+        return Sandbox(connection, lifeline, memory, self._total)
 
     def close(self) -> None:
         self._is_closed = True
@@ -153,7 +247,14 @@ class SandboxPool:
         self._turns = asyncio.Semaphore(size)
         self._threads = ThreadPoolExecutor(size, "specdec-sandbox")
 
-    async def run(self, method: Callable[..., T], *arguments: Any, seconds: float, on_report: OnReport = None) -> T:
+    async def run(
+        self,
+        method: Callable[..., T],
+        *arguments: Any,
+        seconds: float,
+        memory: int = _DEFAULT_MEMORY,
+        on_report: OnReport = None,
+    ) -> T:
         """A job that crashes gets a second try, since something else may have ended its process."""
         loop = asyncio.get_running_loop()
 
@@ -165,12 +266,15 @@ class SandboxPool:
             return sandbox.call(method, *arguments, seconds=seconds, on_report=on_loop)
 
         async with self._turns:
-            with suppress(CrashError, UnavailableError):
-                return await self._run_once(job)
-            return await self._run_once(job)
+            try:
+                return await self._run_once(job, memory)
+            except MemoryLimitError:
+                raise
+            except (CrashError, UnavailableError):
+                return await self._run_once(job, memory)
 
-    async def _run_once(self, job: Callable[[Sandbox], T]) -> T:
-        sandbox = self.server.fork()
+    async def _run_once(self, job: Callable[[Sandbox], T], memory: int) -> T:
+        sandbox = self.server.fork(memory)
         try:
             return await asyncio.wrap_future(self._threads.submit(job, sandbox))
         finally:
@@ -207,22 +311,39 @@ def _run_sandbox(host: object, connection: Connection) -> None:
     global _caller
     _caller = connection
     try:
-        connection.send("started")
+        log = _silence_libraries() if sys.stderr else sys.stdout
+        with suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")  # a machine that runs out ends a sandbox first
+        connection.send(os.getpid())
         while True:
             method, arguments = connection.recv()
-            connection.send(_result_of(method, host, *arguments))
+            value = _result_of(host, method, arguments, log)
+            usage = resource.getrusage(resource.RUSAGE_SELF)
+            connection.send(_Result(value, usage.ru_utime + usage.ru_stime, usage.ru_maxrss << 10))
     finally:
         os._exit(0)
 
 
-def _result_of(method: Callable[..., Any], *arguments: Any) -> Any:
+def _silence_libraries() -> TextIO:
+    """Their warnings and panics quote the client's input. Returns the only way that is left to the log."""
+    log = os.fdopen(os.dup(sys.stderr.fileno()), "w")
+    os.dup2(sys.stdout.fileno(), sys.stderr.fileno())  # which leads nowhere
+    return log
+
+
+def _result_of(host: object, method: Callable[..., Any], arguments: tuple[Any, ...], log: TextIO) -> Any:
     try:
-        return method(*arguments)
+        return method(host, *arguments)
     except SpecdecError as error:
         return error
+    except MemoryError:
+        return MemoryError()
     except Exception as error:
-        traceback.print_exc()
-        return CrashError(repr(error)[:200])
+        # Without its message, which may quote the client's input.
+        kind = type(error).__name__
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        print(f"{kind} in a sandbox:\n{frames}", end="", file=log, flush=True)
+        return CrashError(f"it raised {kind}")
 
 
 if __name__ == "__main__":

@@ -68,6 +68,8 @@ def _answer_grammar(form: Form) -> Json:
         return json_grammar(_usable_schema(form.source, form.field))
     try:
         source = grammar_from(form.kind, form.source)
+    except MemoryError:
+        raise
     except Exception as error:  # its GBNF reader raises a bare one
         raise unusable(form.field, _headline(str(error))) from None
     grammar = json.loads(source)["grammars"][0] if form.kind == "regex" else {"lark_grammar": source}

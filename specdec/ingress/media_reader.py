@@ -23,6 +23,10 @@ T = TypeVar("T")
 OnEarlyInput = Callable[[EarlyInput], None] | None
 
 _MAX_DECODERS = 2
+# A decoder's limit on memory. A TIFF of floats takes 38 bytes a pixel, and 4:4:4 H.264 with 16 reference frames 139.
+_DECODER_MEMORY = 1 << 30
+_MEMORY_PER_PIXEL = {"image": 48, "video": 160}
+_MEMORY_PER_VIDEO_TOKEN = 3 * (12 << 10)  # SmolVLM's are the largest, and sending them back makes two copies
 _CACHE_SHARE = 0.25  # of the budget, on top of it
 # Of the context. It does not follow the text's length, so that a second question finds the same frames cached.
 _CLIPS_SHARE = 0.75
@@ -83,15 +87,22 @@ class MediaReader:
         limits = self._limits()
         max_pixels = limits.max_frame_pixels if how.is_video else limits.max_image_pixels
         media_limits = MediaLimits(max_pixels, limits.max_video_seconds, limits.max_video_frames)
-        media = await self._run(how.kind, MediaDecoder.decode, part.data, how, media_limits, on_report=pass_on)
+        memory = _MEMORY_PER_PIXEL[how.kind] * max_pixels + (_MEMORY_PER_VIDEO_TOKEN * how.room if how.is_video else 0)
+        media = await self._run(
+            how.kind, MediaDecoder.decode, part.data, how, media_limits, memory=memory, on_report=pass_on
+        )
         if media.num_bytes <= self._cache.maxsize:
             self._cache[key] = media
         return media
 
-    async def _run(self, field: str, method: Callable[..., T], *arguments: Any, on_report: OnReport = None) -> T:
+    async def _run(
+        self, field: str, method: Callable[..., T], *arguments: Any, memory: int = 0, on_report: OnReport = None
+    ) -> T:
         seconds = self._limits().max_decode_seconds
         try:
-            return await self.decoders.run(method, *arguments, seconds=seconds, on_report=on_report)
+            return await self.decoders.run(
+                method, *arguments, seconds=seconds, memory=_DECODER_MEMORY + memory, on_report=on_report
+            )
         except TimeoutError:
             raise InvalidRequestError(f"{field}: decoding took more than max_decode_seconds ({seconds:g})") from None
         except CrashError as error:

@@ -13,7 +13,7 @@ from specdec.ingress.dialects.dialect import Dialect
 from specdec.ingress.dialects.reader import Start
 from specdec.ingress.grammars import Form, GrammarRequest, ToolForm, unusable
 from specdec.ingress.parser import Parser
-from specdec.sandbox import CrashError, SandboxPool
+from specdec.sandbox import CrashError, MemoryLimitError, SandboxPool
 
 _CACHED_CHARACTERS = 16 << 20
 
@@ -33,6 +33,8 @@ class SchemaCompiler:
             grammar = await self._parsers.run(Parser.build_grammar, wanted, seconds=seconds)
         except TimeoutError:
             raise unusable(wanted.field, f"compiling it took more than max_schema_seconds ({seconds:g})") from None
+        except MemoryLimitError as error:
+            raise unusable(wanted.field, str(error)) from None
         except CrashError:
             raise unusable(wanted.field, "it crashed the compiler, most likely by nesting too deeply") from None
         if len(grammar) <= _CACHED_CHARACTERS:

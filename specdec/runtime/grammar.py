@@ -1,24 +1,28 @@
-"""JSON output. Each grammar is compiled once and runs in a sandbox, so a step never waits long for one.
+"""JSON output. Each request's grammar runs in a sandbox of its own, so a step never waits long for one.
 
-A sequence whose masks are late sits the round out. One whose sandbox crashes or overruns fails alone.
+A sequence whose masks are late sits the round out. Requests share no sandbox, even for one grammar: llguidance's
+copies of a matcher share a lexer, with its limits and its errors, so one request could make another fail.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from weakref import WeakSet
 
 import numpy as np
 
 from specdec.config import Limits
 from specdec.errors import InvalidRequestError, SpecdecError, UnavailableError
+from specdec.protocol.requests import TokenizedRequest
 from specdec.protocol.trees import DraftTree
 from specdec.runtime.matchers import Constraint, Matchers, Query
 from specdec.runtime.sequences import SequenceState
-from specdec.sandbox import CrashError, ForkServer, Sandbox
+from specdec.sandbox import CrashError, ForkServer, MemoryLimitError, Sandbox
 
 _PATIENCE_SECONDS = 0.03
-_IDLE_GRAMMARS = 8  # that stay compiled
+_MEMORY = 160 << 20
+_MEMORY_PER_CHOICE = 8 << 20
+_SHARED_MEMORY = 128 << 20
 
-Key = tuple[bytes, str | None]  # the tenant, and the grammar
 Answers = dict[int, Constraint | InvalidRequestError]
 
 
@@ -48,23 +52,31 @@ class _Grammar:
         if self._uncompiled:
             self._sandbox.call(Matchers.compile, self._uncompiled, seconds=seconds)
             self._uncompiled = None
-        return self._sandbox.call(Matchers.constrain, released, queries, seconds=seconds)
+        if released:
+            self._sandbox.call(Matchers.release, released, seconds=seconds)
+        answers: Answers = {}
+        for query in queries:  # each has its own deadline, since the load decides how many choices are in a round
+            try:
+                answers[query.sequence_id] = self._sandbox.call(Matchers.constrain, query, seconds=seconds)
+            except InvalidRequestError as error:
+                answers[query.sequence_id] = error
+        return answers
 
 
 class Grammars:
     """A verifier's."""
 
     def __init__(self, model: str, vocab_size: int) -> None:
-        self.server = ForkServer(Matchers, model, vocab_size)
+        self.server = ForkServer(Matchers, model, vocab_size, shared_memory=_SHARED_MEMORY)
         self.max_seconds = Limits().max_schema_seconds
         self._vocab_size = vocab_size
-        self._grammars: dict[Key, _Grammar] = {}  # least recently used first
+        self._grammars: dict[TokenizedRequest, _Grammar] = {}
         self._answers: dict[int, Constraint | SpecdecError] = {}
-        self._has_crashed: set[int] = set()
+        self._on_second_try = WeakSet[TokenizedRequest]()
 
     def takes_a_draft(self, sequence: SequenceState) -> bool:
         """False while an earlier round's query is being answered, or its answer is unused."""
-        grammar = self._grammars.get(_key(sequence))
+        grammar = self._grammars.get(sequence.request)
         return sequence.id not in self._answers and not (grammar and grammar.answers)
 
     def ask(self, questions: Iterable[tuple[SequenceState, DraftTree, int, int]]) -> None:
@@ -76,7 +88,8 @@ class Grammars:
             grammar = self._grammar_of(sequence)
             new_token_ids = sequence.token_ids[grammar.num_sent.get(sequence.id, sequence.num_prompt_tokens) :]
             grammar.num_sent[sequence.id] = len(sequence.token_ids)
-            batches.setdefault(grammar, []).append(Query(sequence.id, new_token_ids, tree, max_nodes, max_depth))
+            draft = (DraftTree(), 0, 0) if sequence.request in self._on_second_try else (tree, max_nodes, max_depth)
+            batches.setdefault(grammar, []).append(Query(sequence.id, new_token_ids, *draft))
         asked = [grammar.ask(queries, self.max_seconds) for grammar, queries in batches.items()]
         wait(asked, _PATIENCE_SECONDS)
         self._collect()
@@ -98,62 +111,49 @@ class Grammars:
 
     def release(self, sequence: SequenceState) -> None:
         self._answers.pop(sequence.id, None)
-        self._has_crashed.discard(sequence.id)
-        grammar = self._grammars.get(_key(sequence))
+        grammar = self._grammars.get(sequence.request)
         if not grammar or grammar.num_sent.pop(sequence.id, None) is None:
             return
         grammar.released.append(sequence.id)
         if sequence.id in grammar.awaited:
             grammar.awaited.remove(sequence.id)
-        if grammar.answers and not grammar.num_sent:  # it is at work for nobody
-            self._close([_key(sequence)])
+        if not grammar.num_sent:
+            self._grammars.pop(sequence.request).close()
 
     def close(self) -> None:
-        self._close(list(self._grammars))
+        while self._grammars:
+            self._grammars.popitem()[1].close()
         self.server.close()
 
     def _grammar_of(self, sequence: SequenceState) -> _Grammar:
-        grammar = self._grammars.pop(_key(sequence), None)
-        if not grammar:
-            idle = [key for key, other in self._grammars.items() if not other.num_sent]
-            self._close(idle[:-_IDLE_GRAMMARS])
-            grammar = _Grammar(self.server.fork(), sequence.sampling.grammar or "")
-        self._grammars[_key(sequence)] = grammar
-        return grammar
+        request = sequence.request
+        if request not in self._grammars:
+            sandbox = self.server.fork(_MEMORY + _MEMORY_PER_CHOICE * request.num_choices)
+            self._grammars[request] = _Grammar(sandbox, request.sampling.grammar or "")
+        return self._grammars[request]
 
     def _collect(self) -> None:
-        for key, grammar in list(self._grammars.items()):
+        for request, grammar in list(self._grammars.items()):
             if not (grammar.answers and grammar.answers.done()):
                 continue
             try:
                 answers = grammar.answers.result()
                 self._answers |= {sequence_id: answers[sequence_id] for sequence_id in grammar.awaited}
             except (TimeoutError, CrashError, UnavailableError) as error:
-                self._blame(grammar.awaited, error)
-                self._close([key])  # the sequences that go on get a new sandbox, which reads their tokens again
+                # The drafts may be at fault, or something else may have ended the process. So the request gets a new
+                # sandbox, which reads its tokens again and takes no drafts.
+                if request in self._on_second_try:
+                    self._answers |= dict.fromkeys(grammar.awaited, self._explain(error))
+                self._on_second_try.add(request)
+                self._grammars.pop(request).close()
             grammar.answers = None
             grammar.awaited = []
 
-    def _blame(self, sequence_ids: list[int], error: Exception) -> None:
-        """A first crash is forgiven, since something else may have ended the process."""
-        for sequence_id in sequence_ids:
-            if isinstance(error, TimeoutError):
-                self._answers[sequence_id] = _unusable(f"it took more than max_schema_seconds ({self.max_seconds:g})")
-            elif sequence_id not in self._has_crashed:
-                self._has_crashed.add(sequence_id)
-            elif isinstance(error, SpecdecError):
-                self._answers[sequence_id] = error
-            else:
-                self._answers[sequence_id] = _unusable("it crashed the grammar engine")
-
-    def _close(self, keys: Sequence[Key]) -> None:
-        for key in keys:
-            self._grammars.pop(key).close()
-
-
-def _unusable(problem: str) -> InvalidRequestError:
-    return InvalidRequestError(f"response_format: the schema cannot be used: {problem}")
-
-
-def _key(sequence: SequenceState) -> Key:
-    return sequence.prompt.tenant, sequence.sampling.grammar
+    def _explain(self, error: Exception) -> SpecdecError:
+        if isinstance(error, SpecdecError):
+            return error
+        if isinstance(error, TimeoutError):
+            problem = f"it took more than max_schema_seconds ({self.max_seconds:g})"
+        else:
+            problem = str(error) if isinstance(error, MemoryLimitError) else "it crashed the grammar engine"
+        return InvalidRequestError(f"response_format: the schema cannot be used: {problem}")

@@ -1,4 +1,4 @@
-"""llguidance's matchers for one grammar. This is what a grammar's sandbox runs.
+"""llguidance's matchers for the choices of one request. This is what its sandbox runs.
 
 A row's mask follows from its path, as its penalties do. Each node's matcher is a copy of its parent's, and that of
 the last accepted node goes on, so it has had just the calls that plain decoding makes, and fails just where that does.
@@ -42,16 +42,15 @@ class Matchers:
     def compile(self, grammar: str) -> None:
         self._initial = LLMatcher(self._tokenizer, grammar, log_level=0)
 
-    def constrain(self, released: list[int], queries: list[Query]) -> dict[int, Constraint | InvalidRequestError]:
-        for sequence_id in released:
+    def release(self, sequence_ids: list[int]) -> None:
+        for sequence_id in sequence_ids:
             self._by_path.pop(sequence_id, None)
-        return {query.sequence_id: self._constrain(query) for query in queries}
 
-    def _constrain(self, query: Query) -> Constraint | InvalidRequestError:
+    def constrain(self, query: Query) -> Constraint:
         root = self._advance(query)
         bitmasks = {ROOT: root.compute_bitmask()}
         if root.is_error():
-            return InvalidRequestError(f"response_format: {_explain(root.get_error())}")
+            raise InvalidRequestError(f"response_format: {_explain(root.get_error())}")
 
         tree = query.tree
         if query.max_nodes:

@@ -1,6 +1,5 @@
-"""Schemas that dead-end, crash or stall the grammar engine."""
+"""Schemas that dead-end, crash, stall or bloat the grammar engine."""
 
-import psutil
 import pytest
 
 from specdec import Engine
@@ -8,10 +7,13 @@ from specdec.api.reply import join
 from specdec.api.request import make_request
 from specdec.bench.hard_requests import linked_arrays, optional_properties
 from specdec.errors import InvalidRequestError
-from specdec.runtime.grammar import _Grammar
+from specdec.runtime import grammar
+from specdec.runtime.matchers import Matchers
+from specdec.sandbox import Sandbox
 from tests.ingress.test_requests import SCHEMA, with_schema
 from tests.replies import content
 from tests.schemas import DEAD_ENDS
+from tests.waiting import eventually
 
 STREAM = {"prompt": "Once", "max_tokens": 240, "ignore_eos": True, "seed": 0, "speculation": "off"}
 
@@ -27,10 +29,8 @@ def outcome(engine, **request):
     return token_ids, chunk.finish_reason
 
 
-def sandboxes(host):
-    """The forks, not their server."""
-    ours = [child for child in psutil.Process().children(recursive=True) if child.status() != psutil.STATUS_ZOMBIE]
-    return [child for child in ours if child.cmdline()[-1:] == [host] and child.ppid() != psutil.Process().pid]
+def with_regex(regex, **fields):
+    return {"prompt": "Once", "structured_outputs": {"regex": regex}, "max_tokens": 4, "seed": 0} | fields
 
 
 @pytest.mark.parametrize("schema", DEAD_ENDS)
@@ -53,13 +53,54 @@ def test_a_schema_that_overflows_the_stack_costs_one_request(engine):
     assert content(before) == content(after)
 
 
-def test_a_schema_is_compiled_once_for_all_choices_and_requests(verifier, monkeypatch):
-    compiled, create = [], _Grammar.__init__
-    monkeypatch.setattr(_Grammar, "__init__", lambda *arguments: compiled.append(1) or create(*arguments))
-    with Engine(verifier) as engine:
-        for tenant in "one", "one", "another":
-            engine.generate(**with_schema(SCHEMA), n=4, prompt_cache_key=tenant)
-    assert len(compiled) == 2
+def test_a_regex_that_takes_too_much_memory_costs_one_request(engine, monkeypatch):
+    monkeypatch.setattr(grammar, "_MEMORY", 40 << 20)  # which it reaches sooner
+    error, reply = engine.generate_many([with_regex("((a{1000}){1000}){1000}"), with_regex("a{1000}")])
+    assert isinstance(error, InvalidRequestError)
+    assert "the schema cannot be used: it took more than 48 MiB of memory" in str(error)
+    assert reply.text == "aaaa"
+
+
+def test_a_slow_regex_is_not_charged_for_other_choices_or_requests(engine, monkeypatch):
+    """Each mask takes a small part of the deadline, and a round's masks together take more than all of it."""
+    monkeypatch.setattr(engine._workers["verifier"]._worker._grammars, "max_seconds", 0.5)
+    regex = "((a{100}){100}){2}"
+    crowd, one = engine.generate_many([with_regex(regex, n=63, max_tokens=1), with_regex(regex)])
+    assert (one.text, [choice.text for choice in crowd.choices]) == ("aaaa", ["a"] * 63)
+
+
+def test_a_request_has_one_sandbox_for_all_its_choices_and_shares_it_with_no_other(engine, monkeypatch):
+    compiled, call = [], Sandbox.call
+
+    def note(sandbox, method, *arguments, **options):
+        compiled.extend([sandbox] * (method is Matchers.compile))
+        return call(sandbox, method, *arguments, **options)
+
+    monkeypatch.setattr(Sandbox, "call", note)
+    replies = list(engine.generate_many([with_regex("a{100}", n=4, max_tokens=50)] * 2))
+    assert [len(reply.choices) for reply in replies] == [4, 4]
+    assert len(set(compiled)) == len(compiled) == 2
+
+
+def test_a_grammar_that_only_its_drafts_overload_is_followed_without_them(engine, monkeypatch, free_drafts):
+    request = with_schema(SCHEMA) | {"seed": 0}
+    expected = engine.generate(**request, speculation="off")
+    overloaded, call = [], Sandbox.call
+
+    def time_out_on_drafts(sandbox, method, *arguments, **options):
+        if method is Matchers.constrain and arguments[0].max_nodes:
+            overloaded.append(sandbox)
+            raise TimeoutError
+        return call(sandbox, method, *arguments, **options)
+
+    monkeypatch.setattr(Sandbox, "call", time_out_on_drafts)
+    assert content(engine.generate(**request, speculation="drafter")) == content(expected)
+    assert len(overloaded) == 1
+
+
+def test_a_grammar_that_overruns_twice_is_refused(engine, monkeypatch):
+    monkeypatch.setattr(engine._workers["verifier"]._worker._grammars, "max_seconds", 0.02)
+    assert "it took more than max_schema_seconds (0.02)" in outcome(engine, **with_regex("((a{100}){100}){20}"))[1]
 
 
 def test_a_slow_compilation_meets_its_deadline(verifier):
@@ -69,21 +110,23 @@ def test_a_slow_compilation_meets_its_deadline(verifier):
 
 
 @pytest.mark.parametrize("fault", ["stalls", "is killed"])
-def test_streams_go_on_beside_a_grammar_whose_process(verifier, engine, fault, one_round_a_step):
+def test_streams_go_on_beside_a_grammar_whose_process(engine, fault, one_round_a_step, monkeypatch):
     request = with_schema({"type": "array", "items": SCHEMA, "minItems": 3}) | {"seed": 0, "max_tokens": 200}
     expected = [content(engine.generate(**fields)) for fields in (request, STREAM)]
-    with Engine(verifier, name="tiny", limits={"max_schema_seconds": 5}) as other:
-        earlier = sandboxes("Matchers")
-        other.generate(**request | {"max_tokens": 1})
-        [sandbox] = set(sandboxes("Matchers")) - set(earlier)
-        sandbox.suspend()
-        stalled = other._submit(other._generate(make_request(None, request)))
-        assert content(join(list(other.stream(**STREAM)))) == expected[1]
+    stopped, call = [], Sandbox.call
+
+    def stop_the_first(sandbox, method, *arguments, **options):
+        if method is Matchers.constrain and not stopped:
+            stopped.append(sandbox._process)
+            sandbox._process.suspend()
+            options["seconds"] = 1 if fault == "stalls" else 1000
+        return call(sandbox, method, *arguments, **options)
+
+    monkeypatch.setattr(Sandbox, "call", stop_the_first)
+    stalled = engine._submit(engine._generate(make_request(None, request)))
+    eventually(lambda: stopped)
+    assert content(join(list(engine.stream(**STREAM)))) == expected[1]
+    if fault == "is killed":
         assert not stalled.done()
-        if fault == "is killed":
-            sandbox.kill()
-        else:
-            with pytest.raises(InvalidRequestError, match=r"max_schema_seconds \(5\)"):
-                stalled.result()
-            stalled = other._submit(other._generate(make_request(None, request)))
-        assert content(stalled.result()) == expected[0]
+        stopped[0].kill()
+    assert content(stalled.result()) == expected[0]
