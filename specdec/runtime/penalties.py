@@ -1,4 +1,4 @@
-"""Repetition, frequency and presence penalties, for all of a pass's rows at once. Their counts stay on the device."""
+"""Repetition, frequency and presence penalties, for many of a pass's rows at once. Their counts stay on the device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from specdec.runtime.transfers import Transfers
 _IN_THE_PROMPT = 0.5  # makes a token seen, but rounds down to no occurrence in the output
 _MAX_UNCOUNTED = 16  # the latest tokens travel with the drafts', which saves a launch for each sequence and round
 
+_BLOCKS = 8  # of a full pass. The steps hold under six copies of a block, and so less than one of the logits.
+
 
 @dataclass
 class _Tally:
@@ -24,9 +26,10 @@ class _Tally:
 
 
 class Penalties:
-    def __init__(self, kernels: Kernels, transfers: Transfers) -> None:
+    def __init__(self, kernels: Kernels, transfers: Transfers, max_rows: int) -> None:
         self._kernels = kernels
         self._transfers = transfers
+        self._rows_at_once = max(1, max_rows // _BLOCKS)
         self._tallies = WeakKeyDictionary[SequenceState, _Tally]()
 
     def apply(self, batch: Sequence[BatchEntry], logits: Tensor) -> None:
@@ -48,9 +51,18 @@ class Penalties:
                 uncounted += [latest + path for path in entry.paths]
                 settings += [penalties] * len(entry.paths)
             first_row += len(entry.paths)
-        if not rows:
-            return
+        for start in range(0, len(rows), self._rows_at_once):
+            block = slice(start, start + self._rows_at_once)
+            self._apply_to_rows(logits, rows[block], tallies[block], uncounted[block], settings[block])
 
+    def _apply_to_rows(
+        self,
+        logits: Tensor,
+        rows: list[int],
+        tallies: list[Tensor],
+        uncounted: list[list[int]],
+        settings: list[tuple[float, float, float]],
+    ) -> None:
         counts = torch.stack(tallies)
         self._count(counts, uncounted)
         factor, frequency, presence = self._kernels.upload(np.array(settings, np.float32)).split(1, 1)

@@ -54,7 +54,7 @@ class ModelRunner:
         self.vocab_size = decoder.architecture.vocab_size
         self.pages = pages
         self._verifier_vocab_size = verifier_vocab_size
-        self._penalties = Penalties(self.kernels, transfers)
+        self._penalties = Penalties(self.kernels, transfers, self.max_rows)
         self._timings: deque[tuple[Timing, Stopwatch]] = deque()
 
     @property

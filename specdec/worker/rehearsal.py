@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from specdec.kernels.interface import Draw, Kernels
 from specdec.models.architecture import Architecture
@@ -16,7 +17,8 @@ from specdec.models.weights import Weights
 if TYPE_CHECKING:
     from specdec.runtime.vision import Vision
 
-_COPIES_OF_LOGITS = 4  # while the ranks' parts are joined, or while penalties and logprobs are worked out
+# While the ranks' parts are joined. Or the logits, their copy for logprobs, and what penalties or sampling work in.
+_COPIES_OF_LOGITS = 3
 
 
 def rehearse(
@@ -26,14 +28,16 @@ def rehearse(
     layout: CacheLayout,
     rows: int,
     vision: "Vision | None",
-) -> Decoder:
+) -> tuple[Decoder, Tensor]:
     """One rank alone, whose results mean nothing. It returns what would stay in memory between passes."""
     cache = KVCache(layout, layout.sizes(rows, 1, rows), kernels)
     decoder = Decoder(architecture, weights, kernels, cache, max_rows=rows, max_sequences=1, context_length=rows)
+    # Penalties keep a row of counts for each running sequence, and there are never more of those than rows.
+    counts = torch.empty(rows, architecture.vocab_size + 1, device=kernels.device)
     if vision:
         vision.rehearse()
     token_ids = kernels.upload(np.zeros(rows, np.int32))
     logits = decoder.logits(decoder.forward(token_ids, [Segment(np.arange(rows, dtype=np.int32), range(rows))]))
     kernels.top_tokens(logits, [Draw()] * rows)
     torch.empty(_COPIES_OF_LOGITS - 1, rows, architecture.vocab_size, device=kernels.device)
-    return decoder
+    return decoder, counts

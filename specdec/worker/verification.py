@@ -58,6 +58,7 @@ def _sample(runner: ModelRunner, batch: list[BatchEntry], logits: Tensor) -> lis
     counts = [entry.sequence.sampling.top_logprobs for entry in batch]
     unadjusted = logits.clone() if any(count is not None for count in counts) else logits
     chosen, _ = runner.sample(batch, logits)
+    del logits  # a GPU may copy an entry's rows twice more for their logprobs
     tensors = [chosen.flatten()]
     start = 0
     for entry, count in zip(batch, counts, strict=True):
