@@ -31,7 +31,7 @@ class GrpcMethods:
     async def Generate(self, request: bytes, grpc_context: Context) -> pb.GenerateReply:
         try:
             with Call(self.service, _request_id(grpc_context)) as call:
-                await self._start(call, request, grpc_context)
+                await self._start(call, request, grpc_context, is_streamed=False)
                 return await write_out(encode_reply, await call.whole())
         except SpecdecError as error:
             _set_status(grpc_context, error)
@@ -40,7 +40,7 @@ class GrpcMethods:
     async def GenerateStream(self, request: bytes, grpc_context: Context) -> AsyncIterator[pb.GenerateReply]:
         try:
             with Call(self.service, _request_id(grpc_context)) as call:
-                await self._start(call, request, grpc_context)
+                await self._start(call, request, grpc_context, is_streamed=True)
                 async for chunks in call.chunks():
                     for chunk in chunks:
                         yield await write_out(encode_reply, chunk)
@@ -85,12 +85,12 @@ class GrpcMethods:
             return HealthCheckResponse(status="NOT_SERVING")
         return HealthCheckResponse(status="SERVING")
 
-    async def _start(self, call: Call, body: object, context: Context) -> None:
+    async def _start(self, call: Call, body: object, context: Context, *, is_streamed: bool) -> None:
         call.caller = self._authenticate(context)
         if not isinstance(body, bytes):  # `serve run` does not check a config
             raise ConfigError(f"the server's grpc_servicer_functions must name {SERVICER}, not protoc's function")
         call.reserve_body(len(body))
-        await call.start([await call.parse(decode_request, body)], keeps_body=True)
+        await call.start([await call.parse(decode_request, body)], is_streamed=is_streamed, keeps_body=True)
 
     def _authenticate(self, context: Context) -> Caller:
         return self.gate.check(dict(context.invocation_metadata()), grpc_peer_host(context.peer()))

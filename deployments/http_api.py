@@ -106,7 +106,7 @@ class _Posted:
                 exchange = await self._read(call, request)
                 if not isinstance(exchange, Exchange):
                     return await (await self._use_tokenizer(call, exchange))(scope, receive, send)
-                await call.start(exchange.take_requests())
+                await call.start(exchange.take_requests(), is_streamed=exchange.is_streamed)
                 if not exchange.is_streamed:
                     return await _whole_response(exchange, await call.whole())(scope, receive, send)
                 streaming = exchange

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from specdec.protocol.fingerprint import fingerprint
+
 _COUNTS = ("verifier_passes", "drafted_tokens", "accepted_tokens", "reasoning_tokens")
 _MANY_ENTRIES = 200
 
@@ -138,8 +140,10 @@ def total(choices: Sequence[Reply], n: int) -> Reply:
     completion_tokens = sum(usage.completion_tokens for usage in usages)
     counts: dict[str, Any] = {name: sum(getattr(each, name) for each in statistics) for name in _COUNTS}
     counts["cached_tokens"] = sum(each.cached_tokens for each in statistics[::n])
+    fingerprints = [choice.system_fingerprint for choice in in_order]
     return replace(
         choices[0],
+        system_fingerprint=fingerprints[0] if len(set(fingerprints)) == 1 else fingerprint(*fingerprints),
         usage=Usage(prompt_tokens, completion_tokens, prompt_tokens + completion_tokens),
         specdec=replace(statistics[0], **counts),
         choices=list(choices),

@@ -7,12 +7,15 @@ from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from specdec.api.caller import SOLE_USER
 from specdec.api.reply import Reply
 from specdec.api.request import Messages, Request, make_request, with_defaults
 from specdec.config import ModelConfig, ServerConfig
+from specdec.engine.identity import model_digest
 from specdec.engine.threaded_gang import gpus_of, load_in_process, loading_order, use_gpu
 from specdec.errors import InvalidRequestError, SpecdecError, UnavailableError
 from specdec.ingress.call import Call
@@ -68,6 +71,11 @@ class Engine:
         """The named model of a Serve config file, or its first."""
         config = read_config(path)
         return cls(**find_model(config, model).model_dump(exclude_unset=True), limits=config.limits)
+
+    @cached_property
+    def model_digest(self) -> str:
+        """Names the weights, the tokenizer and the settings that decide replies, but not the machine or the release."""
+        return model_digest(self.config)
 
     def generate(self, messages: Messages = None, **fields: Any) -> Reply:
         """A string is one user message. `fields` are those of the HTTP API."""
@@ -156,12 +164,14 @@ class Engine:
 
     async def _generate(self, request: Request) -> Reply:
         with Call(self._service) as call:
-            await call.start([request])
+            call.caller = SOLE_USER
+            await call.start([request], is_streamed=False)
             return await call.whole()
 
     async def _stream(self, request: Request) -> AsyncIterator[Reply]:
         with Call(self._service) as call:
-            await call.start([request])
+            call.caller = SOLE_USER
+            await call.start([request], is_streamed=True)
             async for chunks in call.chunks():
                 for chunk in chunks:
                     yield chunk

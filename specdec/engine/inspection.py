@@ -4,6 +4,7 @@ import asyncio
 
 import numpy as np
 
+from specdec.api.caller import SOLE_USER
 from specdec.api.request import Request
 from specdec.config import Limits, ModelConfig
 from specdec.engine.threaded_gang import load_in_process
@@ -33,13 +34,11 @@ def score_clip(config: ModelConfig, limits: Limits, request: Request) -> tuple[M
         dismiss()
 
 
-async def _admit(
-    config: ModelConfig, limits: Limits, request: Request, context_length: int
-) -> tuple[Media, TokenizedRequest]:
+async def _admit(config: ModelConfig, limits: Limits, request: Request, room: int) -> tuple[Media, TokenizedRequest]:
     schemas = SchemaCompiler(SandboxPool(ForkServer(Parser), 1))
-    admission = Admission(config, schemas, ByteBudget(limits.max_buffered_bytes), lambda: limits)
+    admission = Admission(config, schemas, ByteBudget(limits.max_buffered_bytes))
     try:
-        admitted = await admission.admit(request, context_length, owner=None)
+        admitted = await admission.admit(request, admission.terms(SOLE_USER, limits, room), owner=None)
     finally:
         if admission.reader:
             admission.reader.decoders.server.close()

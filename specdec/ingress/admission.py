@@ -3,10 +3,14 @@
 import asyncio
 import hashlib
 import secrets
+from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
+from specdec.api.caller import Caller
 from specdec.api.messages import TextPart
 from specdec.api.reply import VideoStatistics
 from specdec.api.request import Request
@@ -20,8 +24,11 @@ from specdec.ingress.drafting import draft_settings, sees_video
 from specdec.ingress.media_reader import MediaReader, OnEarlyInput
 from specdec.ingress.schemas import SchemaCompiler
 from specdec.ingress.spelling import Speller
+from specdec.ingress.terms import Terms
 from specdec.models.description import describe_model
+from specdec.models.template_date import reads_date, spell_date, utc_today
 from specdec.models.tokenizer import ModelTokenizer
+from specdec.protocol.fingerprint import deciding_limits, deciding_settings, fingerprint, software
 from specdec.protocol.media import Media, MediaPrompt
 from specdec.protocol.pages import prompt_page_hashes
 from specdec.protocol.requests import PlacedInput, Prompt, Sampling, TokenizedRequest
@@ -45,6 +52,9 @@ class Admitted:
 
     tokenized: TokenizedRequest
     page_hashes: list[bytes]
+    seed: int  # as the client knows it
+    fingerprint: str  # ingress's part
+    full_length: int  # that it may reach, if a verifier's cache holds so much
     stop: list[str]
     expected: Expectation | None  # None without a chat
     may_call_twice: bool
@@ -67,19 +77,20 @@ class Admitted:
 class Admission:
     """For one model."""
 
-    def __init__(
-        self, config: ModelConfig, schemas: SchemaCompiler, budget: ByteBudget, limits: Callable[[], Limits]
-    ) -> None:
+    def __init__(self, config: ModelConfig, schemas: SchemaCompiler, budget: ByteBudget) -> None:
         model = config.verifier.checkpoint
         description = describe_model(model)
         self.config = config
-        self.tokenizer = ModelTokenizer(model, config.template_date, config.chat_template)
+        self.tokenizer = ModelTokenizer(model, config.chat_template)
         self.dialect = find_dialect(self.tokenizer)
         self.speller = Speller(self.tokenizer)
-        self.reader = MediaReader(config, budget, limits) if description.architecture.vision_family else None
+        self.reader = MediaReader(config, budget) if description.architecture.vision_family else None
         self._chats = ChatWriter(self.tokenizer, self.dialect, config.chat_template_kwargs, in_parts=bool(self.reader))
         self._schemas = schemas
-        self._limits = limits
+        self._context_length = description.architecture.context_length
+        self._identity = fingerprint(description.digest, description.input_shape, software())
+        # FFmpeg, Pillow and PyTorch pick their code by the processor, and its rounding shows in the pixels.
+        self._processor = np.show_config(mode="dicts")["SIMD Extensions"]
         self._vocab_size = description.architecture.vocab_size
         self._defaults = description.generation_defaults
         self._suppression = dict.fromkeys(description.suppressed_token_ids, _SUPPRESSING_BIAS)
@@ -88,26 +99,40 @@ class Admission:
     def max_characters(self, context_length: int) -> int:
         return context_length * self.tokenizer.longest_token
 
+    def terms(self, caller: Caller, limits: Limits, room: int) -> Terms:
+        """For a call that arrives now. `room` is the most tokens that a verifier takes."""
+        config = self.config
+        today = config.template_date or utc_today()
+        context_length = min(self._context_length, config.context_length or self._context_length)
+        of_media = (deciding_limits(limits), self._processor) if self.reader else None
+        of_date = spell_date(today) if reads_date(self.tokenizer.template) else None
+        name = fingerprint(self._identity, deciding_settings(config), context_length, of_media, of_date)
+        return Terms(caller, config, limits, today, context_length, room, name)
+
     async def admit(
-        self, request: Request, context_length: int, owner: object, on_early_input: OnEarlyInput = None
+        self, request: Request, terms: Terms, owner: object, on_early_input: OnEarlyInput = None
     ) -> Admitted:
         """The budget holds the decoded media for `owner`."""
-        request = self._with_defaults(request)
-        tenant = _tenant(request)
-        tokens = await self.tokenize(request, context_length, owner, on_early_input)
+        request = self._with_defaults(request, terms)
+        tokens = await self.tokenize(request, terms, owner, on_early_input)
         is_short = len(tokens.token_ids) <= _SHORT_PROMPT
-        prompt, page_hashes = await _run(is_short, self._prompt, request, tokens, context_length)
+        prompt, page_hashes = await _run(is_short, self._prompt, request, tokens, terms)
         expected = self._chats.expect(request, prompt.token_ids) if request.messages else None
         outlines = await asyncio.to_thread(self._chats.outlines, expected) if expected and expected.functions else []
-        grammar = await self._grammar(request, expected, tenant) if request.has_grammar else None
+        grammar = await self._grammar(request, expected, terms) if request.has_grammar else None
 
         # Scoring a prompt takes the pass that chooses one token.
-        max_tokens = context_length if request.max_tokens is None else max(request.max_tokens, 1)
-        max_length = min(len(prompt) + max_tokens, context_length)
-        drafting = draft_settings(request, self.config, outlines, drafter_sees_video=self._drafter_sees_video)
+        max_tokens = terms.context_length if request.max_tokens is None else max(request.max_tokens, 1)
+        full_length = min(len(prompt) + max_tokens, terms.context_length)
+        seed = new_seed() if request.seed is None else request.seed
+        sampling = self._sampling(request, terms, await _run(is_short, _noise_seed, seed, prompt), grammar)
+        drafting = draft_settings(request, terms, outlines, drafter_sees_video=self._drafter_sees_video)
         return Admitted(
-            tokenized=TokenizedRequest(prompt, self._sampling(request, grammar), drafting, max_length, request.n),
+            tokenized=TokenizedRequest(prompt, sampling, drafting, min(full_length, terms.room), request.n),
             page_hashes=page_hashes,
+            seed=seed,
+            fingerprint=terms.fingerprint,
+            full_length=full_length,
             stop=request.stop,
             expected=expected,
             may_call_twice=request.may_call_twice,
@@ -119,28 +144,29 @@ class Admission:
         )
 
     async def tokenize(
-        self, request: Request, context_length: int, owner: object, on_early_input: OnEarlyInput = None
+        self, request: Request, terms: Terms, owner: object, on_early_input: OnEarlyInput = None
     ) -> PromptTokens:
         """Its prompt may be somewhat past the context."""
-        request = self._with_defaults(request)
+        request = self._with_defaults(request, terms)
         has_json = bool(request.tools or request.chat_template_kwargs) or request.has_earlier_calls
         size = await _run(not has_json, _prompt_size, request)
-        self._check_early(request, size, context_length)
+        self._check_early(request, size, terms.room)
         if not request.media:
-            return PromptTokens(await _run(size <= _SHORT_PROMPT, self._encode, request), [], None)
+            return PromptTokens(await _run(size <= _SHORT_PROMPT, self._encode, request, terms), [], None)
         if not self.reader:
             raise InvalidRequestError(f"messages: {self.config.name} takes text only, no {request.media[0].type}")
-        media = await self.reader.read(request, _tenant(request), context_length, owner, on_early_input)
-        media_prompt = await self.reader.build_prompt(await asyncio.to_thread(self._chats.write, request), media)
+        media = await self.reader.read(request, terms, owner, on_early_input)
+        chat = await asyncio.to_thread(self._chats.write, request, terms.today)
+        media_prompt = await self.reader.build_prompt(chat, media, terms.limits)
         return PromptTokens(media_prompt.token_ids, media, media_prompt)
 
     def detokenize(self, token_ids: list[int]) -> str:
         self._check_token_ids("tokens", token_ids)
         return self.tokenizer.backend.decode_batch([token_ids], skip_special_tokens=False)[0]
 
-    def _with_defaults(self, request: Request) -> Request:
+    def _with_defaults(self, request: Request, terms: Terms) -> Request:
         """What the request leaves out comes from the config, and from the model's generation_config.json."""
-        video = self.config.video.model_copy(update=request.video.model_dump(exclude_unset=True))
+        video = terms.config.video.model_copy(update=request.video.model_dump(exclude_unset=True))
         defaults = {name: value for name, value in self._defaults.items() if name not in request.model_fields_set}
         return request.model_copy(update=defaults | {"video": video})
 
@@ -156,23 +182,25 @@ class Admission:
         if len(request.messages or ()) >= context_length:
             raise past_the_context(context_length, "the messages are more than the context can hold")
 
-    async def _grammar(self, request: Request, expected: Expectation | None, tenant: bytes) -> str:
+    async def _grammar(self, request: Request, expected: Expectation | None, terms: Terms) -> str:
         if not self.tokenizer.end_token_ids:
             raise InvalidRequestError(f"response_format: {self.config.name} has no end token to finish a value with")
         dialect = self.dialect if expected and self.dialect.reader(expected) else None
         start = expected.start if expected else Start.ANSWERING
-        return await self._schemas.compile(request, dialect, start, tenant, self._limits().max_schema_seconds)
+        return await self._schemas.compile(
+            request, dialect, start, terms.tenant(request), terms.limits.max_schema_seconds
+        )
 
-    def _prompt(self, request: Request, tokens: PromptTokens, context_length: int) -> tuple[Prompt, list[bytes]]:
+    def _prompt(self, request: Request, tokens: PromptTokens, terms: Terms) -> tuple[Prompt, list[bytes]]:
         """With the hashes of its pages."""
         token_ids = tokens.token_ids
         if not token_ids:
             raise InvalidRequestError("the prompt is empty")
-        if len(token_ids) >= context_length:
+        if len(token_ids) >= terms.room:
             problem = f"the prompt has {len(token_ids)} tokens, but it and the reply must fit a context of"
-            raise past_the_context(context_length, f"{problem} {context_length}")
+            raise past_the_context(terms.room, f"{problem} {terms.room}")
         self._check_token_ids("prompt", token_ids)
-        tenant = _tenant(request)
+        tenant = terms.tenant(request)
         cache_key = tenant if self.config.prefix_cache else None
         if not cache_key and request.n > 1:  # choices still share their prompt, under a key that nobody else has
             cache_key = secrets.token_bytes(len(tenant))
@@ -182,9 +210,9 @@ class Admission:
             prompt = replace(prompt, encoder_inputs=inputs, axes=tokens.media_prompt.positions)
         return prompt, prompt_page_hashes(prompt)
 
-    def _encode(self, request: Request) -> list[int]:
+    def _encode(self, request: Request, terms: Terms) -> list[int]:
         if request.messages:
-            return self.tokenizer.encode_escaped(self._chats.write(request))
+            return self.tokenizer.encode_escaped(self._chats.write(request, terms.today))
         if request.prompt is not None:
             return self.tokenizer.encode(request.prompt, add_special_tokens=request.add_special_tokens is not False)
         self._check_token_ids("prompt", request.prompt_token_ids or ())
@@ -193,12 +221,12 @@ class Admission:
     def _echo(self, request: Request, prompt: Prompt) -> str:
         return request.prompt or self.tokenizer.backend.decode(prompt.token_ids, skip_special_tokens=False)
 
-    def _sampling(self, request: Request, grammar: str | None) -> Sampling:
+    def _sampling(self, request: Request, terms: Terms, seed: int, grammar: str | None) -> Sampling:
         end_token_ids = frozenset() if request.ignore_eos else self.tokenizer.end_token_ids
-        threshold = self.config.conditional_threshold
+        threshold = terms.config.conditional_threshold
         top_k = request.top_k if 0 < request.top_k < self._vocab_size else 0
         return Sampling(
-            seed=secrets.randbits(53) if request.seed is None else request.seed,  # what a JSON number holds exactly
+            seed=seed,
             temperature=request.temperature,
             top_k=top_k if request.top_p else 1,  # a nucleus always holds the best token
             top_p=request.top_p or 1,
@@ -222,8 +250,17 @@ class Admission:
             )
 
 
-def _tenant(request: Request) -> bytes:
-    return hashlib.sha256(request.prompt_cache_key.encode()).digest()
+def new_seed() -> int:
+    return secrets.randbits(52)  # a JSON number holds it exactly, and those that follow it
+
+
+def _noise_seed(seed: int, prompt: Prompt) -> int:
+    """Prompts that share a seed would otherwise share their noise, and tend to the same samples."""
+    digest = hashlib.blake2b((seed % 2**64).to_bytes(8, "little"), digest_size=8)
+    digest.update(array("i", prompt.token_ids))
+    for placed in prompt.encoder_inputs:
+        digest.update(placed.content.digest)
+    return int.from_bytes(digest.digest(), "little")
 
 
 async def _run(is_quick: bool, function: Callable[..., T], *arguments: object) -> T:

@@ -1,11 +1,11 @@
 """One call of the API, whatever its protocol: from its body to its last chunk, and its line in the log."""
 
 import asyncio
-import logging
-import re
 import time
 import uuid
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections import Counter
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from functools import partial
 from types import TracebackType
 from typing import Self, TypeVar
 
@@ -14,29 +14,26 @@ from specdec.api.exchange import Json
 from specdec.api.reply import Reply, is_large, total
 from specdec.api.request import Request
 from specdec.api.tokenization import TokenCount
-from specdec.errors import InvalidRequestError, RequestTooLargeError, UploadTimeoutError
-from specdec.ingress.admission import Admission, Admitted
+from specdec.errors import InvalidRequestError, QueueFullError, RequestTooLargeError, UploadTimeoutError
+from specdec.ingress.admission import Admission, Admitted, new_seed
 from specdec.ingress.budget import SMALL_BODY_BYTES
 from specdec.ingress.generation import Generation
 from specdec.ingress.json_scan import JsonScanner
 from specdec.ingress.parser import Parser
+from specdec.ingress.reply_size import ReplySize
+from specdec.ingress.request_log import log_request
 from specdec.ingress.service import Service
 from specdec.protocol.media import EarlyInput
 from specdec.protocol.submissions import CountRequest, EncodeEarly
 from specdec.sandbox import CrashError
-from specdec.validation import quote
 
 T = TypeVar("T")
-
-request_log = logging.getLogger("specdec.requests")
 
 # A chunk costs Ray far more than a token costs us, so under load each stream gets fewer, larger ones.
 _CHUNKS_PER_SECOND = 400
 _UNPACED_STREAMS = 4
 _SLOWEST_UPLOAD = 16 << 10  # bytes a second, on average
 _PARSE_SECONDS = 60
-_MAX_ECHOED_LOGPROBS = 1 << 22
-_CLIENTS_WORDS = re.compile(r" \(got .*|(?<=template refuses them):.*", re.DOTALL)
 
 
 async def write_out(write: Callable[..., T], reply: Reply, *arguments: object) -> T:
@@ -74,8 +71,8 @@ class Call:
             return
         status = self._status(error)
         service.router.send(CountRequest(status))
-        if request_log.isEnabledFor(logging.INFO):
-            request_log.info("request id=%s status=%s %s", quote(self._request_id), status, self._summary(error))
+        generation = None if self._generation_id is None else self.generation
+        log_request(self._request_id, status, time.monotonic() - self._arrived, generation, error)
 
     def reserve_body(self, num_bytes: int) -> None:
         """Sheds what load it can before a body is read."""
@@ -120,7 +117,7 @@ class Call:
         except (TimeoutError, CrashError):
             raise InvalidRequestError("the body is too intricate to be read") from None
 
-    async def start(self, requests: list[Request], *, keeps_body: bool = False) -> None:
+    async def start(self, requests: list[Request], *, is_streamed: bool, keeps_body: bool = False) -> None:
         """Returns with the first token, so a refusal comes before any. The requests differ in their prompts alone.
 
         The list is emptied, and with it goes what the client sent, unless the protocol `keeps_body` to the end.
@@ -138,11 +135,14 @@ class Call:
         service.num_waiting[name] += 1
         try:
             prompts = await self._admit(model, requests)
+            size = ReplySize.of(requests[0], prompts)
             requests.clear()
             if not keeps_body:
                 service.budget.release_body(self)
+            await service.budget.reserve_reply(self, size.bytes_with(0 if is_streamed else size.num_expected_tokens))
             service.check_available(name)
-            self.generation = Generation(prompts, model, self._arrived)
+            make_room = self._bound_unread if is_streamed else partial(self._hold_whole, size)
+            self.generation = Generation(prompts, model, self._arrived, make_room)
             self._generation_id = service.router.submit(self.generation)
             await self.generation.wait_for_start()
         finally:
@@ -153,13 +153,13 @@ class Call:
     async def count_tokens(self, question: TokenCount) -> Json:
         request = question.request
         model = self._service.find(request.model, needs_vision=bool(request.media))
-        context_length = self._service.statuses[model.config.name].context_length
-        token_ids = (await model.tokenize(request, context_length, self)).token_ids
+        terms = self._service.terms(model, self.caller)
+        token_ids = (await model.tokenize(request, terms, self)).token_ids
         spellings = None
         if question.wants_spellings:
             spell = model.tokenizer.backend.id_to_token
             spellings = await asyncio.to_thread(lambda: [spell(token_id) or "" for token_id in token_ids])
-        return question.answer(token_ids, context_length, spellings)
+        return question.answer(token_ids, terms.room, spellings)
 
     async def whole(self) -> Reply:
         await self.generation.wait_for_end()
@@ -169,7 +169,6 @@ class Call:
         """Whatever is new each time, as one chunk for each choice that has any."""
         service = self._service
         generation = self.generation
-        generation.max_unread_tokens = service.limits.max_unread_tokens
         service.num_live_streams += 1
         self._is_streaming = True
         while not generation.is_read:
@@ -179,7 +178,7 @@ class Call:
 
     async def _admit(self, model: Admission, requests: list[Request]) -> list[Admitted]:
         name = model.config.name
-        context_length = self._service.statuses[name].context_length
+        terms = self._service.terms(model, self.caller)
 
         def encode_early(early: EarlyInput) -> None:
             self._service.router.send(EncodeEarly(name, early))
@@ -187,21 +186,22 @@ class Call:
         prompts = []
         self._service.count_arriving(name, 1)
         try:
-            for request in requests:
-                prompts.append(await model.admit(request, context_length, self, encode_early))
+            for request in _with_one_seed(requests):
+                prompts.append(await model.admit(request, terms, self, encode_early))
                 if len(requests) > 1:
                     await asyncio.sleep(0)
         finally:
             self._service.count_arriving(name, -1)
-
-        first = requests[0]
-        num_echoed = first.n * (1 + first.top_logprobs) * sum(len(each.tokenized.prompt) for each in prompts)
-        if first.echo and first.logprobs and num_echoed > _MAX_ECHOED_LOGPROBS:
-            raise InvalidRequestError(
-                f"echo: the reply would hold {num_echoed} logprobs, past the limit of {_MAX_ECHOED_LOGPROBS}; "
-                "ask for fewer choices or fewer top logprobs"
-            )
         return prompts
+
+    def _bound_unread(self, num_tokens: int) -> int:
+        limit = self._service.limits.max_unread_tokens
+        if num_tokens > limit:
+            raise QueueFullError(f"the client left more than {limit} tokens unread")
+        return limit
+
+    def _hold_whole(self, size: ReplySize, num_tokens: int) -> int:
+        return size.tokens_within(self._service.budget.hold_reply(self, size.bytes_with(num_tokens)))
 
     def _status(self, error: BaseException | None) -> str:
         if isinstance(error, Exception):
@@ -210,21 +210,12 @@ class Call:
             return "cancelled"
         return str(self.generation.choices[-1].finish_reason)
 
-    def _summary(self, error: BaseException | None) -> str:
-        """Counts, times and the reason for a refusal. Never a word of the prompt or the reply."""
-        fields = []
-        if self._generation_id is not None:
-            generation = self.generation
-            statistics = [choice.statistics for choice in generation.choices]
-            fields += [
-                f"model={generation.model!r}",
-                f"prompt_tokens={generation.usage.prompt_tokens}",
-                f"cached_tokens={sum(each.cached_tokens for each in statistics[:: generation.n])}",
-                f"completion_tokens={generation.usage.completion_tokens}",
-                f"verifier_passes={sum(each.verifier_passes for each in statistics)}",
-                f"first_token_seconds={generation.first_token_seconds or 0:.3f}",
-            ]
-        fields.append(f"seconds={time.monotonic() - self._arrived:.3f}")
-        if isinstance(error, Exception):
-            fields.append(f"reason={_CLIENTS_WORDS.sub('', str(error))[:300]!r}")
-        return " ".join(fields)
+
+def _with_one_seed(requests: list[Request]) -> Iterator[Request]:
+    """A reply names one seed, which has to replay all its prompts. A prompt's repeats count on from it, to differ."""
+    seed = new_seed() if requests[0].seed is None else requests[0].seed
+    repeats = Counter[object]()
+    for request in requests:
+        prompt = request.prompt or tuple(request.prompt_token_ids or ())
+        yield request.model_copy(update={"seed": seed + repeats[prompt]})
+        repeats[prompt] += 1

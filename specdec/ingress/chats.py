@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from datetime import date
 from typing import Any
 
 from specdec.api.request import Request
@@ -36,7 +37,7 @@ class ChatWriter:
                 "a known form; serve another model, or give this one a `chat_template` in its config"
             )
 
-    def write(self, request: Request) -> Chat:
+    def write(self, request: Request, today: date) -> Chat:
         messages = [message.for_template(in_parts=self._in_parts) for message in request.messages or ()]
         tools = [tool.for_template() for tool in request.tools]
         chat = replace(
@@ -44,6 +45,7 @@ class ChatWriter:
             add_generation_prompt=not request.continue_final_message and request.add_generation_prompt is not False,
             continue_final_message=request.continue_final_message,
             add_special_tokens=bool(request.add_special_tokens),
+            today=today,
         )
         if syntax := self._dialect.syntax:
             chat = replace(chat, messages=self._with_visible_calls(chat.messages, syntax))

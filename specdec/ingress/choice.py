@@ -10,6 +10,7 @@ from specdec.ingress.admission import Admission, Admitted
 from specdec.ingress.detokenizer import Detokenizer, StopStrings
 from specdec.ingress.dialects.reader import Delta, Start
 from specdec.ingress.dialects.syntax import FunctionCall
+from specdec.protocol.fingerprint import fingerprint
 from specdec.protocol.outputs import VERIFIER, Output
 from specdec.protocol.submissions import Started
 
@@ -24,7 +25,7 @@ class Choice:
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self.fingerprint = ""
-        self.statistics = Statistics(request.sampling.seed, video=admitted.video)
+        self.statistics = Statistics(admitted.seed, video=admitted.video)
         self._model = admission.config.name
         self._speller = admission.speller
         self._min_tokens = request.sampling.min_tokens
@@ -55,7 +56,7 @@ class Choice:
         return max(len(self.token_ids) - self._num_read, has_unread_end)
 
     def start(self, message: Started) -> None:
-        self.fingerprint = message.fingerprint
+        self.fingerprint = fingerprint(message.fingerprint, self.admitted.fingerprint)
         self.statistics.cached_tokens = message.num_cached_tokens
         if video := self.statistics.video:
             self.statistics.video = replace(video, kept_tokens=video.tokens - message.num_pruned_tokens)
@@ -98,6 +99,13 @@ class Choice:
         """All that is new, as one chunk. The first has the prompt's logprobs."""
         num_prompt_tokens = len(self.admitted.tokenized.prompt)
         usage = Usage(num_prompt_tokens, len(self.token_ids), num_prompt_tokens + len(self.token_ids))
+        if (
+            self.finish_reason == "length"
+            and self.admitted.wants_tokens
+            and usage.total_tokens < self.admitted.full_length
+        ):
+            # A larger cache would have let it go on, so here the cache's size has decided the reply.
+            self.fingerprint = fingerprint(self.fingerprint, usage.total_tokens)
         chunk = Reply(
             model=self._model,
             system_fingerprint=self.fingerprint,

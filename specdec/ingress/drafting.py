@@ -1,7 +1,8 @@
 """How a request is drafted, from its own fields and its model's defaults."""
 
 from specdec.api.request import Request
-from specdec.config import DrafterConfig, ModelConfig
+from specdec.config import DrafterConfig
+from specdec.ingress.terms import Terms
 from specdec.models.families import read_architecture
 from specdec.models.heads.configs import is_head
 from specdec.protocol.requests import DraftSettings, Outline
@@ -14,8 +15,9 @@ def sees_video(drafter: DrafterConfig) -> bool:
 
 
 def draft_settings(
-    request: Request, config: ModelConfig, outlines: list[Outline], *, drafter_sees_video: bool
+    request: Request, terms: Terms, outlines: list[Outline], *, drafter_sees_video: bool
 ) -> DraftSettings:
+    config = terms.config
     speculation = request.speculation or config.speculation
     if request.verification == "conditional":
         speculation = "retrieval"
@@ -30,9 +32,6 @@ def draft_settings(
     if config.drafter and speculation in ("auto", "drafter"):
         keep_ratio = request.video.keep_ratio if drafter_sees_video else 0
 
-    # Both show in the timing, so whoever turns the prefix cache off will not want this either.
-    settings = [request.draft_from_history, config.draft_from_history, config.prefix_cache]
-    uses_history = next(setting for setting in settings if setting is not None)
     return DraftSettings(
         speculation=speculation,
         draft_tokens=request.draft_tokens or config.draft_tokens,
@@ -40,6 +39,16 @@ def draft_settings(
         aligns=aligns,
         keep_ratio=keep_ratio,
         is_guided=request.video.guided,
-        uses_history=uses_history and speculation == "auto",
+        uses_history=speculation == "auto" and _uses_history(request, terms),
         outlines=outlines if speculation == "auto" else [],
     )
+
+
+def _uses_history(request: Request, terms: Terms) -> bool:
+    """Drafts from earlier replies give those away, a token at a time. And many people may be behind one API key."""
+    config = terms.config
+    if config.draft_from_history is False or not (terms.caller.is_sole_user or request.prompt_cache_key):
+        return False
+    # Whoever turns the prefix cache off will not want this either.
+    settings = [request.draft_from_history, config.draft_from_history, config.prefix_cache]
+    return next(setting for setting in settings if setting is not None)

@@ -2,11 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from specdec.api.reply import Reply, TokenLogprob, Usage
-from specdec.errors import QueueFullError, SpecdecError
+from specdec.errors import SpecdecError
 from specdec.ingress.admission import Admission, Admitted
 from specdec.ingress.choice import Choice
 from specdec.protocol.outputs import LogprobTable, Output
@@ -29,12 +30,14 @@ class _PromptState:
 class Generation:
     """It has every token so far, so it can be submitted again to another router, and go on unchanged."""
 
-    def __init__(self, prompts: list[Admitted], admission: Admission, arrived: float) -> None:
+    def __init__(
+        self, prompts: list[Admitted], admission: Admission, arrived: float, make_room: Callable[[int], int]
+    ) -> None:
+        """`make_room` is told how many tokens are unread. It returns how many may be, or raises why they may not."""
         self.model = admission.config.name
         self.arrived = arrived
         self.choices: list[Choice] = []
         self.error: SpecdecError | None = None
-        self.max_unread_tokens: int | None = None  # None for a reply that is read whole
         self.first_token_seconds: float | None = None
         self._speller = admission.speller
         self._prompts: list[_PromptState] = []
@@ -47,6 +50,8 @@ class Generation:
         self._num_prompt_tokens = sum(len(admitted.tokenized.prompt) for admitted in prompts)
         self._num_tokens = 0
         self._num_unread_tokens = 0
+        self._make_room = make_room
+        self._max_unread_tokens = 0
         self._has_started = asyncio.Event()
         self._has_output = asyncio.Event()
         self._has_ending = asyncio.Event()
@@ -88,9 +93,12 @@ class Generation:
         choice = self.choices[index]
         if choice.finish_reason:
             return False
-        if self.max_unread_tokens and self._num_unread_tokens > self.max_unread_tokens:
-            self.fail(QueueFullError(f"the client left more than {self.max_unread_tokens} tokens unread"))
-            return False
+        if self._num_unread_tokens > self._max_unread_tokens:
+            try:
+                self._max_unread_tokens = self._make_room(self._num_unread_tokens)
+            except SpecdecError as error:
+                self.fail(error)
+                return False
         num_before = len(choice.token_ids)
         num_unread_before = choice.num_unread_tokens
         choice.add(output)

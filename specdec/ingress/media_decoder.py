@@ -1,14 +1,12 @@
 """What ingress runs in a video model's sandboxes: FFmpeg, Pillow, and all that needs torch or the model's processor."""
 
-from datetime import date
-
 from specdec.models.chat import Chat
 from specdec.protocol.media import Media, MediaLimits, MediaPrompt, MediaRequest
 from specdec.sandbox import report
 
 
 class MediaDecoder:
-    def __init__(self, model: str, today: date | None = None, template: str | None = None) -> None:
+    def __init__(self, model: str, template: str | None = None) -> None:
         # Imported here, since they take seconds and ingress itself does without.
         from PIL import Image
 
@@ -18,7 +16,7 @@ class MediaDecoder:
 
         Image.MAX_IMAGE_PIXELS = None  # `MediaLimits` decides
         self._decode = decode
-        self._prompts = PromptBuilder(model, ModelTokenizer(model, today, template))
+        self._prompts = PromptBuilder(model, ModelTokenizer(model, template))
 
     def decode(self, data: bytes, request: MediaRequest, limits: MediaLimits) -> Media:
         """Reports a clip's encoder inputs as they are made."""

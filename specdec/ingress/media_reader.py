@@ -15,6 +15,7 @@ from specdec.config import ClipSettings, Limits, ModelConfig
 from specdec.errors import InvalidRequestError
 from specdec.ingress.budget import ByteBudget
 from specdec.ingress.media_decoder import MediaDecoder
+from specdec.ingress.terms import Terms
 from specdec.models.chat import Chat
 from specdec.protocol.media import EarlyInput, EncoderInput, Media, MediaLimits, MediaPrompt, MediaRequest
 from specdec.sandbox import CrashError, ForkServer, OnReport, SandboxPool
@@ -35,70 +36,73 @@ _CLIPS_SHARE = 0.75
 class MediaReader:
     """Belongs to one event loop."""
 
-    def __init__(self, config: ModelConfig, budget: ByteBudget, limits: Callable[[], Limits]) -> None:
+    def __init__(self, config: ModelConfig, budget: ByteBudget) -> None:
         self.decoders = SandboxPool(
-            ForkServer(MediaDecoder, config.verifier.checkpoint, config.template_date, config.chat_template),
-            _MAX_DECODERS + 1,
+            ForkServer(MediaDecoder, config.verifier.checkpoint, config.chat_template), _MAX_DECODERS + 1
         )
         self._budget = budget
-        self._limits = limits
         self._turns = asyncio.Semaphore(_MAX_DECODERS)
-        self._cache = LRUCache[tuple[bytes, bytes, MediaRequest], Media](
+        self._cache = LRUCache[tuple[bytes, bytes, MediaRequest, MediaLimits], Media](
             _CACHE_SHARE * budget.max_bytes, getsizeof=lambda media: media.num_bytes
         )
 
     async def read(
-        self, request: Request, tenant: bytes, context_length: int, owner: object, on_early_input: OnEarlyInput = None
+        self, request: Request, terms: Terms, owner: object, on_early_input: OnEarlyInput = None
     ) -> list[Media]:
         """The request's media in order, whose pixels the budget then holds for `owner`."""
         num_clips = sum(part.type == "video" for part in request.media)
-        context_share = int(_CLIPS_SHARE * context_length / max(1, num_clips))
-        room = context_length - 1
+        context_share = int(_CLIPS_SHARE * terms.context_length / max(1, num_clips))
+        room = terms.room - 1
         media = []
         async with self._turns:
             await self._budget.wait_for_room()
             for part in request.media:
                 how = _how_to_read(part, request, context_share, room)
-                item = await self._read_part(part, how, tenant, on_early_input)
+                item = await self._read_part(part, how, terms.tenant(request), terms.limits, on_early_input)
                 self._budget.hold_pixels(owner, item.num_bytes)
                 room -= item.min_tokens
                 media.append(item)
         return media
 
-    async def build_prompt(self, chat: Chat, media: list[Media]) -> MediaPrompt:
+    async def build_prompt(self, chat: Chat, media: list[Media], limits: Limits) -> MediaPrompt:
         """The sandbox has no use for the pixels, so they stay here."""
         originals = {each.digest: each for item in media for each in item.encoder_inputs + item.compact_inputs}
-        prompt = await self._run("messages", MediaDecoder.build_prompt, chat, list(map(_without_pixels, media)))
+        prompt = await self._run("messages", limits, MediaDecoder.build_prompt, chat, list(map(_without_pixels, media)))
         placed = [(start, originals[each.digest]) for start, each in prompt.encoder_inputs]
         return replace(prompt, encoder_inputs=placed)
 
     async def _read_part(
-        self, part: MediaPart, how: MediaRequest, tenant: bytes, on_early_input: OnEarlyInput
+        self, part: MediaPart, how: MediaRequest, tenant: bytes, limits: Limits, on_early_input: OnEarlyInput
     ) -> Media:
         def pass_on(content: EncoderInput) -> None:
             if on_early_input:
                 on_early_input(EarlyInput(tenant, content))
 
+        max_pixels = limits.max_frame_pixels if how.is_video else limits.max_image_pixels
+        media_limits = MediaLimits(max_pixels, limits.max_video_seconds, limits.max_video_frames)
         digest = await asyncio.to_thread(hashlib.sha256, part.data)
-        key = (tenant, digest.digest(), how)
+        key = (tenant, digest.digest(), how, media_limits)
         if media := self._cache.get(key):
             how.check_tokens(media.min_tokens, len(media.timestamps))
             return media
-        limits = self._limits()
-        max_pixels = limits.max_frame_pixels if how.is_video else limits.max_image_pixels
-        media_limits = MediaLimits(max_pixels, limits.max_video_seconds, limits.max_video_frames)
         memory = _MEMORY_PER_PIXEL[how.kind] * max_pixels + (_MEMORY_PER_VIDEO_TOKEN * how.room if how.is_video else 0)
         media = await self._run(
-            how.kind, MediaDecoder.decode, part.data, how, media_limits, memory=memory, on_report=pass_on
+            how.kind, limits, MediaDecoder.decode, part.data, how, media_limits, memory=memory, on_report=pass_on
         )
         if media.num_bytes <= self._cache.maxsize:
             self._cache[key] = media
         return media
 
     async def _run(
-        self, field: str, method: Callable[..., T], *arguments: Any, memory: int = 0, on_report: OnReport = None
+        self,
+        field: str,
+        limits: Limits,
+        method: Callable[..., T],
+        *arguments: Any,
+        memory: int = 0,
+        on_report: OnReport = None,
     ) -> T:
-        seconds = self._limits().max_decode_seconds
+        seconds = limits.max_decode_seconds
         try:
             return await self.decoders.run(
                 method, *arguments, seconds=seconds, memory=_DECODER_MEMORY + memory, on_report=on_report

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from specdec.api.caller import Caller
 from specdec.config import Limits, ServerConfig
 from specdec.errors import QueueFullError, UnavailableError, UnknownModelError
 from specdec.ingress.admission import Admission
@@ -12,6 +13,7 @@ from specdec.ingress.budget import ByteBudget
 from specdec.ingress.parser import Parser
 from specdec.ingress.router_client import RouterClient
 from specdec.ingress.schemas import SchemaCompiler
+from specdec.ingress.terms import Terms
 from specdec.protocol.channel import Channel
 from specdec.protocol.submissions import CountArriving, ModelStatus, Status
 from specdec.sandbox import ForkServer, SandboxPool
@@ -31,7 +33,7 @@ class Service:
         self.parsers = SandboxPool(ForkServer(Parser), _MAX_PARSERS)
         self.router = RouterClient(connect, self._apply)
         schemas = SchemaCompiler(self.parsers)
-        self.models = {m.name: Admission(m, schemas, self.budget, lambda: self.limits) for m in config.models}
+        self.models = {m.name: Admission(m, schemas, self.budget) for m in config.models}
         self.statuses: dict[str, ModelStatus] = {}
         self.is_draining = False
         # Of the calls.
@@ -98,6 +100,9 @@ class Service:
             if model.reader or not needs_vision:
                 return model
         return next(iter(self.models.values()))  # which will refuse the media
+
+    def terms(self, model: Admission, caller: Caller) -> Terms:
+        return model.terms(caller, self.limits, self.statuses[model.config.name].context_length)
 
     def max_text_bytes(self) -> int:
         """The longest JSON string that could be any model's prompt."""

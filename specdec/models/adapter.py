@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from specdec.errors import ConfigError
-from specdec.models.checkpoint import Part, TensorSource, map_tensor, sample_digest, tensor_names
+from specdec.models.checkpoint import Part, TensorSource, map_tensor, tensor_names
+from specdec.models.digests import contents_digest
 from specdec.models.files import ADAPTER_CONFIG, adapter_weights, read_json
 from specdec.models.matrices import dense
 from specdec.models.vision.tensors import canonical_name
@@ -78,7 +79,7 @@ class Adapted(TensorSource):
         return self._base.shape(self._stored_names.get(name, name))
 
     def digest(self) -> str:
-        return self._base.digest() + sample_digest([self._path, self._path.with_name(ADAPTER_CONFIG)], whole=True)
+        return self._base.digest() + contents_digest([self._path, self._path.with_name(ADAPTER_CONFIG)])
 
     def _merge(self, weight: Tensor, tensors: dict[str, Tensor], module: str) -> Tensor:
         is_embedding = "embedding down" in tensors

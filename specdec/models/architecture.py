@@ -61,6 +61,11 @@ class Architecture:
         return bool(self.blocks(DeltaNetSpec))
 
     @property
+    def short_length(self) -> int:
+        """The most tokens that LongRoPE turns by its short factors; 0 without it."""
+        return max((spec.rope.num_short_positions for spec in self.blocks(AttentionSpec) if spec.rope), default=0)
+
+    @property
     def visual_width(self) -> int:
         """Of a row of the vision tower's output."""
         return (1 + self.num_deepstack_layers) * self.hidden_size
@@ -95,14 +100,6 @@ class Architecture:
         if bits == 8 and not is_fp8 and drafter in (Precision.W4A8, Precision.W4A4):
             return Sharing.HIGH_NIBBLES
         return Sharing.OWN_COPY
-
-    def for_context(self, length: int | None) -> "Architecture":
-        """As a deployment with this `context_length` runs it."""
-
-        def settle(spec: AttentionSpec) -> AttentionSpec:
-            return replace(spec, rope=spec.rope and spec.rope.for_context(length or self.context_length))
-
-        return self.with_attention(settle)
 
     def with_attention(self, change: Callable[[AttentionSpec], AttentionSpec]) -> "Architecture":
         def block(spec: BlockSpec) -> BlockSpec:

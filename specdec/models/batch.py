@@ -48,6 +48,7 @@ class Segment:
     state: StateUpdate = _NO_STATE
     images: Sequence[range] = ()  # the rows of each image or frame
     owner: int | None = None  # the sequence's id, under which its slots are remembered from pass to pass
+    is_long: bool = False  # whether its sequence has outgrown LongRoPE's short factors
 
     def slots_in(self, view: View) -> np.ndarray:
         return self.window_slots if view.window and self.window_slots is not None else self.slots

@@ -1,7 +1,10 @@
 """All that a chat template is given."""
 
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Any
+
+from specdec.models.template_date import utc_today
 
 
 @dataclass(frozen=True)
@@ -16,3 +19,4 @@ class Chat:
     continue_final_message: bool = False
     add_special_tokens: bool = False
     endings: dict[str, str] = field(default_factory=dict)  # what to add to a prompt that ends with the key
+    today: date = field(default_factory=utc_today)

@@ -1,9 +1,7 @@
 """Reads safetensors files one tensor at a time."""
 
-import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -13,14 +11,13 @@ from torch import Tensor
 
 from specdec.errors import ConfigError
 from specdec.kernels.coded import Coded
+from specdec.models.digests import contents_digest
 from specdec.models.files import model_folder, read_json, weight_files
 from specdec.models.formats.methods import find_method
 from specdec.models.slices import read_slice
 
 Part = Tensor | Coded
 
-_SAMPLE_BYTES = 1024
-_SAMPLES_PER_FILE = 4096
 _PART_OF_A_WEIGHT = re.compile(
     r"(.+?)\.(weight\..+|weight_(?:packed|scale|scale_inv|shape|zero_point|g_idx)|qweight|qzeros|scales|g_idx)"
 )
@@ -103,7 +100,7 @@ class Checkpoint(TensorSource):
         return tuple(self._map(name).shape) if name in self._files else ()
 
     def digest(self) -> str:
-        return sample_digest(self.paths)
+        return contents_digest(self.paths)
 
     def _decode(self, name: str, shape: tuple[int, ...]) -> Part:
         module = name.removesuffix(".weight")
@@ -148,19 +145,6 @@ class Renamed(TensorSource):
         if name not in self._stored_names:
             raise ConfigError(f"{self.name}: the tensor {name} is missing")
         return self._stored_names[name]
-
-
-def sample_digest(paths: Iterable[Path], *, whole: bool = False) -> str:
-    """Hashes evenly spread samples of each file: all of a 72B model would take minutes."""
-    digest = hashlib.sha256()
-    for path in paths:
-        size = path.stat().st_size
-        stride = _SAMPLE_BYTES if whole else max(size // _SAMPLES_PER_FILE, _SAMPLE_BYTES)
-        with path.open("rb", buffering=-1 if whole else 0) as file:
-            for offset in range(0, size, stride):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
 
 
 def map_tensor(path: Path, name: str) -> Tensor:

@@ -1,6 +1,6 @@
 """Rotary position embeddings, as tables of cosines and sines."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,32 +14,37 @@ class Rope:
     frequencies: tuple[float, ...]
     scale: float = 1
     axes: tuple[int, ...] | None = None  # M-RoPE: whether each frequency follows time (0), height (1) or width (2)
-    # LongRoPE: the frequencies for a context of more than `short_length` tokens.
+    # LongRoPE: the frequencies for all the tokens of a sequence that has more than `short_length`.
     long_frequencies: tuple[float, ...] | None = None
     short_length: int = 0
 
-    def for_context(self, length: int) -> "Rope":
-        """transformers switches in mid-sequence, which would void the cached keys. A deployment keeps to one set."""
-        if self.long_frequencies and length > self.short_length:
-            return replace(self, frequencies=self.long_frequencies)
-        return self
+    @property
+    def num_short_positions(self) -> int:
+        return 0 if self.long_frequencies in (None, self.frequencies) else self.short_length
 
-    def table(self, length: int) -> np.ndarray:
-        """Each position's cosines, then its sines."""
-        table = np.empty((length, 2 * len(self.frequencies)), np.float32)
-        for start in range(0, length, _POSITIONS_AT_ONCE):
-            stop = min(start + _POSITIONS_AT_ONCE, length)
-            table[start:stop] = self._rotations(np.arange(start, stop)[:, None])
+    def table(self, length: int, num_long: int = 0) -> np.ndarray:
+        """Each position's cosines, then its sines. After those come the first `num_long` of a long sequence."""
+        table = np.empty((length + num_long, 2 * len(self.frequencies)), np.float32)
+        num_short = min(self.num_short_positions, length)
+        long_frequencies = self.long_frequencies or self.frequencies
+        self._fill(table[:num_short], 0, self.frequencies)
+        self._fill(table[num_short:length], num_short, long_frequencies)
+        self._fill(table[length:], 0, long_frequencies)
         return table
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
         """Rows like those of `table`, for M-RoPE's positions [3, rows]."""
         axes = self.axes or (0,) * len(self.frequencies)
-        return self._rotations(positions[list(axes)].T)
+        return self._rotations(positions[list(axes)].T, self.frequencies)
 
-    def _rotations(self, positions: np.ndarray) -> np.ndarray:
+    def _fill(self, rows: np.ndarray, first_position: int, frequencies: tuple[float, ...]) -> None:
+        for start in range(0, len(rows), _POSITIONS_AT_ONCE):
+            block = rows[start : start + _POSITIONS_AT_ONCE]
+            block[:] = self._rotations(first_position + start + np.arange(len(block))[:, None], frequencies)
+
+    def _rotations(self, positions: np.ndarray, frequencies: tuple[float, ...]) -> np.ndarray:
         # The angles are fp32 products, as in training.
-        angles = positions.astype(np.float32) * np.array(self.frequencies, np.float32)
+        angles = positions.astype(np.float32) * np.array(frequencies, np.float32)
         angles = angles.astype(np.float64, order="C")
         rotations = np.hstack([np.cos(angles), np.sin(angles)])
         return (rotations * self.scale).astype(np.float32)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from datetime import date
 from functools import partial
 from typing import Any
 
@@ -14,23 +13,19 @@ from specdec.models.chat import Chat
 from specdec.models.control_tokens import ControlTokens, encode_text, new_mark, unescape
 from specdec.models.description import describe_model
 from specdec.models.merges import ScoredMerges
+from specdec.models.template_date import with_date
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_DATE_CALL = re.compile(r"""strftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
 _STRUCTURAL_TAG = re.compile(r"[<\[].*(tool|think|\|).*[>\]]", re.IGNORECASE)
 _MAX_ERROR_CHARACTERS = 500
 
 
 class ModelTokenizer:
-    def __init__(self, model: str, today: date | None = None, own_template: str | None = None) -> None:
+    def __init__(self, model: str, own_template: str | None = None) -> None:
         description = describe_model(model)
         self.has_own_template = own_template is not None
         self.template = own_template or description.tokenizer.chat_template
         self._template_variables = description.tokenizer.special_tokens
-        if today and self.template:
-            # transformers lets no function into a template, so each call is replaced by its result.
-            self.template = _DATE_CALL.sub(lambda call: repr(today.strftime(call[2])), self.template)
-            self._template_variables = self._template_variables | {"strftime_now": None}  # any other call fails
         self.backend: Tokenizer = Tokenizer.from_str(description.tokenizer.backend_json)
         self.token_map: dict[str, int] = self.backend.get_vocab()
         self.longest_token = max(map(len, self.token_map))
@@ -121,6 +116,7 @@ class ModelTokenizer:
     def _render(self, chat: Chat, template: str | None) -> str:
         if not template:
             raise InvalidRequestError("messages: this model has no chat template; send a prompt instead")
+        template, date_variables = with_date(template, chat.today)
         try:
             prompts: Any = render_jinja_template(
                 [chat.messages],
@@ -128,7 +124,7 @@ class ModelTokenizer:
                 chat_template=template,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
-                **self._template_variables | chat.variables,
+                **self._template_variables | chat.variables | date_variables,
             )[0]
         except Exception as error:  # a template is a program, and fails as one: TypeError, ZeroDivisionError...
             cause = unescape(str(error), chat.mark)[:_MAX_ERROR_CHARACTERS]

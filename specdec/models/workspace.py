@@ -37,9 +37,10 @@ class Workspace:
         self._slot_lists: dict[View, SlotLists] = {}  # what lies at the end of each of those
         self._states = self._integers(len(StateBatch._fields) * rows) if architecture.is_recurrent else None
         ropes = {spec.rope for spec in architecture.blocks(AttentionSpec) if spec.rope}
-        # The entries past the context are for one pass's M-RoPE positions.
+        self._short_length = architecture.short_length
+        # The entries past the context are for one pass's M-RoPE positions, and then for LongRoPE's long sequences.
         self.rotations: dict[Rope, Tensor] = {
-            rope: torch.from_numpy(rope.table(length + rows)).to(kernels.device) for rope in ropes
+            rope: torch.from_numpy(rope.table(length + rows, self._short_length)).to(kernels.device) for rope in ropes
         }
 
     def buffer(self, name: str, width: int) -> Tensor:
@@ -106,12 +107,16 @@ class Workspace:
         buffer[: len(values)] = self.kernels.upload(values)
 
     def _resolve_positions(self, segments: Sequence[Segment]) -> list[Segment]:
-        """Turns M-RoPE's positions into rows of the rotation tables."""
+        """Turns M-RoPE's and LongRoPE's positions into rows of the rotation tables."""
         resolved = []
         next_spare_row = self._context_length
         for segment in segments:
             axes = segment.axes
-            if axes is None:
+            if segment.is_long:
+                offset = self._context_length + self._max_rows
+                positions = [each + offset if each < self._short_length else each for each in segment.positions]
+                resolved.append(replace(segment, positions=positions))
+            elif axes is None:
                 resolved.append(segment)
             elif (axes == axes[0]).all() and axes.max() < self._context_length:
                 # Text: its three axes agree, so the tables have its rows already.

@@ -16,13 +16,13 @@ from specdec.precision import Precision
 
 
 def read_architectures(config: ModelConfig) -> dict[str, Architecture]:
-    """Of its checkpoints, by their names, as this config runs them."""
+    """Of its checkpoints, by their names."""
     verifier = config.verifier.checkpoint
     found = {verifier: read_architecture(verifier)}
     if config.drafter and not config.drafter.is_self:
         drafter = config.drafter.checkpoint
         found[drafter] = read_head(drafter, verifier) if has_head(config) else read_architecture(drafter)
-    return {model: architecture.for_context(config.context_length) for model, architecture in found.items()}
+    return found
 
 
 def check_model(config: ModelConfig) -> None:

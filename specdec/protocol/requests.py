@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +36,7 @@ class Prompt:
     axes: np.ndarray | None = None  # M-RoPE's [3, tokens]
     origins: np.ndarray | None = None  # in a drafter's pruned copy, the position that each token came from
     tenant: bytes = b""  # scopes every other cache, since a hit shows in the timing
+    is_long: bool = False  # whether LongRoPE turns all its sequence's tokens by the long factors
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -47,6 +48,10 @@ class Prompt:
             return range(0)
         num_steps = (len(self) - _OPENING_TOKENS) // _ENDING_TOKENS - 1
         return range(_OPENING_TOKENS, _OPENING_TOKENS + num_steps * _ENDING_TOKENS)
+
+    def as_long(self) -> "Prompt":
+        """Its keys differ then, so it shares pages only with other long sequences."""
+        return replace(self, is_long=True, cache_key=self.cache_key and self.cache_key + b"long")
 
     def inputs_within(self, start: int, stop: int) -> range:
         """The indices of the encoder inputs that have tokens at these original positions."""
@@ -74,7 +79,7 @@ class Prompt:
 class Sampling:
     """With the tokens so far and the choice's number, all that decides the next token."""
 
-    seed: int = 0
+    seed: int = 0  # from the request's, and its prompt
     temperature: float = 0
     top_k: int = 0
     top_p: float = 1

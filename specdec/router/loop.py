@@ -41,7 +41,7 @@ class VerifierLoop:
         self.scheduler = Scheduler(self.info)
         self.seats = self.scheduler.seats
         self.num_free_pages = self.info.num_pages
-        self.encoded_early = LRUCache[bytes, bool](_REMEMBERED_EARLY_INPUTS)  # by digest
+        self.encoded_early = LRUCache[tuple[bytes, bytes], bool](_REMEMBERED_EARLY_INPUTS)  # by tenant and digest
         self._early_inputs: list[EarlyInput] = []
         self._is_encoding_early = False
         self._drafters = drafters
@@ -61,7 +61,7 @@ class VerifierLoop:
     def add_early_input(self, early: EarlyInput) -> None:
         if len(self._early_inputs) < _MAX_EARLY_INPUTS:
             self._early_inputs.append(early)
-            self.encoded_early[early.content.digest] = True
+            self.encoded_early[early.key] = True
             self._has_work.set()
 
     async def run(self) -> None:

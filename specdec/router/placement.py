@@ -174,7 +174,7 @@ class Placement:
             self.dispatch()
 
     def _could_go_on_elsewhere(self, sequence: Sequence) -> bool:
-        """Whether it has only filled this verifier's cache, and another's is larger."""
+        """Whether it has only outgrown LongRoPE's short factors, or a cache that is smaller than another verifier's."""
         return sequence.length < sequence.job.request.max_length and bool(self._suitable(sequence.job))
 
     def _suitable(self, job: Job) -> list[VerifierLoop]:
@@ -192,13 +192,14 @@ class Placement:
         if len(self.loops) == 1:
             return loops[0]
 
-        contents = [placed.content for placed in job.request.prompt.encoder_inputs]
+        prompt = job.request.prompt
+        sizes = {(prompt.tenant, each.digest): each.num_tokens for _, each in prompt.encoder_inputs}
 
         def cost(loop: VerifierLoop) -> int:
             cached_pages = list(takewhile(self._likely_cached[loop.member].__contains__, job.page_hashes))
             neighbours = loop.seats.sequences
             num_pending = sum(_TOKENS_PER_NEIGHBOUR + sequence.num_pending_tokens for sequence in neighbours)
-            num_encoded = sum(content.num_tokens for content in contents if content.digest in loop.encoded_early)
+            num_encoded = sum(size for key, size in sizes.items() if key in loop.encoded_early)
             return num_pending - PAGE_SIZE * len(cached_pages) - num_encoded
 
         best = min(loops, key=cost)

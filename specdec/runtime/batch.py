@@ -65,6 +65,7 @@ class BatchEntry:
             self.state,
             images,
             self.sequence.id,
+            prompt.is_long,
         )
 
     def encoder_inputs(self) -> list[tuple[int, slice]]:

@@ -20,12 +20,19 @@ class SequenceState:
     scored_from: int | None = None
     visible: np.ndarray | None = None
     num_scored_tokens: int = 0  # leading ones of the prompt, whose logprobs are known without running them
+    short_length: int = 0  # of its model's LongRoPE
 
     def __post_init__(self) -> None:
         self.prompt = self.request.prompt
         self.sampling = self.request.sampling
         self.drafting = self.request.drafting
         self.num_prompt_tokens = len(self.prompt)
+        self.max_length = self.request.max_length
+        # transformers computes all keys anew once a sequence turns long. Here it ends, and the router admits it again.
+        if len(self.token_ids) <= self.short_length:
+            self.max_length = min(self.max_length, self.short_length + 1)
+        elif self.short_length:
+            self.prompt = self.prompt.as_long()
 
     @property
     def num_output_tokens(self) -> int:
@@ -39,8 +46,9 @@ class SequenceState:
 class Sequences(dict[int, SequenceState]):
     """Those that a worker holds, by id. The choices of a request share one copy of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, short_length: int = 0) -> None:
         super().__init__()
+        self._short_length = short_length
         self._requests = WeakValueDictionary[int, TokenizedRequest]()
 
     def admit(self, new: NewSequence) -> SequenceState:
@@ -49,6 +57,13 @@ class Sequences(dict[int, SequenceState]):
         request = self._requests[new.request_id]
         token_ids = request.prompt.token_ids + new.output_token_ids
         self[new.id] = SequenceState(
-            new.id, request, token_ids, new.choice, new.wants_prompt_logprobs, new.scored_from, new.visible
+            new.id,
+            request,
+            token_ids,
+            new.choice,
+            new.wants_prompt_logprobs,
+            new.scored_from,
+            new.visible,
+            short_length=self._short_length,
         )
         return self[new.id]

@@ -14,7 +14,7 @@ from specdec.worker.proposers.interface import Resources
 class Drafter:
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
-        self.sequences = Sequences()
+        self.sequences = Sequences(runner.decoder.architecture.short_length)
         self._builder = TreeBuilder(Resources(runner))
 
     def reset(self) -> DrafterInfo:

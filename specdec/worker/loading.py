@@ -1,13 +1,10 @@
 """Builds workers from a model's config. Every rank of a gang builds the same one; rank 0 then drives it."""
 
-import hashlib
 import logging
 from functools import partial
-from importlib.metadata import version
 
 import torch
 
-from specdec import __version__
 from specdec.config import ModelConfig, WorkerConfig
 from specdec.errors import ConfigError
 from specdec.kernels.interface import Kernels
@@ -18,6 +15,7 @@ from specdec.models.description import describe_model
 from specdec.models.gang import Gang
 from specdec.models.kv_cache import KVCache
 from specdec.precision import Precision
+from specdec.protocol.fingerprint import fingerprint, software
 from specdec.protocol.pages import PAGE_SIZE
 from specdec.runtime.pages import PageAllocator
 from specdec.runtime.runner import ModelRunner
@@ -71,7 +69,7 @@ def verifier_of(
     return Verifier(
         runner,
         model=config.verifier.checkpoint,
-        fingerprint=_fingerprint(model, config),
+        fingerprint=_fingerprint(model) if is_leader else "",  # only rank 0 need read all the weights for it
         colocated_drafter=draft_runner,
     )
 
@@ -97,29 +95,24 @@ def _load_colocated(drafter: WorkerConfig, architectures: Architectures, verifie
     return LoadedModel.load(drafter, architectures, verifier.kernels, gang)
 
 
-def _fingerprint(model: LoadedModel, config: ModelConfig) -> str:
-    """Names all that decides a reply's bits, besides the request."""
+def _fingerprint(model: LoadedModel) -> str:
+    """Names all that decides the bits of what follows a given prompt."""
     description = describe_model(model.settings.checkpoint)
-    identity = (
+    return fingerprint(
         model.tensors.digest(),
         model.architecture,
         description.digest,
         description.input_shape,
-        config.template_date,
-        config.chat_template,
-        sorted(config.chat_template_kwargs.items()),
         model.precision.value,
         model.tower_precision.value,
         model.settings.tensor_parallel,
         model.kernels.name,
         model.kernels.build,
-        # Their code runs the penalties, the quantiser, much of a vision tower, and the grammars.
+        # PyTorch runs the penalties, the quantiser and much of a vision tower, on code that it picks by the processor.
         str(torch.__version__),
-        version("transformers"),
-        version("llguidance"),
-        __version__,
+        torch.backends.cpu.get_cpu_capability(),
+        software(),
     )
-    return f"fp_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
 
 
 def _self_drafting_runners(

@@ -251,7 +251,7 @@ class Planner:
         return sequence.num_pruned_tokens + (len(sequence.prompt.middle) if self.drafter.skips_middles else 0)
 
     def _tokens_left(self, sequence: SequenceState) -> int:
-        return min(sequence.request.max_length, self._context_length) - len(sequence.token_ids)
+        return min(sequence.max_length, self._context_length) - len(sequence.token_ids)
 
     def _request(self, sequence: SequenceState, *, uses_model: bool) -> DraftRequest:
         settings = sequence.drafting

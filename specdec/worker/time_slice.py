@@ -74,7 +74,7 @@ class TimeSlice:
             if token_id in sequence.sampling.stop_token_ids:
                 output.finish_reason = "stop"
                 break
-        if not output.finish_reason and length >= min(sequence.request.max_length, self._context_length):
+        if not output.finish_reason and length >= min(sequence.max_length, self._context_length):
             output.finish_reason = "length"
         if output.finish_reason:
             del self.scheduled[sequence.id]

@@ -38,7 +38,7 @@ class Verifier:
     ) -> None:
         self.runner = runner
         self.drafter = colocated_drafter
-        self.sequences = Sequences()
+        self.sequences = Sequences(runner.decoder.architecture.short_length)
         self._fingerprint = fingerprint
         self._prefills = PrefillReader(runner)
         self._grammars = Grammars(model, runner.decoder.architecture.vocab_size)

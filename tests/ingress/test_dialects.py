@@ -21,6 +21,7 @@ from specdec.ingress.dialects.registry import find_dialect
 from specdec.ingress.dialects.syntax import FunctionCall
 from specdec.ingress.grammars import build_grammar
 from specdec.ingress.schemas import describe_demands
+from specdec.models.template_date import utc_today
 from specdec.models.tokenizer import ModelTokenizer
 from tests.templates import (
     CLOCK,
@@ -73,7 +74,7 @@ def model(request, model_of):
 
 def prompt(model, messages=QUESTION, **fields):
     request = Request.parse({"messages": messages, "tools": TOOLS} | fields)
-    token_ids = model.tokenizer.encode_escaped(model.writer.write(request))
+    token_ids = model.tokenizer.encode_escaped(model.writer.write(request, utc_today()))
     return request, token_ids, model.writer.expect(request, token_ids)
 
 
@@ -104,7 +105,7 @@ def own_rendering(model, calls, **fields):
         text = model.dialect.syntax.write([FunctionCall(*call) for call in calls])
     else:
         messages = [*QUESTION, turn(*calls, **fields)]
-        variables = model.writer.write(request).variables
+        variables = model.writer.write(request, utc_today()).variables
         whole = model.theirs.apply_chat_template(messages, tools=TOOLS, tokenize=False, **variables)
         assert whole.startswith(spelled(model, token_ids))
         text = whole.removeprefix(spelled(model, token_ids))

@@ -1,8 +1,6 @@
 """What is particular to the families of `tests.families`. test_models.py compares their logits on one rank."""
 
 import shutil
-from datetime import date
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +12,6 @@ from specdec import Engine
 from specdec.config import ModelConfig
 from specdec.errors import ConfigError
 from specdec.kernels.cpu.backend import CpuKernels
-from specdec.models.tokenizer import ModelTokenizer
 from specdec.plan.checks import read_architectures
 from specdec.plan.memory import estimate
 from specdec.protocol.costs import Timing
@@ -46,16 +43,6 @@ def test_two_ranks_match_transformers_in_chunks(text_model, name):
     with Engine({"model": text_model(name), "precision": "fp32", "tensor_parallel": 2}, max_rows=17) as engine:
         ours = prompt_logprobs(engine, len(TOKEN_IDS))
     torch.testing.assert_close(ours, logprobs_of(their_logits(text_model(name))), atol=2e-4, rtol=0)
-
-
-def test_longrope_takes_its_short_factors_in_a_short_context(text_model):
-    model = AutoModelForCausalLM.from_pretrained(text_model("phi4"), attn_implementation="eager")
-    expected = logprobs_of(model(TOKEN_IDS[None, :60]).logits[0].detach())
-    verifier = {"model": text_model("phi4"), "precision": "fp32"}
-    with Engine(verifier, context_length=64) as short, Engine(verifier) as long:
-        torch.testing.assert_close(prompt_logprobs(short, 60), expected, atol=2e-4, rtol=0)
-        assert (prompt_logprobs(long, 60) - expected).abs().max() > 0.1
-        assert len({engine.generate("Hi", max_tokens=1).system_fingerprint for engine in (short, long)}) == 2
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
@@ -157,16 +144,3 @@ def test_rows_are_not_priced_as_free_where_they_touch_more_experts(tmp_path, mon
         ratios.append(costs.seconds(4) / costs.seconds(1))
     assert ratios[0] == pytest.approx(1, abs=0.05)
     assert ratios[1] > 2.5
-
-
-def test_a_templates_date_can_be_pinned(copy):
-    Path(copy, "chat_template.jinja").write_text("{{ strftime_now('%d %B %Y') }}")
-    replies = []
-    for settings in {"template_date": "2001-02-03"}, {}:
-        with Engine(copy, **settings) as engine:
-            replies.append(engine.generate([{"role": "user", "content": "Hi"}], max_tokens=1))
-    assert replies[0].usage.prompt_tokens == len("03 February 2001")
-    assert ModelTokenizer(str(copy), date(2001, 2, 3)).encode_chat([{"role": "user"}]) == ModelTokenizer(
-        str(copy)
-    ).encode("03 February 2001")
-    assert replies[0].system_fingerprint != replies[1].system_fingerprint

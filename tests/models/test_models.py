@@ -42,7 +42,7 @@ TOKEN_IDS = torch.randint(VOCAB_SIZE, (90,), generator=torch.Generator().manual_
 def our_logits(folder, kernels, precision="fp32", **settings):
     config = ModelConfig(name="model", verifier={"model": folder, "precision": precision, **settings})
     decoder = load_verifier(config, read_architectures(config), kernels=kernels).runner.decoder
-    segment = Segment(np.arange(len(TOKEN_IDS), dtype=np.int32), range(len(TOKEN_IDS)))
+    segment = Segment(np.arange(len(TOKEN_IDS), dtype=np.int32), range(len(TOKEN_IDS)), is_long=True)
     return decoder.logits(decoder.forward(TOKEN_IDS.int(), [segment]))
 
 

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
+from specdec.api.caller import SOLE_USER
 from specdec.api.reply import join
 from specdec.api.request import Request
 from specdec.config import ServerConfig
@@ -97,16 +98,18 @@ class Cluster:
         self.router.attach(theirs)
         return ours
 
-    async def stream(self, request, service=None):
+    async def stream(self, request, service=None, caller=SOLE_USER):
         with Call(service or self.service) as call:
-            await call.start([request])
+            call.caller = caller
+            await call.start([request], is_streamed=True)
             async for chunks in call.chunks():
                 for chunk in chunks:
                     yield chunk
 
-    async def generate(self, request, service=None):
+    async def generate(self, request, service=None, caller=SOLE_USER):
         with Call(service or self.service) as call:
-            await call.start([request])
+            call.caller = caller
+            await call.start([request], is_streamed=False)
             return await call.whole()
 
     async def disturbed(self, count, disturb, **fields):

@@ -1,6 +1,7 @@
 """Streams go on unchanged when a worker, the router or an ingress goes."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
@@ -146,10 +147,11 @@ def test_any_replica_serves_a_request_without_max_tokens(cluster, engine):
 
     outgrown, small_alone = asyncio.run(run())
     assert outgrown == solo(engine, 1, max_tokens=None)
-    assert small_alone == solo(engine, 2, max_tokens=64 - 20)
+    for cut_short, whole in zip(small_alone, solo(engine, 2, max_tokens=64 - 20), strict=True):
+        assert replace(cut_short, system_fingerprint=whole.system_fingerprint) == whole
 
 
-def test_a_stream_does_not_move_to_another_fingerprint(cluster):
+def test_a_stream_does_not_move_to_another_fingerprint(cluster, engine):
     cluster.add(verifiers=1, drafters=1)
 
     def disturb():
@@ -162,7 +164,7 @@ def test_a_stream_does_not_move_to_another_fingerprint(cluster):
                 await cluster.disturbed(1, disturb)
             return await cluster.generate(request(0))
 
-    assert asyncio.run(run()).system_fingerprint == "another GPU"
+    assert asyncio.run(run()).system_fingerprint != solo(engine, 1)[0].system_fingerprint
 
 
 def test_a_request_is_not_moved_for_ever(cluster):

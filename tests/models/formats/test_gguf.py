@@ -237,7 +237,7 @@ def test_metadata_gives_the_layers_of_its_familys_config(name, architecture, met
 def test_llama_3s_divisors_give_its_frequencies():
     def rope_of(metadata):
         config = AutoConfig.for_model(**FAMILIES["llama"].config(Metadata(SHAPE | metadata)))
-        return describe(config).for_context(None).blocks(AttentionSpec)[0].rope
+        return describe(config).blocks(AttentionSpec)[0].rope
 
     divisors = [1.0, 1.0, 1.0, 1.5, 4.0, 8.0, 8.0, 8.0]
     plain, scaled = rope_of({}), rope_of({"rope_freqs.weight": divisors})

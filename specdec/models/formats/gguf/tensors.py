@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from specdec.errors import ConfigError
-from specdec.models.checkpoint import Part, TensorSource, sample_digest
+from specdec.models.checkpoint import Part, TensorSource
+from specdec.models.digests import contents_digest
 from specdec.models.files import GGUF_INDEX, model_folder, read_json
 from specdec.models.formats.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
 
@@ -55,4 +56,4 @@ class GgufCheckpoint(TensorSource):
         return tuple(self._entries[name].shape) if name in self._entries else ()
 
     def digest(self) -> str:
-        return sample_digest(sorted({Path(entry.path) for entry in self._entries.values()}))
+        return contents_digest(sorted({Path(entry.path) for entry in self._entries.values()}))
