@@ -18,8 +18,11 @@ class Quantization:
 
     name: str
     bits: int  # of a code, in most of them
-    bits_per_weight: float  # with the scales; an estimate
+    bits_per_weight: float  # of those that are quantised, with the scales; an estimate
     is_integer: bool = True
+    dense_share: float = 0  # of the layers' weights, which it leaves out
+    embedding_bits: float | None = None  # for each weight, if it is quantised too
+    output_bits: float | None = None
 
 
 class Sharing(Enum):
@@ -38,6 +41,7 @@ class Architecture:
     context_length: int
     norm_eps: float
     ties_embeddings: bool
+    biased_modules: tuple[str, ...] | None = ()  # by their last names; None if only the tensors tell
     gain_offset: float = 0  # what a norm adds to its stored weights
     embedding_scale: float = 1
     residual_scale: float = 1

@@ -13,7 +13,8 @@ from specdec.errors import ConfigError
 from specdec.kernels.coded import Coded
 from specdec.models.digests import contents_digest
 from specdec.models.files import model_folder, read_json, weight_files
-from specdec.models.formats.methods import find_method
+from specdec.models.formats.methods import find_method, find_settings
+from specdec.models.keys import Keys
 from specdec.models.slices import read_slice
 
 Part = Tensor | Coded
@@ -69,13 +70,13 @@ class Checkpoint(TensorSource):
         self.paths = weight_files(model)
         self._files = {name: path for path in self.paths for name in tensor_names(path)}
         config = model_folder(model) / "config.json"
-        self._settings = (read_json(config).get("quantization_config") if config.is_file() else None) or {}
+        self._settings = find_settings(read_json(config) if config.is_file() else {})
         self._plain: set[str] = set()
         self._quantized: dict[str, list[str]] = {}  # by a weight's name, the last names of the tensors that hold it
         for name in self._files:
             if match := _PART_OF_A_WEIGHT.fullmatch(name):
                 self._quantized.setdefault(f"{match[1]}.weight", []).append(match[2])
-            elif not _ACTIVATION_SCALE.fullmatch(name):
+            elif not (self._settings and _ACTIVATION_SCALE.fullmatch(name)):
                 self._plain.add(name)
 
     def names(self) -> set[str]:
@@ -107,12 +108,16 @@ class Checkpoint(TensorSource):
         if not self._settings:
             raise ConfigError(f"{self.name}: {name} is quantised, but config.json has no quantization_config")
         last_names = self._quantized[name] + (["weight"] if name in self._plain else [])
-        tensors = {last_name: self._map(f"{module}.{last_name}") for last_name in last_names}
+        tensors = Keys({last_name: self._map(f"{module}.{last_name}") for last_name in last_names})
         try:
-            return find_method(self._settings).decode(tensors, shape, self._settings)
+            part = find_method(self._settings).decode(tensors, shape, self._settings)
         except (KeyError, StopIteration, RuntimeError, ValueError, IndexError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
             raise ConfigError(f"{self.name}: the quantisation state of {name} is damaged: {cause}") from error
+        for last_name, tensor in tensors.unread("weight_shape").items():
+            if tensor.float().any():
+                raise ConfigError(f"{self.name}: its quantisation method has no use for {module}.{last_name}")
+        return part
 
     def _map(self, name: str) -> Tensor:
         return map_tensor(self._files[name], name)

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from specdec.errors import ConfigError
 from specdec.kernels.interface import Experts, Kernels, Matrix, Norm
 from specdec.models.architecture import Architecture
 from specdec.models.blocks.layer_input import LayerInputs
 from specdec.models.checkpoint import TensorSource
 from specdec.models.layer import Layer
-from specdec.models.matrices import Storage
+from specdec.models.matrices import Storage, dense
 from specdec.models.reader import Channels, Reader
 from specdec.models.sharding import WHOLE, Shard
 from specdec.models.specs import LayerInputSpec
@@ -82,6 +83,7 @@ def load_weights(
     final_norm = reader.norm("model.norm", architecture.hidden_size)
     embedding, head = _load_vocabulary(reader)
     reader.check_all_read()
+    _check_biases(source, architecture)
     return Weights(embedding, layer_inputs, layers, final_norm, head)
 
 
@@ -97,6 +99,16 @@ def _load_vocabulary(reader: Reader) -> tuple[Matrix, Matrix]:
     if isinstance(head, Tensor) and isinstance(table, Tensor) and torch.equal(head, table):
         return embedding, embedding
     return embedding, reader.pack_table(head)
+
+
+def _check_biases(source: TensorSource, architecture: Architecture) -> None:
+    """Blocks take any that they find, where transformers would drop those that the config does not provide for."""
+    if architecture.biased_modules is None:
+        return
+    for name in sorted(name for name in source.names() if name.endswith(".bias")):
+        is_provided_for = name.split(".")[-2] in architecture.biased_modules
+        if not is_provided_for and dense(source.read(name, *source.shape(name))).any():  # quantisers add zeros
+            raise ConfigError(f"{source.name} holds {name}, but by its config that module has no bias")
 
 
 def _matrices(value: Any) -> Iterator[tuple[Matrix, float]]:

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from specdec.config import ModelConfig, WorkerConfig
-from specdec.models.architecture import Architecture, Sharing
+from specdec.models.architecture import Architecture, Quantization, Sharing
 from specdec.models.cache_layout import CacheLayout
 from specdec.models.description import describe_model
 from specdec.models.families import read_architecture
 from specdec.models.files import find_adapter, stored_bytes
 from specdec.models.heads.configs import read_head
+from specdec.models.modules import module_sizes
 from specdec.models.sharding import WHOLE, Shard, split, width
-from specdec.models.specs import AttentionSpec, BlockSpec, DeltaNetSpec, ExpertsSpec, LayerInputSpec, MlpSpec
+from specdec.models.specs import BlockSpec, ExpertsSpec, LayerInputSpec
 from specdec.plan.heads import colocate_head, has_head
 from specdec.precision import GROUP_SIZE, Precision
 
@@ -94,15 +95,15 @@ def _describe_weights(settings: WorkerConfig, config: ModelConfig) -> str:
 def weight_bytes(settings: WorkerConfig) -> int:
     architecture = read_architecture(settings.checkpoint)
     precision = architecture.precision(settings.precision)
-    layer_bits = None
+    saved_as = None
     if architecture.quantization and architecture.weight_bits(precision) == architecture.quantization.bits <= 8:
         if find_adapter(settings.checkpoint, settings.adapter):
             precision = precision.for_vocabulary  # at the most, since only the matrices that it changes become dense
         elif precision is Precision.BF16 and (size := stored_bytes(settings.checkpoint)):
             return size // settings.tensor_parallel
         else:
-            layer_bits = architecture.quantization.bits_per_weight
-    total = _decoder_bytes(architecture, settings.tensor_parallel, precision, layer_bits=layer_bits)
+            saved_as = architecture.quantization
+    total = _decoder_bytes(architecture, settings.tensor_parallel, precision, saved_as=saved_as)
     if architecture.vision_family:
         total += _bytes(
             describe_model(settings.checkpoint).num_tower_weights, _bits(settings.precision_of_tower(precision))
@@ -127,23 +128,25 @@ def _decoder_bytes(
     tensor_parallel: int,
     precision: Precision,
     *,
-    layer_bits: float | None = None,
+    saved_as: Quantization | None = None,
     is_copy: bool = False,
 ) -> int:
     """Of the largest shard. A self-drafter's copy shares the experts that are in MXFP4."""
     blocks = [block for layer in architecture.layers for block in layer.blocks]
     if is_copy:
         blocks = [block for block in blocks if not (isinstance(block, ExpertsSpec) and block.is_mxfp4)]
+    bits = _bits(precision)
+    embedding_bits = output_bits = dense_bits = _bits(precision.for_vocabulary)
+    if saved_as:  # what it leaves dense is treated as the vocabulary is
+        bits = saved_as.dense_share * dense_bits + (1 - saved_as.dense_share) * saved_as.bits_per_weight
+        embedding_bits = saved_as.embedding_bits or dense_bits
+        output_bits = saved_as.output_bits or dense_bits
+    token_bits = architecture.hidden_size * (embedding_bits + (0 if architecture.ties_embeddings else output_bits))
+    token_bits += dense_bits * sum(spec.size for spec in architecture.blocks(LayerInputSpec))
 
     def shard_bytes(shard: Shard) -> int:
-        bits = layer_bits or _bits(precision)
         layer_bytes = sum(_block_bytes(block, architecture.hidden_size, shard, bits) for block in blocks)
-        num_tables = 1 if architecture.ties_embeddings else 2
-        row_size = num_tables * architecture.hidden_size + sum(
-            spec.size for spec in architecture.blocks(LayerInputSpec)
-        )
-        num_rows = width(shard.channels(architecture.vocab_size))
-        return layer_bytes + _bytes(row_size * num_rows, _bits(precision.for_vocabulary))
+        return layer_bytes + _bytes(width(shard.channels(architecture.vocab_size)), token_bits)
 
     return max(map(shard_bytes, split(architecture, tensor_parallel)))
 
@@ -161,30 +164,12 @@ def _head_bytes(head: Architecture, precision: Precision) -> int:
 
 
 def _block_bytes(spec: BlockSpec, hidden_size: int, shard: Shard, bits: float) -> int:
-    """Every matrix has the hidden state on one side, so it is enough to count the channels on the other."""
-    router_bytes = 0
-    match spec:
-        case AttentionSpec():
-            heads, kv_heads = map(width, shard.heads(spec))
-            query_matrices = 3 if spec.has_gate else 2  # with the output's
-            key_matrices = 2 if spec.kv_layer is None else 0
-            channels = spec.head_dim * (query_matrices * heads + key_matrices * kv_heads)
-            if spec.input_size:  # twice as wide
-                channels += spec.head_dim * (heads + 2 * kv_heads)
-        case DeltaNetSpec():
-            key_heads, value_heads = map(width, shard.recurrent_heads(spec))
-            channels = 2 * key_heads * spec.key_size + value_heads * (3 * spec.value_size + 2)
-        case MlpSpec():
-            channels = 3 * width(shard.channels(spec.inner_size))  # gate, up and down
-        case ExpertsSpec():
-            channels = spec.count * 3 * width(shard.channels(spec.inner_size))
-            is_fp32 = bits == 32
-            router_bytes = _bytes(spec.count * hidden_size, 32 if is_fp32 else 16)
-            if spec.is_mxfp4 and not is_fp32:
-                bits = _bits(Precision.W4A16)
-        case LayerInputSpec():
-            channels = 3 * spec.size  # its gate, its output, and its share of the projection
-    return router_bytes + _bytes(channels * hidden_size, bits)
+    num_weights = sum(module_sizes(spec, hidden_size, shard).values())
+    if not isinstance(spec, ExpertsSpec):
+        return _bytes(num_weights, bits)
+    is_fp32 = bits == 32
+    router_bytes = _bytes(spec.count * hidden_size, 32 if is_fp32 else 16)
+    return router_bytes + _bytes(num_weights, _bits(Precision.W4A16) if spec.is_mxfp4 and not is_fp32 else bits)
 
 
 def _bits(precision: Precision) -> float:

@@ -14,6 +14,7 @@ from specdec.models.architecture import Architecture, Quantization
 from specdec.models.disk_cache import load_or_compute
 from specdec.models.families import gemma3, gemma4, gpt_oss, granite, llama, qwen3, qwen3_5, video
 from specdec.models.families.common import require_one_of
+from specdec.models.families.declared import DeclaredConfig
 from specdec.models.files import model_folder, read_json
 
 # By `model_type`.
@@ -21,7 +22,7 @@ TEXT_FAMILIES = {
     "llama": llama.llama,
     "mistral": llama.mistral,
     "ministral": llama.mistral,
-    "qwen2": llama.mistral,
+    "qwen2": llama.qwen2,
     "smollm3": llama.smollm3,
     "phi3": llama.phi3,
     "granite": granite.granite,
@@ -47,7 +48,7 @@ VIDEO_FAMILIES = {
 }
 # With those that exist only within a video model.
 _DECODERS = TEXT_FAMILIES | {
-    "qwen2_5_vl_text": llama.mistral,
+    "qwen2_5_vl_text": llama.qwen2,
     "qwen3_vl_text": qwen3.qwen3,
     "qwen3_vl_moe_text": qwen3.qwen3,
 }
@@ -61,43 +62,49 @@ def read_architecture(model: str) -> Architecture:
     try:
         # config.json may defer to a file for this version of transformers, such as config.5.0.0.json.
         return load_or_compute(Architecture, folder.glob("config*.json"), lambda: _read_config(folder))
-    except (ConfigError, OSError, ValueError, KeyError, TypeError, StrictDataclassError) as error:
+    except (ConfigError, OSError, ValueError, KeyError, TypeError, AttributeError, StrictDataclassError) as error:
         raise ConfigError(f"{model}: {error}") from error
 
 
 def _read_config(folder: Path) -> Architecture:
     from transformers import AutoConfig
+    from transformers.integrations.heterogeneity import AmbiguousGlobalPerLayerAttributeError
 
     family = read_json(folder / "config.json").get("model_type")
     require_one_of("model_type", family, *TEXT_FAMILIES, *VIDEO_FAMILIES)
-    return describe(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    try:
+        return describe(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    except AmbiguousGlobalPerLayerAttributeError as error:
+        key = str(error).split()[0]
+        raise ConfigError(f"its per_layer_config sets {key}, which is not supported") from error
 
 
 def describe(config: Any) -> Architecture:
     """The architecture of a transformers config."""
-    if config.model_type not in VIDEO_FAMILIES:
-        return replace(TEXT_FAMILIES[config.model_type](config), quantization=_quantization(config))
-    text = config.text_config
+    text = config.text_config if config.model_type in VIDEO_FAMILIES else config
     require_one_of("text_config.model_type", text.model_type, *_DECODERS)
-    return replace(
-        VIDEO_FAMILIES[config.model_type](config, _DECODERS[text.model_type](text)),
-        ties_embeddings=config.tie_word_embeddings,
-        quantization=_quantization(config),
-        vision_family=config.model_type,
-    )
-
-
-def _quantization(config: Any) -> Quantization | None:
-    from specdec.models.formats.methods import find_method
-
+    decoder = DeclaredConfig(text)
+    architecture = _DECODERS[text.model_type](decoder)
+    decoder.refuse_unread_of_decoder("its config" if text is config else "its text_config", architecture)
+    if text is not config:
+        architecture = _with_vision(DeclaredConfig(config), architecture)
     if of_gguf := getattr(config, "gguf_quantization", None):
-        return Quantization(**of_gguf)
-    settings = getattr(config, "quantization_config", None)
-    if not settings:
-        return None
-    if settings.get("quant_method") == "mxfp4" and config.model_type == "gpt_oss":
-        return None  # its experts' specs say so, and the rest takes any precision
-    try:
-        return find_method(settings).describe(settings)
-    except KeyError as error:
-        raise ConfigError(f"its quantization_config lacks {error}") from None
+        return replace(architecture, quantization=Quantization(**of_gguf), biased_modules=None)
+    return replace(architecture, quantization=_quantization(config, architecture))
+
+
+def _with_vision(config: DeclaredConfig, decoder: Architecture) -> Architecture:
+    architecture = VIDEO_FAMILIES[config.model_type](config, decoder)
+    architecture = replace(architecture, ties_embeddings=config.tie_word_embeddings, vision_family=config.model_type)
+    config.refuse_unread_of_video_model()
+    return architecture
+
+
+def _quantization(config: Any, architecture: Architecture) -> Quantization | None:
+    from specdec.models.formats.coverage import measure
+    from specdec.models.formats.methods import describe_settings, find_settings
+
+    settings = find_settings(config.to_dict())
+    if not settings or (settings.get("quant_method") == "mxfp4" and config.model_type == "gpt_oss"):
+        return None  # for MXFP4 its experts' specs say so, and the rest takes any precision
+    return measure(architecture, *describe_settings(settings))

@@ -5,12 +5,26 @@ from typing import Any
 from specdec.errors import ConfigError
 from specdec.kernels.activation import GELU_TANH, SILU, Activation
 from specdec.models.architecture import Architecture
+from specdec.models.keys import Keys
 from specdec.models.rope import Rope
 from specdec.models.specs import AttentionSpec, BlockSpec, BranchSpec, LayerSpec, MlpSpec, ResidualSpec
 
 _ACTIVATIONS = {"silu": SILU, "gelu_pytorch_tanh": GELU_TANH}
-# "dynamic" changes with a sequence's length, so a token would depend on how it was batched.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
+# What transformers reads for each `rope_type`. "dynamic" is missing: it changes with a sequence's length, so a token
+# would depend on how it was batched.
+_ROPE_KEYS = {
+    "default": "",
+    "linear": "factor",
+    "llama3": "factor low_freq_factor high_freq_factor",
+    "yarn": "factor attention_factor beta_fast beta_slow truncate mscale mscale_all_dim finetuned",
+    "longrope": "factor attention_factor short_factor long_factor",
+    "proportional": "factor",
+}
+_KEYS_OF_ANY_ROPE = "type rope_theta original_max_position_embeddings mrope_section mrope_interleaved"
+_BIASES = {
+    "attention_bias": ("q_proj", "k_proj", "v_proj", "o_proj"),
+    "mlp_bias": ("gate_proj", "up_proj", "down_proj"),
+}
 
 
 def require_one_of(key: str, value: object, *supported: object) -> None:
@@ -18,7 +32,10 @@ def require_one_of(key: str, value: object, *supported: object) -> None:
         raise ConfigError(f"{key} {value!r} is not supported, only {', '.join(map(str, supported))}")
 
 
-def architecture(config: Any, layers: list[LayerSpec], **particulars: Any) -> Architecture:
+def architecture(
+    config: Any, layers: list[LayerSpec], *, also_biased: tuple[str, ...] = (), **particulars: Any
+) -> Architecture:
+    biased = [module for key, modules in _BIASES.items() if getattr(config, key, False) for module in modules]
     return Architecture(
         layers=tuple(layers),
         hidden_size=config.hidden_size,
@@ -26,6 +43,7 @@ def architecture(config: Any, layers: list[LayerSpec], **particulars: Any) -> Ar
         context_length=_context_length(config),
         norm_eps=config.rms_norm_eps,
         ties_embeddings=getattr(config, "tie_word_embeddings", False),
+        biased_modules=(*biased, *also_biased),
         **particulars,
     )
 
@@ -75,10 +93,15 @@ def rope(config: Any, layer_type: str | None = None, *, may_be_partial: bool = F
     import torch
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    parameters = Keys(config.rope_parameters[layer_type] if layer_type else config.rope_parameters)
     kind = parameters["rope_type"]
     share = parameters.get("partial_rotary_factor", 1)
-    require_one_of("rope_type", kind, *_ROPE_TYPES)
+    require_one_of("rope_type", kind, *_ROPE_KEYS)
+    neutral = dict.fromkeys(("factor", "attention_factor", "attn_factor"), 1)
+    parameters.refuse_unread("its rope_parameters", f"{_KEYS_OF_ANY_ROPE} {_ROPE_KEYS[kind]}", neutral)
+    if layer_type:
+        by_layer_type = Keys(config.rope_parameters)
+        by_layer_type.refuse_unread("its rope_parameters", "full_attention sliding_attention", {"rope_type": "default"})
     if not may_be_partial and kind != "proportional":
         require_one_of("partial_rotary_factor", share, 1)
     if kind == "default":

@@ -12,15 +12,16 @@ from specdec.models.specs import BranchSpec, ExpertsSpec, LayerInputSpec, LayerS
 
 def gemma4(config: Any) -> Architecture:
     require_one_of("use_bidirectional_attention", config.use_bidirectional_attention, None, "vision")
+    input_vocab_size = config.vocab_size_per_layer_input
     if config.hidden_size_per_layer_input:
-        require_one_of("vocab_size_per_layer_input", config.vocab_size_per_layer_input, config.vocab_size)
+        require_one_of("vocab_size_per_layer_input", input_vocab_size, config.vocab_size)
     first_sharing_layer = config.num_hidden_layers - config.num_kv_shared_layers
     last_with_keys = {kind: index for index, kind in enumerate(config.layer_types[:first_sharing_layer])}
     require_one_of("layer_types before the shared layers", sorted(last_with_keys), sorted(set(config.layer_types)))
 
     layers = []
     for index, (kind, window) in enumerate(zip(config.layer_types, windows(config), strict=True)):
-        own_config = config.per_layer_config[index]  # full layers have wider heads
+        own_config = config.of_layer(index, "head_dim", "num_key_value_heads")  # full layers have wider heads
         shares_keys = index >= first_sharing_layer
         mixer = attention(
             own_config,
@@ -42,10 +43,8 @@ def gemma4(config: Any) -> Architecture:
 
 def _mlps(config: Any, shares_keys: bool) -> list[BranchSpec]:
     gelu = activation(config, "hidden_activation")
-    factor = 2 if shares_keys and config.use_double_wide_mlp else 1
+    factor = 2 if config.use_double_wide_mlp and shares_keys else 1
     dense = BranchSpec("pre_feedforward_layernorm", MlpSpec(factor * config.intermediate_size, gelu))
-    if not config.enable_moe_block:
-        return [dense]
     experts = ExpertsSpec(
         config.num_experts,
         config.top_k_experts,
@@ -56,6 +55,8 @@ def _mlps(config: Any, shares_keys: bool) -> list[BranchSpec]:
         router_gain="router.scale",
         scales="router.per_expert_scale",
     )
+    if not config.enable_moe_block:
+        return [dense]
     return [
         replace(dense, post_norm="post_feedforward_layernorm_1"),
         BranchSpec("pre_feedforward_layernorm_2", experts, post_norm="post_feedforward_layernorm_2"),

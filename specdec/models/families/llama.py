@@ -10,15 +10,20 @@ def llama(config: Any) -> Architecture:
     return architecture(config, [layer(attention(config), mlp(config))] * config.num_hidden_layers)
 
 
-def mistral(config: Any) -> Architecture:
-    """Also Qwen2. A block takes whatever biases the checkpoint holds."""
-    return architecture(config, [layer(attention(config, window=window), mlp(config)) for window in windows(config)])
+def mistral(config: Any, **particulars: Any) -> Architecture:
+    layers = [layer(attention(config, window=window), mlp(config)) for window in windows(config)]
+    return architecture(config, layers, **particulars)
+
+
+def qwen2(config: Any) -> Architecture:
+    return mistral(config, also_biased=("q_proj", "k_proj", "v_proj"))
 
 
 def smollm3(config: Any) -> Architecture:
     layers = []
+    usual_rotation = rope(config)
     for index, window in enumerate(windows(config)):
-        rotation = rope(config) if config.no_rope_layers[index] else None  # despite its name, 1 marks a layer with RoPE
+        rotation = usual_rotation if config.no_rope_layers[index] else None  # despite its name, 1 means RoPE
         layers.append(layer(attention(config, rope=rotation, window=window), mlp(config)))
     return architecture(config, layers)
 

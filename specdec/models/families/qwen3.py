@@ -14,10 +14,11 @@ def qwen3(config: Any) -> Architecture:
 
 
 def _feed_forward(config: Any, index: int) -> BlockSpec:
-    count = getattr(config, "num_experts", 0)
-    if not count or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
+    if not hasattr(config, "num_experts"):
         return mlp(config)
     # Qwen3-VL's router always renormalises.
-    renormalises = config.model_type != "qwen3_moe" or config.norm_topk_prob
-    weighting = Weighting.SOFTMAX_OF_CHOSEN if renormalises else Weighting.SOFTMAX_OF_ALL
-    return ExpertsSpec(count, config.num_experts_per_tok, config.moe_intermediate_size, weighting, activation(config))
+    weighting = Weighting.SOFTMAX_OF_CHOSEN if getattr(config, "norm_topk_prob", True) else Weighting.SOFTMAX_OF_ALL
+    sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
+    dense, experts = mlp(config), ExpertsSpec(*sizes, weighting, activation(config))
+    is_dense = [not experts.count, index in config.mlp_only_layers, (index + 1) % config.decoder_sparse_step]
+    return dense if any(is_dense) else experts

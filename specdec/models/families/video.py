@@ -6,24 +6,28 @@ from typing import Any
 from specdec.errors import ConfigError
 from specdec.models.architecture import Architecture
 from specdec.models.families.common import require_one_of
+from specdec.models.keys import unsupported
 from specdec.models.specs import AttentionSpec
 
 _GEMMA4_MAX_IMAGE_TOKENS = 1120  # the most that its processor can be set to
 
 
 def smolvlm(config: Any, decoder: Architecture) -> Architecture:
+    """It has an output layer of its own, without the factors and caps that these decoders put around theirs."""
+    if config.text_config.model_type in ("granite", "granitemoe", "gemma4_text"):
+        raise unsupported("its text_config", "model_type", config.text_config.model_type)
     return decoder
 
 
 def llava_onevision(config: Any, decoder: Architecture) -> Architecture:
     require_one_of("vision_feature_select_strategy", config.vision_feature_select_strategy, "full")
     require_one_of("vision_config.model_type", config.vision_config.model_type, "siglip_vision_model")
-    return decoder
+    return smolvlm(config, decoder)
 
 
 def qwen2_5_vl(config: Any, decoder: Architecture) -> Architecture:
     """Each axis has a run of frequencies."""
-    sections = config.text_config.rope_parameters.get("mrope_section", [16, 24, 24])
+    sections = _sections(config, [16, 24, 24], is_interleaved=False)
     head_dim = decoder.blocks(AttentionSpec)[0].head_dim
     if 2 * sum(sections) != head_dim:
         raise ConfigError(f"mrope_section {list(sections)} does not add up to half of head_dim {head_dim}")
@@ -40,6 +44,7 @@ def qwen3_5(config: Any, decoder: Architecture) -> Architecture:
 
 
 def gemma3(config: Any, decoder: Architecture) -> Architecture:
+    require_one_of("vision_config.model_type", config.vision_config.model_type, "siglip_vision_model")
     decoder = decoder.with_attention(lambda spec: replace(spec, sees_whole_images=True))
     return replace(decoder, max_image_tokens=config.mm_tokens_per_image, media_token_id=0)
 
@@ -54,13 +59,19 @@ def gemma4(config: Any, decoder: Architecture) -> Architecture:
 
 def _with_interleaved_axes(config: Any, decoder: Architecture, default_sections: list[int]) -> Architecture:
     """The axes take the frequencies in turn. Once height or width has had its share, time takes its turns."""
-    sections = config.text_config.rope_parameters.get("mrope_section", default_sections)
+    sections = _sections(config, default_sections, is_interleaved=True)
     head_dim = decoder.blocks(AttentionSpec)[0].head_dim
     axes = []
     for index in range(head_dim // 2):
         turn, axis = divmod(index, 3)
         axes.append(axis if turn < sections[axis] else 0)
     return _with_axes(decoder, axes)
+
+
+def _sections(config: Any, default: list[int], *, is_interleaved: bool) -> list[int]:
+    parameters = config.text_config.rope_parameters
+    require_one_of("mrope_interleaved", parameters.get("mrope_interleaved", is_interleaved), is_interleaved)
+    return parameters.get("mrope_section", default)
 
 
 def _with_axes(decoder: Architecture, axes: list[int]) -> Architecture:

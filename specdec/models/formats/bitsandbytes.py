@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from collections.abc import Mapping
 from functools import cache
@@ -15,21 +16,31 @@ from specdec.errors import ConfigError
 from specdec.kernels.coded import Coded, Factor, signed
 from specdec.kernels.formats import with_codebook
 from specdec.models.architecture import Quantization
+from specdec.models.formats.coverage import Described, layers_except
 from specdec.models.formats.scales import Shape, Tensors
+from specdec.models.keys import Keys
 from specdec.precision import GROUP_SIZE
 
+# For its 8-bit form, for the activations, and what each matrix's own state says.
+INERT_KEYS = """
+    _load_in_4bit llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight llm_int8_threshold
+    bnb_4bit_compute_dtype bnb_4bit_quant_storage bnb_4bit_use_double_quant
+"""
 _NF4_BLOCK_SIZE = 64
 _ELEMENTS_AT_ONCE = 1 << 20
+_STATE = re.compile(r"weight\.((nested_)?(absmax|quant_map)|quant_state.*)")
 
 
-def describe(settings: dict[str, Any]) -> Quantization:
+def describe(settings: Keys) -> Described:
     if not settings.get("load_in_4bit"):
         raise ConfigError("checkpoints quantised with 8-bit bitsandbytes are not supported, only its NF4 and FP4")
-    return Quantization(settings.get("bnb_4bit_quant_type", "fp4"), 4, 4.5, is_integer=False)
+    quantization = Quantization(settings.get("bnb_4bit_quant_type", "fp4"), 4, 4.5, is_integer=False)
+    return quantization, layers_except(settings.get("llm_int8_skip_modules"), quantization.bits_per_weight)
 
 
 def decode_module(tensors: Tensors, shape: Shape, settings: dict[str, Any]) -> Coded | Tensor:
-    return decode(tensors["weight"], {name.removeprefix("weight."): tensor for name, tensor in tensors.items()})
+    state = {name.removeprefix("weight."): tensors[name] for name in tensors if _STATE.fullmatch(name)}
+    return decode(tensors["weight"], state)
 
 
 def decode(packed: Tensor, state: Mapping[str, Tensor]) -> Coded | Tensor:

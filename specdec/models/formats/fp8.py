@@ -9,13 +9,26 @@ from torch import Tensor
 from specdec.kernels.coded import Coded
 from specdec.kernels.formats import FP8
 from specdec.models.architecture import Quantization
+from specdec.models.families.common import require_one_of
+from specdec.models.formats.coverage import Described, layers_except, listed
 from specdec.models.formats.scales import Shape, Tensors, check_group_size, read_factors
+from specdec.models.keys import Keys
+
+# For activations and the KV cache, and what the tensors show.
+INERT_KEYS = """
+    activation_scheme activation_scale_ub act_per_tensor kv_cache_scheme dequantize
+    fmt scale_fmt weight_per_tensor is_checkpoint_fp8_serialized
+"""
 
 
-def describe(settings: dict[str, Any]) -> Quantization:
+def describe(settings: Keys) -> Described:
+    require_one_of("FP8's expert_dtype", settings.get("expert_dtype") or "fp8", "fp8")
     for size in settings.get("weight_block_size") or ():
         check_group_size(size)
-    return Quantization("FP8", 8, 8, is_integer=False)
+    left_out = [*(settings.get("modules_to_not_convert") or ()), *(settings.get("ignored_layers") or ())]
+    in_layers = layers_except(left_out, 8)
+    is_added = listed(settings.get("modules_to_convert"))  # embeddings
+    return Quantization("FP8", 8, 8, is_integer=False), lambda names: 8 if is_added(names) else in_layers(names)
 
 
 def decode(tensors: Tensors, shape: Shape, settings: dict[str, Any]) -> Coded:
@@ -27,4 +40,6 @@ def decode(tensors: Tensors, shape: Shape, settings: dict[str, Any]) -> Coded:
 def with_scales(weight: Tensor, scales: Tensor, shape: Shape, group_sizes: Collection[int]) -> Coded:
     if weight.dtype != torch.float8_e4m3fn:
         raise ValueError(f"it holds {weight.dtype}, and of 8-bit floats only float8_e4m3fn is supported")
+    if not scales.is_floating_point():
+        raise ValueError(f"its scales are {scales.dtype}, and only floats are supported")
     return Coded(FP8, weight.view(torch.int8), read_factors(scales, None, shape, group_sizes, None))

@@ -1,5 +1,6 @@
 """GPTQ, as AutoGPTQ and GPTQModel save it, and AWQ, which differs in how it packs. Both lie [inputs, outputs]."""
 
+import re
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from specdec.kernels.coded import Coded, signed, unpack_bits
 from specdec.kernels.formats import INT4, INTEGERS
 from specdec.models.architecture import Quantization
 from specdec.models.families.common import require_one_of
+from specdec.models.formats.coverage import OUTPUT_LAYER, Described, Names, is_table, listed, matching
 from specdec.models.formats.scales import (
     Shape,
     Tensors,
@@ -18,26 +20,66 @@ from specdec.models.formats.scales import (
     read_factors,
     scale_bits,
 )
+from specdec.models.keys import Keys, unsupported
 
+# How the codes were found (by GPTQModel, AutoGPTQ or Optimum, then by AutoRound), which kernels were to run them,
+# and what the tensors show.
+INERT_KEYS = """
+    act_group_aware batch_size block_name_to_quantize cache_block_outputs damp_* dataset hyb_act meta method mse
+    model_file_base_name model_name_or_path model_seqlen module_name_preceding_first_block pack_impl pad_token_id
+    static_groups tokenizer true_sequential
+    amp autoround_version data_type enable_*_tuning enable_quanted_input gradient_accumulate_steps iters lr
+    low_gpu_mem_usage minmax_lr n_samples nsamples provider quant_block_list scale_dtype seqlen to_quant_block_names
+    train_bs use_quant_input act_bits act_data_type act_dynamic act_group_size act_sym
+    backend disable_exllama do_fuse exllama_config fuse_max_seq_len max_input_length modules_to_fuse use_cuda_fp16
+    use_exllama checkpoint_format format version q_group_size w_bit
+    desc_act sym zero_point
+"""
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs among a word's nibbles
 
 
-def describe_gptq(settings: dict[str, Any]) -> Quantization:
+def describe_gptq(settings: Keys) -> Described:
     require_one_of("GPTQ's checkpoint_format", _version(settings), "gptq", "gptq_v2")
-    require_one_of("GPTQ's pack_dtype", settings.get("pack_dtype", "int32"), "int32")
-    for bits in _all_values(settings, "bits"):
-        require_one_of("GPTQ's bits", bits, 4, 8)
-    for size in _all_values(settings, "group_size"):
+    return _describe(settings, "GPTQ", (4, 8), is_symmetric=settings.get("sym", True))
+
+
+def describe_awq(settings: Keys) -> Described:
+    version = settings.get("version") or settings.get("format") or settings.get("checkpoint_format") or "gemm"
+    require_one_of("AWQ's version", str(version).lower(), "gemm")
+    if settings.get("backend") == "llm-awq":  # which packs in another way
+        raise unsupported("its quantization_config", "backend", "llm-awq")
+    return _describe(settings, "AWQ", (4,), is_symmetric=False)
+
+
+def _describe(settings: Keys, name: str, widths: tuple[int, ...], *, is_symmetric: bool) -> Described:
+    def bits_with(changes: Keys) -> float:
+        bits, size = (changes.get(key, settings[key]) for key in ("bits", "group_size"))
+        require_one_of(f"{name}'s bits", bits, *widths)
+        require_one_of(f"{name}'s pack_dtype", changes.get("pack_dtype", "int32"), "int32")
         check_group_size(size)
-    extra = scale_bits(settings["group_size"], has_zero_points=not settings.get("sym", True))
-    return Quantization(f"{settings['bits']}-bit GPTQ", settings["bits"], settings["bits"] + extra)
+        return bits + scale_bits(size, has_zero_points=not changes.get("sym", is_symmetric))
 
+    usual_bits = bits_with(settings)
+    # GPTQModel's `dynamic`: the first pattern that matches a module leaves it out, or gives it other settings.
+    rules = []
+    for pattern, fields in (settings.get("dynamic") or {}).items():
+        changes = Keys(fields)
+        bits = None if pattern.startswith("-:") else bits_with(changes)
+        if bits:
+            changes.refuse_unread(f"its quantization_config's dynamic {pattern!r}", INERT_KEYS)
+        rules.append((matching([re.sub(r"^[-+]:", "", pattern)]), bits))
+    is_left_out = listed(settings.get("modules_to_not_convert"))
+    chosen = [module for step in settings.get("modules_in_block_to_quantize") or () for module in step]
+    is_chosen = listed(chosen)
+    has_output_layer = settings.get("lm_head")
 
-def describe_awq(settings: dict[str, Any]) -> Quantization:
-    require_one_of("AWQ's version", str(settings.get("version", settings.get("format", "gemm"))).lower(), "gemm")
-    require_one_of("AWQ's bits", settings["bits"], 4)
-    check_group_size(settings["group_size"])
-    return Quantization("4-bit AWQ", 4, 4 + scale_bits(settings["group_size"], has_zero_points=True))
+    def bits_of(names: Names) -> float | None:
+        is_covered = has_output_layer and OUTPUT_LAYER in names if is_table(names) else not chosen or is_chosen(names)
+        if not is_covered or is_left_out(names):
+            return None
+        return next((bits for matches, bits in rules if matches(names)), usual_bits)
+
+    return Quantization(f"{settings['bits']}-bit {name}", settings["bits"], usual_bits), bits_of
 
 
 def decode_gptq(tensors: Tensors, shape: Shape, settings: dict[str, Any]) -> Coded:
@@ -58,7 +100,8 @@ def decode_awq(tensors: Tensors, shape: Shape, settings: dict[str, Any]) -> Code
     def by_output(name: str) -> Tensor:
         return _unpack(tensors[name], 4).unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1).T
 
-    factors = read_factors(tensors["scales"].T, by_output("qzeros"), shape, {settings["group_size"]} - {-1}, None)
+    group_sizes = _all_values(settings, "group_size") - {-1}
+    factors = read_factors(tensors["scales"].T, by_output("qzeros"), shape, group_sizes, None)
     return Coded(INT4, by_output("qweight"), factors)
 
 

@@ -1,5 +1,6 @@
 """A model's vision tower: transformers' modules, with their matrices on our kernels."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLVisionAttention
 
+from specdec.errors import ConfigError
 from specdec.kernels.interface import Kernels
 from specdec.models.checkpoint import TensorSource
 from specdec.models.matrices import dense, pack_matrix
@@ -29,6 +31,8 @@ _ATTENTION = "specdec"
 _LARGE_SIDE = 4096
 _FRAMES_AT_ONCE = 8
 _PROBE_SIDE = 64
+# Buffers that older checkpoints hold, and SigLIP's pooling head, whose result no model reads.
+_UNUSED_TENSOR = re.compile(r".*\.(position_ids|inv_freq)|vision_tower\.head\..*")
 
 
 class VisionTower:
@@ -94,8 +98,10 @@ def load_tower(model: str, source: TensorSource, kernels: Kernels, precision: Pr
     """`source` holds the whole checkpoint."""
     adapter = load_adapter(model)
     tensors = tower_tensors(source)
+    unread = {name for name in tensors.names() if not _UNUSED_TENSOR.fullmatch(name)}
 
     def read(name: str, like: Tensor) -> Tensor:
+        unread.discard(name)
         return dense(tensors.read(name, *like.shape))
 
     def on_device(name: str, like: Tensor) -> Tensor:
@@ -127,6 +133,8 @@ def load_tower(model: str, source: TensorSource, kernels: Kernels, precision: Pr
     skeleton = adapter.skeleton(attn_implementation=_ATTENTION)
     _ = adapter.processor  # fails now rather than on a request
     tower = VisionTower(adapter, fill(skeleton, "").eval(), kernels.device)
+    if unread:
+        raise ConfigError(f"{source.name}: the vision tower has no use for the tensor {min(unread)}")
     if kernels.device.type == "cuda":  # which waits for launches. One frame keeps a CPU busy.
         tower.batch_frames()
     return tower
