@@ -3,12 +3,28 @@
 import json
 import shutil
 
+import pytest
 import sentencepiece
-from transformers import AutoTokenizer
+import torch
+from safetensors.torch import load_file, save_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specdec import Engine
+from specdec.kernels.cpu.backend import CpuKernels
 from specdec.models.tokenizer import ModelTokenizer
 from tests.checkpoints import VOCAB_SIZE, byte_tokenizer, save_checkpoint
+from tests.families import save_family
+from tests.models.test_models import our_logits, their_logits
+
+
+@pytest.mark.parametrize("name", ["smollm3", "granite, experts", "gemma4, small"])
+def test_a_tied_model_whose_table_is_saved_as_the_output_layer(tmp_path, name):
+    folder = save_family(tmp_path, name, tie_word_embeddings=True)
+    expected = their_logits(folder)
+    save_model(AutoModelForCausalLM.from_pretrained(folder), tmp_path / "saved")
+    path = (tmp_path / "saved").replace(tmp_path / "model.safetensors")
+    assert "model.embed_tokens.weight" not in load_file(path)
+    torch.testing.assert_close(our_logits(folder, CpuKernels(1)), expected, atol=4e-4, rtol=0)
 
 
 def test_a_folder_with_only_a_sentencepiece_model(verifier, tmp_path):
