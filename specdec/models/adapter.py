@@ -4,19 +4,22 @@ import math
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
+import torch
 from torch import Tensor
 
 from specdec.errors import ConfigError
 from specdec.models.checkpoint import Part, TensorSource, map_tensor, tensor_names
 from specdec.models.digests import contents_digest
-from specdec.models.files import ADAPTER_CONFIG, adapter_weights, read_json
+from specdec.models.files import ADAPTER_CONFIG, adapter_settings, adapter_weights
 from specdec.models.matrices import dense
 from specdec.models.vision.tensors import canonical_name
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
+_TABLES = {_EMBEDDING, _HEAD}
+_FP64_BITS = 53
+_ROWS_AT_ONCE = 256
 # What follows a module's name in an adapter's file: the tensor of the module that it changes, and its part in that.
 _ROLES = {
     "lora_A.weight": ("weight", "down"),
@@ -38,14 +41,17 @@ class Adapted(TensorSource):
         self.name = f"{base.name} with the adapter {adapter}"
         self._base = base
         self._path = adapter_weights(adapter)
-        self._config = read_json(self._path.with_name(ADAPTER_CONFIG))
+        self._settings = adapter_settings(adapter)
         self._stored_names = {name: name for name in base.names()}
         by_canonical_name = {canonical_name(name): name for name in base.names()}
         changes = _group_changes(self._path)
-        if ties_embeddings and _HEAD not in by_canonical_name and changes.keys() & {_EMBEDDING, _HEAD}:
-            # PEFT changes each of the two by itself, so they are tied no longer.
-            self._stored_names[_HEAD] = by_canonical_name[_EMBEDDING]
-            by_canonical_name[_HEAD] = _HEAD
+        if ties_embeddings and changes.keys() & _TABLES:
+            if self._settings.keeps_tables_tied and not changes.keys() >= _TABLES:
+                raise ConfigError(f"{self.name}: the adapter sets ensure_weight_tying, but changes only one table")
+            _share_base_table(changes)
+            if _HEAD not in by_canonical_name:  # PEFT changes each of the two by itself, so they are tied no longer
+                self._stored_names[_HEAD] = by_canonical_name[_EMBEDDING]
+                by_canonical_name[_HEAD] = _HEAD
         if unknown := changes.keys() - by_canonical_name.keys():
             raise ConfigError(f"{self.name}: the adapter changes {min(unknown)}, which the model does not have")
         self._changes = {by_canonical_name[name]: roles for name, roles in changes.items()}
@@ -63,7 +69,7 @@ class Adapted(TensorSource):
         self.check_shape(name, tuple(weight.shape), shape)
         if not tensors:
             return weight
-        module, _ = _module(next(iter(stored_names.values())))  # they all belong to one
+        module, _ = _module(stored_names[next(iter(tensors))])  # they all belong to one
         try:
             return self._merge(weight, tensors, module)
         except (KeyError, RuntimeError, ValueError) as error:
@@ -84,25 +90,36 @@ class Adapted(TensorSource):
     def _merge(self, weight: Tensor, tensors: dict[str, Tensor], module: str) -> Tensor:
         is_embedding = "embedding down" in tensors
         down, up = (tensors[f"embedding {role}" if is_embedding else role] for role in ("down", "up"))
-        rank = self._setting("r", "rank_pattern", module)
-        if len(down) != rank:
+        if not self._settings.adapts(module):
+            raise ValueError("target_modules, exclude_modules or layers_to_transform leaves it out")
+        if self._settings.uses_dora != ("magnitude" in tensors):
+            raise ValueError(f"the adapter's config says use_dora {self._settings.uses_dora}")
+        if len(down) != (rank := self._settings.rank(module)):
             raise ValueError(f"the adapter's config says rank {rank}")
-        alpha = self._setting("lora_alpha", "alpha_pattern", module)
-        divisor = math.sqrt(rank) if self._config.get("use_rslora") else rank
-        change = (up @ down) * (alpha / divisor)
         by_output = weight.T if is_embedding else weight
-        if change.shape != by_output.shape:
+        if (len(up), down.shape[1]) != by_output.shape:
             raise ValueError("it was made for another model")
-        merged = by_output + change
-        if "magnitude" in tensors:  # DoRA
-            merged *= (tensors["magnitude"] / merged.norm(dim=1))[:, None]
+        merged = torch.empty_like(by_output)
+        columns = _rounded_for_exact_sums(down.T).T
+        for start in range(0, len(merged), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            change = (_rounded_for_exact_sums(up[rows]) @ columns).float()
+            merged[rows] = by_output[rows] + change * self._settings.scale(module)
+            if self._settings.uses_dora:
+                norms = _rounded_for_exact_sums(merged[rows]).square().sum(1).sqrt().float()
+                merged[rows] *= (tensors["magnitude"].view(len(merged))[rows] / norms)[:, None]
         return merged.T if is_embedding else merged
 
-    def _setting(self, key: str, patterns_key: str, module: str) -> Any:
-        for pattern, value in (self._config.get(patterns_key) or {}).items():
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                return value
-        return self._config[key]
+
+def _rounded_for_exact_sums(rows: Tensor) -> Tensor:
+    """In fp64, with so few bits that the dot product of two such rows is never rounded.
+
+    It is then the same in any order, so neither the number of threads nor the processor decides a bit of it.
+    """
+    bits = (_FP64_BITS - rows.shape[1].bit_length()) // 2
+    exponents = rows.abs().amax(1).frexp().exponent.tolist()
+    steps = torch.tensor([math.ldexp(1, exponent - bits) for exponent in exponents], dtype=torch.float64)[:, None]
+    return (rows / steps).round() * steps
 
 
 def _module(stored_name: str) -> tuple[str, str]:
@@ -112,6 +129,14 @@ def _module(stored_name: str) -> tuple[str, str]:
     if not ending or re.search(r"\.(lora_|token_adapter)", name.removesuffix(ending)):
         raise ConfigError(f"an adapter's tensor {stored_name} is not supported")
     return name.removesuffix(f".{ending}"), ending
+
+
+def _share_base_table(changes: dict[str, dict[str, str]]) -> None:
+    """PEFT saves the table that it adapts, and loads it into the one tensor that a tied model has."""
+    for table, other in (_EMBEDDING, _HEAD), (_HEAD, _EMBEDDING):
+        stored_name = changes.get(table, {}).get("replacement", "")
+        if stored_name.endswith(".base_layer.weight"):
+            changes.setdefault(other, {}).setdefault("replacement", stored_name)
 
 
 def _group_changes(path: Path) -> dict[str, dict[str, str]]:

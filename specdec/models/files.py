@@ -17,6 +17,7 @@ from huggingface_hub import get_token, hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from specdec.errors import ConfigError
+from specdec.models.adapter_config import LoraSettings
 from specdec.models.disk_cache import cached_folder
 from specdec.progress import LoggedProgress
 
@@ -25,13 +26,6 @@ GGUF_INDEX = "gguf.index"
 GGUF_SCORES = "scores.json"
 
 _ADAPTER_FILE = "adapter_model.safetensors"
-_UNMERGEABLE_SETTINGS = (
-    "alora_invocation_tokens",
-    "layer_replication",
-    "target_parameters",
-    "trainable_token_indices",
-    "lora_bias",
-)
 _REPO_AND_QUANT = re.compile(r"([\w.-]+/[\w.-]+):([\w.-]+)(@.+)?")
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _SINGLE_FILE = "model.safetensors"
@@ -90,8 +84,12 @@ def find_adapter(model: str, configured: str | None) -> str | None:
         raise ConfigError(f"{model} holds an adapter already, so {configured} cannot be applied as well")
     adapter = configured or (model if has_own else None)
     if adapter:
-        _check_adapter(adapter)
+        adapter_settings(adapter)  # refuses what cannot be merged
     return adapter
+
+
+def adapter_settings(adapter: str) -> LoraSettings:
+    return LoraSettings(adapter, read_json(_small_files_folder(adapter) / ADAPTER_CONFIG))
 
 
 def adapter_weights(adapter: str) -> Path:
@@ -156,21 +154,6 @@ def _gguf_folder(paths: list[Path]) -> Path:
 
     # The time of the last change, since a copy can keep another file's time of modification.
     return cached_folder([(str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in paths], make)
-
-
-def _check_adapter(adapter: str) -> None:
-    config = read_json(_small_files_folder(adapter) / ADAPTER_CONFIG)
-    if config.get("peft_type") != "LORA":
-        raise ConfigError(f"the adapter {adapter} has peft_type {config.get('peft_type')!r}; only LORA is supported")
-    for key in _UNMERGEABLE_SETTINGS:
-        if config.get(key):
-            raise ConfigError(f"the adapter {adapter} sets {key}, which is not supported")
-    start = config.get("init_lora_weights")
-    if isinstance(start, str) and start.lower().startswith(("pissa", "olora", "corda", "loftq", "lora_ga")):
-        raise ConfigError(
-            f"the adapter {adapter} has init_lora_weights {start!r}, which changed the base model's weights: "
-            "convert it to a plain LoRA with PEFT"
-        )
 
 
 def _weight_names(model: str, folder: Path) -> list[str]:

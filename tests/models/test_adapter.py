@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from specdec import Engine
@@ -28,19 +29,26 @@ FORMS = {
         "rank_pattern": {"up_proj": 2},
         "alpha_pattern": {r"layers\.1\.self_attn\.q_proj": 3},
     },
+    "one layer": {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": 1, "exclude_modules": ["v_proj"]},
     "DoRA": {"target_modules": ["o_proj", "gate_proj"], "use_dora": True},
     "embedding": {"target_modules": ["embed_tokens", "k_proj"]},
     "output layer": {"target_modules": ["lm_head"]},
     "whole modules and biases": {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "norm"], "bias": "all"},
+    "embedding, kept tied": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    "whole embedding, kept tied": {
+        "target_modules": ["q_proj"],
+        "modules_to_save": ["embed_tokens"],
+        "ensure_weight_tying": True,
+    },
 }
 
 
-def save_adapter(base, folder, model_class=AutoModelForCausalLM, **settings):
-    model = get_peft_model(model_class.from_pretrained(base), LoraConfig(r=4, lora_alpha=6, **settings))
+def save_adapter(base, folder, model_class=AutoModelForCausalLM, r=4, **settings):
+    model = get_peft_model(model_class.from_pretrained(base), LoraConfig(r=r, lora_alpha=6, **settings))
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         if parameter.requires_grad:
-            parameter.data = parameter.data + 0.1 * torch.randn(parameter.shape, generator=generator)
+            parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
     model.save_pretrained(folder)
     return str(folder)
 
@@ -63,6 +71,50 @@ def test_logits_match_peft(tmp_path, form, is_tied):
     logits = our_logits(base, CpuKernels(1), adapter=adapter)
     torch.testing.assert_close(logits, peft_logits(base, adapter), atol=3e-4, rtol=0)
     assert distance(logits, their_logits(base)) > 0.05
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("start", [False, "gaussian", "orthogonal", "mica", "nora"])
+def test_a_start_that_leaves_the_base_alone_matches_peft(verifier, tmp_path, start):
+    adapter = save_adapter(verifier, tmp_path, init_lora_weights=start, **FORMS["queries and values"])
+    edit_json(tmp_path / "adapter_config.json", {"unsloth_fixed": True, "lorap_lr_ratio": 16, "a_later_option": False})
+    logits = our_logits(verifier, CpuKernels(1), adapter=adapter)
+    torch.testing.assert_close(logits, peft_logits(verifier, adapter), atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize("uses_dora", [False, True])
+def test_the_merge_has_the_same_bits_on_any_threads_and_in_any_order(verifier, tmp_path, uses_dora):
+    """A library may cut and order a sum as it likes. Reversing the rank shows that on any machine."""
+    adapter = save_adapter(verifier, tmp_path, r=1024, target_modules=["q_proj"], use_dora=uses_dora)
+
+    def merged(threads):
+        torch.set_num_threads(threads)
+        try:
+            source = open_tensors(verifier, read_architecture(verifier), adapter)
+            return source.read("model.layers.0.self_attn.q_proj.weight", 64, 64)
+        finally:
+            torch.set_num_threads(1)
+
+    expected = merged(1)
+    assert all(torch.equal(merged(threads), expected) for threads in (2, 3, 8))
+    tensors = load_file(tmp_path / "adapter_model.safetensors")
+    flipped = {name: tensor.flip(int("lora_B" in name)) for name, tensor in tensors.items() if tensor.ndim == 2}
+    save_file(
+        {name: each.clone() for name, each in (tensors | flipped).items()}, tmp_path / "adapter_model.safetensors"
+    )
+    assert torch.equal(merged(1), expected)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_the_table_that_it_brings_replaces_both_of_a_tied_model(tmp_path):
+    trained_on, base = (save_checkpoint(tmp_path / str(seed), seed=seed, tie_word_embeddings=True) for seed in (0, 1))
+    adapter = save_adapter(trained_on, tmp_path / "adapter", **FORMS["embedding"])
+    logits = our_logits(base, CpuKernels(1), adapter=adapter)
+    torch.testing.assert_close(logits, peft_logits(base, adapter), atol=3e-4, rtol=0)
+
+    edit_json(Path(adapter, "adapter_config.json"), {"ensure_weight_tying": True})
+    with pytest.raises(ConfigError, match="ensure_weight_tying"):
+        our_logits(base, CpuKernels(1), adapter=adapter)
 
 
 def test_one_in_the_models_folder_is_applied(copy, verifier, adapter):
@@ -106,6 +158,16 @@ def test_the_promise_holds_and_the_fingerprint_tells(verifier, adapter, run):
         ({"init_lora_weights": "pissa_niter_4"}, "changed the base model's weights"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
         ({"r": 8}, "config says rank 8"),
+        ({"init_lora_weights": "astra"}, "'astra', which may have changed the base model's weights"),
+        ({"init_lora_weights": "a later method"}, "init_lora_weights 'a later method'"),
+        ({"target_parameters": ["up_proj"]}, "target_parameters"),
+        ({"trainable_token_indices": [0]}, "trainable_token_indices"),
+        ({"kasa_config": {"beta": 0.1}}, "kasa_config"),
+        ({"use_qalora": True}, "use_qalora"),
+        ({"lora_gain": 2}, "sets lora_gain to 2"),
+        ({"use_dora": True}, "use_dora True"),
+        ({"target_modules": ["q_proj"]}, "v_proj.*leaves it out"),
+        ({"layers_to_transform": [0]}, r"layers\.1.*leaves it out"),
     ],
 )
 def test_one_that_cannot_be_merged_is_named(verifier, adapter, tmp_path, changes, cause):
