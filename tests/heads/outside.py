@@ -2,6 +2,8 @@
 
 import json
 import sys
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from unittest.mock import MagicMock, patch
 
@@ -136,6 +138,22 @@ class Head:
         size = self.model.block_size
         padded = token_ids + (path + [0] * size)[:size]
         return self.blocks(_padded(states, 1 + size), padded, [len(token_ids) - 1])
+
+    @contextmanager
+    def masked(self, anchor, masks):
+        """Gives each layer a window, or None, and makes it causal or not. Its keys are a text's, then one block's."""
+        rows = anchor + torch.arange(self.model.block_size)
+
+        def replace_mask(window, is_causal, _, arguments, keywords):
+            text = torch.arange(keywords["target_hidden"].shape[1])
+            distances = rows[:, None] - torch.cat([text, rows])
+            is_seen = torch.cat([text < anchor, rows >= 0]) & (distances.abs() < (window or torch.inf))
+            return arguments, keywords | {"attention_mask": (is_seen & (distances >= 0) if is_causal else is_seen)}
+
+        with ExitStack() as hooks:
+            for layer, mask in zip(self.model.layers, masks, strict=True):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(replace_mask, *mask), with_kwargs=True))
+            yield
 
     def blocks(self, states, token_ids, anchors):
         """Its training pass, given the true tokens."""

@@ -1,6 +1,7 @@
 """A head cannot change a reply, so its wiring shows only in its own logits. These are compared with speculators'."""
 
 import random
+import shutil
 from functools import cache
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from transformers import AutoModelForImageTextToText
 from specdec import Engine
 from specdec.router.seats import Seats
 from specdec.runtime.heads import BlockRunner, HeadRunner
+from tests.checkpoints import edit_json
 from tests.engine.test_video import CLIP, ask
 from tests.heads.conftest import HEADS, MTP, ONE_OF_EACH
 from tests.replies import run_all
@@ -84,6 +86,41 @@ def test_in_a_batch_that_is_preempted_on_two_ranks(head_of, guesses, monkeypatch
         run_all(engine, requests, **TREES | {"max_tokens": 24})
     assert preemptions
     check(outside, guesses, every=len(guesses) // 60 + 1)
+
+
+_SLIDING = {"layer_types": ["sliding_attention"] * 2, "sliding_window": 16, "use_sliding_window": True}
+_MIXED = _SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "nested", "masks"),
+    [
+        ({"layer_types": None}, {"use_swa": True, "swa_window_size": 16}, [(16, False)] * 2),
+        (_SLIDING, {}, [(16, True)] * 2),
+        (_MIXED, {}, [(16, True), (None, False)]),
+        ({}, {"causal": True}, [(None, True)] * 2),
+        (_SLIDING, {"causal": False}, [(16, False)] * 2),
+        (_MIXED | {"is_causal": False}, {"causal": True}, [(16, False), (None, False)]),
+        ({"input_embedding_scale": 3}, {"output_multiplier": 0.5, "final_logit_softcapping": 2}, [(None, False)] * 2),
+    ],
+)
+def test_a_flat_dflash_heads_windows_causality_and_cap(head_of, guesses, tmp_path, fields, nested, masks):
+    """Each layer of speculators' head gets the mask that vLLM and z-lab give it: its window, and if it is causal."""
+    outside, verifier, head = head_of("z-lab DFlash")
+    block = {"mask_token_id": 9, "target_layer_ids": [1, 4]}
+    edit_json(shutil.copytree(head, tmp_path / "head") / "config.json", fields | {"dflash_config": block | nested})
+    with start(verifier, str(tmp_path / "head")) as engine:
+        engine.generate(prompt_token_ids=PROMPT, **TREES | {"max_tokens": 4})
+
+    assert guesses
+    embedding_scale = fields.get("input_embedding_scale", 1)
+    for token_ids, path, logits in guesses:
+        scaled = outside.model.embed_tokens.register_forward_hook(lambda _, __, rows: rows * embedding_scale)
+        with scaled, outside.masked(len(token_ids) - 1, masks):
+            expected = outside.logits(outside.states(token_ids[:-1]), token_ids, path)
+        if cap := nested.get("final_logit_softcapping"):
+            expected = cap * (expected * nested["output_multiplier"] / cap).tanh()
+        torch.testing.assert_close(logits, expected, atol=2e-3, rtol=1e-3)
 
 
 def test_dsparks_confidence(head_of, guesses, monkeypatch):

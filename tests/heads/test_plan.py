@@ -20,6 +20,8 @@ from tests.checkpoints import edit_json, save_checkpoint
 from tests.heads.conftest import HEADS, ONE_OF_EACH
 from tests.servers import write_config
 
+BLOCK = {"mask_token_id": 9, "target_layer_ids": [1, 4]}
+
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_plan_recognises_a_head_and_puts_it_beside_the_verifier(head_of, run, tmp_path, name):
@@ -92,6 +94,13 @@ def test_a_head_is_no_verifier_and_not_every_verifier_has_one(head_of, deep, tex
         ("z-lab DFlash", {"dflash_config": {}}, "lacks 'target_layer_ids'"),
         ("z-lab DFlash", {"block_size": 1000}, "block_size must be"),
         ("z-lab DFlash", {"projector_type": "domino"}, "'domino' is not supported"),
+        ("z-lab DFlash", {"is_neox_style": False}, "sets is_neox_style to False"),
+        ("z-lab DFlash", {"use_swa": True}, "need a sliding_window"),
+        ("z-lab DFlash", {"use_swa": True, "swa_window_size": 3}, "shorter than block_size"),
+        ("z-lab DFlash", {"dflash_config": BLOCK | {"attention_value_scale": 0.7}}, "attention_value_scale"),
+        ("z-lab DFlash", {"rope_scaling": {"rope_type": "default", "stretch": 2}}, "stretch"),
+        ("DSpark", {"markov_gain": 2}, "markov_gain"),
+        ("SpecForge EAGLE-3", {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
         ("DeepSpec EAGLE-3", {"model_type": "gemma4_text"}, "'gemma4_text' is not supported"),
         ("SpecForge EAGLE-3", {"fc_norm": False}, "no use for the tensor model.fc_norm.0.weight"),
     ],

@@ -12,6 +12,7 @@ from specdec.models.families import read_architecture
 from specdec.models.families.common import architecture, attention, layer, mlp, require_one_of, rope
 from specdec.models.files import is_gguf, model_folder, read_json
 from specdec.models.head_specs import HeadSpec, TapSpec
+from specdec.models.keys import Keys, unsupported
 from specdec.models.specs import AttentionSpec, BranchSpec, LayerSpec, ResidualSpec
 
 MTP = "mtp"
@@ -20,8 +21,30 @@ _MAX_BLOCK_SIZE = 64
 _LAYER_KEYS = (
     *("hidden_size", "intermediate_size", "vocab_size", "num_hidden_layers", "hidden_act", "rms_norm_eps"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "max_position_embeddings"),
-    *("rope_theta", "partial_rotary_factor"),
+    *("rope_theta", "partial_rotary_factor", "layer_types"),
+    *("sliding_window", "use_sliding_window", "max_window_layers"),
 )
+# Switches of other servers, each with the one value that a head here can run.
+_FIXED = {
+    "is_neox_style": True,
+    "use_aux_hidden_state": True,
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "parallel_draft_step": 1,
+    "position_embedding_type": "rope",
+    "attention_mode": "gqa",
+    "rope_interleaved": False,
+    "use_mrope": False,
+}
+# Labels, what only training reads, what the tensors show, and what was copied from the verifier's config.
+_INERT = """
+    has_no_defaults_at_init speculators_config target_model_type num_target_layers
+    embed_requires_grad train_embed_tokens confidence_head_alpha num_anchors max_anchors
+    parallel_draft_heads_num_layers next_layer_regular
+    attention_bias mlp_bias enable_confidence_head confidence_head_with_markov has_embed_tokens has_lm_head
+    draft_num_hidden_layers num_aux_layers tie_word_embeddings
+    decoder_sparse_step do_sample num_beam* num_return_sequences *_penalty temperature top_? typical_p
+"""
 
 Fields = dict[str, Any]
 
@@ -71,19 +94,34 @@ def _mtp(model: str, verifier: Architecture) -> Architecture:
 
 def _describe(fields: Fields, verifier: Architecture) -> Architecture:
     """It imports torch and transformers, which takes seconds."""
-    if "speculators_model_type" in fields:
-        return _speculators(fields, verifier)
-    names = str(fields.get("architectures"))
-    if "dflash_config" in fields or "DFlash" in names or "DSpark" in names:
-        return _flat_block_head(fields, verifier)
-    return _flat_eagle3(fields, verifier)
+    from specdec.models.formats.methods import describe_settings
+
+    keys = Keys(fields)
+    names = str(keys.get("architectures"))
+    if "speculators_model_type" in keys:
+        head = _speculators(keys, verifier)
+    elif "dflash_config" in keys or "DFlash" in names or "DSpark" in names:
+        keys = Keys(fields | (fields.get("dflash_config") or {}) | {"dflash_config": None})
+        head = _flat_block_head(keys, verifier)
+    else:
+        head = _flat_eagle3(keys, verifier)
+    if settings := keys.get("quantization_config"):
+        describe_settings(settings)  # refuses what cannot be read
+    scale = (keys.get("logit_scale") or 1) * (keys.get("output_multiplier") or 1)
+    head = replace(head, logit_scale=scale, logit_cap=keys.get("final_logit_softcapping"))
+    _refuse_unread(keys, "its config")
+    return head
+
+
+def _refuse_unread(keys: Keys, where: str) -> None:
+    keys.refuse_unread(where, _INERT, _FIXED)
 
 
 def _speculators(fields: Fields, verifier: Architecture) -> Architecture:
     """It numbers a layer by its input."""
     kind = fields["speculators_model_type"]
     require_one_of("speculators_model_type", kind, "eagle3", "dflash", "dspark")
-    layers = fields["transformer_layer_config"]
+    layers = Keys(fields["transformer_layer_config"])
     size, num_outputs = _sizes(fields, layers)
     if kind == "eagle3":
         taps = fields.get("eagle_aux_hidden_state_layer_ids") or _usual_taps(verifier)
@@ -97,20 +135,24 @@ def _speculators(fields: Fields, verifier: Architecture) -> Architecture:
             norms_residual=bool(fields.get("norm_before_residual", True)),
             norms_feedback=bool(fields.get("norm_output")),
         )
-        return _eagle3(layers, spec, verifier)
-    tap = TapSpec(tuple(fields["aux_hidden_state_layer_ids"]), size)
-    spec = _block_spec(fields, tap, num_outputs, bool(fields.get("sample_from_anchor", kind == "dspark")))
-    return _block_head(layers, spec, verifier, windows_are_causal=not fields.get("sliding_window_non_causal"))
+        head = _eagle3(layers, spec, verifier)
+    else:
+        tap = TapSpec(tuple(fields["aux_hidden_state_layer_ids"]), size)
+        spec = _block_spec(fields, tap, num_outputs, guesses_from_anchor=kind == "dspark")
+        is_causal = False if fields.get("sliding_window_non_causal") else None
+        head = _block_head(layers, spec, verifier, is_causal=is_causal)
+    _refuse_unread(layers, "its transformer_layer_config")
+    return head
 
 
 def _flat_eagle3(fields: Fields, verifier: Architecture) -> Architecture:
     """SpecForge's and DeepSpec's."""
     size, num_outputs = _sizes(fields, fields)
-    nested = (fields.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids")
-    if outputs := nested or fields.get("target_layer_ids"):
-        taps = _inputs_of(outputs)
-    else:
-        taps = tuple(fields.get("eagle_aux_hidden_state_layer_ids") or _usual_taps(verifier))
+    nested = Keys(fields.get("eagle_config"))
+    nested_outputs, outputs = nested.get("eagle_aux_hidden_state_layer_ids"), fields.get("target_layer_ids")
+    _refuse_unread(nested, "its eagle_config")
+    inputs = fields.get("eagle_aux_hidden_state_layer_ids")
+    taps = _inputs_of(nested_outputs or outputs or []) or tuple(inputs or _usual_taps(verifier))
     spec = HeadSpec(
         "EAGLE-3",
         TapSpec(taps, size, norms_last_state=True, norm="each" if fields.get("fc_norm") else None),
@@ -122,16 +164,27 @@ def _flat_eagle3(fields: Fields, verifier: Architecture) -> Architecture:
 
 
 def _flat_block_head(fields: Fields, verifier: Architecture) -> Architecture:
-    """SpecForge's, z-lab's and DeepSpec's."""
+    """SpecForge's, z-lab's and DeepSpec's. The fields include those of `dflash_config`."""
     size, num_outputs = _sizes(fields, fields)
-    settings = fields | (fields.get("dflash_config") or {})
-    projector = settings.get("projector_type") or "dflash"
+    projector = fields.get("projector_type") or "dflash"
     require_one_of("projector_type", projector, "dflash", "dspark")
     is_dspark = projector == "dspark" or "DSpark" in str(fields.get("architectures"))
-    tap = TapSpec(_inputs_of(settings["target_layer_ids"]), size, norms_last_state=True)
-    spec = _block_spec(settings, tap, num_outputs, guesses_from_anchor=is_dspark)
-    head = _block_head(fields, spec, verifier, windows_are_causal=False)
-    return replace(head, embedding_scale=verifier.embedding_scale)  # these call the verifier's own module
+    tap = TapSpec(_inputs_of(fields["target_layer_ids"]), size, norms_last_state=True)
+    if inputs := fields.get("eagle_aux_hidden_state_layer_ids"):
+        require_one_of("eagle_aux_hidden_state_layer_ids", inputs, list(tap.layers))
+    spec = _block_spec(fields, tap, num_outputs, guesses_from_anchor=is_dspark)
+    if fields.get("shift_label") and not spec.guesses_from_anchor:
+        raise unsupported("its config", "shift_label", True)
+
+    stated = [value for value in (fields.get("is_causal"), fields.get("causal")) if value is not None]
+    head = _block_head(fields, spec, verifier, is_causal=next(iter(stated), None))
+    window = fields.get("swa_window_size") or fields.get("sliding_window")
+    if fields.get("use_swa") and not head.window:  # as in vLLM, that alone makes no layer causal
+        head = head.with_attention(lambda each: replace(each, window=_checked_window(window)))
+    if any(each.sees_whole_images and 0 < (each.window or 0) < spec.block_size for each in head.blocks(AttentionSpec)):
+        raise ConfigError("a sliding window that is shorter than block_size is supported only in causal layers")
+    # Without a scale of their own, these call the verifier's module.
+    return replace(head, embedding_scale=fields.get("input_embedding_scale") or verifier.embedding_scale)
 
 
 def _sizes(fields: Fields, layers: Fields) -> tuple[int, int]:
@@ -150,7 +203,7 @@ def _inputs_of(outputs: list[int]) -> tuple[int, ...]:
     return tuple(index + 1 for index in outputs)
 
 
-def _block_spec(settings: Fields, tap: TapSpec, num_outputs: int, guesses_from_anchor: bool) -> HeadSpec:
+def _block_spec(settings: Fields, tap: TapSpec, num_outputs: int, *, guesses_from_anchor: bool) -> HeadSpec:
     require_one_of("markov_head_type", settings.get("markov_head_type", "vanilla"), "vanilla")
     if settings["block_size"] not in range(2, _MAX_BLOCK_SIZE + 1):
         raise ConfigError(f"block_size must be from 2 to {_MAX_BLOCK_SIZE}")
@@ -163,7 +216,7 @@ def _block_spec(settings: Fields, tap: TapSpec, num_outputs: int, guesses_from_a
         num_outputs,
         block_size=settings["block_size"],
         mask_token_id=settings["mask_token_id"],
-        guesses_from_anchor=guesses_from_anchor,
+        guesses_from_anchor=bool(settings.get("sample_from_anchor", guesses_from_anchor)),
         markov_rank=markov_rank,
     )
 
@@ -177,10 +230,19 @@ def _eagle3(fields: Fields, spec: HeadSpec, verifier: Architecture) -> Architect
     return replace(head, layers=(first, *others))
 
 
-def _block_head(fields: Fields, spec: HeadSpec, verifier: Architecture, *, windows_are_causal: bool) -> Architecture:
-    """A block's rows see each other both ways, as an image's tokens do in Gemma."""
-    head = _decoder(fields, spec, verifier, has_qk_norm=True)
-    return head.with_attention(lambda each: replace(each, sees_whole_images=not (each.window and windows_are_causal)))
+def _block_head(fields: Fields, spec: HeadSpec, verifier: Architecture, *, is_causal: bool | None) -> Architecture:
+    """A block's rows may see each other both ways, as an image's tokens do in Gemma. By default, in full layers."""
+
+    def with_mask(each: AttentionSpec) -> AttentionSpec:
+        return replace(each, sees_whole_images=not (each.window if is_causal is None else is_causal))
+
+    return _decoder(fields, spec, verifier, has_qk_norm=True).with_attention(with_mask)
+
+
+def _checked_window(window: object) -> int:
+    if not isinstance(window, int) or window < 1:
+        raise ConfigError("its sliding layers need a sliding_window or a swa_window_size")
+    return window
 
 
 def _decoder(fields: Fields, spec: HeadSpec, verifier: Architecture, *, has_qk_norm: bool) -> Architecture:
@@ -190,7 +252,7 @@ def _decoder(fields: Fields, spec: HeadSpec, verifier: Architecture, *, has_qk_n
     values = {key: fields[key] for key in _LAYER_KEYS if fields.get(key) is not None}
     values.setdefault("num_key_value_heads", fields["num_attention_heads"])
     values.setdefault("head_dim", fields["hidden_size"] // fields["num_attention_heads"])
-    parameters = dict(fields.get("rope_parameters") or fields.get("rope_scaling") or {})
+    parameters = {**(fields.get("rope_parameters") or {}), **(fields.get("rope_scaling") or {})}
     has_axes = parameters.pop("mrope_section", None) is not None
     parameters.pop("mrope_interleaved", None)
     parameters = {key: value for key, value in parameters.items() if value != "mrope"}
@@ -201,8 +263,10 @@ def _decoder(fields: Fields, spec: HeadSpec, verifier: Architecture, *, has_qk_n
     if has_axes and axes and len(axes) == len(rotation.frequencies):
         rotation = replace(rotation, axes=axes)
     layers = []
-    for kind in fields.get("layer_types") or ["full_attention"] * config.num_hidden_layers:
-        window = fields.get("sliding_window") if kind == "sliding_attention" else None
+    size = fields.get("swa_window_size") or fields.get("sliding_window") or config.sliding_window
+    for kind in config.layer_types or ():
+        require_one_of("layer_types", kind, "full_attention", "sliding_attention")
+        window = _checked_window(size) if kind == "sliding_attention" else None
         layers.append(layer(attention(config, rope=rotation, window=window, has_qk_norm=has_qk_norm), mlp(config)))
     # A head states the length that it was trained at, and still guesses well beyond it.
     return replace(architecture(config, layers, head=spec), context_length=verifier.context_length)

@@ -28,7 +28,10 @@ class HeadDecoder(Decoder):
     def own_logits(self, hidden: Tensor) -> Tensor:
         weights = self.weights
         logits = hidden.new_empty(len(hidden), weights.head.outputs)
-        self.kernels.linear(hidden, weights.head, logits, norm=weights.final_norm if self.spec.norms_logits else None)
+        norm = weights.final_norm if self.spec.norms_logits else None
+        self.kernels.linear(hidden, weights.head, logits, norm=norm, scale=self.architecture.logit_scale)
+        if self.architecture.logit_cap:
+            self.kernels.soft_cap(logits, self.architecture.logit_cap)
         return logits
 
     def for_the_verifier(self, logits: Tensor) -> Tensor:
