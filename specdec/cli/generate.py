@@ -1,5 +1,6 @@
 """`specdec generate`."""
 
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -12,8 +13,8 @@ from typer import Argument, Option
 from specdec.api.request import make_request
 from specdec.cli.batch.job import Job
 from specdec.cli.batch.lines import read_lines
-from specdec.cli.batch.outputs import FileOutput, Output
-from specdec.cli.fields import given, media_parts, system_messages, user_message
+from specdec.cli.batch.outputs import Output, open_output
+from specdec.cli.fields import Fields, given, media_parts, system_messages, user_message
 from specdec.cli.models import Models
 from specdec.cli.options import (
     Adapter,
@@ -51,7 +52,8 @@ def generate(
     adapter: Adapter = None,
     requests: Annotated[typer.FileBinaryRead | None, Option("--input", help="JSON Lines; by default stdin.")] = None,
     output: Annotated[Path | None, Option(help="Where JSON Lines go; by default stdout.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Keep the lines that --output has, and do the rest.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Keep the answers that --output has, and do the rest.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the output of a job that did not finish.")] = False,
     system: System = None,
     video: Videos = None,
     image: Images = None,
@@ -93,27 +95,47 @@ def generate(
             raise InvalidRequestError(
                 "--system, --video and --image need a prompt; in JSON Lines, put them in `messages`"
             )
-        _run_job(requests or sys.stdin.buffer, output, resume, partial(Job, models, model, fields))
+        _run_job(requests or sys.stdin.buffer, fields, output, partial(Job, models, model), resume, overwrite)
         return
 
-    if requests or output or resume:
-        raise InvalidRequestError("--input, --output and --resume are for JSON Lines; leave out the prompt")
+    if requests or output or resume or overwrite:
+        raise InvalidRequestError(
+            "--input, --output, --resume and --overwrite are for JSON Lines; leave out the prompt"
+        )
     messages = [*system_messages(system), user_message(prompt, media)]
     with models.load(models.find(model, needs_vision=bool(media))) as engine:
         print_stream(engine.stream(messages, **fields))
 
 
-def _run_job(source: BinaryIO, path: Path | None, resume: bool, make_job: Callable[[Path, Output], Job]) -> None:
-    if resume and not path:
-        raise InvalidRequestError("--resume needs --output")
-    source_path = Path(str(getattr(source, "name", "")))
-    if path and path.is_file() and source_path.is_file() and path.samefile(source_path):
+def _run_job(
+    source: BinaryIO,
+    defaults: Fields,
+    path: Path | None,
+    make_job: Callable[[Path, Output], Job],
+    resume: bool,
+    overwrite: bool,
+) -> None:
+    if resume and overwrite:
+        raise InvalidRequestError("give --resume or --overwrite, not both")
+    if (resume or overwrite) and not path:
+        raise InvalidRequestError(f"{'--resume' if resume else '--overwrite'} needs --output")
+    if path and path.is_file() and _is_open_as(path, source):
         raise InvalidRequestError("--output would overwrite --input")
-    lines = list(read_lines(source))
-    output = FileOutput(lines, path, resumes=resume) if path else Output(lines)
+    source_path = Path(str(getattr(source, "name", "")))
+    lines = list(read_lines(source, defaults))
+    with open_output(lines, path, resume=resume, overwrite=overwrite) as output:
+        try:
+            make_job(source_path.parent if source_path.is_file() else Path(), output).run(lines)
+        except KeyboardInterrupt:
+            if path:
+                done = len(output.has_failed)
+                logger.info("%d of %d lines are in %s; add --resume to go on", done, len(lines), path)
+            raise
+
+
+def _is_open_as(path: Path, source: BinaryIO) -> bool:
+    """Standard input may be that file too."""
     try:
-        make_job(source_path.parent if source_path.is_file() else Path(), output).run(lines)
-    except KeyboardInterrupt:
-        if path:
-            logger.info("%d of %d lines are in %s; add --resume to go on", len(output.has_failed), len(lines), path)
-        raise
+        return os.path.samestat(path.stat(), os.fstat(source.fileno()))
+    except OSError:
+        return False

@@ -46,9 +46,8 @@ class Models:
         from specdec.plan.config_file import find_model
         from specdec.plan.defaults import model_settings
 
-        is_configured = self._config and name in [model.name for model in self._config.models]
         is_checkpoint = name and ("/" in name or Path(name).is_dir() or is_gguf(name) or not self._config)
-        if name and is_checkpoint and not is_configured and not self.path:
+        if name and is_checkpoint and not self.is_configured(name) and not self.path:
             drafter = self.drafter if needs_drafter else "none"
             settings = model_settings(name, drafter=drafter, precision=self.precision, adapter=self.adapter)
             return ModelConfig.parse(settings)
@@ -56,6 +55,9 @@ class Models:
             raise ConfigError(f"there is no {DEFAULT_CONFIG} here: give --model a hub id or a folder, or give --config")
         refuse_with_a_config(drafter=self.drafter, precision=self.precision, adapter=self.adapter)
         return find_model(self._config, name, needs_vision=needs_vision)
+
+    def is_configured(self, name: str) -> bool:
+        return self._config is not None and any(model.name == name for model in self._config.models)
 
     def load(self, model: ModelConfig) -> "specdec.Engine":
         return specdec.Engine(**model.model_dump(exclude_unset=True), limits=self.limits)

@@ -13,7 +13,8 @@ from specdec.api.request import Request
 from specdec.cli.batch.lines import Line
 from specdec.cli.batch.local_media import media_parts_of
 from specdec.cli.batch.outputs import Output
-from specdec.cli.fields import Fields
+from specdec.cli.batch.resuming import Review
+from specdec.cli.fields import given
 from specdec.cli.models import Models
 from specdec.config import ModelConfig
 from specdec.errors import InvalidRequestError, SpecdecError
@@ -24,36 +25,28 @@ from specdec.progress import LoggedProgress
 class Job:
     models: Models
     model: str | None  # of the lines that name none
-    defaults: Fields
     folder: Path  # from which the paths of media start
     output: Output
     # By the model's name, and whether it has to take media.
     _found: dict[tuple[str | None, bool], ModelConfig | SpecdecError] = field(default_factory=dict)
 
     def run(self, lines: Sequence[Line]) -> None:
+        models = {line.key: model for line in lines if not line.error and (model := self._model_of(line))}
+        self.output.keep(Review(self.models, models, self.folder).is_current)
         waiting = [line for line in lines if line.key not in self.output.has_failed]
-        groups = self._group(waiting)
         bar = tqdm if sys.stderr.isatty() else LoggedProgress
         with bar(total=len(lines), initial=len(lines) - len(waiting), desc="answered", unit="lines") as progress:
-            for model, group in groups:
-                for line, results in self._answer(model, group):
-                    self.output.add(line, line.record(results))
+            for model, group in _group(waiting, models):
+                for line, results, digest in self._answer(model, group):
+                    own_model = digest if line.key in models else None
+                    source = given(request=line.request_digest, media=line.media_digest, model=own_model)
+                    self.output.add(line, line.record(results) | {"job": {"lines": len(lines), **source}})
                     progress.update()
         self.output.finish()
         if num_failed := sum(self.output.has_failed.values()):
             raise InvalidRequestError(
                 f"{num_failed} of {len(lines)} requests failed; see `error` in their lines of output"
             )
-
-    def _group(self, lines: list[Line]) -> list[tuple[ModelConfig | None, list[Line]]]:
-        """A line with an error stays with the line before it, which keeps the records in order."""
-        groups: dict[str, tuple[ModelConfig | None, list[Line]]] = {}
-        name = ""
-        for line in lines:
-            model = None if line.error else self._model_of(line)
-            name = model.name if model else name
-            groups.setdefault(name, (model, []))[1].append(line)
-        return list(groups.values())
 
     def _model_of(self, line: Line) -> ModelConfig | None:
         own = line.fields.get("model")
@@ -74,24 +67,37 @@ class Job:
 
     def _answer(
         self, model: ModelConfig | None, lines: list[Line]
-    ) -> Iterator[tuple[Line, list[Reply | SpecdecError]]]:
+    ) -> Iterator[tuple[Line, list[Reply | SpecdecError], str | None]]:
+        """Each line with its results, and the digest of the model that gave them."""
         if not model:
-            yield from ((line, []) for line in lines)
+            yield from ((line, [], None) for line in lines)
             return
         begun: deque[tuple[Line, int]] = deque()  # with the number of its requests
 
         def requests() -> Iterator[Request]:
             for line in lines:
-                of_line = line.requests(self.defaults, self.folder, self.models.limits)
+                of_line = line.requests(self.folder, self.models.limits)
                 begun.append((line, len(of_line)))
                 yield from of_line
 
         results: list[Reply | SpecdecError] = []
         with self.models.load(model) as engine:
+            digest = engine.model_digest  # at once, while the files are those that were loaded
             for result in engine.generate_many(requests()):
                 results.append(result)
                 while begun and begun[0][1] <= len(results):
                     line, count = begun.popleft()
-                    yield line, results[:count]
+                    yield line, results[:count], digest
                     del results[:count]
-        yield from ((line, []) for line, _ in begun)
+        yield from ((line, [], digest) for line, _ in begun)
+
+
+def _group(lines: list[Line], models: dict[str, ModelConfig]) -> list[tuple[ModelConfig | None, list[Line]]]:
+    """A line with an error stays with the line before it, which keeps the records in order."""
+    groups: dict[str, tuple[ModelConfig | None, list[Line]]] = {}
+    name = ""
+    for line in lines:
+        model = models.get(line.key)
+        name = model.name if model else name
+        groups.setdefault(name, (model, []))[1].append(line)
+    return list(groups.values())

@@ -1,5 +1,6 @@
 """One line of a job: the requests that it stands for, and its record in the output."""
 
+import hashlib
 import json
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +13,7 @@ from specdec.api.openai import ChatExchange, TextExchange
 from specdec.api.reply import Reply, total
 from specdec.api.request import Request, with_defaults
 from specdec.api.responses import ResponsesExchange
-from specdec.cli.batch.local_media import with_local_media
+from specdec.cli.batch.local_media import media_parts_of, with_local_media
 from specdec.cli.fields import Fields
 from specdec.config import Limits
 from specdec.errors import InvalidRequestError, SpecdecError
@@ -27,6 +28,8 @@ _ROUTES: dict[str, type[Exchange]] = {
     "/v1/completions": TextExchange,
     "/v1/responses": ResponsesExchange,
 }
+# Elsewhere, as in a schema, the order of keys can reach the prompt or the grammar.
+_UNORDERED_FIELDS = ("messages", "input", "content", "video")
 
 
 def key_of(record: Record) -> str:
@@ -39,9 +42,11 @@ def key_of(record: Record) -> str:
 class Line:
     number: int
     ids: Fields
-    fields: Fields
+    fields: Fields  # with the command's options
     route: Any = None  # of a line in OpenAI's batch format
     error: SpecdecError | None = None
+    request_digest: str = ""
+    media_digest: str | None = None  # of its local files, once they have been read
     _exchange: Exchange | None = None
     _n: int = 1
 
@@ -49,12 +54,21 @@ class Line:
     def key(self) -> str:
         return key_of(self.ids | {"line": self.number})
 
-    def requests(self, defaults: Fields, folder: Path, limits: Limits) -> list[Request]:
+    def read_media(self, folder: Path, limits: Limits) -> Fields:
+        """Its fields, with the bytes of its local files."""
+        self.media_digest = None
+        fields = with_local_media(self.fields, folder, limits.max_request_bytes)
+        files = [value for part in media_parts_of(fields) for value in part.values() if isinstance(value, bytes)]
+        if files:
+            self.media_digest = _digest([hashlib.sha256(file).hexdigest() for file in files])
+        return fields
+
+    def requests(self, folder: Path, limits: Limits) -> list[Request]:
         """Empty if the line has an error."""
         if self.error:
             return []
         try:
-            fields = with_local_media(with_defaults(self.fields, defaults), folder, limits.max_request_bytes)
+            fields = self.read_media(folder, limits)
             if not self.route:
                 return [Request.parse(fields)]
             self._exchange = _ROUTES[self.route](fields | {"stream": False}, limits.max_choices)
@@ -88,7 +102,7 @@ class Line:
         }
 
 
-def read_lines(source: Iterable[bytes]) -> Iterator[Line]:
+def read_lines(source: Iterable[bytes], defaults: Fields) -> Iterator[Line]:
     first_numbers: dict[str, int] = {}
     for number, fields in read_objects(source):
         line = _read_line(number, fields) if isinstance(fields, dict) else Line(number, {}, {}, error=fields)
@@ -96,6 +110,11 @@ def read_lines(source: Iterable[bytes]) -> Iterator[Line]:
         if first != number:
             [repeated, *_] = line.ids.values()
             line = Line(number, {}, {}, error=InvalidRequestError(f"line {first} has the id {quote(repeated)} too"))
+        line.fields = with_defaults(line.fields, defaults)
+        try:
+            line.request_digest = _digest(str(line.error) if line.error else [line.route, _in_order(line.fields)])
+        except RecursionError:
+            line.error = InvalidRequestError("the line nests too deeply")
         yield line
 
 
@@ -111,3 +130,18 @@ def _read_line(number: int, fields: Fields) -> Line:
     else:
         line.fields = fields["body"]
     return line
+
+
+def _in_order(value: Any) -> Any:
+    """The same for two ways of writing one request."""
+    if isinstance(value, list):
+        return [_in_order(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    given = sorted(name for name in value if value[name] is not None and (name, value[name]) != ("video", {}))
+    return {name: _in_order(value[name]) if name in _UNORDERED_FIELDS else value[name] for name in given}
+
+
+def _digest(value: Any) -> str:
+    """Stored in records, so it must stay the same in later releases."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

@@ -12,6 +12,10 @@ from specdec.validation import quote
 _MEDIA_TYPES = ("image", "video", "image_url", "video_url")
 
 
+class UnreadableError(InvalidRequestError):
+    """A file is gone, or closed to us."""
+
+
 def media_parts_of(fields: Fields) -> list[Fields]:
     return [part for content in _contents(fields) for part in content if _is_media(part)]
 
@@ -53,9 +57,9 @@ def _read(part: Fields, folder: Path, max_bytes: int) -> Fields:
         name = url2pathname(urlsplit(location).path) if location.startswith("file:") else location
         path = folder / Path(name).expanduser()
         if not path.is_file():
-            raise InvalidRequestError(f"{kind}: there is no file {quote(name)}, counting from {folder}")
+            raise UnreadableError(f"{kind}: there is no file {quote(name)}, counting from {folder}")
         if path.stat().st_size > max_bytes:
             raise InvalidRequestError(f"{kind}: {quote(name)} is past max_request_bytes ({max_bytes})")
         return options | {"type": kind, kind: path.read_bytes()}
     except (OSError, ValueError, RuntimeError) as error:
-        raise InvalidRequestError(f"{kind}: {quote(location)} cannot be read: {type(error).__name__}") from None
+        raise UnreadableError(f"{kind}: {quote(location)} cannot be read: {type(error).__name__}") from None
