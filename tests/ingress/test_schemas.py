@@ -33,6 +33,11 @@ def with_regex(regex, **fields):
     return {"prompt": "Once", "structured_outputs": {"regex": regex}, "max_tokens": 4, "seed": 0} | fields
 
 
+def limit_masks(engine, monkeypatch, seconds):
+    engine.generate(**with_regex("a"))  # a verifier is sent its limits with its first step
+    monkeypatch.setattr(engine._workers["verifier"]._worker._grammars, "max_seconds", seconds)
+
+
 @pytest.mark.parametrize("schema", DEAD_ENDS)
 @pytest.mark.parametrize("speculation", ["auto", "drafter", "retrieval"])
 def test_a_dead_end_comes_at_the_same_token_whatever_is_drafted(engine, schema, speculation, free_drafts):
@@ -63,7 +68,7 @@ def test_a_regex_that_takes_too_much_memory_costs_one_request(engine, monkeypatc
 
 def test_a_slow_regex_is_not_charged_for_other_choices_or_requests(engine, monkeypatch):
     """Each mask takes a small part of the deadline, and a round's masks together take more than all of it."""
-    monkeypatch.setattr(engine._workers["verifier"]._worker._grammars, "max_seconds", 0.5)
+    limit_masks(engine, monkeypatch, 0.3)
     regex = "((a{100}){100}){2}"
     crowd, one = engine.generate_many([with_regex(regex, n=63, max_tokens=1), with_regex(regex)])
     assert (one.text, [choice.text for choice in crowd.choices]) == ("aaaa", ["a"] * 63)
@@ -99,7 +104,7 @@ def test_a_grammar_that_only_its_drafts_overload_is_followed_without_them(engine
 
 
 def test_a_grammar_that_overruns_twice_is_refused(engine, monkeypatch):
-    monkeypatch.setattr(engine._workers["verifier"]._worker._grammars, "max_seconds", 0.02)
+    limit_masks(engine, monkeypatch, 0.02)
     assert "it took more than max_schema_seconds (0.02)" in outcome(engine, **with_regex("((a{100}){100}){20}"))[1]
 
 
