@@ -122,7 +122,7 @@ def _run_job(
     if path and path.is_file() and _is_open_as(path, source):
         raise InvalidRequestError("--output would overwrite --input")
     source_path = Path(str(getattr(source, "name", "")))
-    lines = list(read_lines(source, defaults))
+    lines = list(read_lines(source.read(), defaults))
     with open_output(lines, path, resume=resume, overwrite=overwrite) as output:
         try:
             make_job(source_path.parent if source_path.is_file() else Path(), output).run(lines)

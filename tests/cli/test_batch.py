@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import io
 import json
 import os
@@ -12,7 +13,9 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
+from specdec.cli.batch.lines import read_lines
 from specdec.cli.batch.outputs import Output
+from specdec.errors import InvalidRequestError
 from tests.servers import write_config
 from tests.video.clips import make_clip
 
@@ -209,6 +212,25 @@ def test_an_output_that_an_editor_has_saved_loses_no_record(job, answered):
     Path("out.jsonl").write_text("\r\n".join([texts[1], "", *texts[2:]]), encoding="utf-8-sig")
     answered.clear()
     assert (job(LINES, "--resume")[1][1:], answered) == (records[1:], [1])
+
+
+@pytest.mark.parametrize("line_break", ["\r\n", "\r", "\r\r\n"])
+def test_any_line_break_gives_the_same_lines(line_break):
+    texts = [json.dumps(line, ensure_ascii=False) for line in LINES]
+    clean = list(read_lines("\n".join(texts).encode(), {}))
+    assert list(read_lines(line_break.join(texts).encode("utf-8-sig"), {})) == clean
+    assert [line.fields["prompt"] for line in clean] == ["é0", "é1", "é2", "é3"]
+
+
+@pytest.mark.parametrize("value", [LINES, LINES[0]])
+def test_indented_json_is_refused_as_a_whole(value):
+    with pytest.raises(InvalidRequestError, match="one JSON value over many lines"):
+        list(read_lines(json.dumps(value, indent=2).encode(), {}))
+
+
+def test_a_requests_digest_is_the_one_that_records_already_hold():
+    [line] = read_lines(b'{"id": 1, "prompt": "a"}', {"max_tokens": 3, "video": {}})
+    assert line.request_digest == hashlib.sha256(b'[null, {"max_tokens": 3, "prompt": "a"}]').hexdigest()[:16]
 
 
 def test_the_output_may_be_a_pipe(run, verifier, tmp_path):

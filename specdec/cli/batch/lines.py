@@ -1,9 +1,11 @@
 """One line of a job: the requests that it stands for, and its record in the output."""
 
+import codecs
 import hashlib
 import json
+import re
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -102,9 +104,14 @@ class Line:
         }
 
 
-def read_lines(source: Iterable[bytes], defaults: Fields) -> Iterator[Line]:
+def read_lines(text: bytes, defaults: Fields) -> Iterator[Line]:
+    texts = re.split(rb"\r{0,2}\n|\r", text)
+    if texts[0].removeprefix(codecs.BOM_UTF8).strip() in (b"[", b"{") and _is_json(text):
+        raise InvalidRequestError(
+            "the input is one JSON value over many lines; JSON Lines has a whole request on each, as `jq -c` writes"
+        )
     first_numbers: dict[str, int] = {}
-    for number, fields in read_objects(source):
+    for number, fields in read_objects(texts):
         line = _read_line(number, fields) if isinstance(fields, dict) else Line(number, {}, {}, error=fields)
         first = first_numbers.setdefault(line.key, number)
         if first != number:
@@ -116,6 +123,14 @@ def read_lines(source: Iterable[bytes], defaults: Fields) -> Iterator[Line]:
         except RecursionError:
             line.error = InvalidRequestError("the line nests too deeply")
         yield line
+
+
+def _is_json(text: bytes) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _read_line(number: int, fields: Fields) -> Line:
