@@ -25,7 +25,7 @@ from specdec.ingress.request_log import log_request
 from specdec.ingress.service import Service
 from specdec.protocol.media import EarlyInput
 from specdec.protocol.submissions import CountRequest, EncodeEarly
-from specdec.sandbox import CrashError
+from specdec.sandbox import CrashError, MemoryLimitError
 
 T = TypeVar("T")
 
@@ -114,6 +114,8 @@ class Call:
             return function(body, *arguments)
         try:
             return await self._service.parsers.run(Parser.read, function, body, *arguments, seconds=_PARSE_SECONDS)
+        except MemoryLimitError:
+            raise InvalidRequestError("the body takes too much memory for its size") from None
         except (TimeoutError, CrashError):
             raise InvalidRequestError("the body is too intricate to be read") from None
 
