@@ -22,7 +22,8 @@ def plan(
         refuse_with_a_config(drafter=drafter, precision=precision, adapter=adapter)
         models = check_config_file(target).models
     else:
-        models = [ModelConfig.parse(model_settings(target, drafter=drafter, precision=precision, adapter=adapter))]
+        settings = model_settings(target, drafter=drafter, precision=precision, adapter=adapter, downloads=False)
+        models = [ModelConfig.parse(settings)]
     for model in models:
         check_model(model)
         print(model.name, *describe(model), sep="\n  ")

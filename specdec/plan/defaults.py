@@ -11,6 +11,7 @@ from specdec.errors import ConfigError
 from specdec.kernels.machine import available_memory
 from specdec.models.architecture import Sharing
 from specdec.models.description import describe_model
+from specdec.models.files import weight_files
 from specdec.plan.checks import check_model
 from specdec.plan.memory import estimate, gib, weight_bytes
 from specdec.precision import Precision
@@ -41,13 +42,17 @@ def model_settings(
     drafter: str | None = None,
     precision: str | None = None,
     adapter: str | None = None,
+    downloads: bool = True,
 ) -> Settings:
-    """One entry of a config's `models`. The drafter is a model, a head, `self`, `mtp`, `none` or `auto`."""
+    """One entry of a config's `models`. The drafter is a model, a head, `self`, `mtp`, `none` or `auto`.
+
+    Only with `downloads` are the weights of a drafter that is picked here known to be at hand.
+    """
     verifier = {"model": _absolute(model), "precision": precision, "adapter": adapter and _absolute(adapter)}
     settings: Settings = {"name": name or model, "verifier": {key: value for key, value in verifier.items() if value}}
     check_model(_parse(settings))
     if drafter in (None, "auto"):
-        return settings | _pick_drafter(settings)
+        return settings | _pick_drafter(settings, downloads)
     if drafter != "none":
         settings["drafter"] = {
             "model": drafter if drafter in ("self", "mtp") else _absolute(drafter),
@@ -75,7 +80,7 @@ def _absolute(name: str) -> str:
     return str(path.absolute()) if path.is_file() else name
 
 
-def _pick_drafter(settings: Settings) -> Settings:
+def _pick_drafter(settings: Settings, downloads: bool) -> Settings:
     room = int(_USABLE_SHARE * free_memory())
     plain = _parse(settings)
     if _needed_bytes(plain) > room:
@@ -95,7 +100,8 @@ def _pick_drafter(settings: Settings) -> Settings:
         try:
             check_model(config)
         except ConfigError as error:
-            reason = str(error)
+            reason = f"{candidate['model']} cannot be used"
+            logger.warning("%s as the drafter: %s", reason, error)
             continue
         if not config.drafter.is_self and weight_bytes(config.drafter) > _MAX_RELATIVE_SIZE * weight_bytes(
             config.verifier
@@ -103,10 +109,17 @@ def _pick_drafter(settings: Settings) -> Settings:
             continue
         needed = _needed_bytes(config)
         description = "its own weights in 4 bits (self)" if config.drafter.is_self else config.drafter.model
-        if needed <= room:
-            logger.info("drafter: %s; with a small cache, about %s of %s GiB", description, gib(needed), gib(room))
-            return drafter
-        reason = f"{description} would take the total to {gib(needed)} of {gib(max(room, 0))} GiB"
+        if needed > room:
+            reason = f"{description} would take the total to {gib(needed)} of {gib(max(room, 0))} GiB"
+            continue
+        try:
+            if downloads and not config.drafter.is_self:
+                weight_files(config.drafter.checkpoint)
+        except Exception as error:  # the hub's transports have kinds of their own, and nobody asked for this drafter
+            reason = f"{description} could not be downloaded: {' '.join(str(error).split())}"
+            break
+        logger.info("drafter: %s; with a small cache, about %s of %s GiB", description, gib(needed), gib(room))
+        return drafter
     logger.info("drafter: none (%s); drafts are still looked up in the text", reason)
     return {}
 

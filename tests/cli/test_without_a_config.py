@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 import specdec
+from specdec.errors import ConfigError
 from specdec.models import files
 from specdec.plan import defaults
 from specdec.plan.defaults import model_settings
@@ -63,8 +64,22 @@ def test_the_drafter_fits_the_memory(
     monkeypatch.setattr(defaults, "free_memory", lambda: int(free_gib * 2**30))
     monkeypatch.setattr(defaults.logger, "propagate", True)
     with caplog.at_level(logging.INFO, "specdec"):
-        assert model_settings(model, precision=precision).get("drafter", {}).get("model") == drafter
+        assert model_settings(model, precision=precision, downloads=False).get("drafter", {}).get("model") == drafter
     assert said in caplog.text
+
+
+@pytest.mark.parametrize("error", [ConfigError("the hub is down"), RuntimeError("the hub is down")])
+def test_a_picked_drafter_that_cannot_be_downloaded_is_done_without(monkeypatch, caplog, config_and_tokenizer, error):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(files, "_download_small_files", config_and_tokenizer)
+    monkeypatch.setattr(files, "_download_weights", fail)
+    monkeypatch.setattr(defaults, "free_memory", lambda: 20 << 30)
+    monkeypatch.setattr(defaults.logger, "propagate", True)
+    with caplog.at_level(logging.INFO, "specdec"):
+        assert "drafter" not in model_settings(SMOLLM.format("1.7B"))
+    assert f"drafter: none ({SMOLLM.format('135M')} could not be downloaded: the hub is down)" in caplog.text
 
 
 @pytest.mark.parametrize("option", ["--port", "--grpc-port"])
