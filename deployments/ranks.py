@@ -43,7 +43,7 @@ class Rank:
         self._store, port = open_rendezvous(host)
         return port
 
-    def load(self, assignment: Assignment, rank: int, hosts: list[str], port: int) -> Address | None:
+    def load(self, assignment: Assignment, rank: int, hosts: list[str], port: int, secret: bytes) -> Address | None:
         """Rank 0 returns where the router finds it."""
         # Ranks load side by side, and torch's waiting threads would spin on the others' cores.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -60,7 +60,7 @@ class Rank:
         gang = None
         if len(hosts) > 1:
             store = join_rendezvous(hosts[0], port) if rank else self._store
-            gang = Gang(store, rank, len(hosts), kernels.device, hosts[rank])
+            gang = Gang(store, rank, len(hosts), kernels.device, secret, hosts[rank])
         torch.set_num_threads(max(1, default_threads() // hosts.count(hosts[rank])))
         load = load_verifier if assignment.role == "verifier" else load_drafter
         self._worker: Any = load(assignment.config, assignment.architectures, assignment.memory_share, kernels, gang)

@@ -6,6 +6,7 @@ then skip Serve's routing, which costs milliseconds and could not keep a sequenc
 
 import asyncio
 import math
+import secrets
 import statistics
 from collections.abc import Mapping
 from contextlib import suppress
@@ -38,7 +39,8 @@ class WorkerReplica:
         if len(set(hosts)) == 1:
             hosts = ["127.0.0.1"] * size
         port = ray.get(self._ranks[0].open_rendezvous.remote(hosts[0])) if size > 1 else 0
-        loaded = [rank.load.remote(assignment, number, hosts, port) for number, rank in enumerate(self._ranks)]
+        secret = secrets.token_bytes()
+        loaded = [rank.load.remote(assignment, number, hosts, port, secret) for number, rank in enumerate(self._ranks)]
         self._address: Address = ray.get(loaded)[0]
         self._is_healthy = True
 

@@ -1,5 +1,6 @@
 """A worker whose ranks are threads of this process, so that `specdec.Engine` gives a sharded server's tokens."""
 
+import secrets
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import nullcontext
@@ -57,13 +58,14 @@ def load_in_process(config: ModelConfig, role: str) -> tuple[Any, Callable[[], N
         with nullcontext() if gpus[0] is None else torch.cuda.device(gpus[0]):
             return load(config, architectures, memory_share), lambda: None
     store = dist.HashStore()
+    secret = secrets.token_bytes()
     loaded = Future[tuple[Any, Gang]]()
 
     def run_rank(rank: int) -> None:
         try:
             use_gpu(gpus[rank])
             kernels = worker_kernels(settings)
-            gang = Gang(store, rank, size, kernels.device, are_threads=True)
+            gang = Gang(store, rank, size, kernels.device, secret, are_threads=True)
             worker = load(config, architectures, memory_share, kernels, gang)
             if rank:
                 gang.follow()

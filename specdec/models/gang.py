@@ -1,6 +1,11 @@
-"""The ranks of one tensor-parallel worker. Rank 0 decides everything, and tells the others which calls to join."""
+"""The ranks of one tensor-parallel worker. Rank 0 decides everything, and tells the others which calls to join.
 
+Torch's ports admit anyone, so the ranks share a secret. Each proves that it has it, and rank 0 signs every call.
+"""
+
+import hmac
 import ipaddress
+import itertools
 import os
 import pickle
 import socket
@@ -18,6 +23,7 @@ from torch import Tensor
 _COLLECTIVE_TIMEOUT = timedelta(days=3650)
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 _LARGE_MESSAGE = 1 << 22  # numbers, enough for NCCL to use all its channels
+_SIGNATURE_BYTES = 32
 
 
 def open_rendezvous(host: str) -> tuple[dist.Store, int]:
@@ -43,6 +49,7 @@ class Gang:
         rank: int,
         size: int,
         device: torch.device,
+        secret: bytes,
         host: str = "127.0.0.1",
         *,
         are_threads: bool = False,
@@ -52,11 +59,14 @@ class Gang:
         self.can_be_captured = device.type == "cuda" and not are_threads
         self.rank = rank
         self.size = size
+        self._secret = secret
+        self._call_numbers = itertools.count()  # signed too, so that no call can be replayed
         self._members: list[Any] = []
         self._is_broken = False
         if "GLOO_SOCKET_IFNAME" not in os.environ:
             os.environ["GLOO_SOCKET_IFNAME"] = _interface_of(host)
         self._control: Any = dist.ProcessGroupGloo(dist.PrefixStore("control", store), rank, size, _COLLECTIVE_TIMEOUT)
+        self._check_members()
         self._data: Any = self._control
         if device.type == "cuda":
             if "NCCL_SOCKET_IFNAME" not in os.environ:
@@ -114,8 +124,21 @@ class Gang:
         self._control.allgather([numbers], [torch.tensor([number])]).wait()
         return int(min(numbers))
 
+    def _check_members(self) -> None:
+        expected = [torch.tensor(list(self._sign(f"rank {rank}"))) for rank in range(self.size)]
+        shown = [torch.empty_like(proof) for proof in expected]
+        self._control.allgather([shown], [expected[self.rank]]).wait()
+        if not all(map(torch.equal, shown, expected)):
+            raise ConnectionError("a process without the ranks' secret has joined them")
+
+    def _sign(self, purpose: str, content: bytes | memoryview = b"") -> bytes:
+        signer = hmac.new(self._secret, f"{purpose}:".encode(), "sha256")
+        signer.update(content)
+        return signer.digest()
+
     def _send(self, call: tuple[int, str, tuple[object, ...]] | None) -> None:
-        message = bytearray(pickle.dumps(call))
+        pickled = pickle.dumps(call)
+        message = bytearray(self._sign(f"call {next(self._call_numbers)}", pickled)) + pickled
         self._control.broadcast(torch.tensor([len(message)]), 0).wait()
         self._control.broadcast(torch.frombuffer(message, dtype=torch.uint8), 0).wait()
 
@@ -124,7 +147,10 @@ class Gang:
         self._control.broadcast(length, 0).wait()
         message = bytearray(int(length))
         self._control.broadcast(torch.frombuffer(message, dtype=torch.uint8), 0).wait()
-        return pickle.loads(message)
+        signature, pickled = message[:_SIGNATURE_BYTES], memoryview(message)[_SIGNATURE_BYTES:]
+        if not hmac.compare_digest(signature, self._sign(f"call {next(self._call_numbers)}", pickled)):
+            raise ConnectionError("a call has arrived that rank 0 did not sign")
+        return pickle.loads(pickled)
 
 
 def _interface_of(host: str) -> str:

@@ -1,7 +1,8 @@
 """Connections between ingress, the router and the workers: pickled messages over TCP.
 
-A hop takes a tenth of an actor call's time, and a process that dies closes its connections at once. Nothing is
-unpickled from a peer that has not shown the listener's secret, which Ray's own calls hand out.
+A hop takes a tenth of an actor call's time, and a process that dies closes its connections at once. Each end shows
+a secret, which Ray's own calls hand out, before anything is sent to it or unpickled from it. The listener has to as
+well, since anyone may take the port of one that has died.
 """
 
 import asyncio
@@ -28,7 +29,8 @@ _BLOCK_BYTES = 1 << 20
 class Address:
     host: str
     port: int
-    secret: bytes = field(repr=False)
+    secret: bytes = field(repr=False)  # with which a caller opens
+    answer: bytes = field(repr=False)  # to that, from the listener
 
 
 class Channel(Protocol):
@@ -93,8 +95,16 @@ class SocketChannel:
     @classmethod
     async def connect(cls, address: Address) -> "SocketChannel":
         reader, writer = await asyncio.open_connection(address.host, address.port, limit=_BLOCK_BYTES)
-        writer.write(address.secret)
-        return cls(reader, writer)
+        channel = cls(reader, writer)
+        try:
+            writer.write(address.secret)
+            with suppress(EOFError):
+                if hmac.compare_digest(await reader.readexactly(_SECRET_BYTES), address.answer):
+                    return channel
+            raise ConnectionError("the listener does not share the secret")
+        except BaseException:
+            channel.close()
+            raise
 
     def send(self, message: Any) -> None:
         if not self._sender.done():
@@ -164,12 +174,14 @@ class BlockingChannel:
         return pickle.loads(pickled, buffers=buffers)
 
     def is_authentic(self, address: Address) -> bool:
-        """Reads the secret with which a peer opens."""
+        """Reads the secret with which a peer opens, and answers the right one."""
         self._connection.settimeout(_SECRET_SECONDS)
         with suppress(OSError):
             secret = self._read(_SECRET_BYTES)
             self._connection.settimeout(None)
-            return hmac.compare_digest(secret, address.secret)
+            if hmac.compare_digest(secret, address.secret):
+                self._connection.sendall(address.answer)
+                return True
         return False
 
     def interrupt(self) -> None:
@@ -191,7 +203,8 @@ class BlockingChannel:
 def open_listener(host: str) -> tuple[socket.socket, Address]:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family)
-    return listener, Address(host, listener.getsockname()[1], secrets.token_bytes(_SECRET_BYTES))
+    secret, answer = secrets.token_bytes(_SECRET_BYTES), secrets.token_bytes(_SECRET_BYTES)
+    return listener, Address(host, listener.getsockname()[1], secret, answer)
 
 
 async def accept_channels(host: str, on_connect: Callable[[Channel], None]) -> tuple[asyncio.Server, Address]:
@@ -201,6 +214,7 @@ async def accept_channels(host: str, on_connect: Callable[[Channel], None]) -> t
         with suppress(EOFError, OSError):
             secret = await asyncio.wait_for(reader.readexactly(_SECRET_BYTES), _SECRET_SECONDS)
             if hmac.compare_digest(secret, address.secret):
+                writer.write(address.answer)
                 on_connect(SocketChannel(reader, writer))
                 return
         writer.close()

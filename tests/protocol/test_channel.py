@@ -1,5 +1,6 @@
 import asyncio
 import pickle
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -50,13 +51,28 @@ def test_nothing_is_unpickled_from_a_peer_without_the_secret(server, listener, m
 
     async def run():
         address = server.address if listener == "worker" else (await accept_channels("127.0.0.1", unpickled.append))[1]
-        channel = await SocketChannel.connect(replace(address, secret=bytes(32)))
-        channel.send(1)
-        with pytest.raises(ConnectionError):
-            await asyncio.wait_for(channel.receive(), 20)
+        reader, writer = await asyncio.open_connection(address.host, address.port)
+        writer.write(bytes(32))
+        SocketChannel(reader, writer).send(1)
+        with suppress(ConnectionResetError):
+            assert await asyncio.wait_for(reader.read(), 20) == b""
 
     asyncio.run(run())
     assert not unpickled
+
+
+def test_nothing_is_unpickled_from_a_stranger_on_a_workers_port(server):
+    async def answer_anyone(reader, writer):
+        await reader.readexactly(32)
+        SocketChannel(reader, writer).send("a stranger's info, which is long enough")
+
+    async def run():
+        async with await asyncio.start_server(answer_anyone, "127.0.0.1") as stranger:
+            address = replace(server.address, port=stranger.sockets[0].getsockname()[1])
+            with pytest.raises(ConnectionError, match="secret"):
+                await SocketLink(address, lease=1).connect()
+
+    asyncio.run(run())
 
 
 def test_the_newer_router_takes_a_worker_over(server):

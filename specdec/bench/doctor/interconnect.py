@@ -1,6 +1,7 @@
 """Joins this machine's GPUs as tensor-parallel ranks, or two processes on its CPU, and has them add up."""
 
 import multiprocessing
+import secrets
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -29,7 +30,8 @@ def check_interconnect(num_gpus: int) -> Iterator[Check]:
     name = f"{size} ranks on {device} add up"
     _store, port = open_rendezvous(_HOST)
     with multiprocessing.get_context("spawn").Pool(size) as processes:
-        running = processes.map_async(partial(_run_rank, size=size, device=device, port=port), range(size), 1)
+        run_rank = partial(_run_rank, size=size, device=device, port=port, secret=secrets.token_bytes())
+        running = processes.map_async(run_rank, range(size), 1)
         try:
             by_rank = running.get(_PATIENCE_SECONDS)
         except multiprocessing.TimeoutError:
@@ -42,12 +44,12 @@ def check_interconnect(num_gpus: int) -> Iterator[Check]:
         yield Check(f"{name} {rows} x {_HIDDEN_SIZE}", all(outcome.is_right for outcome in outcomes), evidence)
 
 
-def _run_rank(rank: int, size: int, device: str, port: int) -> list[_Outcome]:
+def _run_rank(rank: int, size: int, device: str, port: int, secret: bytes) -> list[_Outcome]:
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(rank)
     kernels = create_kernels(device, threads=1)
-    gang = Gang(join_rendezvous(_HOST, port), rank, size, kernels.device)
+    gang = Gang(join_rendezvous(_HOST, port), rank, size, kernels.device, secret)
     outcomes = []
     for rows in _ROWS:
         generators = (torch.Generator().manual_seed(seed) for seed in range(size))
