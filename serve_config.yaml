@@ -8,6 +8,17 @@ grpc_options:
   grpc_servicer_functions:
     - deployments.proxy.add_grpc_service
 
+# For `serve run`: those of Ray's settings that a config can reach. `specdec serve` makes them all by itself.
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_worker_niceness: "0"
+      RAY_event_stats: "0"
+      RAY_task_events_report_interval_ms: "0"
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "5000"
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "600"
+
 applications:
   - name: specdec
     import_path: deployments.app:build

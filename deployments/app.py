@@ -5,15 +5,14 @@ from typing import Any
 from ray import serve
 
 from deployments.ingress import IngressReplica
-from deployments.launch import DRAIN_SECONDS
 from deployments.placement import check_room, gpus_per_rank, kept_to_its_reservation
 from deployments.ranks import Assignment
+from deployments.ray_setup import DRAIN_SECONDS
 from deployments.router import RouterReplica
+from deployments.sources import Sources
 from deployments.workers import WorkerReplica
-from specdec.config import ModelConfig, ServerConfig, WorkerConfig
-from specdec.plan.checks import check_model, read_architectures
-from specdec.plan.heads import with_heads_colocated
-from specdec.plan.revisions import pin_revisions
+from specdec.config import ModelConfig, WorkerConfig
+from specdec.plan.checks import read_architectures
 from specdec.plan.serve_names import worker_deployment_name
 
 # Ray counts these as taken, and processes on one machine take turns on its cores anyway.
@@ -28,17 +27,16 @@ _COMMON: dict[str, Any] = {"max_constructor_retry_count": 2, "logging_config": {
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    config = ServerConfig.parse(args)
-    for model in config.models:
-        check_model(model)
-    config = with_heads_colocated(pin_revisions(config))
+    sources = Sources.read(args)
+    config = sources.config
     check_room(config)
-    workers = {model.name: {role: _worker(config, model, role) for role in model.workers} for model in config.models}
-    return bind_front(config, workers)
+    workers = {model.name: {role: _worker(sources, model, role) for role in model.workers} for model in config.models}
+    return bind_front(sources, workers)
 
 
-def bind_front(config: ServerConfig, workers: dict[str, dict[str, Any]]) -> serve.Application:
+def bind_front(sources: Sources, workers: dict[str, dict[str, Any]]) -> serve.Application:
     """Ingress, and the router behind it."""
+    config = sources.config
     router = serve.deployment(
         name="router",
         ray_actor_options=_FEW_CPUS,
@@ -56,10 +54,11 @@ def bind_front(config: ServerConfig, workers: dict[str, dict[str, Any]]) -> serv
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
         **_COMMON,
     )(IngressReplica)
-    return ingress.bind(config, router.bind(config, workers))
+    return ingress.bind(sources, router.bind(sources, workers))
 
 
-def _worker(config: ServerConfig, model: ModelConfig, role: str) -> serve.Application:
+def _worker(sources: Sources, model: ModelConfig, role: str) -> serve.Application:
+    config = sources.config
     settings = model.workers[role]
     gpus = gpus_per_rank(config, settings)
     bundle = {"CPU": settings.cpus, "GPU": gpus} if gpus else {"CPU": settings.cpus}
@@ -76,7 +75,7 @@ def _worker(config: ServerConfig, model: ModelConfig, role: str) -> serve.Applic
     )(WorkerReplica)
     memory_share = 1 if gpus == 1 else model.memory_share(role) / len(config.models) / settings.min_replicas
     model = kept_to_its_reservation(config, model, role)
-    return deployment.bind(Assignment(role, model, read_architectures(model), memory_share), gpus)
+    return deployment.bind(sources, Assignment(role, model, read_architectures(model), memory_share), gpus)
 
 
 def _scaling(settings: WorkerConfig) -> dict[str, Any]:

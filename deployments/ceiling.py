@@ -9,14 +9,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from deployments.ray_setup import set_variables
+
+if __name__ == "__main__":
+    set_variables("local")
+
 import psutil
 import ray
 import typer
 from ray import serve
 
 from deployments.app import bind_front
+from deployments.local_ray import LocalRay, end_descendants
+from deployments.sources import Sources
 from specdec.api.client import AsyncClient
-from specdec.config import ServerConfig
 from specdec.plan.serve_names import SERVICER
 from specdec.protocol.channel import Address
 from specdec.protocol.costs import CostModel
@@ -104,7 +110,9 @@ def main(
     step_seconds: float = 0.05,
     tokens: int = 384,
 ) -> None:
-    ray.init("local", include_dashboard=False, log_to_driver=False)
+    own_ray = LocalRay(has_pages=False)
+    own_ray.start()
+    ray.init(own_ray.gcs_address, log_to_driver=False)
     serve.start(grpc_options={"grpc_servicer_functions": [SERVICER]})
     # A verifier obeys one connection, so each model has its own.
     verifier: Any = ray.remote(SleepingVerifier).options(num_cpus=0)
@@ -113,13 +121,14 @@ def main(
         name: {"verifier": _Directory(ray.get([actor.listen.remote() for actor in actors]))}
         for name, actors in fleets.items()
     }
-    config = ServerConfig.parse({"models": [{"name": name, "verifier": {"model": tokenizer}} for name in fleets]})
-    serve.run(bind_front(config, directories))
+    sources = Sources.read({"models": [{"name": name, "verifier": {"model": tokenizer}} for name in fleets]})
+    serve.run(bind_front(sources, directories))
     for name in fleets:
         for width in streams or [32, 256]:
             offered = f"{width * len(_SOURCES) / step_seconds:.0f} offered"
             print(f"{name:>3} replicas {width:4} streams {asyncio.run(_measure(name, width, tokens))}; {offered}")
-    serve.shutdown()
+    ray.shutdown()
+    end_descendants()
 
 
 if __name__ == "__main__":

@@ -8,9 +8,10 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from deployments.exposure import narrow_the_replicas_port
 from deployments.grpc_api import GrpcMethods
 from deployments.http_api import http_app
-from specdec.config import ServerConfig
+from deployments.sources import Sources
 from specdec.ingress.service import Service
 from specdec.progress import show_log
 from specdec.protocol.channel import Channel, SocketChannel
@@ -20,8 +21,11 @@ _CONNECT_SECONDS = 10
 
 @serve.ingress()
 class IngressReplica(GrpcMethods):
-    async def __init__(self, config: ServerConfig, router: DeploymentHandle) -> None:  # type: ignore[misc]
+    async def __init__(self, sources: Sources, router: DeploymentHandle) -> None:  # type: ignore[misc]
         show_log(requests=True)
+        narrow_the_replicas_port()
+        config = sources.config
+        sources.check_before_loading(config.models, with_weights=False)
         self._router = router
         self._cors = config.cors
         self.service = Service(config, self._connect)

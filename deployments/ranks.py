@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 
+from deployments.exposure import listening_host
 from specdec.config import ModelConfig
 from specdec.models.architecture import Architecture
 from specdec.progress import show_log
@@ -35,7 +36,7 @@ class Rank:
         self._follower: threading.Thread | None = None
 
     def host(self) -> str:
-        return ray.util.get_node_ip_address()
+        return listening_host()
 
     def open_rendezvous(self, host: str) -> int:
         from specdec.models.gang import open_rendezvous

@@ -1,27 +1,32 @@
-"""Starts Ray as a server needs it: closed to others, and silent towards the outside."""
+"""What a server needs before Ray starts: the variables that keep it closed, silent and patient, and free ports."""
 
 import os
-import site
 import socket
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
-from unittest.mock import patch
 
 from specdec.errors import ConfigError
 
-_ENVIRONMENT = {
-    "RAY_AUTH_MODE": "token",  # keeps others off the ports that Ray itself opens
-    # These two bound what its proxy holds for a client.
+DRAIN_SECONDS = 600
+START_SECONDS = 600  # for any one step of a start. Ray's 5 to 60 are too few on a busy machine.
+
+# These two bound what Serve's proxy holds for a client.
+PROXY_SETTINGS = {
     "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(256 << 20),
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.proxy.http_middleware",
-    # Serve kills a proxy that is not up after three of these. A busy machine needs more than the default's 15 s.
-    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",
-    "RAY_DEDUP_LOGS": "0",
+}
+NO_REPORTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1/",  # Ray may report once even so
+}
+START_DEADLINES = {
+    "RAY_gcs_server_port_wait_time_s": str(START_SECONDS),
+    "RAY_py_gcs_connect_timeout_s": str(START_SECONDS),
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": str(START_SECONDS),
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": str(START_SECONDS),
+    "RAY_agent_register_timeout_ms": str(START_SECONDS * 1000),
+    "RAY_worker_register_timeout_seconds": str(START_SECONDS),
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": str(START_SECONDS),
 }
 # Ray's own timers suit a large cluster. Each tick takes a core from the kernels, whose other threads then wait for it.
 QUIET_SETTINGS = {
@@ -38,12 +43,27 @@ QUIET_SETTINGS = {
     "REPORTER_UPDATE_INTERVAL_MS": "30000",
     "METRICS_RECORD_INTERVAL_S": "60",
 }
-_ON_ONE_MACHINE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on Linux too, it keeps Ray on loopback
+# The launcher sees its own processes die, so one that does not answer is only slow.
+_WITHOUT_A_NETWORK = {
+    "RAY_gcs_rpc_server_connect_timeout_s": str(START_SECONDS),
+    "RAY_gcs_rpc_server_reconnect_timeout_s": str(START_SECONDS),
+    "RAY_gcs_server_request_timeout_seconds": str(START_SECONDS),
+    "RAY_health_check_timeout_ms": str(START_SECONDS * 1000 // 5),  # five in a row must fail
+}
+_CLOSED = {
+    "RAY_AUTH_MODE": "token",  # Ray's ports run whatever they are sent
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, it keeps Ray on loopback
+}
 
 
-def set_variables(address: str | None) -> None:
-    """Ray reads them when it is imported."""
-    for name, value in (_ENVIRONMENT | QUIET_SETTINGS | (_ON_ONE_MACHINE if address == "local" else {})).items():
+def set_variables(address: str) -> None:
+    """Ray reads them when it is imported. The shell may tune a Ray of our own, but not open it."""
+    defaults = {"RAY_AUTH_MODE": "token", "RAY_DEDUP_LOGS": "0"} | PROXY_SETTINGS | QUIET_SETTINGS
+    os.environ.update(NO_REPORTS, PYTHONSAFEPATH="1")  # or Ray's `python -c` would import from the current folder
+    if address == "local":
+        os.environ.update(_CLOSED)
+        defaults |= START_DEADLINES | _WITHOUT_A_NETWORK
+    for name, value in defaults.items():
         os.environ.setdefault(name, value)
 
 
@@ -62,43 +82,3 @@ def check_ports(document: dict[str, Any]) -> None:
             except OSError as error:
                 cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
                 raise ConfigError(f"{protocol} cannot listen on {host}:{port}: {cause}; see {option}") from None
-
-
-@contextmanager
-def without_cloud_probes() -> Iterator[None]:
-    """Ray's dashboard asks three clouds' metadata services where it runs, unless its home has a cluster's config.
-
-    Ray has no switch for that, so the dashboard, and no other process, gets a home of ours for as long as this lasts.
-    """
-    from ray._private import services
-
-    start_dashboard = services.start_api_server
-    token = os.environ.get("RAY_AUTH_TOKEN_PATH", str(Path.home() / ".ray" / "auth_token"))
-
-    def start_with_other_home(*arguments: Any, **options: Any) -> Any:
-        variables = {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
-        if Path(token).is_file():
-            variables["RAY_AUTH_TOKEN_PATH"] = token
-        with patch.dict(os.environ, variables):
-            return start_dashboard(*arguments, **options)
-
-    with tempfile.TemporaryDirectory(prefix="specdec-") as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        with patch.object(services, "start_api_server", start_with_other_home):
-            yield
-
-
-@contextmanager
-def without_dashboard_pages() -> Iterator[None]:
-    """Keeps the API that `serve deploy` and `serve status` call. Each other part is a process that polls."""
-    from ray._private import services
-
-    start_process = services.start_ray_process
-
-    def start_with_fewer_modules(command: list[str], kind: str, **options: Any) -> Any:
-        if kind == "dashboard":
-            command = [*command, "--modules-to-load=ServeHead,JobHead"]  # --disable-frontend would end the API too
-        return start_process(command, kind, **options)
-
-    with patch.object(services, "start_ray_process", start_with_fewer_modules):
-        yield

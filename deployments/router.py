@@ -6,13 +6,13 @@ import logging
 import time
 from typing import Any
 
-import ray
 from ray.serve.handle import DeploymentHandle
 
 from deployments.announce import announce_when_serving
+from deployments.exposure import check_rays_ports, listening_host, narrow_the_replicas_port
+from deployments.sources import Sources
 from deployments.workers import ReplicaDirectory
 from specdec.api.access import Gate
-from specdec.config import ServerConfig
 from specdec.errors import ConfigError
 from specdec.progress import show_log
 from specdec.protocol.channel import Address, accept_channels
@@ -22,9 +22,12 @@ logger = logging.getLogger("specdec")
 
 
 class RouterReplica:
-    async def __init__(self, config: ServerConfig, workers: dict[str, dict[str, Any]]) -> None:  # type: ignore[misc]
+    async def __init__(self, sources: Sources, workers: dict[str, dict[str, Any]]) -> None:  # type: ignore[misc]
         """`workers` holds each model's deployments by role, or directories in their place."""
         show_log()
+        check_rays_ports()
+        narrow_the_replicas_port()
+        config = sources.config
         lease = time.time_ns()
         directories = {
             name: {role: _directory(deployment, lease) for role, deployment in roles.items()}
@@ -36,8 +39,9 @@ class RouterReplica:
         self._gate = Gate.from_environment(config)
         self._router = Router(config, directories)
         await self._router.start()
-        self._listener, self._address = await accept_channels(ray.util.get_node_ip_address(), self._router.attach)
+        self._listener, self._address = await accept_channels(listening_host(), self._router.attach)
         self._announcement = asyncio.create_task(announce_when_serving())
+        self._following = asyncio.create_task(sources.follow_deploys())
         gc.freeze()
 
     async def directions(self) -> tuple[Address, Gate]:

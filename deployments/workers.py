@@ -20,7 +20,10 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from deployments.exposure import narrow_the_replicas_port
 from deployments.ranks import Assignment, Rank
+from deployments.sources import Sources
+from specdec.progress import show_log
 from specdec.protocol.channel import Address
 from specdec.router.links import Link, SocketLink
 
@@ -29,12 +32,15 @@ _QUIET_SECONDS = 1
 
 
 class WorkerReplica:
-    def __init__(self, assignment: Assignment, gpus: float) -> None:
+    def __init__(self, sources: Sources, assignment: Assignment, gpus: float) -> None:
+        show_log()
+        narrow_the_replicas_port()
         self._load = 0
         self._is_healthy = False
         self._name = serve.get_replica_context().replica_id.unique_id
         size = assignment.config.workers[assignment.role].tensor_parallel
         self._ranks = [_start_rank(bundle, gpus) for bundle in range(size)]
+        sources.check_before_loading([assignment.config], with_weights=True)
         hosts = ray.get([rank.host.remote() for rank in self._ranks])
         if len(set(hosts)) == 1:
             hosts = ["127.0.0.1"] * size

@@ -30,3 +30,5 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 ENV HF_HOME=/models RAY_USAGE_STATS_ENABLED=0
 USER 1000:1000
 WORKDIR /home/specdec
+# Without this file, Ray's dashboard asks three clouds' metadata services where it runs.
+RUN echo '{}' > ray_bootstrap_config.yaml

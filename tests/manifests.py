@@ -82,6 +82,10 @@ class Manifests:
         self.head = Group(self.cluster["headGroupSpec"])
         self.workers = [Group(spec) for spec in self.cluster["workerGroupSpecs"]]
         self.groups = [self.head, *self.workers]
+        self.ray_settings = self.objects["ConfigMap"]
+        for group in self.groups:
+            if {"configMapRef": self.ray_settings["metadata"]} in group.container.get("envFrom", ()):
+                group.env = {name: {"value": value} for name, value in self.ray_settings["data"].items()} | group.env
         self.serve = yaml.safe_load(self.service["serveConfigV2"])
         self.config = parse_serve_config(self.serve)
         self.ports = {port["name"]: port["containerPort"] for port in self.head.container["ports"]}

@@ -15,7 +15,7 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from deployments.ray_setup import QUIET_SETTINGS
+from deployments.ray_setup import QUIET_SETTINGS, START_DEADLINES
 
 _FAILURE = re.compile("DEPLOY_FAILED|failed to start|Deploying app .* failed")
 BIN = Path(sys.executable).parent
@@ -50,13 +50,33 @@ class Server:
                 total += memory.rss - memory.shared
         return total
 
+    def listening_hosts(self):
+        """By port."""
+        hosts = {}
+        for process in self.process, *self.process.children(recursive=True):
+            with suppress(psutil.Error):
+                hosts |= {c.laddr.port: c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
+        return hosts
+
+    def raylet(self):
+        [raylet] = [child for child in self.process.children() if child.name() == "raylet"]
+        return raylet
+
+    def dashboard(self):
+        return "http://" + re.search(r"--webui=(\S+)", " ".join(self.raylet().cmdline()))[1]
+
+    def wait_until_ready(self):
+        deadline = time.monotonic() + 400
+        while "specdec: ready" not in (text := self.log.read_text()):
+            assert self.process.poll() is None and time.monotonic() < deadline and not _FAILURE.search(text), text
+            time.sleep(0.2)
+
     def deploy(self, *deployments):
         """Its config again, with these options for its deployments."""
         config = yaml.safe_load(self.config.read_text())
         config["applications"][0]["deployments"] = list(deployments)
         self.config.write_text(yaml.safe_dump(config))
-        dashboard = re.search(r"dashboard at .*?(127\.0\.0\.1:\d+)", self.log.read_text())[1]
-        command = [BIN / "serve", "deploy", self.config, "--address", f"http://{dashboard}"]
+        command = [BIN / "serve", "deploy", self.config, "--address", self.dashboard()]
         subprocess.run(command, env=os.environ | {"RAY_AUTH_MODE": "token"}, check=True, capture_output=True)
 
 
@@ -87,6 +107,7 @@ def write_config(folder, args, http_port=8000, grpc_port=9000, base=SHIPPED_CONF
     config["grpc_options"]["port"] = grpc_port
     if not grpc_port:
         del config["grpc_options"]
+    config.pop("controller_options", None)  # `started` sets those, which is quicker
     config["applications"][0]["args"] = args
     path = folder / "serve_config.yaml"
     path.write_text(yaml.safe_dump(config))
@@ -100,9 +121,8 @@ def started(folder, args, api_key="", *, command=SERVE_RUN, has_grpc=True, base=
     config = write_config(folder, args, http_port, grpc_port if has_grpc else None, base)
     environment = os.environ | {"SPECDEC_API_KEY": api_key, "RAY_USAGE_STATS_ENABLED": "0"}
     if command is SERVE_RUN:  # the launcher sets these itself
-        environment |= QUIET_SETTINGS
+        environment |= QUIET_SETTINGS | START_DEADLINES
         environment["RAY_AUTH_MODE"] = "token"
-        environment["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "20"
         environment["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"] = "deployments.proxy.http_middleware"
     log = folder / "serve.log"
     with log.open("w") as output:
@@ -123,8 +143,5 @@ def started(folder, args, api_key="", *, command=SERVE_RUN, has_grpc=True, base=
 @contextmanager
 def serve_run(*arguments, **options):
     with started(*arguments, **options) as server:
-        deadline = time.monotonic() + 400
-        while "specdec: ready" not in (text := server.log.read_text()):
-            assert server.process.poll() is None and time.monotonic() < deadline and not _FAILURE.search(text), text
-            time.sleep(0.2)
+        server.wait_until_ready()
         yield server

@@ -5,6 +5,7 @@ resources:
   - namespace.yaml
   - network-policy.yaml
   - ray-service.yaml
+  - ray-settings.yaml
 images:
   - name: specdec
     newName: specdec # where you pushed it

@@ -4,6 +4,8 @@ metadata:
   name: specdec
 spec:
   serveConfigV2: |
+    # KubeRay deploys only a text that has changed. Raise this after replacing a model's files.
+    config_id: "1"
     # A stream that came in through a worker's proxy would die with that worker.
     proxy_location: HeadOnly
     http_options:
@@ -97,6 +99,8 @@ spec:
                 - {name: serve-grpc, containerPort: 9000}
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
+              envFrom: &ray-settings
+                - configMapRef: {name: specdec-ray}
               env:
                 - name: SPECDEC_API_KEY
                   valueFrom:
@@ -158,6 +162,7 @@ spec:
               - name: ray
                 image: specdec
                 securityContext: *container-security
+                envFrom: *ray-settings
                 env: [*hub-token, *drain-timeout]
                 resources:
                   requests: {cpu: "4", memory: 12Gi}

@@ -1,6 +1,8 @@
 - op: replace
   path: /spec/serveConfigV2
   value: |
+    # KubeRay deploys only a text that has changed. Raise this after replacing a model's files.
+    config_id: "1"
     # A stream that came in through a worker's proxy would die with that worker.
     proxy_location: HeadOnly
     http_options:

@@ -76,4 +76,5 @@ def _launch(document: Document, address: str, *, verbose: bool) -> None:
     with open(descriptor, "w", encoding="utf-8", closefd=False) as file:
         yaml.safe_dump(document, file, sort_keys=False)
     arguments = [f"/proc/{os.getpid()}/fd/{descriptor}", "--address", address, "--no-quiet" if verbose else "--quiet"]
-    os.execv(sys.executable, [sys.executable, "-m", "deployments.launch", *arguments])
+    # Without -P, a module in the current folder would take the place of ours or of a library's.
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "deployments.launch", *arguments])

@@ -1,8 +1,14 @@
-"""Ties a config's hub models to commits, so that every process loads the same files, however much later it starts."""
+"""Ties a config to its files, so that all processes load the same ones: the hub's by commit, and others by digest."""
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 from specdec.config import ModelConfig, ServerConfig, WorkerConfig
+from specdec.errors import ConfigError
+from specdec.models import files
+from specdec.models.digests import contents_digest
 from specdec.models.files import hub_commit, is_on_the_hub
 
 Worker = TypeVar("Worker", bound=WorkerConfig)
@@ -10,6 +16,35 @@ Worker = TypeVar("Worker", bound=WorkerConfig)
 
 def pin_revisions(config: ServerConfig) -> ServerConfig:
     return config.model_copy(update={"models": list(map(_pin_model, config.models))})
+
+
+def local_digests(models: Iterable[ModelConfig], *, with_weights: bool = True) -> dict[str, str]:
+    """Of the checkpoints and adapters that are not the hub's. Weights that this machine lacks have no entry."""
+    digests = {}
+    for name in _local_names(models):
+        finders: list[Callable[[str], list[Path]]] = [_small_files]
+        if with_weights:
+            finders += [files.gguf_files if files.is_gguf(name) else files.weight_files, _adapter_files]
+        for find in finders:
+            with suppress(ConfigError, OSError):
+                digests[f"{find.__name__} of {name}"] = contents_digest(find(name))
+    return digests
+
+
+def _local_names(models: Iterable[ModelConfig]) -> Iterator[str]:
+    for model in models:
+        names = [model.verifier.model, model.verifier.adapter]
+        if model.drafter:
+            names += [None if model.drafter.is_built_in else model.drafter.model, model.drafter.adapter]
+        yield from (name for name in names if name and not is_on_the_hub(name))
+
+
+def _small_files(name: str) -> list[Path]:
+    return sorted(files.small_files(files.model_folder(name) if files.is_gguf(name) else Path(name).expanduser()))
+
+
+def _adapter_files(name: str) -> list[Path]:
+    return [] if files.is_gguf(name) else [files.adapter_weights(name)]
 
 
 def _pin_model(model: ModelConfig) -> ModelConfig:

@@ -13,6 +13,7 @@ from specdec.errors import ConfigError
 
 BUILDER = "deployments.app:build"
 SERVICER = "deployments.proxy.add_grpc_service"
+_IMPORT_PATH = re.compile(r"[\w-]+(\.[\w-]+)*[.:]\w+")
 _OWN_MODULES = ("deployments.app", "deployments.proxy")
 # The keys of a `runtime_env` that bring code which this machine may lack.
 _CODE_SOURCES = {"working_dir", "py_modules", "pip", "uv", "conda", "container", "image_uri", "py_executable"}
@@ -46,6 +47,18 @@ def check_names(document: dict[str, Any], config: ServerConfig) -> None:
         _check_deployments(application.get("deployments") or [], deployment_names(config))
 
 
+def names_code_here(node: Any) -> bool:
+    """Whether a Serve config, or a part of one, names a function whose module only the current folder has."""
+    if isinstance(node, dict):
+        return any(names_code_here(value) for key, value in node.items() if key not in ("args", "name", "user_config"))
+    if isinstance(node, list):
+        return any(map(names_code_here, node))
+    if not isinstance(node, str) or not _IMPORT_PATH.fullmatch(node):
+        return False
+    package = _split(node)[0].partition(".")[0]
+    return bool(_find_in([str(Path.cwd())], package)) and not find_spec(package)
+
+
 def _check_deployments(deployments: list[dict[str, Any]], names: list[str]) -> None:
     for index, deployment in enumerate(deployments):
         name = deployment.get("name")
@@ -56,7 +69,7 @@ def _check_deployments(deployments: list[dict[str, Any]], names: list[str]) -> N
 
 
 def _check_function(place: str, path: Any, ours: str, *, may_be_elsewhere: bool = False) -> None:
-    if not isinstance(path, str) or not re.fullmatch(r"[\w-]+(\.[\w-]+)*[.:]\w+", path):
+    if not isinstance(path, str) or not _IMPORT_PATH.fullmatch(path):
         raise ConfigError(f"{place}: expected a module and a function, such as {ours} (got {path!r})")
     module, function = _split(path)
     if (module, function) == _split(ours):

@@ -7,7 +7,7 @@ from importlib.metadata import version
 import pytest
 from ray.serve.schema import DeploymentSchema, RayActorOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
-from deployments.launch import DRAIN_SECONDS
+from deployments.ray_setup import DRAIN_SECONDS, NO_REPORTS, QUIET_SETTINGS, START_DEADLINES
 from specdec.api.access import API_KEY_VARIABLE
 from specdec.plan.config_file import parse_serve_config
 from specdec.plan.serve_keys import check_keys
@@ -86,6 +86,13 @@ def test_grace_periods_outlast_the_drain_of_ingress(manifests):
     for group in manifests.groups:
         ray_drain = int(group.env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"]["value"])
         assert DRAIN_SECONDS < ray_drain < group.pod["terminationGracePeriodSeconds"]
+
+
+def test_every_pod_is_as_silent_patient_and_quiet_as_specdec_serve(manifests):
+    wanted = NO_REPORTS | START_DEADLINES | QUIET_SETTINGS
+    for group in manifests.groups:
+        assert {name: group.env[name]["value"] for name in wanted} == wanted
+    assert "WORKDIR /home/specdec\n" in DOCKERFILE and "> ray_bootstrap_config.yaml\n" in DOCKERFILE
 
 
 def test_the_autoscaler_can_place_every_replica(manifests):

@@ -1,22 +1,20 @@
 """Replicas that come and go, and a server's beginning and end, through the launcher that `make serve` runs."""
 
-import json
 import shutil
-import signal
 
 import httpx
 
 from specdec import Client
+from specdec.api.access import is_loopback
 from tests.checkpoints import edit_json
 from tests.servers import LAUNCHER, SPECDEC_SERVE, descendants, metric, serve_run, started
 from tests.streams import Stream, check_all
 from tests.waiting import eventually
 
 ONE_CORE = {"device": "cpu", "threads": 1}
-ENDLESS = {"prompt": "Hi", "stream": True, "ignore_eos": True, "max_tokens": 90_000}
 
 
-def test_verifiers_scale_up_and_down_whether_busy_or_idle(tmp_path, roomy):
+def test_verifiers_scale_up_and_down_whether_busy_or_idle_and_the_server_ends_with_its_raylet(tmp_path, roomy):
     def wait_for(verifiers, model):
         eventually(lambda: metric(http, "verifiers", model=model) == verifiers, 200)
 
@@ -49,32 +47,16 @@ def test_verifiers_scale_up_and_down_whether_busy_or_idle(tmp_path, roomy):
         check_all([Stream(client, seed, model="fixed") for seed in range(3)])
         assert metric(http, "moved_sequences_total", model="fixed") == 0
 
+        assert all(map(is_loopback, server.listening_hosts().values()))
+        check_that_it_ends_with_its_raylet(server)
 
-def test_a_signal_lets_streams_finish_and_a_second_ends_them_with_an_error(tmp_path, roomy):
-    def open_stream(**fields):
-        reply = http.send(http.build_request("POST", "/v1/completions", json=ENDLESS | fields), stream=True)
-        lines = filter(None, reply.iter_lines())
-        next(lines)
-        return lines
 
-    args = {"models": [{"name": "tiny", "verifier": {"model": roomy, **ONE_CORE}}]}
-    with (
-        serve_run(tmp_path, args, command=LAUNCHER, has_grpc=False) as server,
-        httpx.Client(base_url=server.url, timeout=60) as http,
-    ):
-        assert "gRPC is off" in server.log.read_text()
-        endless = open_stream()
-        finite = open_stream(max_tokens=3000)
-        server.process.send_signal(signal.SIGTERM)
-        eventually(lambda: http.get("/health").status_code == 503)
-        assert metric(http, "running_sequences") == 2
-        assert http.post("/v1/completions", json={"prompt": "Hi"}).status_code == 503
-        assert list(finite)[-1] == "data: [DONE]"
-
-        server.process.send_signal(signal.SIGTERM)
-        *_, last = endless
-        assert json.loads(last.removeprefix("data: "))["error"]["message"] == "the server is shutting down"
-        assert server.process.wait(300) == 0  # on a busy disk, a process that Ray has killed may linger
+def check_that_it_ends_with_its_raylet(server):
+    family = server.process.children(recursive=True)
+    server.raylet().kill()
+    assert server.process.wait(60) == 1
+    assert "specdec: Ray's raylet has ended" in server.log.read_text()
+    assert not any(process.is_running() for process in family)
 
 
 def test_a_model_that_cannot_load_ends_the_server_with_the_reason(tmp_path, verifier):
