@@ -48,8 +48,8 @@ def bind_front(sources: Sources, workers: dict[str, dict[str, Any]]) -> serve.Ap
     ingress = serve.deployment(
         name="ingress",
         num_replicas=config.ingress.replicas,
-        # A stream ends with its ingress, so the only one stays on the node that is never scaled away.
-        ray_actor_options=_ON_THE_HEAD if config.ingress.replicas == 1 else _FEW_CPUS,
+        # A stream ends with its ingress, and the head is the one node that is never scaled away.
+        ray_actor_options=_ON_THE_HEAD if config.ingress.replicas == 1 or config.cluster_autoscales else _FEW_CPUS,
         max_ongoing_requests=_MAX_OPEN_REQUESTS,
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
         **_COMMON,

@@ -6,6 +6,7 @@ import logging
 import time
 from typing import Any
 
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from deployments.announce import announce_when_serving
@@ -14,6 +15,7 @@ from deployments.sources import Sources
 from deployments.workers import ReplicaDirectory
 from specdec.api.access import Gate
 from specdec.errors import ConfigError
+from specdec.plan.serve_names import ONE_ROUTER
 from specdec.progress import show_log
 from specdec.protocol.channel import Address, accept_channels
 from specdec.router.router import Router
@@ -25,6 +27,8 @@ class RouterReplica:
     async def __init__(self, sources: Sources, workers: dict[str, dict[str, Any]]) -> None:  # type: ignore[misc]
         """`workers` holds each model's deployments by role, or directories in their place."""
         show_log()
+        if (serve.get_replica_context().world_size or 1) > 1:  # `serve run` and KubeRay check no config
+            raise ConfigError(ONE_ROUTER)
         check_rays_ports()
         narrow_the_replicas_port()
         config = sources.config

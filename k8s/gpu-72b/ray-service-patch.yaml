@@ -16,7 +16,7 @@
       - name: specdec
         import_path: deployments.app:build
         deployments:
-          # On the head, which is never scaled away. A lone ingress replica is pinned there already.
+          # On the head, which is never scaled away. Ingress is pinned there already.
           - name: router
             ray_actor_options: {num_cpus: 0, label_selector: {specdec-role: router}}
         args:

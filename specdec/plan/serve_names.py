@@ -13,6 +13,7 @@ from specdec.errors import ConfigError
 
 BUILDER = "deployments.app:build"
 SERVICER = "deployments.proxy.add_grpc_service"
+ONE_ROUTER = "the router has exactly one replica, since workers obey only the newest"
 _IMPORT_PATH = re.compile(r"[\w-]+(\.[\w-]+)*[.:]\w+")
 _OWN_MODULES = ("deployments.app", "deployments.proxy")
 # The keys of a `runtime_env` that bring code which this machine may lack.
@@ -66,6 +67,8 @@ def _check_deployments(deployments: list[dict[str, Any]], names: list[str]) -> N
             raise ConfigError(
                 f"applications.0.deployments.{index}.name: there is no deployment {name!r}, only {', '.join(names)}"
             )
+        if name == "router" and (deployment.get("num_replicas") not in (None, 1) or "autoscaling_config" in deployment):
+            raise ConfigError(f"applications.0.deployments.{index}: {ONE_ROUTER}")
 
 
 def _check_function(place: str, path: Any, ours: str, *, may_be_elsewhere: bool = False) -> None:

@@ -22,3 +22,4 @@ def test_a_kernel_that_depends_on_the_row_count_fails(run, monkeypatch):
     status, printed = run("doctor")
     assert (status, printed.splitlines()[-1]) == (1, "Failed: CPU kernels, CPU replies, interconnect.")
     assert "ZeroDivisionError" in printed
+    assert 'File "test_doctor.py"' in printed and 'File "/' not in printed

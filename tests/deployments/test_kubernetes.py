@@ -69,7 +69,7 @@ def test_a_stream_passes_through_no_pod_that_may_be_scaled_away(manifests):
     matching = [g for g in manifests.groups if options["label_selector"].items() <= g.spec.get("labels", {}).items()]
     assert router["name"] == "router" and matching == [manifests.head]
     assert options["num_cpus"] == manifests.head.cpus == 0
-    assert manifests.config.ingress.replicas == 1  # only a lone one is pinned to the head
+    assert manifests.config.cluster_autoscales  # which keeps ingress on the head
     assert manifests.serve["proxy_location"] == "HeadOnly"
     for worker in manifests.workers:
         assert worker.container["readinessProbe"]["httpGet"]["port"] == manifests.ports["serve"]

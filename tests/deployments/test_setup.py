@@ -6,10 +6,12 @@ import pytest
 import yaml
 
 from deployments import exposure
+from deployments.app import bind_front
 from deployments.ray_setup import QUIET_SETTINGS, START_DEADLINES
 from deployments.sources import Sources
+from specdec.config import ServerConfig
 from specdec.errors import ConfigError
-from specdec.plan.serve_names import names_code_here
+from specdec.plan.serve_names import check_names, names_code_here
 from tests.checkpoints import edit_json
 from tests.servers import SHIPPED_CONFIG
 
@@ -29,6 +31,23 @@ def test_the_current_folder_is_imported_from_only_for_a_function_that_the_config
     assert not names_code_here(SHIPPED)
     assert not names_code_here({"applications": [{"args": {"model": "mine.gguf"}}]})
     assert names_code_here({"applications": [{"import_path": "mine:build"}]})
+
+
+@pytest.mark.parametrize("options", [{"num_replicas": 2}, {"num_replicas": "auto"}, {"autoscaling_config": {}}])
+def test_a_second_router_is_refused(options):
+    [application] = SHIPPED["applications"]
+    document = {"applications": [application | {"deployments": [{"name": "router", **options}]}]}
+    with pytest.raises(ConfigError, match="exactly one replica"):
+        check_names(document, ServerConfig.parse(application["args"]))
+
+
+@pytest.mark.parametrize("autoscales", [False, True])
+def test_no_ingress_replica_lands_on_a_node_that_may_be_scaled_away(verifier, autoscales):
+    models = [{"name": "tiny", "verifier": {"model": verifier}}]
+    front = bind_front(
+        Sources.read({"models": models, "ingress": {"replicas": 2}, "cluster_autoscales": autoscales}), {}
+    )
+    assert ("node:__internal_head__" in front._bound_deployment.ray_actor_options.get("resources", {})) == autoscales
 
 
 @pytest.mark.parametrize(

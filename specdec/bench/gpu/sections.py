@@ -1,5 +1,6 @@
 """Runs checks and benchmarks, and prints them in Markdown."""
 
+import re
 import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping
@@ -39,7 +40,9 @@ def run_sections(sections: Mapping[str, Section]) -> int:
             if not run():
                 failed.append(name)
         except Exception:  # the other sections still have their say
-            print(f"```\n{traceback.format_exc()}```")
+            # The report is for sharing, and folders name users and projects.
+            without_folders = re.sub(r"""(?<![\w.])/(?:[^\s/"'][^\n/"']*/)+""", "", traceback.format_exc())
+            print(f"```\n{without_folders}```")
             failed.append(name)
         print(f"\n({time.monotonic() - started:.0f} s)")
     print(f"\nFailed: {', '.join(failed)}." if failed else "\nNothing failed.")
