@@ -7,7 +7,7 @@ from ray._common.network_utils import build_address
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray._common.usage.usage_lib import is_ray_init_cluster
 from ray._private.authentication.authentication_utils import is_token_auth_enabled
-from ray._private.worker import global_worker
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 from specdec.api.access import is_loopback, read_api_keys
 from specdec.errors import ConfigError
@@ -17,7 +17,7 @@ logger = logging.getLogger("specdec")
 
 def listening_host() -> str:
     """For the ports between our processes. The Ray that `serve run` starts is for one machine, whatever its address."""
-    is_alone = is_ray_init_cluster(global_worker.gcs_client) and len(ray.nodes()) == 1
+    is_alone = is_ray_init_cluster(internal_kv_get_gcs_client()) and len(ray.nodes()) == 1
     return "127.0.0.1" if is_alone else ray.util.get_node_ip_address()
 
 
@@ -26,7 +26,7 @@ def narrow_the_replicas_port() -> None:
     from ray.serve._private import replica  # which a rank has no use for
 
     address = build_address(ray.util.get_node_ip_address(), 0)
-    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)  # type: ignore[assignment]
+    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)
 
 
 def check_rays_ports() -> None:

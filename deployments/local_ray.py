@@ -4,8 +4,7 @@ import ctypes
 import site
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,11 @@ from ray._private import services
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, AuthenticationTokenLoader, persist_port
+from ray._raylet import (  # type: ignore[attr-defined]
+    DASHBOARD_AGENT_LISTEN_PORT_NAME,
+    AuthenticationTokenLoader,
+    persist_port,
+)
 
 from deployments.ray_setup import START_SECONDS
 
@@ -35,9 +38,9 @@ class LocalRay(Node):
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         ensure_token_if_auth_enabled()
         # A raylet that is not told its agents' ports waits for them, and gives up after a fixed 15 s.
-        self._reservations = ExitStack()
-        self._ports = {name: self._reservations.enter_context(_reserved_port()) for name in _AGENT_PORTS}
-        parameters = RayParams(no_monitor=True, **self._ports)  # the monitor is for clusters that scale
+        self._reservations = {name: _reserve_a_port() for name in _AGENT_PORTS}
+        ports: dict[str, Any] = {name: holder.getsockname()[1] for name, holder in self._reservations.items()}
+        parameters = RayParams(no_monitor=True, **ports)  # the monitor is for clusters that scale
         super().__init__(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
 
     def loss(self) -> str | None:
@@ -50,7 +53,7 @@ class LocalRay(Node):
 
     def start_ray_processes(self) -> None:
         # The raylet looks for this one in a file, which the agent would write only once it is up.
-        port = self._ports["dashboard_agent_listen_port"]
+        port = self._ray_params.dashboard_agent_listen_port
         persist_port(self.get_session_dir_path(), self.node_id, DASHBOARD_AGENT_LISTEN_PORT_NAME, port)
         super().start_ray_processes()
         # Ray's own wait, which follows, lasts a fixed 30 s.
@@ -76,9 +79,10 @@ class LocalRay(Node):
         start_process = services.start_ray_process
 
         def start_dashboard(command: list[str], *arguments: Any, **options: Any) -> Any:
-            return start_process([*command, *modules], *arguments, **options | {"env_updates": variables})
+            options["env_updates"] = variables
+            return start_process([*command, *modules], *arguments, **options)
 
-        services.start_ray_process = start_dashboard  # type: ignore[assignment]
+        services.start_ray_process = start_dashboard
         try:
             super().start_api_server(**options)
         finally:
@@ -99,10 +103,9 @@ def _kill(process: psutil.Process) -> bool:
     return False
 
 
-@contextmanager
-def _reserved_port() -> Iterator[int]:
+def _reserve_a_port() -> socket.socket:
     """Bound but not listening: a server that asks for it gets it, and the system picks it for nobody else."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder

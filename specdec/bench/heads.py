@@ -8,7 +8,6 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Annotated, Any
-from unittest.mock import patch
 
 import numpy as np
 import typer
@@ -65,8 +64,11 @@ def _tap_share(verifier: Verifier, stream: _Stream) -> float:
         store(*arguments)
         seconds.append(time.perf_counter() - started)
 
-    with patch.object(tap, "store", timed_store):
+    tap.store = timed_store  # type: ignore[method-assign, assignment]
+    try:
         totals = [stream.time_round() for _ in range(_TAP_ROUNDS)]
+    finally:
+        del tap.store
     return statistics.median(own / total for own, total in zip(seconds, totals, strict=True))
 
 
