@@ -1,20 +1,25 @@
 """The methods of `specdec.v1.Inference` and `grpc.health.v1.Health`, which Serve finds on ingress by name."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import logging
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 
 import grpc
+from google.protobuf.empty_pb2 import Empty
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from ray.serve.grpc_util import RayServegRPCContext
 
 from specdec.api import inference_pb2 as pb
 from specdec.api.access import Gate, grpc_peer_host
 from specdec.api.caller import Caller
-from specdec.api.protobuf import STATUS_CODES, decode_request, encode_reply
+from specdec.api.protobuf import ERROR_TYPE_KEY, STATUS_CODES, decode_request, encode_reply
 from specdec.errors import ConfigError, SpecdecError, UnavailableError
 from specdec.ingress.call import Call, write_out
 from specdec.ingress.service import Service
 from specdec.plan.serve_names import SERVICER
+
+logger = logging.getLogger("specdec")
 
 Context = RayServegRPCContext
 
@@ -23,39 +28,37 @@ _WATCH_SECONDS = 0.5
 
 
 class GrpcMethods:
-    """`deployments.proxy.add_grpc_service` has the proxy pass each message on as bytes, unparsed."""
+    """`deployments.proxy.add_grpc_service` has the proxy pass our service's messages on as bytes, unparsed."""
 
     service: Service
     gate: Gate
 
+    async def Admit(self, request: bytes, grpc_context: Context) -> Empty:
+        """Not a method of the service. The proxy asks it before it reads a new caller's message."""
+        with _reporting_errors(grpc_context), Call(self.service, _request_id(grpc_context), counts_success=False):
+            self._authenticate(grpc_context)
+        return Empty()
+
     async def Generate(self, request: bytes, grpc_context: Context) -> pb.GenerateReply:
-        try:
-            with Call(self.service, _request_id(grpc_context)) as call:
-                await self._start(call, request, grpc_context, is_streamed=False)
-                return await write_out(encode_reply, await call.whole())
-        except SpecdecError as error:
-            _set_status(grpc_context, error)
-            return pb.GenerateReply()
+        with _reporting_errors(grpc_context), Call(self.service, _request_id(grpc_context)) as call:
+            await self._start(call, request, grpc_context, is_streamed=False)
+            return await write_out(encode_reply, await call.whole())
+        return pb.GenerateReply()
 
     async def GenerateStream(self, request: bytes, grpc_context: Context) -> AsyncIterator[pb.GenerateReply]:
-        try:
-            with Call(self.service, _request_id(grpc_context)) as call:
-                await self._start(call, request, grpc_context, is_streamed=True)
-                async for chunks in call.chunks():
-                    for chunk in chunks:
-                        yield await write_out(encode_reply, chunk)
-        except SpecdecError as error:
-            _set_status(grpc_context, error)
-            yield pb.GenerateReply()
+        with _reporting_errors(grpc_context), Call(self.service, _request_id(grpc_context)) as call:
+            await self._start(call, request, grpc_context, is_streamed=True)
+            async for chunks in call.chunks():
+                for chunk in chunks:
+                    yield await write_out(encode_reply, chunk)
+            return
+        yield pb.GenerateReply()
 
     async def ListModels(self, request: bytes, grpc_context: Context) -> pb.ListModelsReply:
-        try:
-            with Call(self.service, _request_id(grpc_context), counts_success=False):
-                self._authenticate(grpc_context)
-        except SpecdecError as error:
-            _set_status(grpc_context, error)
-            return pb.ListModelsReply()
-        return pb.ListModelsReply(models=[pb.Model(**model) for model in self.service.list_models()])
+        with _reporting_errors(grpc_context), Call(self.service, _request_id(grpc_context), counts_success=False):
+            self._authenticate(grpc_context)
+            return pb.ListModelsReply(models=[pb.Model(**model) for model in self.service.list_models()])
+        return pb.ListModelsReply()
 
     async def Check(self, request: HealthCheckRequest, grpc_context: Context) -> HealthCheckResponse:
         """Like `/health`, it needs no key."""
@@ -101,7 +104,14 @@ def _request_id(context: Context) -> str | None:
     return dict(context.trailing_metadata() or ()).get("request_id")
 
 
-def _set_status(context: Context, error: SpecdecError) -> None:
-    """An empty reply then carries it to the proxy. Raising would have Ray log a traceback for every refusal."""
-    context.set_code(STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL))
-    context.set_details(str(error))
+@contextmanager
+def _reporting_errors(context: Context) -> Iterator[None]:
+    """An empty reply then carries the status to the proxy. Raising would have Ray send its traceback to the client."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, SpecdecError):
+            logger.exception("a gRPC call failed")
+        context.set_code(STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL))
+        context.set_details(str(error) if isinstance(error, SpecdecError) else "the server failed; its log says why")
+        context.set_trailing_metadata([(ERROR_TYPE_KEY, type(error).__name__)])

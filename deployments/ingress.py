@@ -11,6 +11,7 @@ from ray.serve.handle import DeploymentHandle
 from deployments.exposure import narrow_the_replicas_port
 from deployments.grpc_api import GrpcMethods
 from deployments.http_api import http_app
+from deployments.proxy import guard_running_proxies
 from deployments.sources import Sources
 from specdec.ingress.service import Service
 from specdec.progress import show_log
@@ -39,6 +40,7 @@ class IngressReplica(GrpcMethods):
     async def check_health(self) -> None:
         if not self.service.router.is_alive:
             raise RuntimeError("ingress has stopped listening to the router")
+        await asyncio.to_thread(guard_running_proxies)
 
     async def _connect(self) -> Channel:
         try:

@@ -1,110 +1,91 @@
-"""Puts the turnstile and the relay into Ray's proxy, for both protocols, and for HTTP the pace of uploads."""
+"""Installs our guards in Ray's proxy. Serve has no public way to do that, so its private parts are used, here alone."""
 
-import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
-from functools import partial
+import os
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health_pb2_grpc
-from starlette.middleware import Middleware
-from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+import ray
+from ray.serve._private.constants import SERVE_PROXY_NAME
+from ray.serve._private.proxy import HTTPProxy
+from ray.serve._private.proxy_request_response import gRPCStreamingType
+from starlette.types import Receive, Scope, Send
 
-from deployments.relay import Write, relay
-from deployments.turnstile import BUSY, Turnstile
-from deployments.uploads import UploadPacer
-from specdec.api import inference_pb2
-from specdec.api.exchange import error_response, event, named_event
-from specdec.errors import QueueFullError, UnavailableError
-
-# Past 1,000 calls that Python has yet to see, gRPC cancels some without a reason. The turnstile gives one.
-_GRPC_BACKLOG = [("grpc.server.max_pending_requests", 20_000), ("grpc.server.max_pending_requests_hard_limit", 30_000)]
+from deployments.grpc_guard import SERVER_OPTIONS, GrpcGuard
+from deployments.http_guard import HttpGuard
+from deployments.stalls import time_out_writes
+from deployments.turnstile import Turnstile
+from specdec.config import Limits
 
 _turnstile = Turnstile()
-_uploads = UploadPacer()
 
 
-def add_grpc_service(servicer: object, server: Any) -> None:
-    """For `grpc_servicer_functions`."""
-    make_handler = server.service_handler_factory
+def add_grpc_service(_: object, server: Any) -> None:
+    """For `grpc_servicer_functions`, the one place where a Serve config can name code for the proxy.
 
-    def make_guarded_handler(**method: Any) -> Callable[..., Any]:
-        handler = make_handler(**method)
-        return partial(_serve_grpc_stream if inspect.isasyncgenfunction(handler) else _serve_grpc_call, handler)
+    Ray has bound `server` to every interface by now, with options of its own. So another takes its place.
+    """
+    _guard_http()
+    start_rays_server = server.start
 
-    server.service_handler_factory = make_guarded_handler
-    # With no deserialiser a message stays bytes here. Parsing a crafted one would stall every stream.
-    service = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
-    handlers = {}
-    for method in service.methods:
-        kind = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
-        handlers[method.name] = kind(getattr(servicer, method.name))
-    server.add_generic_rpc_handlers((grpc.method_handlers_generic_handler(service.full_name, handlers),))
-    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+    def forward(method: str, is_streamed: bool) -> Any:
+        kind = gRPCStreamingType.UNARY_STREAM if is_streamed else gRPCStreamingType.UNARY_UNARY
+        return server.service_handler_factory(service_method=method, streaming_type=kind)
 
+    async def start() -> None:
+        await start_rays_server()  # only a server that has started gives its port back
+        await server.stop(None)
+        max_bytes = int(os.environ.get("RAY_SERVE_GRPC_MAX_MESSAGE_SIZE", Limits().max_request_bytes))
+        others = [handler for handlers in server.generic_rpc_handlers for handler in handlers]
+        ours = grpc.aio.server(
+            handlers=[*guard.handlers(), *others],  # the first that has a method gets its calls
+            interceptors=[guard],
+            options=[*SERVER_OPTIONS, ("grpc.max_receive_message_length", max_bytes)],
+        )
+        proxy = ray.get_runtime_context().current_actor
+        _listen(ours, *await proxy.__ray_call__.remote(lambda self: (self._http_options.host, self._grpc_options.port)))
+        await ours.start()
+        server.wait_for_termination = ours.wait_for_termination
 
-def http_middleware() -> list[Middleware]:
-    """For RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, which is also all of ours that runs before the gRPC server."""
-    # Serve has no public way to give that server options.
-    from ray.serve._private.constants import DEFAULT_GRPC_SERVER_OPTIONS
-
-    DEFAULT_GRPC_SERVER_OPTIONS.extend(_GRPC_BACKLOG)
-    return [Middleware(_GuardedHttp)]
-
-
-async def _serve_grpc_call(handler: Callable[..., Awaitable[bytes]], request: object, context: Any) -> bytes:
-    await _enter_or_abort(context)
-    return await handler(request, context)
-
-
-async def _serve_grpc_stream(handler: Callable[..., AsyncIterator[bytes]], request: object, context: Any) -> None:
-    async def produce(write: Write) -> None:
-        async for message in handler(request, context):
-            if message:  # an empty one only carries an error's status
-                await write(message)
-
-    await _enter_or_abort(context)
-    if not await relay(produce, context.write, len):
-        await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the client left too much of its reply unread")
+    guard = GrpcGuard(forward, _turnstile)
+    for handler in guard.handlers():
+        server.add_generic_rpc_handlers((handler,))  # for reflection to list them
+    server.start = start
 
 
-async def _enter_or_abort(context: Any) -> None:
-    if not await _turnstile.enter():
-        await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, BUSY)
+def http_middleware() -> list[Any]:
+    """For RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, which guards a proxy that has no gRPC from its start."""
+    _guard_http()
+    return []
 
 
-@dataclass
-class _GuardedHttp:
-    app: ASGIApp
+def guard_running_proxies() -> None:
+    """For ingress to repeat, since a config without gRPC names no code for the proxy, and proxies come and go."""
+    for actor in ray.util.list_named_actors(all_namespaces=True):
+        if actor["name"].startswith(SERVE_PROXY_NAME):
+            with suppress(ValueError):  # it has just ended
+                ray.get_actor(**actor).__ray_call__.remote(lambda _: http_middleware())
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Returning in mid-reply closes the connection."""
-        is_in_event_stream = False
 
-        async def watch(write: Write, message: Message) -> None:
-            nonlocal is_in_event_stream
-            if message["type"] == "http.response.start":
-                is_in_event_stream = any(value.startswith(b"text/event-stream") for _, value in message["headers"])
-            elif not message.get("more_body"):
-                is_in_event_stream = False
-            await write({**message, "is_event": is_in_event_stream})
+@cache
+def _guard_http() -> None:
+    guard = HttpGuard(_turnstile)
+    unguarded = HTTPProxy.__call__
 
-        def unread_bytes(message: Message) -> int:
-            """Only a stream's count: nothing is decoded any more for a reply that is sent whole."""
-            return len(message.get("body", b"")) if message.get("is_event") else 0
+    async def guarded(self: HTTPProxy, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(AttributeError, OSError):  # ASGI has no socket, but uvicorn has, unless it is closed already
+            time_out_writes(receive.__self__.transport.get_extra_info("socket"))  # type: ignore[attr-defined]
+        app = partial(unguarded, self)
+        await (guard.serve(app, scope, receive, send) if scope["type"] == "http" else app(scope, receive, send))
 
-        async def produce(write: Write) -> None:
-            await self.app(scope, _uploads.pace(receive), partial(watch, write))
-            if is_in_event_stream:
-                _, body = error_response(UnavailableError("the ingress replica of this stream was lost"))
-                is_named = scope["path"].endswith(("/messages", "/responses"))
-                text = named_event({"type": "error"} | body) if is_named else event(body)
-                await write({"type": "http.response.body", "body": text.encode()})
+    HTTPProxy.__call__ = guarded  # type: ignore[method-assign]
 
-        if scope.get("method") == "POST" and not await _turnstile.enter():
-            status, body = error_response(QueueFullError(BUSY))
-            await JSONResponse(body, status, {"retry-after": "1"})(scope, receive, send)
-            return
-        await relay(produce, send, unread_bytes)
+
+def _listen(server: grpc.aio.Server, http_host: str, port: int) -> None:
+    """Where HTTP does, and on loopback."""
+    server.add_insecure_port(f"[{http_host}]:{port}" if ":" in http_host else f"{http_host}:{port}")
+    if http_host not in ("0.0.0.0", "::"):  # for gRPC, either means both
+        for host in {"127.0.0.1", "[::1]"} - {http_host, f"[{http_host}]"}:
+            with suppress(RuntimeError):  # a machine may lack IPv6
+                server.add_insecure_port(f"{host}:{port}")

@@ -9,8 +9,11 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-# A reader is given up when it is past both, so that neither one large chunk nor a short pause is held against it.
+INGRESS_LOST = "the ingress replica of this request was lost; send the request again"
+
+# A reader is given up when it stays past a bound, so that neither one large chunk nor a short pause is held against it.
 _MAX_UNREAD_BYTES = 2 << 20
+_MAX_UNREAD_BYTES_WHILE_READING = 64 << 20
 _MAX_LAG_SECONDS = 10
 
 Write = Callable[[Any], Awaitable[None]]
@@ -42,6 +45,8 @@ async def relay(
         while (message := await unread.get()) is not None and has_kept_up:
             num_bytes -= size(message)
             await write(message)
+            if num_bytes <= _MAX_UNREAD_BYTES_WHILE_READING:
+                last_in_bounds = time.monotonic()
         if has_kept_up:
             producer.result()
     finally:

@@ -20,6 +20,7 @@ from deployments.ray_setup import QUIET_SETTINGS, START_DEADLINES
 _FAILURE = re.compile("DEPLOY_FAILED|failed to start|Deploying app .* failed")
 BIN = Path(sys.executable).parent
 KEY = "open sesame"
+FURTHER_KEYS = ["second", "third"]
 MAX_REQUEST_BYTES = 20 << 20
 MAX_BUFFERED_BYTES = 200 << 20
 SERVICER = "deployments.proxy.add_grpc_service"
@@ -120,10 +121,10 @@ def started(folder, args, api_key="", *, command=SERVE_RUN, has_grpc=True, base=
     http_port, grpc_port = free_ports()
     config = write_config(folder, args, http_port, grpc_port if has_grpc else None, base)
     environment = os.environ | {"SPECDEC_API_KEY": api_key, "RAY_USAGE_STATS_ENABLED": "0"}
+    environment["SPECDEC_API_KEYS"] = ", ".join(FURTHER_KEYS) if api_key else ""
     if command is SERVE_RUN:  # the launcher sets these itself
         environment |= QUIET_SETTINGS | START_DEADLINES
         environment["RAY_AUTH_MODE"] = "token"
-        environment["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"] = "deployments.proxy.http_middleware"
     log = folder / "serve.log"
     with log.open("w") as output:
         target = [config] if args else [f"--port={http_port}", f"--grpc-port={grpc_port}"]

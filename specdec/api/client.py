@@ -26,7 +26,7 @@ class _Connection:
         self._channel = channel
         self._address = address
         self._stub = InferenceStub(channel)
-        api_key = api_key or os.environ.get(API_KEY_VARIABLE)
+        api_key = (api_key or os.environ.get(API_KEY_VARIABLE, "")).strip()
         self._options = {"metadata": (("authorization", f"Bearer {api_key}"),) if api_key else (), "timeout": timeout}
 
     def _call(self, method: Any, messages: Messages, fields: dict[str, Any]) -> Any:

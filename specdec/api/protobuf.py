@@ -17,7 +17,7 @@ from specdec.api.reply import Reply, TokenLogprob
 from specdec.api.request import Request
 from specdec.jsonl import parse_object
 
-STATUS_CODES: dict[type[errors.SpecdecError], grpc.StatusCode] = {
+STATUS_CODES: dict[type[Exception], grpc.StatusCode] = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
     errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
@@ -25,6 +25,7 @@ STATUS_CODES: dict[type[errors.SpecdecError], grpc.StatusCode] = {
     errors.RequestTooLargeError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
 }
+ERROR_TYPE_KEY = "error_type"  # in the trailing metadata of a call that ingress itself has ended
 _REPLY = TypeAdapter(Reply)
 _MAX_PARTS = 100_000
 _MAX_REPEATS = 1 << 21

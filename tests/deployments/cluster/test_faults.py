@@ -82,6 +82,15 @@ def has_ended(process):
     return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
+def test_a_server_without_a_key_serves_local_programs_but_no_web_page_or_proxy(site):
+    def status(headers):
+        return site.http.post("/tokenize", content='{"prompt": "Hi"}', headers=headers).status_code
+
+    assert status({}) == status({"host": "localhost"}) == 200
+    page = {"content-type": "text/plain", "origin": "https://site.example"}
+    assert status(page) == status({"host": "site.example"}) == status({"x-forwarded-for": "127.0.0.1"}) == 401
+
+
 @pytest.mark.parametrize("fault", ["a verifier dies", "a rank dies", "a rank hangs", "a node dies"])
 def test_streams_move_to_the_other_replica(site, fault):
     site.wait_for(verifiers=2)
