@@ -28,6 +28,7 @@ class IngressReplica(GrpcMethods):
         config = sources.config
         sources.check_before_loading(config.models, with_weights=False)
         self._router = router
+        self._guarding: asyncio.Task[None] | None = None
         self._cors = config.cors
         self.service = Service(config, self._connect)
         await self.service.start()
@@ -40,7 +41,8 @@ class IngressReplica(GrpcMethods):
     async def check_health(self) -> None:
         if not self.service.router.is_alive:
             raise RuntimeError("ingress has stopped listening to the router")
-        await asyncio.to_thread(guard_running_proxies)
+        if not self._guarding or self._guarding.done():  # unawaited, since it blocks while Ray's head is slow
+            self._guarding = asyncio.create_task(asyncio.to_thread(guard_running_proxies))
 
     async def _connect(self) -> Channel:
         try:

@@ -10,11 +10,6 @@ from specdec.errors import ConfigError
 DRAIN_SECONDS = 600
 START_SECONDS = 600  # for any one step of a start. Ray's 5 to 60 are too few on a busy machine.
 
-# These two bound what Serve's proxy holds for a client.
-PROXY_SETTINGS = {
-    "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(256 << 20),
-    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.proxy.http_middleware",
-}
 NO_REPORTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1/",  # Ray may report once even so
@@ -58,7 +53,7 @@ _CLOSED = {
 
 def set_variables(address: str) -> None:
     """Ray reads them when it is imported. The shell may tune a Ray of our own, but not open it."""
-    defaults = {"RAY_AUTH_MODE": "token", "RAY_DEDUP_LOGS": "0"} | PROXY_SETTINGS | QUIET_SETTINGS
+    defaults = {"RAY_AUTH_MODE": "token", "RAY_DEDUP_LOGS": "0"} | QUIET_SETTINGS
     os.environ.update(NO_REPORTS, PYTHONSAFEPATH="1")  # or Ray's `python -c` would import from the current folder
     if address == "local":
         os.environ.update(_CLOSED)

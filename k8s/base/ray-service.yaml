@@ -113,12 +113,9 @@ spec:
                 - &drain-timeout
                   name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
                   value: "630"
-                # As large as `max_request_bytes`. The proxy would take in 2 GiB before the key is checked.
+                # As large as `max_request_bytes`.
                 - name: RAY_SERVE_GRPC_MAX_MESSAGE_SIZE
                   value: "268435456"
-                # Paces bursts of HTTP requests, and gives up on clients that have stopped reading.
-                - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
-                  value: deployments.proxy.http_middleware
               resources:
                 requests: {cpu: "2", memory: 8Gi}
                 limits: {memory: 8Gi}
