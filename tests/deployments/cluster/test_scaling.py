@@ -5,6 +5,7 @@ import shutil
 import httpx
 
 from specdec import Client
+from specdec.api.access import is_loopback
 from tests.checkpoints import edit_json
 from tests.servers import LAUNCHER, SPECDEC_SERVE, descendants, metric, serve_run, started
 from tests.streams import Stream, check_all
@@ -46,6 +47,7 @@ def test_verifiers_scale_up_and_down_whether_busy_or_idle_and_the_server_ends_wi
         check_all([Stream(client, seed, model="fixed") for seed in range(3)])
         assert metric(http, "moved_sequences_total", model="fixed") == 0
 
+        assert all(map(is_loopback, server.listening_hosts().values()))
         check_that_it_ends_with_its_raylet(server)
 
 
