@@ -31,6 +31,7 @@ logger = logging.getLogger("specdec")
 _EXIT_SECONDS = 60  # beyond the drain, for a Ray that no longer answers
 _FLUSH_SECONDS = 0.5  # for the proxy to write the last events
 _POLL_SECONDS = 0.5
+_SILENCE_SECONDS = 30
 
 Failure = str | None  # an empty text if the reason has been given
 
@@ -163,11 +164,16 @@ def _deploy(config: ServeDeploySchema, *, has_own_ray: bool) -> None:
 
 
 def _wait_for_the_loss_of_our_node() -> Failure:
-    """In a cluster that was joined. Ray itself ends this process if the GCS stays away."""
+    """In a cluster that was joined. If the GCS stays away for a minute, Ray ends this process, without a word."""
     ours = ray.get_runtime_context().get_node_id()
-    while any(node["NodeID"] == ours and node["Alive"] for node in ray.nodes()):
+    while True:
+        silence = threading.Timer(_SILENCE_SECONDS, logger.warning, ["the Ray cluster does not answer"])
+        silence.start()
+        nodes = ray.nodes()
+        silence.cancel()
+        if not any(node["NodeID"] == ours and node["Alive"] for node in nodes):
+            return "the Ray node that this server joined has died"
         time.sleep(10 * _POLL_SECONDS)
-    return "the Ray node that this server joined has died"
 
 
 def _has_running_ingress(state: Any) -> bool:
