@@ -47,6 +47,7 @@ def test_verifiers_scale_up_and_down_whether_busy_or_idle_and_the_server_ends_wi
         check_all([Stream(client, seed, model="fixed") for seed in range(3)])
         assert metric(http, "moved_sequences_total", model="fixed") == 0
 
+        assert "files have changed" not in server.log.read_text()
         assert all(map(is_loopback, server.listening_hosts().values()))
         check_that_it_ends_with_its_raylet(server)
 
