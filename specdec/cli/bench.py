@@ -60,16 +60,18 @@ def bench(
         # Like Ctrl-C, so that no server is left running or paused.
         for kind in signal.SIGTERM, signal.SIGHUP:
             resources.callback(signal.signal, kind, signal.signal(kind, signal.default_int_handler))
-        # Opened first, so that a bad path does not cost a whole run.
-        results_file = resources.enter_context(output.open("w", encoding="utf-8")) if output else None
-        plot_file = resources.enter_context(plot.open("w", encoding="utf-8")) if plot else None
+        # A bad path must not cost a whole run, nor a failed run the results of an earlier one.
+        for path in filter(None, (output, plot)):
+            resources.enter_context(path.open("a"))
+        results_file = None
         sides = open_sides(url or [], config or [], api_key, resources, server or [])
         if sides:
             for num_streams in concurrency or [1]:
                 summaries = list(compare(sides, groups, num_streams, fields, warm=warm, pause=pause))
                 report.print_table(summaries)
                 runs.setdefault(run_name, []).extend(summaries)
-                if results_file:
+                if output:
+                    results_file = results_file or resources.enter_context(output.open("w", encoding="utf-8"))
                     results_file.writelines(f"{json.dumps(asdict(summary))}\n" for summary in summaries)
-        if plot_file:
-            plot_file.write(chart.draw(runs))
+        if plot:
+            plot.write_text(chart.draw(runs), encoding="utf-8")

@@ -126,6 +126,10 @@ def test_bench_plots_its_run_beside_earlier_ones(run, config, tmp_path, one_roun
     assert labels()[1:] == ["earlier", "<a&b>", f"{speed:.1f}"]
     assert "line 1: not valid JSON" in run("bench", "--include", config, "--plot", plot)[0]
 
+    before = earlier.read_bytes(), plot.read_bytes()
+    assert "No such file" in run("bench", f"--config={tmp_path}/typo.yaml", "--output", earlier, "--plot", plot)[0]
+    assert (earlier.read_bytes(), plot.read_bytes()) == before
+
 
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_a_terminal_shows_a_clock_until_the_first_chunk(capsys, monkeypatch, is_terminal):
