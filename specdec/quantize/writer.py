@@ -57,6 +57,8 @@ class Writer:
         index = {"metadata": {"total_size": self._total_bytes}, "weight_map": self._weight_map}
         (self._folder / "config.json").write_text(json.dumps(config, indent=2))
         (self._folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        for name in set(self._weight_map.values()):  # safetensors leaves them to their owner alone, whatever the umask
+            shutil.copymode(self._folder / "config.json", self._folder / name)
 
     def _flush(self) -> None:
         name = f"model-{len(set(self._weight_map.values())) + 1:05}.safetensors"

@@ -49,6 +49,7 @@ def test_the_command_keeps_its_budget_and_transformers_loads_the_result(run, ver
     assert status == 0
     assert len(table.splitlines()) == 2 + 2 * 4
     assert ("int8" in table) == (bits == 6)
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
 
     def count(tensors, size):
         return sum(size(tensor) for name, tensor in tensors.items() if "proj" in name and "shape" not in name)
