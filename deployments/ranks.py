@@ -9,8 +9,8 @@ from typing import Any
 import ray
 
 from deployments.exposure import listening_host
+from specdec.architectures.architecture import Architecture
 from specdec.config import ModelConfig
-from specdec.models.architecture import Architecture
 from specdec.progress import show_log
 from specdec.protocol.channel import Address
 from specdec.worker.server import WorkerServer
@@ -39,7 +39,7 @@ class Rank:
         return listening_host()
 
     def open_rendezvous(self, host: str) -> int:
-        from specdec.models.gang import open_rendezvous
+        from specdec.parallel.gang import open_rendezvous
 
         self._store, port = open_rendezvous(host)
         return port
@@ -53,7 +53,7 @@ class Rank:
         import torch
 
         from specdec.kernels.machine import default_threads
-        from specdec.models.gang import Gang, join_rendezvous
+        from specdec.parallel.gang import Gang, join_rendezvous
         from specdec.worker.loading import load_drafter, load_verifier, worker_kernels
         from specdec.worker.verifier import Verifier
 

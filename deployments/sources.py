@@ -16,9 +16,9 @@ from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
+from specdec.checkpoints.disk_cache import json_digest
 from specdec.config import ModelConfig, ServerConfig
 from specdec.errors import ConfigError
-from specdec.models.disk_cache import json_digest
 from specdec.plan.checks import check_model
 from specdec.plan.heads import with_heads_colocated
 from specdec.plan.revisions import local_digests, pin_revisions

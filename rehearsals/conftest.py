@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from tests.checkpoints import save_checkpoint
+from tests.tiny_models import save_checkpoint
 from tests.video.checkpoints import save_video_checkpoint
 
 # The family, and the published layers, heads and KV heads.

@@ -1,7 +1,9 @@
 import gc
 import os
+import shutil
 import sys
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,8 +20,8 @@ from specdec.router import scheduler
 from specdec.sandbox import SandboxPool
 from specdec.worker import loading
 from specdec.worker.planner import Planner
-from tests.checkpoints import save_checkpoint
 from tests.families import save_family
+from tests.tiny_models import save_checkpoint
 from tests.video.checkpoints import CURRENT_FAMILIES, FAMILIES, save_video_checkpoint
 
 # The models are tiny, and idle threads would spin on the other tests' core.
@@ -75,6 +77,12 @@ def cpu_kernels(request):
 @pytest.fixture(scope="session")
 def verifier(tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("verifier"))
+
+
+@pytest.fixture
+def copy(verifier, tmp_path):
+    """The tiny verifier, in a folder that a test may change."""
+    return Path(shutil.copytree(verifier, tmp_path / "copy"))
 
 
 @pytest.fixture(scope="session")

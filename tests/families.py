@@ -3,7 +3,7 @@
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.checkpoints import VOCAB_SIZE, edit_json, save_checkpoint
+from tests.tiny_models import VOCAB_SIZE, edit_json, save_checkpoint
 
 _ALTERNATING = ["sliding_attention", "full_attention"]
 _GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 1.5}

@@ -9,7 +9,7 @@ from importlib.metadata import distribution
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
-from tests.checkpoints import byte_tokenizer, save_checkpoint
+from tests.tiny_models import byte_tokenizer, save_checkpoint
 
 _QWEN = "<|im_start|> <|im_end|>", "<tool_call> </tool_call> <tool_response> </tool_response> <think> </think>"
 _LLAMA = "<|start_header_id|> <|end_header_id|> <|eot_id|> <|eom_id|> <|python_tag|>", ""

@@ -18,13 +18,13 @@ from torch import Tensor
 
 from specdec.bench.video import QUESTIONS, read_clip, transformers_inputs, transformers_model
 from specdec.config import ModelConfig
-from specdec.models.tokenizer import ModelTokenizer
-from specdec.models.vision.prompt import PromptBuilder
 from specdec.plan.checks import read_architectures
 from specdec.protocol.requests import DraftSettings, PlacedInput, Prompt, Sampling, TokenizedRequest
 from specdec.runtime.batch import BatchEntry
 from specdec.runtime.runner import ModelRunner
 from specdec.runtime.sequences import SequenceState
+from specdec.text.tokenizer import ModelTokenizer
+from specdec.video.prompt import PromptBuilder
 from specdec.worker.loading import load_verifier
 
 _SHORT_QUESTIONS = (

@@ -16,9 +16,9 @@ from specdec.bench.prompts import BUILT_IN, by_category, read_prompts
 from specdec.config import ModelConfig
 from specdec.engine.engine import Engine
 from specdec.models.batch import Segment
-from specdec.models.tokenizer import ModelTokenizer
 from specdec.plan.checks import read_architectures
 from specdec.precision import Precision
+from specdec.text.tokenizer import ModelTokenizer
 from specdec.worker.loading import load_verifier
 
 # The logits of the last `count` of these tokens.

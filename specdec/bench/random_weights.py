@@ -10,10 +10,10 @@ from tokenizers import Tokenizer, models
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedTokenizerFast
 
-from specdec.models.architecture import Architecture
-from specdec.models.checkpoint import TensorSource
-from specdec.models.families import describe
-from specdec.models.specs import AttentionSpec, MlpSpec
+from specdec.architectures.architecture import Architecture
+from specdec.architectures.specs import AttentionSpec, MlpSpec
+from specdec.checkpoints.configs import describe
+from specdec.checkpoints.tensors import TensorSource
 
 
 class RandomWeights(TensorSource):

@@ -13,9 +13,9 @@ from transformers import AutoConfig
 
 from specdec.bench.gpu.decoders import random_decoder
 from specdec.bench.passes import sample_pass
+from specdec.checkpoints.configs import describe
 from specdec.kernels.machine import default_threads
 from specdec.kernels.selection import create_kernels
-from specdec.models.families import describe
 from specdec.precision import Precision
 
 _SHAPE: dict[str, Any] = {

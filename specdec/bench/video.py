@@ -17,9 +17,9 @@ from transformers import AutoModelForImageTextToText
 from transformers.video_utils import VideoMetadata
 
 from specdec.api.reply import Reply, join
+from specdec.checkpoints.files import model_folder
 from specdec.config import ClipSettings
 from specdec.engine.engine import Engine
-from specdec.models.files import model_folder
 from specdec.models.vision.families import load_adapter
 from specdec.plan.config_file import find_model, read_config
 from specdec.protocol.media import Media, MediaLimits, MediaRequest

@@ -11,7 +11,7 @@ from specdec.errors import ConfigError
 
 
 def is_config(target: str) -> bool:
-    from specdec.models.files import is_gguf
+    from specdec.checkpoints.files import is_gguf
 
     path = Path(target)
     if is_gguf(target):
@@ -42,7 +42,7 @@ class Models:
     adapter: str | None = None
 
     def find(self, name: str | None, *, needs_vision: bool = False, needs_drafter: bool = True) -> ModelConfig:
-        from specdec.models.files import is_gguf
+        from specdec.checkpoints.files import is_gguf
         from specdec.plan.config_file import find_model
         from specdec.plan.defaults import model_settings
 

@@ -1,11 +1,11 @@
 """Tells whether two configs mean the same model, whatever the machine, the folder and the release."""
 
+from specdec.checkpoints.configs import read_architecture
+from specdec.checkpoints.digests import contents_digest
+from specdec.checkpoints.disk_cache import json_digest
+from specdec.checkpoints.files import is_gguf, model_folder
+from specdec.checkpoints.sources import open_tensors
 from specdec.config import ModelConfig
-from specdec.models.digests import contents_digest
-from specdec.models.disk_cache import json_digest
-from specdec.models.families import read_architecture
-from specdec.models.files import is_gguf, model_folder
-from specdec.models.sources import open_tensors
 from specdec.protocol.fingerprint import deciding_settings
 
 # A GGUF file holds all this itself.

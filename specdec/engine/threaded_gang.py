@@ -13,7 +13,7 @@ import torch.distributed as dist
 from specdec.config import ModelConfig
 from specdec.errors import ConfigError
 from specdec.kernels.selection import count_gpus
-from specdec.models.gang import Gang
+from specdec.parallel.gang import Gang
 from specdec.plan.checks import read_architectures
 from specdec.worker.loading import load_drafter, load_verifier, worker_kernels
 

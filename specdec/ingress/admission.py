@@ -25,13 +25,13 @@ from specdec.ingress.media_reader import MediaReader, OnEarlyInput
 from specdec.ingress.schemas import SchemaCompiler
 from specdec.ingress.spelling import Speller
 from specdec.ingress.terms import Terms
-from specdec.models.description import describe_model
-from specdec.models.template_date import reads_date, spell_date, utc_today
-from specdec.models.tokenizer import ModelTokenizer
 from specdec.protocol.fingerprint import deciding_limits, deciding_settings, fingerprint, software
 from specdec.protocol.media import Media, MediaPrompt
 from specdec.protocol.pages import prompt_page_hashes
 from specdec.protocol.requests import PlacedInput, Prompt, Sampling, TokenizedRequest
+from specdec.text.description import describe_model
+from specdec.text.template_date import reads_date, spell_date, utc_today
+from specdec.text.tokenizer import ModelTokenizer
 from specdec.validation import quote
 
 _SHORT_PROMPT = 1000  # characters or tokens, which take less time than a change of threads

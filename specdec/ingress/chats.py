@@ -11,10 +11,10 @@ from specdec.ingress.dialects import shapes
 from specdec.ingress.dialects.dialect import Dialect
 from specdec.ingress.dialects.reader import Expectation
 from specdec.ingress.dialects.syntax import CallSyntax, FunctionCall, Json
-from specdec.models.chat import Chat
-from specdec.models.control_tokens import encode_text
-from specdec.models.tokenizer import ModelTokenizer
 from specdec.protocol.requests import Outline
+from specdec.text.chat import Chat
+from specdec.text.control_tokens import encode_text
+from specdec.text.tokenizer import ModelTokenizer
 
 _ENDING_TOKENS = 64  # of a prompt, which show whether it has opened a thought
 _MAX_OUTLINES = 128

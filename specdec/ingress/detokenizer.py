@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
 
-from specdec.models.tokenizer import ModelTokenizer
+from specdec.text.tokenizer import ModelTokenizer
 
 _MAX_PENDING_TOKENS = 64  # so many without a whole character are noise, which each step would decode anew
 

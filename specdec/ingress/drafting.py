@@ -1,10 +1,10 @@
 """How a request is drafted, from its own fields and its model's defaults."""
 
 from specdec.api.request import Request
+from specdec.checkpoints.configs import read_architecture
+from specdec.checkpoints.head_configs import is_head
 from specdec.config import DrafterConfig
 from specdec.ingress.terms import Terms
-from specdec.models.families import read_architecture
-from specdec.models.heads.configs import is_head
 from specdec.protocol.requests import DraftSettings, Outline
 
 

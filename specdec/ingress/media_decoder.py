@@ -1,8 +1,8 @@
 """What ingress runs in a video model's sandboxes: FFmpeg, Pillow, and all that needs torch or the model's processor."""
 
-from specdec.models.chat import Chat
 from specdec.protocol.media import Media, MediaLimits, MediaPrompt, MediaRequest
 from specdec.sandbox import report
+from specdec.text.chat import Chat
 
 
 class MediaDecoder:
@@ -10,9 +10,9 @@ class MediaDecoder:
         # Imported here, since they take seconds and ingress itself does without.
         from PIL import Image
 
-        from specdec.models.tokenizer import ModelTokenizer
-        from specdec.models.vision.prompt import PromptBuilder
+        from specdec.text.tokenizer import ModelTokenizer
         from specdec.video.decoding import decode
+        from specdec.video.prompt import PromptBuilder
 
         Image.MAX_IMAGE_PIXELS = None  # `MediaLimits` decides
         self._decode = decode

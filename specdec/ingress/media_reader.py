@@ -16,9 +16,9 @@ from specdec.errors import InvalidRequestError
 from specdec.ingress.budget import ByteBudget
 from specdec.ingress.media_decoder import MediaDecoder
 from specdec.ingress.terms import Terms
-from specdec.models.chat import Chat
 from specdec.protocol.media import EarlyInput, EncoderInput, Media, MediaLimits, MediaPrompt, MediaRequest
 from specdec.sandbox import CrashError, ForkServer, OnReport, SandboxPool
+from specdec.text.chat import Chat
 
 T = TypeVar("T")
 OnEarlyInput = Callable[[EarlyInput], None] | None

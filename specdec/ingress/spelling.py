@@ -4,8 +4,8 @@ from functools import cache
 
 from specdec.api.reply import TokenLogprob
 from specdec.ingress.detokenizer import Detokenizer
-from specdec.models.tokenizer import ModelTokenizer
 from specdec.protocol.outputs import Logprobs, LogprobTable
+from specdec.text.tokenizer import ModelTokenizer
 
 
 class Speller:

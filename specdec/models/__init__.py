@@ -1,1 +1,1 @@
-"""One decoder for the Llama family, and the loading of its checkpoints."""
+"""What a model computes: one decoder for every family, its draft heads and its vision towers."""

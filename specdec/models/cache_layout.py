@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from specdec.models.architecture import Architecture
-from specdec.models.sharding import Shard, width
-from specdec.models.specs import AttentionSpec, DeltaNetSpec
+from specdec.architectures.architecture import Architecture
+from specdec.architectures.specs import AttentionSpec, DeltaNetSpec
+from specdec.parallel.sharding import Shard, width
 from specdec.precision import Precision
 from specdec.protocol.pages import PAGE_SIZE, pages_for
 

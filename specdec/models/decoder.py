@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from specdec.architectures.architecture import Architecture
 from specdec.kernels.interface import Kernels, Matrix
-from specdec.models.architecture import Architecture
 from specdec.models.batch import Segment
 from specdec.models.kv_cache import KVCache, Move
 from specdec.models.layer import AddUp

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from specdec.architectures.specs import BranchSpec, LayerSpec, ResidualSpec
+from specdec.checkpoints.reader import Reader
 from specdec.kernels.interface import Norm
 from specdec.models.blocks.attention import Attention
 from specdec.models.blocks.delta_net import DeltaNet
@@ -14,8 +16,6 @@ from specdec.models.blocks.experts import Mixture
 from specdec.models.blocks.layer_input import LayerInput
 from specdec.models.blocks.mlp import Mlp
 from specdec.models.program import Block, Program, Target
-from specdec.models.reader import Reader
-from specdec.models.specs import BranchSpec, LayerSpec, ResidualSpec
 
 # Writes the sum of all ranks' parts to a target. None where there is only one rank.
 AddUp = Callable[[Tensor, Target], None] | None

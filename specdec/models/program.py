@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from specdec.checkpoints.reader import Linear
 from specdec.kernels.interface import Norm
-from specdec.models.reader import Linear
 from specdec.models.workspace import Workspace
 
 Call = Callable[[], object]

@@ -12,11 +12,11 @@ from torch.nn.functional import pad
 from specdec.kernels.interface import Matrix
 from specdec.models.batch import Segment
 from specdec.models.decoder import Decoder, Embeddings
-from specdec.models.gang import Gang
 from specdec.models.kv_cache import Move
 from specdec.models.program import Program, Target
-from specdec.models.sharding import Shard, width
 from specdec.models.slot_lists import Change
+from specdec.parallel.gang import Gang
+from specdec.parallel.sharding import Shard, width
 
 _NO_SLOTS = np.empty(0, np.int32)
 

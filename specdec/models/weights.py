@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from specdec.architectures.architecture import Architecture
+from specdec.architectures.specs import LayerInputSpec
+from specdec.checkpoints.matrices import Storage, dense
+from specdec.checkpoints.reader import Channels, Reader
+from specdec.checkpoints.tensors import TensorSource
 from specdec.errors import ConfigError
 from specdec.kernels.interface import Experts, Kernels, Matrix, Norm
-from specdec.models.architecture import Architecture
 from specdec.models.blocks.layer_input import LayerInputs
-from specdec.models.checkpoint import TensorSource
 from specdec.models.layer import Layer
-from specdec.models.matrices import Storage, dense
-from specdec.models.reader import Channels, Reader
-from specdec.models.sharding import WHOLE, Shard
-from specdec.models.specs import LayerInputSpec
+from specdec.parallel.sharding import WHOLE, Shard
 from specdec.precision import Precision
 from specdec.progress import LoggedProgress
 

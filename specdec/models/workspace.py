@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specdec.architectures.architecture import Architecture
+from specdec.architectures.rope import Rope
+from specdec.architectures.specs import AttentionSpec
 from specdec.kernels.interface import AttentionBatch, Kernels, StateBatch
-from specdec.models.architecture import Architecture
 from specdec.models.batch import Segment, View, flat_size, flatten, flatten_states, view_batch
 from specdec.models.kv_cache import KVCache
-from specdec.models.rope import Rope
 from specdec.models.slot_lists import SlotLists
-from specdec.models.specs import AttentionSpec
 
 
 class Workspace:

@@ -3,16 +3,17 @@
 from jinja2 import TemplateSyntaxError
 from tokenizers import Tokenizer
 
+from specdec.architectures.architecture import Architecture, Sharing
+from specdec.checkpoints.configs import read_architecture
+from specdec.checkpoints.files import find_adapter, is_on_the_hub
+from specdec.checkpoints.head_configs import is_head, read_head
 from specdec.config import DrafterConfig, ModelConfig, WorkerConfig
 from specdec.errors import ConfigError
-from specdec.models.architecture import Architecture, Sharing
-from specdec.models.description import ModelDescription, describe_model
-from specdec.models.families import read_architecture
-from specdec.models.files import find_adapter, is_on_the_hub
-from specdec.models.heads.configs import is_head, read_head
-from specdec.models.sharding import split
+from specdec.parallel.sharding import split
 from specdec.plan.heads import colocate_head, has_head
 from specdec.precision import Precision
+from specdec.text.description import describe_model
+from specdec.text.description_fields import ModelDescription
 
 
 def read_architectures(config: ModelConfig) -> dict[str, Architecture]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
+from specdec.checkpoints.configs import read_architecture
 from specdec.config import ModelConfig, ServerConfig
 from specdec.errors import ConfigError, UnknownModelError
-from specdec.models.families import read_architecture
 from specdec.plan.serve_keys import check_keys
 from specdec.plan.serve_names import check_names
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from specdec.architectures.architecture import Sharing
+from specdec.checkpoints.files import weight_files
 from specdec.config import ModelConfig, ServerConfig
 from specdec.errors import ConfigError
 from specdec.kernels.machine import available_memory
-from specdec.models.architecture import Sharing
-from specdec.models.description import describe_model
-from specdec.models.files import weight_files
 from specdec.plan.checks import check_model
 from specdec.plan.memory import estimate, gib, weight_bytes
 from specdec.precision import Precision
+from specdec.text.description import describe_model
 
 logger = logging.getLogger("specdec")
 

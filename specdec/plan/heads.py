@@ -1,8 +1,8 @@
 """What a config may say of a draft head, and what follows for it."""
 
+from specdec.checkpoints.head_configs import is_head
 from specdec.config import DrafterConfig, ModelConfig, ServerConfig
 from specdec.errors import ConfigError, SpecdecError
-from specdec.models.heads.configs import is_head
 
 
 def has_head(config: ModelConfig) -> bool:

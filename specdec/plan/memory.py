@@ -6,18 +6,18 @@ bf16 counts as 16 bits, since the rank may get a GPU. Most CPUs hold it in 12.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from specdec.architectures.architecture import Architecture, Quantization, Sharing
+from specdec.architectures.specs import BlockSpec, ExpertsSpec, LayerInputSpec
+from specdec.checkpoints.configs import read_architecture
+from specdec.checkpoints.files import find_adapter, stored_bytes
+from specdec.checkpoints.formats.modules import module_sizes
+from specdec.checkpoints.head_configs import read_head
 from specdec.config import ModelConfig, WorkerConfig
-from specdec.models.architecture import Architecture, Quantization, Sharing
 from specdec.models.cache_layout import CacheLayout
-from specdec.models.description import describe_model
-from specdec.models.families import read_architecture
-from specdec.models.files import find_adapter, stored_bytes
-from specdec.models.heads.configs import read_head
-from specdec.models.modules import module_sizes
-from specdec.models.sharding import WHOLE, Shard, split, width
-from specdec.models.specs import BlockSpec, ExpertsSpec, LayerInputSpec
+from specdec.parallel.sharding import WHOLE, Shard, split, width
 from specdec.plan.heads import colocate_head, has_head
 from specdec.precision import GROUP_SIZE, Precision
+from specdec.text.description import describe_model
 
 # Python, PyTorch and transformers, measured on a CPU. A GPU's context and workspace take about 2 GiB.
 _RUNTIME_BYTES = 490 << 20

@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from specdec.checkpoints import files
+from specdec.checkpoints.digests import contents_digest
+from specdec.checkpoints.files import hub_commit, is_on_the_hub
 from specdec.config import ModelConfig, ServerConfig, WorkerConfig
 from specdec.errors import ConfigError
-from specdec.models import files
-from specdec.models.digests import contents_digest
-from specdec.models.files import hub_commit, is_on_the_hub
 
 Worker = TypeVar("Worker", bound=WorkerConfig)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from specdec.errors import ConfigError, SpecdecError
 from specdec.jsonl import read_objects
-from specdec.models.tokenizer import ModelTokenizer
 from specdec.progress import LoggedProgress, logger
+from specdec.text.tokenizer import ModelTokenizer
 
 SAMPLE_LENGTH = 512
 _LEAST_TOKENS = 16

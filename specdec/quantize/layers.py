@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specdec.architectures.architecture import Architecture
+from specdec.checkpoints.matrices import Storage, dense
+from specdec.checkpoints.reader import Channels, Linear, Projection, Reader
+from specdec.checkpoints.tensors import TensorSource
 from specdec.kernels.interface import Kernels, Norm
-from specdec.models.architecture import Architecture
 from specdec.models.batch import Segment
 from specdec.models.cache_layout import CacheLayout
-from specdec.models.checkpoint import TensorSource
 from specdec.models.kv_cache import KVCache
 from specdec.models.layer import Layer
-from specdec.models.matrices import Storage, dense
 from specdec.models.program import Program
-from specdec.models.reader import Channels, Linear, Projection, Reader
-from specdec.models.sharding import WHOLE
 from specdec.models.workspace import Workspace
+from specdec.parallel.sharding import WHOLE
 from specdec.precision import Precision
 
 

@@ -9,16 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from specdec.architectures.architecture import Architecture
+from specdec.architectures.specs import AttentionSpec, ExpertsSpec, LayerInputSpec
+from specdec.checkpoints.configs import read_architecture
+from specdec.checkpoints.files import model_folder
+from specdec.checkpoints.matrices import dense
+from specdec.checkpoints.sources import open_tensors
+from specdec.checkpoints.towers import canonical_name, text_tensors
 from specdec.errors import ConfigError
 from specdec.kernels.selection import create_kernels
-from specdec.models.architecture import Architecture
-from specdec.models.families import read_architecture
-from specdec.models.files import model_folder
-from specdec.models.matrices import dense
-from specdec.models.sources import open_tensors
-from specdec.models.specs import AttentionSpec, ExpertsSpec, LayerInputSpec
-from specdec.models.tokenizer import ModelTokenizer
-from specdec.models.vision.tensors import canonical_name, text_tensors
 from specdec.progress import LoggedProgress
 from specdec.quantize.calibration import SAMPLE_LENGTH, read_samples, write_samples
 from specdec.quantize.grids import Grid, Scheme, by_channel, find_grid
@@ -27,6 +26,7 @@ from specdec.quantize.salience import Hessian, order_by_salience, round_in_turn
 from specdec.quantize.steps import Step
 from specdec.quantize.widths import Losses, choose_schemes, even_schemes, measure_losses
 from specdec.quantize.writer import Writer
+from specdec.text.tokenizer import ModelTokenizer
 
 _PROBED_SAMPLES = 2
 _CHECKED_ROWS = 128

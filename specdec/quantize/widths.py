@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from specdec.checkpoints.tensors import TensorSource
 from specdec.errors import ConfigError
-from specdec.models.checkpoint import TensorSource
 from specdec.quantize.grids import Scheme, by_channel, find_grid, schemes_for
 from specdec.quantize.layers import LayerRunner, Product
 from specdec.quantize.salience import limit_outliers

@@ -12,7 +12,7 @@ from compressed_tensors.compressors.pack_quantized import pack_to_int32
 from safetensors.torch import save_file
 from torch import Tensor
 
-from specdec.models.files import ADAPTER_CONFIG, read_json, small_files
+from specdec.checkpoints.files import ADAPTER_CONFIG, read_json, small_files
 from specdec.quantize.grids import Grid, Scheme
 
 _SHARD_BYTES = 1 << 30

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specdec.architectures.specs import AttentionSpec
 from specdec.models.batch import Segment
 from specdec.models.cache_layout import MAX_TREE_SIZE
 from specdec.models.heads.decoders import ContextWriter, FeedbackDecoder, HeadDecoder
-from specdec.models.specs import AttentionSpec
 from specdec.protocol.requests import Prompt
 from specdec.protocol.trees import ROOT, DraftTree
 from specdec.runtime.batch import BatchEntry

@@ -11,8 +11,8 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from specdec.errors import InvalidRequestError
-from specdec.models.description import describe_model
 from specdec.protocol.trees import ROOT, DraftTree
+from specdec.text.description import describe_model
 
 _FORCED_CHANCE = 0.98
 

@@ -37,7 +37,7 @@ def match_tokens(verifier_texts: Sequence[bytes], drafter_texts: Sequence[bytes]
 
 
 def token_texts(model: str, vocab_size: int) -> list[bytes]:
-    from specdec.models.tokenizer import ModelTokenizer  # imports transformers, which other ranks do without
+    from specdec.text.tokenizer import ModelTokenizer  # imports transformers, which other ranks do without
 
     tokenizer = ModelTokenizer(model)
     return [tokenizer.token_bytes(token_id) for token_id in range(vocab_size)]

@@ -18,8 +18,8 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from specdec.kernels.interface import Kernels
-from specdec.models.gang import Gang
 from specdec.models.vision.tower import VisionTower
+from specdec.parallel.gang import Gang
 from specdec.progress import LoggedProgress
 from specdec.protocol.media import EarlyInput, EncoderInput
 from specdec.runtime.early_inputs import EarlyInputs

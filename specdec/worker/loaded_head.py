@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import torch
 
+from specdec.architectures.architecture import Architecture
+from specdec.checkpoints.towers import text_tensors
 from specdec.config import ModelConfig, WorkerConfig
-from specdec.models.architecture import Architecture
 from specdec.models.heads.decoders import ContextWriter, FeedbackDecoder, HeadDecoder
 from specdec.models.heads.weights import HeadWeights, Lender, load_head
 from specdec.models.tap import Tap
-from specdec.models.vision.tensors import text_tensors
 from specdec.precision import Precision
 from specdec.runtime.heads import ROWS_PER_DRAFT, BlockRunner, FeedbackRunner
 from specdec.runtime.runner import ModelRunner

@@ -7,19 +7,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from specdec.architectures.architecture import Architecture, Sharing
+from specdec.checkpoints.sources import open_tensors
+from specdec.checkpoints.tensors import TensorSource
+from specdec.checkpoints.towers import text_tensors
 from specdec.config import DrafterConfig, ModelConfig, WorkerConfig
 from specdec.kernels.interface import Kernels, Matrix
-from specdec.models.architecture import Architecture, Sharing
 from specdec.models.cache_layout import CacheLayout
-from specdec.models.checkpoint import TensorSource
 from specdec.models.decoder import Decoder
-from specdec.models.gang import Gang
 from specdec.models.kv_cache import KVCache
 from specdec.models.sharded_decoder import ShardedDecoder
-from specdec.models.sharding import WHOLE, Shard
-from specdec.models.sources import open_tensors
-from specdec.models.vision.tensors import text_tensors
 from specdec.models.weights import Weights, load_weights
+from specdec.parallel.gang import Gang
+from specdec.parallel.sharding import WHOLE, Shard
 from specdec.precision import Precision
 from specdec.runtime.pages import PageAllocator
 from specdec.runtime.runner import ModelRunner

@@ -5,21 +5,21 @@ from functools import partial
 
 import torch
 
+from specdec.architectures.architecture import Architecture
 from specdec.config import ModelConfig, WorkerConfig
 from specdec.errors import ConfigError
 from specdec.kernels.interface import Kernels
 from specdec.kernels.machine import default_threads
 from specdec.kernels.selection import create_kernels
-from specdec.models.architecture import Architecture
-from specdec.models.description import describe_model
-from specdec.models.gang import Gang
 from specdec.models.kv_cache import KVCache
+from specdec.parallel.gang import Gang
 from specdec.precision import Precision
 from specdec.protocol.fingerprint import fingerprint, software
 from specdec.protocol.pages import PAGE_SIZE
 from specdec.runtime.pages import PageAllocator
 from specdec.runtime.runner import ModelRunner
 from specdec.runtime.windows import WindowPages
+from specdec.text.description import describe_model
 from specdec.worker.cache_sizes import affordable_sequences, affordable_tokens
 from specdec.worker.drafter import Drafter
 from specdec.worker.loaded_head import LoadedHead

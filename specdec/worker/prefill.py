@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from specdec.architectures.specs import AttentionSpec
 from specdec.kernels.interface import Draw
 from specdec.models.kv_cache import Move
-from specdec.models.specs import AttentionSpec
 from specdec.protocol.outputs import PrefillResult
 from specdec.runtime import logprobs
 from specdec.runtime.batch import BatchEntry

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specdec.architectures.architecture import Architecture
 from specdec.kernels.interface import Draw, Kernels
-from specdec.models.architecture import Architecture
 from specdec.models.batch import Segment
 from specdec.models.cache_layout import CacheLayout
 from specdec.models.decoder import Decoder

@@ -1,6 +1,6 @@
 from specdec.bench import quality
 from specdec.precision import Precision
-from tests.models.formats.writers import save_gguf
+from tests.checkpoints.formats.writers import save_gguf
 
 
 def test_divergence_grows_as_the_weights_narrow(verifier, tmp_path, capsys):

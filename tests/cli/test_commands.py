@@ -12,9 +12,9 @@ from specdec.config import ModelConfig
 from specdec.plan.checks import read_architectures
 from specdec.plan.memory import estimate
 from specdec.worker.loading import load_verifier
-from tests.checkpoints import save_checkpoint
 from tests.kernels.problems import uncompressed_bytes
 from tests.servers import write_config
+from tests.tiny_models import save_checkpoint
 from tests.video.clips import make_clip
 from tests.worker.test_methods import matrices
 

@@ -7,8 +7,8 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 import specdec
+from specdec.checkpoints import files
 from specdec.errors import ConfigError
-from specdec.models import files
 from specdec.plan import defaults
 from specdec.plan.defaults import model_settings
 from tests.servers import BIN, SHIPPED_CONFIG, free_ports

@@ -12,8 +12,8 @@ from deployments.sources import Sources
 from specdec.config import ServerConfig
 from specdec.errors import ConfigError
 from specdec.plan.serve_names import check_names, names_code_here
-from tests.checkpoints import edit_json
 from tests.servers import SHIPPED_CONFIG
+from tests.tiny_models import edit_json
 
 SHIPPED = yaml.safe_load(SHIPPED_CONFIG.read_text())
 

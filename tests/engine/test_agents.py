@@ -9,7 +9,7 @@ import pytest
 
 from specdec import Engine
 from specdec.errors import ConfigError, InvalidRequestError
-from specdec.models.tokenizer import ModelTokenizer
+from specdec.text.tokenizer import ModelTokenizer
 from tests.replies import content, join_by_choice
 from tests.templates import CLOCK, WEATHER, real_template, save_with_template, tool
 

@@ -17,18 +17,18 @@ from safetensors.torch import load_file, save_file
 from specdec import Engine
 from specdec.api.caller import SOLE_USER
 from specdec.api.request import make_request
+from specdec.checkpoints import digests
 from specdec.config import Limits, ModelConfig
 from specdec.errors import InvalidRequestError
 from specdec.ingress import admission
 from specdec.kernels import interface
-from specdec.models import digests
-from specdec.models.chat import Chat
-from specdec.models.tokenizer import ModelTokenizer
 from specdec.protocol.fingerprint import LIBRARIES, deciding_limits, deciding_settings
-from tests.checkpoints import CHAT_TEMPLATE, save_checkpoint
+from specdec.text.chat import Chat
+from specdec.text.tokenizer import ModelTokenizer
+from tests.checkpoints.test_lora import save_adapter
 from tests.engine.test_video import SAMPLED, question
-from tests.models.test_adapter import save_adapter
 from tests.replies import content, run_all
+from tests.tiny_models import CHAT_TEMPLATE, save_checkpoint
 from tests.video.clips import make_clip, make_image
 
 pytestmark = pytest.mark.usefixtures("decoding_in_process")

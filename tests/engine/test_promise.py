@@ -9,8 +9,8 @@ from specdec import Engine
 from specdec.kernels.cpu.backend import instruction_sets
 from specdec.precision import Precision
 from specdec.router.seats import Seats
-from tests.checkpoints import VOCAB_SIZE
 from tests.replies import accepted, content, run_all
+from tests.tiny_models import VOCAB_SIZE
 
 SETTINGS = [
     {"temperature": 0},

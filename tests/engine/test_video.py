@@ -23,9 +23,9 @@ from specdec.models.vision.tower import VisionTower
 from specdec.router import pruning, scheduler
 from specdec.worker import verifier as verifier_module
 from specdec.worker.verifier import Verifier
-from tests.checkpoints import VOCAB_SIZE, save_checkpoint
 from tests.replies import accepted, content, run_all
 from tests.servers import write_config
+from tests.tiny_models import VOCAB_SIZE, save_checkpoint
 from tests.video.checkpoints import CURRENT_FAMILIES, save_video_checkpoint
 from tests.video.clips import make_clip, make_frames, make_image
 from tests.video.oracle import model_outputs, raw_clip

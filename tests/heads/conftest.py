@@ -2,8 +2,8 @@ from functools import cache
 
 import pytest
 
-from tests.checkpoints import save_checkpoint
 from tests.families import save_family
+from tests.tiny_models import save_checkpoint
 
 SOME_TOKENS = [*range(5, 30), *range(41, 200, 3)]
 _WINDOW = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 60, "use_sliding_window": True}

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.checkpoints import edit_json
+from tests.tiny_models import edit_json
 
 # It imports these to read training data.
 for _name in "datasets", "hs_connectors":

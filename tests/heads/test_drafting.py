@@ -12,10 +12,10 @@ from specdec import Engine
 from specdec.kernels.cpu.backend import CpuKernels
 from specdec.precision import Precision
 from specdec.runtime.transfers import Transfers
-from tests.checkpoints import save_checkpoint
 from tests.engine.test_promise import REQUESTS
 from tests.heads.conftest import ONE_OF_EACH
 from tests.replies import accepted, content, run_all
+from tests.tiny_models import save_checkpoint
 
 ALPHABET = range(10, 22)
 # A random head is hardly ever right among all tokens.

@@ -12,10 +12,10 @@ from transformers import AutoModelForImageTextToText
 from specdec import Engine
 from specdec.router.seats import Seats
 from specdec.runtime.heads import BlockRunner, HeadRunner
-from tests.checkpoints import edit_json
 from tests.engine.test_video import CLIP, ask
 from tests.heads.conftest import HEADS, MTP, ONE_OF_EACH
 from tests.replies import run_all
+from tests.tiny_models import edit_json
 from tests.video import oracle
 from tests.video.checkpoints import save_video_checkpoint
 

@@ -10,15 +10,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from specdec import Engine
+from specdec.checkpoints import head_configs as configs
+from specdec.checkpoints.configs import read_architecture
+from specdec.checkpoints.head_configs import read_head
 from specdec.config import ModelConfig
 from specdec.errors import ConfigError
-from specdec.models.families import read_architecture
-from specdec.models.heads import configs
-from specdec.models.heads.configs import read_head
 from specdec.plan.checks import check_model
-from tests.checkpoints import edit_json, save_checkpoint
 from tests.heads.conftest import HEADS, ONE_OF_EACH
 from tests.servers import write_config
+from tests.tiny_models import edit_json, save_checkpoint
 
 BLOCK = {"mask_token_id": 9, "target_layer_ids": [1, 4]}
 

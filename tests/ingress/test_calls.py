@@ -14,8 +14,8 @@ from specdec.errors import InvalidRequestError, QueueFullError, SpecdecError
 from specdec.ingress.budget import ByteBudget
 from specdec.ingress.call import Call
 from specdec.ingress.reply_size import ReplySize
-from tests.checkpoints import END_TOKEN_ID
 from tests.replies import content, join_by_choice, run_all
+from tests.tiny_models import END_TOKEN_ID
 
 MB = 1 << 20
 DETAILED = {"prompt": "Once", "seed": 1, "logprobs": True, "top_logprobs": 20}

@@ -21,8 +21,8 @@ from specdec.ingress.dialects.registry import find_dialect
 from specdec.ingress.dialects.syntax import FunctionCall
 from specdec.ingress.grammars import build_grammar
 from specdec.ingress.schemas import describe_demands
-from specdec.models.template_date import utc_today
-from specdec.models.tokenizer import ModelTokenizer
+from specdec.text.template_date import utc_today
+from specdec.text.tokenizer import ModelTokenizer
 from tests.templates import (
     CLOCK,
     FAMILIES,

@@ -13,8 +13,8 @@ from specdec.errors import InvalidRequestError
 from specdec.kernels.cpu.backend import CpuKernels
 from specdec.models.decoder import Decoder
 from specdec.runtime.runner import ModelRunner
-from tests.checkpoints import byte_tokenizer
 from tests.replies import content, join_by_choice, run_all
+from tests.tiny_models import byte_tokenizer
 
 SCHEMA = {
     "type": "object",

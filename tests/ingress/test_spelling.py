@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from specdec import Engine
-from tests.checkpoints import save_checkpoint
+from tests.tiny_models import save_checkpoint
 
 WORDS = ["▁", "▁P", "▁Pa", "▁Par", "▁Pari", "▁Paris", "P", "a", "r", "i", "s"]
 

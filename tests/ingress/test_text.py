@@ -8,9 +8,9 @@ from transformers import PreTrainedTokenizerFast
 
 from specdec.api.reply import join
 from specdec.ingress.detokenizer import Detokenizer, StopStrings
-from specdec.models.tokenizer import ModelTokenizer
-from tests.checkpoints import VOCAB_SIZE, save_checkpoint
+from specdec.text.tokenizer import ModelTokenizer
 from tests.replies import content
+from tests.tiny_models import VOCAB_SIZE, save_checkpoint
 
 quick = settings(max_examples=200, derandomize=True, deadline=None)
 

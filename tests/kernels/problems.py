@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from specdec.bench.random_formats import STYLES, random_coded
+from specdec.checkpoints.matrices import Storage, pack_matrix, pack_stack
 from specdec.kernels.activation import GELU_TANH, SILU, Activation, Weighting
 from specdec.kernels.cpu.packing import CompressedMatrix
 from specdec.kernels.interface import DeltaRule, Draw, Experts, Heads, Norm, StateBatch
 from specdec.models.batch import Segment, StateUpdate, View, flatten, flatten_states, view_batch
-from specdec.models.matrices import Storage, pack_matrix, pack_stack
 from specdec.precision import Precision
 
 TABLE_STYLES = [style for style in STYLES if style not in ("act-order", "codebook")]

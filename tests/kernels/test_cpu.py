@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from specdec.bench.random_formats import STYLES, random_coded
+from specdec.checkpoints.matrices import Storage, pack_matrix
 from specdec.errors import ConfigError
 from specdec.kernels.activation import Weighting
 from specdec.kernels.cpu.backend import CpuKernels
@@ -10,7 +11,6 @@ from specdec.kernels.interface import Draw
 from specdec.kernels.quantization import quantize_weights, round_activations
 from specdec.kernels.reference import ReferenceKernels
 from specdec.models.batch import Segment
-from specdec.models.matrices import Storage, pack_matrix
 from specdec.precision import Precision
 from tests.kernels.problems import (
     ATTENTION_TOLERANCES,

@@ -17,10 +17,10 @@ from specdec.plan.memory import estimate
 from specdec.protocol.costs import Timing
 from specdec.worker.loading import load_verifier
 from specdec.worker.profiling import measure_costs
-from tests.checkpoints import edit_json
 from tests.families import FAMILIES, convert_to_mxfp4, save_family
 from tests.kernels.problems import uncompressed_bytes
 from tests.models.test_models import TOKEN_IDS, our_logits, their_logits
+from tests.tiny_models import edit_json
 
 
 def prompt_logprobs(engine, length):

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specdec import Engine
+from specdec.checkpoints.files import model_folder
 from specdec.config import ModelConfig
 from specdec.errors import ConfigError
 from specdec.kernels.cpu.backend import CpuKernels
@@ -14,12 +15,11 @@ from specdec.kernels.formats import INTEGERS, format_of
 from specdec.kernels.quantization import quantize_weights, rotate
 from specdec.kernels.reference import ReferenceKernels
 from specdec.models.batch import Segment
-from specdec.models.files import model_folder
 from specdec.plan.checks import read_architectures
 from specdec.precision import Precision
 from specdec.worker.loading import load_verifier
-from tests.checkpoints import VOCAB_SIZE, byte_tokenizer, edit_json, save_checkpoint
 from tests.families import FAMILIES as CURRENT_FAMILIES
+from tests.tiny_models import VOCAB_SIZE, byte_tokenizer, edit_json, save_checkpoint
 
 SMOLLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SHORT_WINDOW = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}

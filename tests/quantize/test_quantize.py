@@ -9,16 +9,16 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from specdec import Engine
 from specdec.errors import ConfigError
 from specdec.kernels.cpu.backend import CpuKernels
-from specdec.models.tokenizer import ModelTokenizer
 from specdec.quantize.calibration import read_samples
 from specdec.quantize.grids import Scheme, by_channel, find_grid
 from specdec.quantize.layers import Product
 from specdec.quantize.mlwq import Job, quantize
 from specdec.quantize.salience import Hessian, order_by_salience, round_in_turn
 from specdec.quantize.widths import average_bits, choose_schemes
+from specdec.text.tokenizer import ModelTokenizer
+from tests.checkpoints.formats.test_bitsandbytes import distance
+from tests.checkpoints.formats.writers import save_gguf
 from tests.kernels.problems import randn
-from tests.models.formats.test_bitsandbytes import distance
-from tests.models.formats.writers import save_gguf
 from tests.models.test_models import TOKEN_IDS, our_logits, their_logits
 from tests.replies import content
 

@@ -6,8 +6,8 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.checkpoints import END_TOKEN_ID, byte_tokenizer, fill_buffers
 from tests.families import FAMILIES as DECODERS
+from tests.tiny_models import END_TOKEN_ID, byte_tokenizer, fill_buffers
 
 FAMILIES = ("smolvlm", "llava_onevision", "qwen2_5_vl")
 # Each with its decoder in `tests.families`.

@@ -11,21 +11,21 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from specdec.architectures.specs import AttentionSpec
+from specdec.checkpoints.configs import read_architecture
+from specdec.checkpoints.tensors import Checkpoint
+from specdec.checkpoints.towers import text_tensors
 from specdec.errors import ConfigError, InvalidRequestError
 from specdec.kernels.cpu.backend import CpuKernels
-from specdec.models.checkpoint import Checkpoint
-from specdec.models.description import describe_model
-from specdec.models.families import read_architecture
-from specdec.models.specs import AttentionSpec
-from specdec.models.tokenizer import ModelTokenizer
 from specdec.models.vision import layers
 from specdec.models.vision.families import load_adapter
-from specdec.models.vision.prompt import PromptBuilder
-from specdec.models.vision.tensors import text_tensors
 from specdec.models.vision.tower import load_tower
 from specdec.models.weights import load_weights
 from specdec.precision import Precision
-from tests.checkpoints import END_TOKEN_ID
+from specdec.text.description import describe_model
+from specdec.text.tokenizer import ModelTokenizer
+from specdec.video.prompt import PromptBuilder
+from tests.tiny_models import END_TOKEN_ID
 from tests.video import oracle
 from tests.video.checkpoints import FAMILIES, MEDIA_TOKENS, save_video_checkpoint
 from tests.video.clips import make_clip, make_image

@@ -14,20 +14,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from specdec import Engine
 from specdec.bench.gpu.decoders import logits_of, random_decoder
 from specdec.bench.gpu.sizes import TINY
+from specdec.checkpoints.configs import describe
 from specdec.kernels.cpu.backend import CpuKernels
 from specdec.models.batch import Segment
-from specdec.models.families import describe
-from specdec.models.gang import Gang
 from specdec.models.program import Program
 from specdec.models.slot_lists import SlotLists
 from specdec.models.vision.tower import VisionTower
+from specdec.parallel.gang import Gang
 from specdec.precision import Precision
 from specdec.runtime.transfers import Transfers
 from specdec.worker.verifier import Verifier
-from tests.checkpoints import save_checkpoint
 from tests.engine.test_promise import REQUESTS
 from tests.engine.test_video import ask
 from tests.replies import content, run_all
+from tests.tiny_models import save_checkpoint
 
 
 @pytest.fixture

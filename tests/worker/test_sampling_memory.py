@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from specdec import Engine
 from specdec.kernels.cpu.backend import CpuKernels
 from specdec.worker import verification
-from tests.checkpoints import save_checkpoint
+from tests.tiny_models import save_checkpoint
 
 ROWS = 32
 VOCAB_SIZE = 8192

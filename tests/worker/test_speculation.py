@@ -13,8 +13,8 @@ from specdec.kernels.cpu.backend import CpuKernels
 from specdec.models.decoder import Decoder
 from specdec.worker.drafter import Drafter
 from specdec.worker.verifier import Verifier
-from tests.checkpoints import END_TOKEN_ID, VOCAB_SIZE, byte_tokenizer, save_checkpoint
 from tests.replies import accepted, content, run_all
+from tests.tiny_models import END_TOKEN_ID, VOCAB_SIZE, byte_tokenizer, save_checkpoint
 
 DRAFTING = {"speculation": "drafter", "draft_tokens": 5}
 GREEDY = {"prompt": "Once", "temperature": 0, "logprobs": True, "top_logprobs": 3}

@@ -10,7 +10,7 @@ from specdec import Engine
 from specdec.errors import ConfigError
 from specdec.protocol.requests import Prompt
 from specdec.runtime.translation import match_tokens
-from tests.checkpoints import byte_tokenizer, save_checkpoint
+from tests.tiny_models import byte_tokenizer, save_checkpoint
 
 REQUEST = {"prompt": "Once upon a time", "max_tokens": 41, "ignore_eos": True, "seed": 0, "logprobs": True}
 CHAINS = {"speculation": "drafter", "draft_tokens": 3}

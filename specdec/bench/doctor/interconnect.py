@@ -11,7 +11,7 @@ import torch
 
 from specdec.bench.gpu.checks import Check
 from specdec.kernels.selection import create_kernels
-from specdec.models.gang import Gang, join_rendezvous, open_rendezvous
+from specdec.parallel.gang import Gang, join_rendezvous, open_rendezvous
 
 _HOST = "127.0.0.1"
 _HIDDEN_SIZE = 8192  # a 72B model's

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specdec.architectures.architecture import Architecture
+from specdec.architectures.specs import AttentionSpec
 from specdec.bench.gpu.sizes import Sizes, matrix_shapes
 from specdec.bench.random_formats import STYLES, random_coded
+from specdec.checkpoints.matrices import pack_matrix
 from specdec.kernels.formats import SPLIT_INT8
 from specdec.kernels.interface import Draw, Heads, Kernels, Matrix, Norm
 from specdec.kernels.noise import noise_key
 from specdec.kernels.reference import ReferenceKernels
-from specdec.models.architecture import Architecture
 from specdec.models.batch import Segment, flatten, view_batch
-from specdec.models.matrices import pack_matrix
-from specdec.models.specs import AttentionSpec
 from specdec.precision import Precision
 
 _REFERENCE = ReferenceKernels()

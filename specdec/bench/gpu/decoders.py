@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from specdec.architectures.architecture import Architecture
 from specdec.bench.random_weights import RandomWeights
 from specdec.kernels.interface import Kernels
-from specdec.models.architecture import Architecture
 from specdec.models.batch import Segment
 from specdec.models.cache_layout import CacheLayout
 from specdec.models.decoder import Decoder
 from specdec.models.kv_cache import KVCache
-from specdec.models.sharding import WHOLE
 from specdec.models.weights import load_weights
+from specdec.parallel.sharding import WHOLE
 from specdec.precision import Precision
 
 

@@ -18,10 +18,10 @@ from specdec.bench.gpu.checks import Check, all_same, compare_bits
 from specdec.bench.gpu.decoders import logits_of, random_decoder
 from specdec.bench.gpu.sizes import Sizes
 from specdec.bench.random_weights import save_random_checkpoint
+from specdec.checkpoints.configs import describe
 from specdec.kernels.interface import Kernels
 from specdec.models.batch import Segment
 from specdec.models.decoder import Decoder
-from specdec.models.families import describe
 
 _LAYERS = 2  # the second reads what the first one's attention wrote
 _DEPTH = 2

@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import Qwen2Config
 
-from specdec.models.architecture import Architecture
-from specdec.models.families import describe
-from specdec.models.specs import AttentionSpec, MlpSpec
+from specdec.architectures.architecture import Architecture
+from specdec.architectures.specs import AttentionSpec, MlpSpec
+from specdec.checkpoints.configs import describe
 from specdec.precision import Precision
 
 

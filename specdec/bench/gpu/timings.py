@@ -13,12 +13,12 @@ from transformers import AutoModelForCausalLM
 
 from specdec.bench.gpu.decoders import random_decoder
 from specdec.bench.gpu.sizes import Sizes, matrix_shapes
+from specdec.checkpoints.configs import describe
+from specdec.checkpoints.matrices import pack_matrix
 from specdec.kernels.formats import BF16
 from specdec.kernels.interface import Draw, Kernels, Matrix
 from specdec.models.batch import Segment
 from specdec.models.decoder import Decoder
-from specdec.models.families import describe
-from specdec.models.matrices import pack_matrix
 from specdec.precision import Precision
 
 Row = list[str]

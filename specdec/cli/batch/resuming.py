@@ -67,7 +67,7 @@ class Review:
 
     def _names_another(self, name: str, model: ModelConfig) -> bool:
         """For a record that has only its model's name. A name that means nothing here may be this model's old one."""
-        from specdec.models.files import is_on_the_hub
+        from specdec.checkpoints.files import is_on_the_hub
 
         if name == model.name:
             return False

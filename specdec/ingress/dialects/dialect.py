@@ -7,7 +7,7 @@ from specdec.ingress.dialects.markers import Markers
 from specdec.ingress.dialects.reader import Expectation, Reader, Start, Thought
 from specdec.ingress.dialects.rules import GAP, TEXT, Rules, either
 from specdec.ingress.dialects.syntax import CallSyntax, Functions
-from specdec.models.chat import Chat
+from specdec.text.chat import Chat
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from specdec.ingress.dialects.markers import Markers
 from specdec.ingress.dialects.reader import Expectation, Reader, Start, State
 from specdec.ingress.dialects.rules import TEXT, Rules, either
 from specdec.ingress.dialects.syntax import CallSyntax, FunctionCall, Functions, Json
-from specdec.models.chat import Chat
+from specdec.text.chat import Chat
 
 _TURN = "<|start|>assistant"
 _ANALYSIS = "<|channel|>analysis<|message|>"

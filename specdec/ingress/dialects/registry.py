@@ -8,7 +8,7 @@ from specdec.ingress.dialects.markers import Markers
 from specdec.ingress.dialects.reader import Thought
 from specdec.ingress.dialects.syntax import CallSyntax
 from specdec.ingress.dialects.xml_calls import XmlCalls
-from specdec.models.tokenizer import ModelTokenizer
+from specdec.text.tokenizer import ModelTokenizer
 
 # By a text that only such a template has. The first that matches counts.
 _SYNTAXES: dict[str, type[CallSyntax]] = {

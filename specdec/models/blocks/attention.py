@@ -6,14 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from specdec.architectures.specs import AttentionSpec
+from specdec.checkpoints.reader import Channels, Linear, Projection, Reader
 from specdec.kernels.interface import Heads, Norm
 from specdec.models.batch import View
 from specdec.models.program import Program, Target
-from specdec.models.reader import Channels, Linear, Projection, Reader
 from specdec.models.scores import attention_received
-from specdec.models.sharding import scaled, width
-from specdec.models.specs import AttentionSpec
 from specdec.models.workspace import Workspace
+from specdec.parallel.sharding import scaled, width
 
 
 @dataclass(frozen=True)

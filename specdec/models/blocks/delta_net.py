@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
+from specdec.architectures.specs import DeltaNetSpec
+from specdec.checkpoints.reader import Channels, Linear, Reader
 from specdec.kernels.activation import SILU
 from specdec.kernels.interface import DeltaRule, Norm
 from specdec.models.batch import View
 from specdec.models.program import Program, Target
-from specdec.models.reader import Channels, Linear, Reader
-from specdec.models.sharding import scaled, width
-from specdec.models.specs import DeltaNetSpec
+from specdec.parallel.sharding import scaled, width
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn.functional import pad
 
+from specdec.architectures.specs import ExpertsSpec
+from specdec.checkpoints.formats.mxfp4 import decode_mxfp4
+from specdec.checkpoints.matrices import are_alike, dense, pack_matrix, pack_stack
+from specdec.checkpoints.reader import Channels, Linear, Reader
+from specdec.checkpoints.tensors import Part
 from specdec.errors import ConfigError
 from specdec.kernels.coded import Coded
 from specdec.kernels.interface import Experts, Matrix, Norm
-from specdec.models.checkpoint import Part
-from specdec.models.formats.mxfp4 import decode_mxfp4
-from specdec.models.matrices import are_alike, dense, pack_matrix, pack_stack
 from specdec.models.program import Program, Target
-from specdec.models.reader import Channels, Linear, Reader
-from specdec.models.sharding import scaled
-from specdec.models.specs import ExpertsSpec
+from specdec.parallel.sharding import scaled
 from specdec.precision import GROUP_SIZE, Precision
 
 Stack = list[list[Part]]  # each expert's parts of one matrix

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from specdec.architectures.specs import LayerInputSpec
+from specdec.checkpoints.reader import Channels, Linear, Reader
 from specdec.kernels.interface import Matrix, Norm
 from specdec.models.program import Program, Target
-from specdec.models.reader import Channels, Linear, Reader
-from specdec.models.specs import LayerInputSpec
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from specdec.architectures.specs import MlpSpec
+from specdec.checkpoints.reader import Channels, Linear, Reader
 from specdec.kernels.activation import Activation
 from specdec.kernels.interface import Norm
 from specdec.models.program import Program, Target
-from specdec.models.reader import Channels, Linear, Reader
-from specdec.models.specs import MlpSpec
 
 
 @dataclass(frozen=True)

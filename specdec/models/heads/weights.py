@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from specdec.architectures.architecture import Architecture
+from specdec.architectures.head_specs import HeadSpec
+from specdec.architectures.specs import AttentionSpec
+from specdec.checkpoints.head_configs import MTP
+from specdec.checkpoints.matrices import Storage
+from specdec.checkpoints.reader import Channels, Linear, Reader
+from specdec.checkpoints.tensors import Checkpoint, Renamed, TensorSource
 from specdec.errors import ConfigError
 from specdec.kernels.interface import Kernels, Matrix, Norm
-from specdec.models.architecture import Architecture
-from specdec.models.checkpoint import Checkpoint, Renamed, TensorSource
-from specdec.models.head_specs import HeadSpec
-from specdec.models.heads.configs import MTP
 from specdec.models.layer import Layer
-from specdec.models.matrices import Storage
-from specdec.models.reader import Channels, Linear, Reader
-from specdec.models.sharding import WHOLE
-from specdec.models.specs import AttentionSpec
 from specdec.models.tap import TapWeights
 from specdec.models.weights import Weights
+from specdec.parallel.sharding import WHOLE
 from specdec.precision import Precision
 
 _EMBEDDING = "model.embed_tokens.weight"

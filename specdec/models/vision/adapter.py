@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModel, AutoProcessor
 
+from specdec.checkpoints.files import model_folder
 from specdec.errors import ConfigError
-from specdec.models.files import model_folder
 from specdec.protocol.media import EncoderInput, Media
 
 # Asks a processor for its geometry alone, so that pixels travel as bytes. Stating the layout spares a guess

@@ -2,8 +2,8 @@
 
 from transformers import AutoConfig
 
+from specdec.checkpoints.files import model_folder
 from specdec.errors import ConfigError
-from specdec.models.files import model_folder
 from specdec.models.vision.adapter import Adapter
 from specdec.models.vision.gemma3 import Gemma3
 from specdec.models.vision.gemma4 import Gemma4

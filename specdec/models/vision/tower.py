@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VLVisionAttention
 
+from specdec.checkpoints.matrices import dense, pack_matrix
+from specdec.checkpoints.tensors import TensorSource
+from specdec.checkpoints.towers import tower_tensors
 from specdec.errors import ConfigError
 from specdec.kernels.interface import Kernels
-from specdec.models.checkpoint import TensorSource
-from specdec.models.matrices import dense, pack_matrix
 from specdec.models.vision.adapter import Adapter
 from specdec.models.vision.families import load_adapter
 from specdec.models.vision.layers import (
@@ -23,7 +24,6 @@ from specdec.models.vision.layers import (
     attend,
     one_torch_thread,
 )
-from specdec.models.vision.tensors import tower_tensors
 from specdec.precision import Precision
 from specdec.protocol.media import EncoderInput
 

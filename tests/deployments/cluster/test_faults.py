@@ -16,9 +16,9 @@ from deployments.app import build
 from deployments.ray_setup import QUIET_SETTINGS
 from specdec import Client
 from specdec.errors import ConfigError
-from tests.checkpoints import save_checkpoint
 from tests.servers import SERVICER, descendants, free_ports, metric
 from tests.streams import Stream, check_all
+from tests.tiny_models import save_checkpoint
 from tests.waiting import eventually
 
 

@@ -9,8 +9,8 @@ import pytest
 
 from specdec import Engine
 from specdec.api.access import is_loopback
-from tests.checkpoints import save_checkpoint
 from tests.servers import SPECDEC_SERVE, descendants, metric, started
+from tests.tiny_models import save_checkpoint
 from tests.waiting import eventually
 
 REQUEST = {"prompt": "Hi", "seed": 1, "max_tokens": 40, "ignore_eos": True}

@@ -6,9 +6,9 @@ import httpx
 
 from specdec import Client
 from specdec.api.access import is_loopback
-from tests.checkpoints import edit_json
 from tests.servers import LAUNCHER, SPECDEC_SERVE, descendants, metric, serve_run, started
 from tests.streams import Stream, check_all
+from tests.tiny_models import edit_json
 from tests.waiting import eventually
 
 ONE_CORE = {"device": "cpu", "threads": 1}

@@ -1,13 +1,13 @@
-"""Gangs of real processes beside one rank. tests/models/test_tensor_parallel.py has every size and precision."""
+"""Gangs of real processes beside one rank. tests/parallel/test_tensor_parallel.py has every size and precision."""
 
 import pytest
 
 from specdec import Client, Engine
-from tests.checkpoints import save_checkpoint
 from tests.engine.test_video import ask
-from tests.models.test_tensor_parallel import SHAPE, distance
+from tests.parallel.test_tensor_parallel import SHAPE, distance
 from tests.replies import content
 from tests.servers import serve_run
+from tests.tiny_models import save_checkpoint
 from tests.video.checkpoints import save_video_checkpoint
 
 TOLERANCES = {"fp32": 1e-4, "w4a8": 0.1}

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from specdec.checkpoints.formats.mxfp4 import decode_mxfp4
+from specdec.checkpoints.matrices import pack_matrix
 from specdec.kernels.activation import Weighting
 from specdec.kernels.reference import ReferenceKernels
 from specdec.kernels.selection import create_kernels
-from specdec.models.formats.mxfp4 import decode_mxfp4
-from specdec.models.matrices import pack_matrix
 from specdec.precision import Precision
 from tests.kernels.problems import DeltaProblem, path_to, randn, run_experts, run_small_operators
 

@@ -23,8 +23,8 @@ from specdec.models.batch import Segment, view_batch
 from specdec.models.cache_layout import CacheLayout
 from specdec.models.decoder import Decoder
 from specdec.models.kv_cache import KVCache
-from specdec.models.sharding import WHOLE
 from specdec.models.weights import load_weights
+from specdec.parallel.sharding import WHOLE
 from specdec.precision import Precision
 from tests.kernels.gpu.compiler import compiled_for
 

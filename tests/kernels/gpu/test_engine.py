@@ -7,9 +7,9 @@ import torch
 
 from specdec import Engine
 from specdec.runtime.heads import HeadRunner
-from tests.checkpoints import save_checkpoint
 from tests.families import save_family
 from tests.replies import accepted, content, run_all
+from tests.tiny_models import save_checkpoint
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 

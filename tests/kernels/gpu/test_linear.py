@@ -6,11 +6,11 @@ import pytest
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
+from specdec.checkpoints.matrices import pack_matrix
 from specdec.kernels.coded import Coded, Factor
 from specdec.kernels.formats import INT4
 from specdec.kernels.reference import ReferenceKernels
 from specdec.kernels.selection import create_kernels
-from specdec.models.matrices import pack_matrix
 from specdec.precision import Precision
 from tests.kernels.problems import STYLE_CASES, TABLE_STYLES, look_up_style, randn, run_fp16, run_linear, run_style
 

@@ -1,0 +1,1 @@
+"""Finds and reads a model's files: configs, tensors in every format, and adapters."""

@@ -1,0 +1,27 @@
+"""Opens a model's tensors, whatever holds them."""
+
+from specdec.architectures.architecture import Architecture
+from specdec.checkpoints.files import find_adapter, is_gguf
+from specdec.checkpoints.gguf_tensors import GgufCheckpoint
+from specdec.checkpoints.lora import Adapted
+from specdec.checkpoints.tensors import Checkpoint, Renamed, TensorSource
+from specdec.checkpoints.towers import canonical_name
+
+
+def open_tensors(model: str, architecture: Architecture, adapter: str | None = None) -> TensorSource:
+    base: TensorSource = GgufCheckpoint(model) if is_gguf(model) else Checkpoint(model)
+    if architecture.ties_embeddings:
+        base = _with_embedding(base)
+    adapter = find_adapter(model, adapter)
+    return Adapted(base, adapter, ties_embeddings=architecture.ties_embeddings) if adapter else base
+
+
+def _with_embedding(source: TensorSource) -> TensorSource:
+    """A tied model may hold its one table under the output layer's name alone, as safetensors' `save_model` does."""
+    stored = {canonical_name(name): name for name in source.names()}
+    if "model.embed_tokens.weight" in stored or not {"lm_head.weight", "model.norm.weight"} <= stored.keys():
+        return source
+    stored_names = {name: name for name in source.names()}
+    decoder = stored["model.norm.weight"].removesuffix("norm.weight")
+    stored_names[f"{decoder}embed_tokens.weight"] = stored_names.pop(stored["lm_head.weight"])
+    return Renamed(source, stored_names)
