@@ -12,7 +12,7 @@ def doctor(
     timings: Annotated[bool, Option("--timings", help="Also time the first GPU's kernels and steps.")] = False,
 ) -> None:
     """Check this machine and its GPUs, and print a report to paste into a bug report. Exits with 1 if a check fails."""
-    from specdec.bench.doctor.report import examine
+    from specdec.doctor.report import examine
 
     level = logger.level
     logger.setLevel(logging.WARNING)  # its models' loading is of no interest

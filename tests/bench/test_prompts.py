@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from specdec.bench import long_prompts
+from benchmarks import long_prompts
 from specdec.bench.prompts import BUILT_IN, Prompt, by_category, read_prompts
 from specdec.errors import InvalidRequestError
 

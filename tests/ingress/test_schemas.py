@@ -2,10 +2,10 @@
 
 import pytest
 
+from benchmarks.hard_requests import linked_arrays, optional_properties
 from specdec import Engine
 from specdec.api.reply import join
 from specdec.api.request import make_request
-from specdec.bench.hard_requests import linked_arrays, optional_properties
 from specdec.errors import InvalidRequestError
 from specdec.runtime import grammar
 from specdec.runtime.matchers import Matchers

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from specdec.bench.random_formats import STYLES, random_coded
 from specdec.checkpoints.matrices import Storage, pack_matrix, pack_stack
+from specdec.doctor.random_formats import STYLES, random_coded
 from specdec.kernels.activation import GELU_TANH, SILU, Activation, Weighting
 from specdec.kernels.cpu.packing import CompressedMatrix
 from specdec.kernels.interface import DeltaRule, Draw, Experts, Heads, Norm, StateBatch

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from specdec.bench.random_formats import STYLES, random_coded
 from specdec.checkpoints.matrices import Storage, pack_matrix
+from specdec.doctor.random_formats import STYLES, random_coded
 from specdec.errors import ConfigError
 from specdec.kernels.activation import Weighting
 from specdec.kernels.cpu.backend import CpuKernels

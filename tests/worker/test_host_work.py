@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from specdec import Engine
-from specdec.bench.gpu.decoders import logits_of, random_decoder
-from specdec.bench.gpu.sizes import TINY
 from specdec.checkpoints.configs import describe
+from specdec.doctor.decoders import logits_of, random_decoder
+from specdec.doctor.sizes import TINY
 from specdec.kernels.cpu.backend import CpuKernels
 from specdec.models.batch import Segment
 from specdec.models.program import Program

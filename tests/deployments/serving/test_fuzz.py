@@ -8,11 +8,11 @@ from google.protobuf.message import DecodeError
 from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 
+from benchmarks.bystander import send
+from benchmarks.hard_requests import hard_requests, linked_arrays
 from specdec.api import inference_pb2 as pb
 from specdec.api.inference_pb2_grpc import InferenceStub
 from specdec.api.request import Request
-from specdec.bench.bystander import send
-from specdec.bench.hard_requests import hard_requests, linked_arrays
 from tests.ingress.test_requests import SCHEMA, with_schema
 from tests.ingress.test_schemas import outcome
 from tests.schemas import DEAD_ENDS

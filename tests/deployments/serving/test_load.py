@@ -12,13 +12,13 @@ from urllib.parse import urlsplit
 import grpc
 import pytest
 
+from benchmarks.crowd import grpc_crowd, http_crowd
 from deployments.stalls import STALL_SECONDS
 from deployments.turnstile import BUSY
 from specdec import AsyncClient, errors
 from specdec.api import inference_pb2 as pb
 from specdec.api.inference_pb2_grpc import InferenceStub
 from specdec.api.reply import join
-from specdec.bench.crowd import grpc_crowd, http_crowd
 from tests.engine.test_video import question
 from tests.ingress.test_requests import SCHEMA, with_schema
 from tests.replies import content

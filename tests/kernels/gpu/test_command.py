@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from specdec.bench.gpu.__main__ import main
+from specdec.bench.gpu import main
 from specdec.kernels.cuda.activations import prepare
 
 BARE_RUN = """

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from specdec.bench.gpu.decoders import logits_of
-from specdec.bench.gpu.sizes import REAL
-from specdec.bench.random_formats import STYLES, random_coded
-from specdec.bench.random_weights import RandomWeights
+from specdec.doctor.decoders import logits_of
+from specdec.doctor.random_formats import STYLES, random_coded
+from specdec.doctor.random_weights import RandomWeights
+from specdec.doctor.sizes import REAL
 from specdec.kernels.activation import GELU_TANH, Weighting
 from specdec.kernels.coded import Factor
 from specdec.kernels.cuda.backend import TritonKernels

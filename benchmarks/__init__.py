@@ -1,0 +1,1 @@
+"""The developers' experiments. Run one from a clone, as `python -m benchmarks.NAME`."""

@@ -1,0 +1,90 @@
+"""What a pass costs by its rows, beside the machine's memory bandwidth: the limits of any speculation on a CPU.
+
+Run as `python -m benchmarks.passes MODEL`.
+"""
+
+import statistics
+import time
+import timeit
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+import torch
+import typer
+
+from specdec.config import ModelConfig
+from specdec.kernels.cpu.packing import HugePageArena
+from specdec.models.batch import Segment, StateUpdate
+from specdec.models.decoder import Decoder
+from specdec.plan.checks import read_architectures
+from specdec.precision import Precision
+from specdec.worker.loading import load_verifier
+
+_REPEATS = 15
+_PENDING_TOKENS = 3  # that have yet to enter a recurrent state, as after a usual round
+_SPIN_SECONDS = 0.05  # PyTorch's threads keep the cores busy for a while after their work
+
+
+def sample_pass(decoder: Decoder, context: int) -> Callable[..., None]:
+    """Fills the context. Returns a function that runs so many rows after it: a chain, or a tree with these parents."""
+    generator = torch.Generator().manual_seed(0)
+    token_ids = torch.randint(decoder.architecture.vocab_size, (decoder.max_rows,), generator=generator).int()
+    slots = np.arange(context + decoder.max_rows, dtype=np.int32)
+    stored = max(0, context - _PENDING_TOKENS)
+    decoder.forward(token_ids[:context], [Segment(slots[:context], range(context), state=StateUpdate(1, 0, 0, stored))])
+
+    def run(rows: int, parents: Sequence[int] = ()) -> None:
+        state = StateUpdate(0, stored, 1, context)
+        segment = Segment(slots[: context + rows], range(context, context + rows), parents, state=state)
+        decoder.logits(decoder.forward(token_ids[:rows], [segment]))
+
+    return run
+
+
+def time_in_turns(
+    decoder: Decoder, row_counts: list[int], context: int, probe: torch.Tensor
+) -> tuple[float, list[float]]:
+    """Median seconds of a read of the probe by all of PyTorch's threads, then of each pass.
+
+    They take turns, so that the machine's drift hits them alike.
+    """
+    run = sample_pass(decoder, context)
+    read_seconds = []
+    pass_seconds: list[list[float]] = [[] for _ in row_counts]
+    for _ in range(_REPEATS):
+        read_seconds.append(timeit.timeit(probe.sum, number=1))
+        time.sleep(_SPIN_SECONDS)
+        for rows, samples in zip(row_counts, pass_seconds, strict=True):
+            samples.append(timeit.timeit(partial(run, rows), number=1))
+    return statistics.median(read_seconds), [statistics.median(samples) for samples in pass_seconds]
+
+
+def main(
+    model: str,
+    precision: Annotated[list[Precision] | None, typer.Option(help="By default bf16.")] = None,
+    rows: Annotated[list[int] | None, typer.Option(min=1, help="By default from 1 to 32.")] = None,
+    context: Annotated[int, typer.Option(min=1, help="Cached tokens before the rows.")] = 64,
+    probe_mebibytes: Annotated[int, typer.Option(min=1, help="The memory that the bandwidth is read from.")] = 2048,
+) -> None:
+    rows = rows or [1, 2, 4, 6, 8, 12, 16, 32]
+    probe = HugePageArena().allocate(probe_mebibytes << 20).view(torch.float32).fill_(1)
+    for each in precision or [Precision.BF16]:
+        length = max(16, context + max(rows))
+        worker = {"model": model, "precision": each, "device": "cpu", "cache_tokens": length}
+        config = ModelConfig.parse({"name": model, "verifier": worker, "max_rows": length})
+        decoder = load_verifier(config, read_architectures(config)).runner.decoder
+        label = decoder.architecture.label(each)
+        read_seconds, pass_seconds = time_in_turns(decoder, rows, context, probe)
+        bandwidth = probe.nbytes / read_seconds
+        print(f"memory bandwidth: {bandwidth / 1e9:.1f} GB/s\nprecision rows      ms   GB/s  of bandwidth  GMAC/s")
+        for count, seconds in zip(rows, pass_seconds, strict=True):
+            speed = decoder.weights.bytes_read(count) / seconds
+            products = count * decoder.weights.num_products / seconds
+            rates = f"{speed / 1e9:6.1f} {speed / bandwidth:13.0%} {products / 1e9:7.0f}"
+            print(f"{label:9} {count:4} {1000 * seconds:7.1f} {rates}")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,1 +1,0 @@
-"""What `specdec doctor` reports and checks, besides the kernels."""

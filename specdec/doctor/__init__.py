@@ -1,0 +1,1 @@
+"""What `specdec doctor` reports, checks and times, on random weights."""

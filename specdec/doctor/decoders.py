@@ -1,0 +1,39 @@
+"""A decoder on random weights, with nothing of the engine around it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from specdec.architectures.architecture import Architecture
+from specdec.doctor.random_weights import RandomWeights
+from specdec.kernels.interface import Kernels
+from specdec.models.batch import Segment
+from specdec.models.cache_layout import CacheLayout
+from specdec.models.decoder import Decoder
+from specdec.models.kv_cache import KVCache
+from specdec.models.weights import load_weights
+from specdec.parallel.sharding import WHOLE
+from specdec.precision import Precision
+
+
+def random_decoder(
+    kernels: Kernels,
+    architecture: Architecture,
+    precision: Precision,
+    rows: int,
+    slots: int,
+    *,
+    has_biases: bool = True,
+) -> Decoder:
+    source = RandomWeights(architecture, kernels.device)
+    if not has_biases:
+        source.shapes = {}  # it then lists nothing, and so suits any family
+    weights = load_weights(source, architecture, kernels, precision)
+    layout = CacheLayout.of(architecture, WHOLE, precision)
+    cache = KVCache(layout, layout.sizes(slots, 2, rows), kernels)
+    return Decoder(architecture, weights, kernels, cache, max_rows=rows, max_sequences=2, context_length=slots)
+
+
+def logits_of(decoder: Decoder, token_ids: Sequence[int], *segments: Segment) -> Tensor:
+    return decoder.logits(decoder.forward(decoder.kernels.upload(np.array(token_ids, np.int32)), segments))

@@ -1,0 +1,148 @@
+"""What products and whole steps cost, beside cuBLAS, transformers and the memory's bandwidth."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from functools import partial
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from specdec.checkpoints.configs import describe
+from specdec.checkpoints.matrices import pack_matrix
+from specdec.doctor.decoders import random_decoder
+from specdec.doctor.sizes import Sizes, matrix_shapes
+from specdec.kernels.formats import BF16
+from specdec.kernels.interface import Draw, Kernels, Matrix
+from specdec.models.batch import Segment
+from specdec.models.decoder import Decoder
+from specdec.precision import Precision
+
+Row = list[str]
+
+
+def time_products(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
+    """Our times include rounding the fp32 input, which cuBLAS is given in bf16."""
+    precisions = _timed_precisions(sizes)
+    yield ["matrix", "rows", "cuBLAS bf16: µs", *(f"{precision}: speed over it" for precision in precisions)]
+    for model, architecture in sizes.shapes.items():
+        for name, (outputs, inputs) in matrix_shapes(architecture).items():
+            dense = torch.randn(outputs, inputs, device=kernels.device, dtype=torch.bfloat16)
+            theirs = _copies(Matrix(BF16, outputs, inputs, (dense,)), sizes)
+            ours = [_copies(pack_matrix(kernels, [dense], precision), sizes) for precision in precisions]
+            for rows in (*sizes.timed_rows, sizes.max_rows):
+                x = torch.randn(rows, inputs, device=kernels.device)
+                out = torch.randn(rows, outputs, device=kernels.device)
+                bf16_x = x.bfloat16()
+                bf16_out = out.bfloat16()
+                cublas = [partial(torch.mm, bf16_x, copy.tensors[0].T, out=bf16_out) for copy in theirs]
+                triton = [[partial(kernels.linear, x, copy, out) for copy in copies] for copies in ours]
+                laps = 1 if rows == sizes.max_rows else sizes.repeats
+                baseline = _seconds_per_call(kernels, sizes, cublas * laps)
+                times = [_seconds_per_call(kernels, sizes, calls * laps) for calls in triton]
+                yield [f"{model} {name}", str(rows), f"{1e6 * baseline:.1f}", *(f"{baseline / t:.2f}" for t in times)]
+
+
+def time_steps(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
+    """A step runs from token ids on the host to the greedy tokens back on it."""
+    bandwidth = _copy_bandwidth(kernels, sizes)
+    baseline = _transformers_step(kernels, sizes)
+    one, draft = sizes.timed_rows[:2]
+    prefill = sizes.max_rows
+    short = sizes.prompt_length
+    long = sizes.long_context
+    architecture = describe(sizes.model)
+    precisions = _timed_precisions(sizes)
+    columns = []
+    for precision in precisions:
+        decoder = random_decoder(kernels, architecture, precision, prefill, long + prefill)
+        for group in decoder.cache.groups.values():
+            group.normal_()
+        step = partial(_time_step, decoder, sizes)
+        decoding = step(one, short)
+        verifying = step(draft, short)
+        bytes_per_second = decoder.weights.bytes_read() / decoding
+        figures = {
+            f"rows {one}, cached {short}: ms": 1e3 * decoding,
+            f"its share of the bandwidth ({bandwidth / 1e9:.0f} GB/s)": bytes_per_second / bandwidth,
+            f"its speed over transformers' in bf16 ({1e3 * baseline:.2f} ms)": baseline / decoding,
+            f"the cost of {draft} rows over its cost": verifying / decoding,
+        }
+        for cached in (long // 10, long):
+            figures |= {f"rows {rows}, cached {cached}: ms": 1e3 * step(rows, cached) for rows in (one, draft)}
+        figures[f"rows {prefill}, cached 0: ms"] = 1e3 * step(prefill, 0, wanted=1)
+        columns.append(figures)
+    yield ["step", *precisions]
+    for name in columns[0]:
+        yield [name, *(f"{figures[name]:.2f}" for figures in columns)]
+
+
+def time_sampling(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
+    logits = 3 * torch.randn(sizes.timed_rows[1], sizes.model.vocab_size, device=kernels.device)
+    yield [f"top_tokens, {len(logits)} rows", "µs"]
+    for name, draw in {"greedy": Draw(), "temperature": Draw(0.8), "top-p": Draw(0.8, top_p=0.9)}.items():
+        yield [name, f"{1e6 * _seconds(kernels, sizes, partial(kernels.top_tokens, logits, [draw] * len(logits))):.0f}"]
+
+
+def _timed_precisions(sizes: Sizes) -> list[Precision]:
+    return [precision for precision in sizes.precisions if precision is not Precision.FP32]
+
+
+def _seconds(kernels: Kernels, sizes: Sizes, run: Callable[[], object]) -> float:
+    """The median. A first run, which may compile and capture, is left out."""
+    wait = torch.get_device_module(kernels.device).synchronize
+    samples = []
+    for _ in range(1 + sizes.repeats):
+        started = time.perf_counter()
+        run()
+        wait()
+        samples.append(time.perf_counter() - started)
+    return statistics.median(samples[1:])
+
+
+def _seconds_per_call(kernels: Kernels, sizes: Sizes, calls: Sequence[Callable[[], object]]) -> float:
+    """In one graph, which must be long enough to dwarf the cost of starting it and of waiting for it."""
+
+    def run() -> None:
+        for call in calls:
+            call()
+
+    return _seconds(kernels, sizes, kernels.capture(run)) / len(calls)
+
+
+def _copies(matrix: Matrix, sizes: Sizes) -> list[Matrix]:
+    count = math.ceil(sizes.working_set / sum(tensor.nbytes for tensor in matrix.tensors))
+    return [deepcopy(matrix) for _ in range(count)]
+
+
+def _copy_bandwidth(kernels: Kernels, sizes: Sizes) -> float:
+    """Bytes read and written in a second."""
+    source, target = torch.randn(2, sizes.working_set, device=kernels.device)
+    return 2 * source.nbytes / _seconds_per_call(kernels, sizes, [partial(target.copy_, source)] * sizes.repeats)
+
+
+def _time_step(decoder: Decoder, sizes: Sizes, rows: int, cached: int, wanted: int | None = None) -> float:
+    kernels = decoder.kernels
+    wanted = wanted or rows
+    token_ids = np.random.default_rng(0).integers(decoder.architecture.vocab_size, size=rows, dtype=np.int32)
+    segment = Segment(np.arange(cached + rows, dtype=np.int32), range(cached, cached + rows))
+
+    def step() -> list[list[int]]:
+        hidden = decoder.forward(kernels.upload(token_ids), [segment])
+        return kernels.top_tokens(decoder.logits(hidden[-wanted:]), [Draw()] * wanted)[0].tolist()
+
+    return _seconds(kernels, sizes, step)
+
+
+@torch.inference_mode()
+def _transformers_step(kernels: Kernels, sizes: Sizes) -> float:
+    """A token's share of `generate`, with its defaults and without the prompt's pass."""
+    with kernels.device:
+        model = AutoModelForCausalLM.from_config(sizes.model, dtype=torch.bfloat16).eval()
+        prompt = torch.randint(sizes.model.vocab_size, (1, sizes.prompt_length))
+    first = _seconds(kernels, sizes, partial(model.generate, prompt, max_new_tokens=1))
+    whole = _seconds(kernels, sizes, partial(model.generate, prompt, max_new_tokens=sizes.reply_length))
+    return (whole - first) / (sizes.reply_length - 1)
