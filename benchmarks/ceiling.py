@@ -73,7 +73,7 @@ class SleepingVerifier:
 class _Directory:
     addresses: list[Address]
 
-    async def roll_call(self, load: int) -> Mapping[str, Link]:
+    async def check_membership(self, load: int) -> Mapping[str, Link]:
         return {str(index): SocketLink(address, 0) for index, address in enumerate(self.addresses)}
 
 

@@ -24,7 +24,7 @@ from specdec.worker.verifier import Verifier
 
 _PRECISIONS = [Precision.BF16, Precision.W8A8, Precision.W4A8]
 _MAX_NODES = 32
-_TAP_ROUNDS = 5
+_AUX_ROUNDS = 5
 
 
 class _Stream:
@@ -52,11 +52,11 @@ class _Stream:
         return statistics.median(ours / theirs for ours, theirs in zip(self.seconds, other.seconds, strict=True))
 
 
-def _tap_share(verifier: Verifier, stream: _Stream) -> float:
-    """Of a plain round, what the tap takes after the pass. Whole rounds differ by more than that from noise alone."""
-    tap = verifier.runner.decoder.tap
-    assert tap
-    store = tap.store
+def _aux_share(verifier: Verifier, stream: _Stream) -> float:
+    """Of a plain round, what storing the head's features takes. Whole rounds differ by more from noise alone."""
+    aux_states = verifier.runner.decoder.aux_states
+    assert aux_states
+    store = aux_states.store
     seconds = []
 
     def timed_store(*arguments: Any) -> None:
@@ -64,11 +64,11 @@ def _tap_share(verifier: Verifier, stream: _Stream) -> float:
         store(*arguments)
         seconds.append(time.perf_counter() - started)
 
-    tap.store = timed_store  # type: ignore[method-assign, assignment]
+    aux_states.store = timed_store  # type: ignore[method-assign, assignment]
     try:
-        totals = [stream.time_round() for _ in range(_TAP_ROUNDS)]
+        totals = [stream.time_round() for _ in range(_AUX_ROUNDS)]
     finally:
-        del tap.store
+        del aux_states.store
     return statistics.median(own / total for own, total in zip(seconds, totals, strict=True))
 
 
@@ -95,7 +95,7 @@ def main(
         untapped = verifier_of(model, config, {})
         untapped.reset()
         plain = _Stream(untapped, 0, prompt, DraftSettings("off"))
-        print(f"{'over a plain pass':18} plain ms  tap %  no drafts", *(f"{size:3} nodes" for size in sizes))
+        print(f"{'over a plain pass':18} plain ms  aux %  no drafts", *(f"{size:3} nodes" for size in sizes))
 
         for name in head or HEADS:
             saved = save_head(Path(folder, name), name, shape)
@@ -112,7 +112,7 @@ def main(
                     for stream in plain, *streams:
                         stream.seconds.append(stream.time_round())
                 label = f"{name}, {drafting_precision}"
-                costs = f"{1000 * statistics.median(plain.seconds):8.1f} {100 * _tap_share(verifier, streams[0]):6.2f}"
+                costs = f"{1000 * statistics.median(plain.seconds):8.1f} {100 * _aux_share(verifier, streams[0]):6.2f}"
                 print(f"{label:18} {costs}", *(f"{stream.times(plain):9.3f}" for stream in streams), flush=True)
                 verifier.close()
 

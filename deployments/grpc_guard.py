@@ -17,15 +17,15 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from ray.serve.generated import serve_pb2
 
-from deployments.relay import INGRESS_LOST, Write, relay
+from deployments.admission_control import BUSY, AdmissionControl
+from deployments.backpressure import INGRESS_LOST, Write, with_backpressure
 from deployments.stalls import GrpcStalls
-from deployments.turnstile import BUSY, Turnstile
 from specdec.api import inference_pb2
 from specdec.api.access import grpc_peer_host
 from specdec.api.protobuf import ERROR_TYPE_KEY
 
 SERVER_OPTIONS = [
-    # gRPC would cancel calls that Python has yet to see, without a reason. The turnstile gives one.
+    # gRPC would cancel calls that Python has yet to see, without a reason. Admission control gives one.
     ("grpc.server.max_pending_requests", 1 << 30),
     ("grpc.server.max_pending_requests_hard_limit", 1 << 30),
     ("grpc.server_max_unrequested_time_in_server", 3600),
@@ -62,10 +62,10 @@ def _ending_with_status(context: Any) -> Iterator[None]:
 
 
 class GrpcGuard(grpc.aio.ServerInterceptor):
-    def __init__(self, forward: Callable[[str, bool], Any], turnstile: Turnstile) -> None:
+    def __init__(self, forward: Callable[[str, bool], Any], admission: AdmissionControl) -> None:
         """`forward` makes Ray's handler for a method, which passes a call on to ingress."""
         self._forward = forward
-        self._turnstile = turnstile
+        self._admission = admission
         self._stalls = GrpcStalls()
         self._admitted: MutableMapping[object, bool] = TTLCache(maxsize=1024, ttl=60)
         self._probes = _KeylessMessages(health_pb2.HealthCheckRequest)  # Ray's own ignore their message
@@ -94,7 +94,7 @@ class GrpcGuard(grpc.aio.ServerInterceptor):
             await self._pass_on(method, context)
 
     async def _pass_on(self, method: Any, context: Any) -> None:
-        if not await self._turnstile.enter():
+        if not await self._admission.enter():
             raise _StatusError(grpc.StatusCode.RESOURCE_EXHAUSTED, BUSY)
         service = method.containing_service
         handler = self._forward(f"/{service.full_name}/{method.name}", method.server_streaming)
@@ -114,7 +114,7 @@ class GrpcGuard(grpc.aio.ServerInterceptor):
             request = await (self._read_request(context) if service is _INFERENCE else self._probes.read(context))
             if request is grpc.aio.EOF:
                 raise _StatusError(grpc.StatusCode.INVALID_ARGUMENT, "the call has no message")
-            if not await relay(produce, reader.write, len):
+            if not await with_backpressure(produce, reader.write, len):
                 raise _StatusError(grpc.StatusCode.RESOURCE_EXHAUSTED, "the client left too much of its reply unread")
         outcome.check()
 

@@ -5,8 +5,8 @@ from functools import partial
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from deployments.relay import INGRESS_LOST, Write, relay
-from deployments.turnstile import BUSY, Turnstile
+from deployments.admission_control import BUSY, AdmissionControl
+from deployments.backpressure import INGRESS_LOST, Write, with_backpressure
 from deployments.uploads import UploadPacer
 from specdec.api.anthropic import MessagesExchange
 from specdec.api.exchange import Translation, error_response, event, named_event
@@ -14,8 +14,8 @@ from specdec.errors import QueueFullError, SpecdecError, UnavailableError
 
 
 class HttpGuard:
-    def __init__(self, turnstile: Turnstile) -> None:
-        self._turnstile = turnstile
+    def __init__(self, admission: AdmissionControl) -> None:
+        self._admission = admission
         self._uploads = UploadPacer()
 
     async def serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,10 +45,10 @@ class HttpGuard:
                 text = named_event({"type": "error"} | body) if is_named else event(body)
                 await write({"type": "http.response.body", "body": text.encode()})
 
-        if scope["method"] == "POST" and not await self._turnstile.enter():
+        if scope["method"] == "POST" and not await self._admission.enter():
             await _refusal(scope, QueueFullError(BUSY))(scope, receive, send)
         else:
-            await relay(produce, send, unread_bytes)
+            await with_backpressure(produce, send, unread_bytes)
 
 
 def _refusal(scope: Scope, error: SpecdecError) -> JSONResponse:

@@ -17,8 +17,8 @@ def gpus_per_rank(config: ServerConfig, settings: WorkerConfig) -> float:
     workers = [worker for model in config.models for worker in model.workers.values() if worker.device != "cpu"]
     wanted = sum(worker.tensor_parallel * worker.min_replicas for worker in workers)
     # NCCL cannot put two ranks on one GPU.
-    has_gang = any(worker.tensor_parallel > 1 for worker in workers)
-    if wanted <= available or not available or config.cluster_autoscales or has_gang:
+    has_several_ranks = any(worker.tensor_parallel > 1 for worker in workers)
+    if wanted <= available or not available or config.cluster_autoscales or has_several_ranks:
         return 1
     ranks_per_gpu = math.ceil(wanted / available)
     return math.floor(100 / ranks_per_gpu) / 100

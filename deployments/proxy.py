@@ -12,13 +12,13 @@ from ray.serve._private.proxy import HTTPProxy
 from ray.serve._private.proxy_request_response import gRPCStreamingType
 from starlette.types import Receive, Scope, Send
 
+from deployments.admission_control import AdmissionControl
 from deployments.grpc_guard import SERVER_OPTIONS, GrpcGuard
 from deployments.http_guard import HttpGuard
 from deployments.stalls import time_out_writes
-from deployments.turnstile import Turnstile
 from specdec.config import Limits
 
-_turnstile = Turnstile()
+_admission = AdmissionControl()
 
 
 def add_grpc_service(_: object, server: Any) -> None:
@@ -48,7 +48,7 @@ def add_grpc_service(_: object, server: Any) -> None:
         await ours.start()
         server.wait_for_termination = ours.wait_for_termination
 
-    guard = GrpcGuard(forward, _turnstile)
+    guard = GrpcGuard(forward, _admission)
     for handler in guard.handlers():
         server.add_generic_rpc_handlers((handler,))  # for reflection to list them
     server.start = start
@@ -70,7 +70,7 @@ def guard_running_proxies() -> None:
 
 @cache
 def _guard_http() -> None:
-    guard = HttpGuard(_turnstile)
+    guard = HttpGuard(_admission)
     unguarded = HTTPProxy.__call__
 
     async def guarded(self: HTTPProxy, scope: Scope, receive: Receive, send: Send) -> None:

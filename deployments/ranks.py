@@ -39,7 +39,7 @@ class Rank:
         return listening_host()
 
     def open_rendezvous(self, host: str) -> int:
-        from specdec.parallel.gang import open_rendezvous
+        from specdec.parallel.group import open_rendezvous
 
         self._store, port = open_rendezvous(host)
         return port
@@ -53,30 +53,30 @@ class Rank:
         import torch
 
         from specdec.kernels.machine import default_threads
-        from specdec.parallel.gang import Gang, join_rendezvous
+        from specdec.parallel.group import RankGroup, join_rendezvous
         from specdec.worker.loading import load_drafter, load_verifier, worker_kernels
         from specdec.worker.verifier import Verifier
 
         kernels = worker_kernels(assignment.config.workers[assignment.role])
-        gang = None
+        group = None
         if len(hosts) > 1:
             store = join_rendezvous(hosts[0], port) if rank else self._store
-            gang = Gang(store, rank, len(hosts), kernels.device, secret, hosts[rank])
+            group = RankGroup(store, rank, len(hosts), kernels.device, secret, hosts[rank])
         torch.set_num_threads(max(1, default_threads() // hosts.count(hosts[rank])))
         load = load_verifier if assignment.role == "verifier" else load_drafter
-        self._worker: Any = load(assignment.config, assignment.architectures, assignment.memory_share, kernels, gang)
+        self._worker: Any = load(assignment.config, assignment.architectures, assignment.memory_share, kernels, group)
         torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
         gc.collect()
         gc.freeze()  # or each full collection would hold a stream up while it walks them
         gc.enable()
 
-        if gang and rank:
-            self._follower = threading.Thread(target=gang.follow, daemon=True)
+        if group and rank:
+            self._follower = threading.Thread(target=group.follow, daemon=True)
             self._follower.start()
             return None
         if isinstance(self._worker, Verifier):
             self._worker.prepare_for_schemas()
-        self._server = WorkerServer(self._worker, self.host(), survives_failures=gang is None)
+        self._server = WorkerServer(self._worker, self.host(), survives_failures=group is None)
         return self._server.address
 
     def idle_seconds(self) -> float:
@@ -87,4 +87,4 @@ class Rank:
         if self._server:
             self._server.check_health()
         if self._follower and not self._follower.is_alive():
-            raise RuntimeError("the rank has stopped following its gang")
+            raise RuntimeError("the rank has stopped following its group")

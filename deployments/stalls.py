@@ -29,7 +29,7 @@ _BYTES_ACKED = struct.Struct("120xQ")  # in Linux's tcp_info
 def time_out_writes(connection: socket.socket) -> None:
     """For HTTP, where the kernel sees a client stop reading."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
-    # Or it would take megabytes at a time, and the relay see a slow reader as one that has stopped.
+    # Or it would take megabytes at a time, and a slow reader would look like one that has stopped.
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 128 << 10)
 
 

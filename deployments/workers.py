@@ -1,6 +1,6 @@
 """Verifier and drafter deployments, and the router's view of them.
 
-A replica owns a gang of plain actors that hold the model, and tells the router where the first one listens. Steps
+A replica owns a group of plain actors that hold the model, and tells the router where the first one listens. Steps
 then skip Serve's routing, which costs milliseconds and could not keep a sequence on one replica.
 """
 
@@ -27,7 +27,7 @@ from specdec.progress import show_log
 from specdec.protocol.channel import Address
 from specdec.router.links import Link, SocketLink
 
-_ROLL_CALL_SECONDS = 5
+_MEMBERSHIP_CHECK_SECONDS = 5
 _QUIET_SECONDS = 1
 
 
@@ -50,7 +50,7 @@ class WorkerReplica:
         self._address: Address = ray.get(loaded)[0]
         self._is_healthy = True
 
-    async def roll_call(self, load: int) -> tuple[str, Address] | None:
+    async def check_membership(self, load: int) -> tuple[str, Address] | None:
         """Serve takes several failed health checks to drop a replica. The router need not wait for them."""
         self._load = load
         return (self._name, self._address) if self._is_healthy else None
@@ -74,7 +74,7 @@ class WorkerReplica:
                 await asyncio.sleep(_QUIET_SECONDS / 2)
 
     async def _idle_seconds(self) -> float:
-        return await asyncio.wait_for(self._ranks[0].idle_seconds.remote(), _ROLL_CALL_SECONDS)
+        return await asyncio.wait_for(self._ranks[0].idle_seconds.remote(), _MEMBERSHIP_CHECK_SECONDS)
 
 
 def _start_rank(bundle: int, gpus: float) -> Any:
@@ -98,10 +98,10 @@ class ReplicaDirectory:
         self._deployment = deployment
         self._lease = lease
 
-    async def roll_call(self, load: int) -> Mapping[str, Link]:
+    async def check_membership(self, load: int) -> Mapping[str, Link]:
         try:
-            broadcast = self._deployment.broadcast("roll_call", load)
-            answers = await broadcast.results_async(timeout_s=_ROLL_CALL_SECONDS, return_exceptions=True)
+            broadcast = self._deployment.broadcast("check_membership", load)
+            answers = await broadcast.results_async(timeout_s=_MEMBERSHIP_CHECK_SECONDS, return_exceptions=True)
         except (RayServeException, TimeoutError):  # it has no replica just now
             return {}
         present = [answer for answer in answers if isinstance(answer, tuple)]

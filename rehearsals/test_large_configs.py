@@ -36,7 +36,7 @@ def test_it_is_placed_takes_a_clip_and_outlives_a_rank(http, narrowed, name):
 
     ranks = descendants(psutil.Process(), "ray::Rank")
     assert len(ranks) == CONFIGS[name]
-    answers = serve.get_deployment_handle(f"drafter-0-{name}", "default").broadcast("roll_call", 0).results()
+    answers = serve.get_deployment_handle(f"drafter-0-{name}", "default").broadcast("check_membership", 0).results()
     [(_, drafter)] = answers
     of_verifier = [rank for rank in ranks if drafter.port not in {each.laddr.port for each in rank.net_connections()}]
     check_that_a_stream_outlives(of_verifier[-1].kill, http, about_a_1080p_clip(max_tokens=8))

@@ -5,7 +5,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class TapSpec:
+class AuxStatesSpec:
     """Which of the verifier's hidden states a head reads, and how they become its *features*."""
 
     layers: tuple[int, ...]  # the state as it enters each; the number of layers stands for the last one's output
@@ -17,7 +17,7 @@ class TapSpec:
 @dataclass(frozen=True)
 class HeadSpec:
     kind: Literal["EAGLE-3", "MTP", "DFlash", "DSpark"]
-    tap: TapSpec
+    aux_states: AuxStatesSpec
     num_outputs: int  # the tokens that it can guess
     # Of EAGLE-3 and MTP, which take a pass for each level of a tree:
     norms_residual: bool = False

@@ -7,7 +7,7 @@ from huggingface_hub.errors import StrictDataclassError
 
 from specdec.architectures.architecture import Architecture
 from specdec.architectures.families.common import architecture, attention, layer, mlp, rope
-from specdec.architectures.head_specs import HeadSpec, TapSpec
+from specdec.architectures.head_specs import AuxStatesSpec, HeadSpec
 from specdec.architectures.keys import Keys, require_one_of, unsupported
 from specdec.architectures.specs import AttentionSpec, BranchSpec, LayerSpec, ResidualSpec
 from specdec.checkpoints.configs import read_architecture
@@ -86,8 +86,8 @@ def _mtp(model: str, verifier: Architecture) -> Architecture:
     text = fields.get("text_config") or fields
     if not (fields["model_type"].startswith("qwen3_5") and text.get("mtp_num_hidden_layers")):
         raise ConfigError(f"{model} has no MTP layer: `drafter: mtp` needs a Qwen3.5 with mtp_num_hidden_layers")
-    tap = TapSpec((len(verifier.layers),), verifier.hidden_size, norms_last_state=True)
-    spec = HeadSpec("MTP", tap, verifier.vocab_size, norms_feedback=True)
+    aux_states = AuxStatesSpec((len(verifier.layers),), verifier.hidden_size, norms_last_state=True)
+    spec = HeadSpec("MTP", aux_states, verifier.vocab_size, norms_feedback=True)
     with_attention = next(each for each in verifier.layers if isinstance(each.blocks[0], AttentionSpec))
     return replace(verifier, layers=(with_attention,), head=spec, quantization=None, vision_family=None)
 
@@ -124,21 +124,21 @@ def _speculators(fields: Fields, verifier: Architecture) -> Architecture:
     layers = Keys(fields["transformer_layer_config"])
     size, num_outputs = _sizes(fields, layers)
     if kind == "eagle3":
-        taps = fields.get("eagle_aux_hidden_state_layer_ids") or _usual_taps(verifier)
-        tap = TapSpec(tuple(taps), size, norm="each" if fields.get("fc_norm") else None)
+        aux_layers = fields.get("eagle_aux_hidden_state_layer_ids") or _usual_aux_layers(verifier)
+        aux_states = AuxStatesSpec(tuple(aux_layers), size, norm="each" if fields.get("fc_norm") else None)
         if fields.get("norm_before_fc"):
-            tap = replace(tap, norm="joined")
+            aux_states = replace(aux_states, norm="joined")
         spec = HeadSpec(
             "EAGLE-3",
-            tap,
+            aux_states,
             num_outputs,
             norms_residual=bool(fields.get("norm_before_residual", True)),
             norms_feedback=bool(fields.get("norm_output")),
         )
         head = _eagle3(layers, spec, verifier)
     else:
-        tap = TapSpec(tuple(fields["aux_hidden_state_layer_ids"]), size)
-        spec = _block_spec(fields, tap, num_outputs, guesses_from_anchor=kind == "dspark")
+        aux_states = AuxStatesSpec(tuple(fields["aux_hidden_state_layer_ids"]), size)
+        spec = _block_spec(fields, aux_states, num_outputs, guesses_from_anchor=kind == "dspark")
         is_causal = False if fields.get("sliding_window_non_causal") else None
         head = _block_head(layers, spec, verifier, is_causal=is_causal)
     _refuse_unread(layers, "its transformer_layer_config")
@@ -152,10 +152,10 @@ def _flat_eagle3(fields: Fields, verifier: Architecture) -> Architecture:
     nested_outputs, outputs = nested.get("eagle_aux_hidden_state_layer_ids"), fields.get("target_layer_ids")
     _refuse_unread(nested, "its eagle_config")
     inputs = fields.get("eagle_aux_hidden_state_layer_ids")
-    taps = _inputs_of(nested_outputs or outputs or []) or tuple(inputs or _usual_taps(verifier))
+    aux_layers = _inputs_of(nested_outputs or outputs or []) or tuple(inputs or _usual_aux_layers(verifier))
     spec = HeadSpec(
         "EAGLE-3",
-        TapSpec(taps, size, norms_last_state=True, norm="each" if fields.get("fc_norm") else None),
+        AuxStatesSpec(aux_layers, size, norms_last_state=True, norm="each" if fields.get("fc_norm") else None),
         num_outputs,
         norms_residual=bool(fields.get("norm_before_residual")),
         norms_logits=bool(fields.get("norm_output", True)),
@@ -169,10 +169,10 @@ def _flat_block_head(fields: Fields, verifier: Architecture) -> Architecture:
     projector = fields.get("projector_type") or "dflash"
     require_one_of("projector_type", projector, "dflash", "dspark")
     is_dspark = projector == "dspark" or "DSpark" in str(fields.get("architectures"))
-    tap = TapSpec(_inputs_of(fields["target_layer_ids"]), size, norms_last_state=True)
+    aux_states = AuxStatesSpec(_inputs_of(fields["target_layer_ids"]), size, norms_last_state=True)
     if inputs := fields.get("eagle_aux_hidden_state_layer_ids"):
-        require_one_of("eagle_aux_hidden_state_layer_ids", inputs, list(tap.layers))
-    spec = _block_spec(fields, tap, num_outputs, guesses_from_anchor=is_dspark)
+        require_one_of("eagle_aux_hidden_state_layer_ids", inputs, list(aux_states.layers))
+    spec = _block_spec(fields, aux_states, num_outputs, guesses_from_anchor=is_dspark)
     if fields.get("shift_label") and not spec.guesses_from_anchor:
         raise unsupported("its config", "shift_label", True)
 
@@ -194,7 +194,7 @@ def _sizes(fields: Fields, layers: Fields) -> tuple[int, int]:
     return size, num_outputs
 
 
-def _usual_taps(verifier: Architecture) -> tuple[int, ...]:
+def _usual_aux_layers(verifier: Architecture) -> tuple[int, ...]:
     return 2, len(verifier.layers) // 2, len(verifier.layers) - 3
 
 
@@ -203,7 +203,9 @@ def _inputs_of(outputs: list[int]) -> tuple[int, ...]:
     return tuple(index + 1 for index in outputs)
 
 
-def _block_spec(settings: Fields, tap: TapSpec, num_outputs: int, *, guesses_from_anchor: bool) -> HeadSpec:
+def _block_spec(
+    settings: Fields, aux_states: AuxStatesSpec, num_outputs: int, *, guesses_from_anchor: bool
+) -> HeadSpec:
     require_one_of("markov_head_type", settings.get("markov_head_type", "vanilla"), "vanilla")
     if settings["block_size"] not in range(2, _MAX_BLOCK_SIZE + 1):
         raise ConfigError(f"block_size must be from 2 to {_MAX_BLOCK_SIZE}")
@@ -212,7 +214,7 @@ def _block_spec(settings: Fields, tap: TapSpec, num_outputs: int, *, guesses_fro
     markov_rank = settings.get("markov_rank") or 0
     return HeadSpec(
         "DSpark" if markov_rank else "DFlash",
-        tap,
+        aux_states,
         num_outputs,
         block_size=settings["block_size"],
         mask_token_id=settings["mask_token_id"],
@@ -274,16 +276,17 @@ def _decoder(fields: Fields, spec: HeadSpec, verifier: Architecture, *, has_qk_n
 
 def _mismatch(head: Architecture, fields: Fields, verifier: Architecture) -> str | None:
     assert head.head
-    tap = head.head.tap
+    aux_states = head.head.aux_states
     depth = len(verifier.layers)
-    if tap.verifier_size != verifier.hidden_size:
-        return f"it reads hidden states of {tap.verifier_size} channels, and the verifier's have {verifier.hidden_size}"
+    if aux_states.verifier_size != verifier.hidden_size:
+        size = aux_states.verifier_size
+        return f"it reads hidden states of {size} channels, and the verifier's have {verifier.hidden_size}"
     if not 0 <= verifier.vocab_size - head.vocab_size <= _MAX_ADDED_TOKENS:
         return f"its vocabulary has {head.vocab_size} tokens, and the verifier's {verifier.vocab_size}"
     if fields.get("num_target_layers", depth) != depth:
         return f"it expects {fields['num_target_layers']} layers, and the verifier has {depth}"
-    if not all(index in range(depth + 1) for index in tap.layers):
-        return f"it reads the inputs of layers {list(tap.layers)}, and the verifier has {depth}"
+    if not all(index in range(depth + 1) for index in aux_states.layers):
+        return f"it reads the inputs of layers {list(aux_states.layers)}, and the verifier has {depth}"
     if head.head.mask_token_id not in range(head.vocab_size):
         return f"its mask token {head.head.mask_token_id} is past the vocabulary of {head.vocab_size}"
     return None

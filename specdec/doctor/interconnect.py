@@ -11,7 +11,7 @@ import torch
 
 from specdec.doctor.checks import Check
 from specdec.kernels.selection import create_kernels
-from specdec.parallel.gang import Gang, join_rendezvous, open_rendezvous
+from specdec.parallel.group import RankGroup, join_rendezvous, open_rendezvous
 
 _HOST = "127.0.0.1"
 _HIDDEN_SIZE = 8192  # a 72B model's
@@ -49,7 +49,7 @@ def _run_rank(rank: int, size: int, device: str, port: int, secret: bytes) -> li
     if device == "cuda":
         torch.cuda.set_device(rank)
     kernels = create_kernels(device, threads=1)
-    gang = Gang(join_rendezvous(_HOST, port), rank, size, kernels.device, secret)
+    group = RankGroup(join_rendezvous(_HOST, port), rank, size, kernels.device, secret)
     outcomes = []
     for rows in _ROWS:
         generators = (torch.Generator().manual_seed(seed) for seed in range(size))
@@ -57,9 +57,9 @@ def _run_rank(rank: int, size: int, device: str, port: int, secret: bytes) -> li
         total = torch.zeros_like(parts[0])
 
         def add_up(part: torch.Tensor = parts[rank], total: torch.Tensor = total) -> None:
-            gang.add_up(part, total.zero_())
+            group.add_up(part, total.zero_())
 
-        run = kernels.capture(add_up) if gang.can_be_captured else add_up
+        run = kernels.capture(add_up) if group.can_be_captured else add_up
         run()
         is_right = torch.equal(total, sum(parts[1:], parts[0]))
         started = time.perf_counter()
@@ -67,5 +67,5 @@ def _run_rank(rank: int, size: int, device: str, port: int, secret: bytes) -> li
             run()
         total[0, 0].item()  # waits for a GPU
         outcomes.append(_Outcome(is_right, (time.perf_counter() - started) / _REPEATS))
-    gang.least(0)  # nobody leaves while another still reads from it
+    group.least(0)  # nobody leaves while another still reads from it
     return outcomes

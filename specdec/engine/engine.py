@@ -16,7 +16,7 @@ from specdec.api.reply import Reply
 from specdec.api.request import Messages, Request, make_request, with_defaults
 from specdec.config import ModelConfig, ServerConfig
 from specdec.engine.identity import model_digest
-from specdec.engine.threaded_gang import gpus_of, load_in_process, loading_order, use_gpu
+from specdec.engine.threaded_ranks import gpus_of, load_in_process, loading_order, use_gpu
 from specdec.errors import InvalidRequestError, SpecdecError, UnavailableError
 from specdec.ingress.call import Call
 from specdec.ingress.service import Service
@@ -31,7 +31,7 @@ from specdec.router.router import Router
 T = TypeVar("T")
 WorkerSettings = str | Path | dict[str, Any]
 
-_READ_AHEAD = 4  # batches, so that one long reply does not leave the others' seats empty
+_READ_AHEAD = 4  # batches, so that one long reply does not leave the batch empty
 
 
 class Engine:
@@ -101,12 +101,12 @@ class Engine:
         """
         if isinstance(requests, str):
             raise InvalidRequestError("generate_many takes several requests; for one string, use generate")
-        num_seats = min(2 * self.config.max_sequences, self._service.limits.max_queued_requests)
-        seats = asyncio.Semaphore(num_seats)
+        max_in_flight = min(2 * self.config.max_sequences, self._service.limits.max_queued_requests)
+        in_flight = asyncio.Semaphore(max_in_flight)
 
         async def answer(request: Any) -> Reply | SpecdecError:
             try:
-                async with seats:
+                async with in_flight:
                     return await self._generate(_with_shared(request, shared))
             except SpecdecError as error:
                 return error
@@ -115,7 +115,7 @@ class Engine:
         try:
             for request in requests:
                 futures.append(self._submit(answer(request)))
-                if len(futures) >= _READ_AHEAD * num_seats:
+                if len(futures) >= _READ_AHEAD * max_in_flight:
                     yield _wait(futures.popleft())
             while futures:
                 yield _wait(futures.popleft())

@@ -7,7 +7,7 @@ import numpy as np
 from specdec.api.caller import SOLE_USER
 from specdec.api.request import Request
 from specdec.config import Limits, ModelConfig
-from specdec.engine.threaded_gang import load_in_process
+from specdec.engine.threaded_ranks import load_in_process
 from specdec.errors import InvalidRequestError
 from specdec.ingress.admission import Admission
 from specdec.ingress.budget import ByteBudget

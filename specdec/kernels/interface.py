@@ -282,10 +282,10 @@ class Kernels(ABC):
         shape = (count, heads, key_size, self.cache_width(value_size))
         return torch.empty(shape, dtype=torch.float32, device=self.device)
 
-    def cache_budget(self, rehearse: Callable[[], None]) -> int:
+    def cache_budget(self, warm_up: Callable[[], None]) -> int:
         """The bytes that KV caches may take by default, given what is free now.
 
-        A device that they would fill calls `rehearse`, which does the work that takes the most memory beside them.
+        A device that they would fill calls `warm_up`, which does the work that takes the most memory beside them.
         """
         return available_memory() // 2
 

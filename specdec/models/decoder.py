@@ -7,11 +7,11 @@ from torch import Tensor
 
 from specdec.architectures.architecture import Architecture
 from specdec.kernels.interface import Kernels, Matrix
+from specdec.models.aux_states import AuxStates
 from specdec.models.batch import Segment
 from specdec.models.kv_cache import KVCache, Move
 from specdec.models.layer import AddUp
 from specdec.models.program import Program, Target
-from specdec.models.tap import Tap
 from specdec.models.weights import Weights
 from specdec.models.workspace import Workspace
 
@@ -24,7 +24,7 @@ Embeddings = Sequence[tuple[int, Tensor]]  # runs of rows that stand for no toke
 class Decoder:
     """A pass has up to `max_rows`, and beyond them the rest of an image that must not be cut."""
 
-    tap: Tap | None = None  # for a draft head. It has to be there before the first pass.
+    aux_states: AuxStates | None = None  # for a draft head. It has to be there before the first pass.
     _add_up: AddUp = None
     _captures_collectives = False
 
@@ -73,8 +73,8 @@ class Decoder:
             program.run_and_score()
         else:
             program.run()
-        if self.tap:
-            self.tap.store(program, segments)
+        if self.aux_states:
+            self.aux_states.store(program, segments)
         return program.hidden[:count]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -87,8 +87,8 @@ class Decoder:
 
     def move_slots(self, moves: Sequence[Move], window_moves: Sequence[Move] = ()) -> None:
         self.cache.move(moves, window_moves)
-        if self.tap:
-            self.tap.move(moves)
+        if self.aux_states:
+            self.aux_states.move(moves)
 
     def _record(self, rows: int) -> Program:
         program = Program(self._workspace, rows)
@@ -96,13 +96,13 @@ class Decoder:
         if self.weights.layer_inputs:
             self.weights.layer_inputs.record(program)
         for index, layer in enumerate(self.weights.layers):
-            if self.tap:
-                self.tap.record(program, index)
+            if self.aux_states:
+                self.aux_states.record(program, index)
             layer.record(program, self._add_up)
             if index < len(deepstack):
                 program.rescale(deepstack[index], Target(program.hidden, accumulate=True))
-        if self.tap:
-            self.tap.record(program, len(self.weights.layers))
+        if self.aux_states:
+            self.aux_states.record(program, len(self.weights.layers))
         return program
 
     def _deepstack(self, program: Program) -> list[Tensor]:

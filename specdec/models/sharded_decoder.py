@@ -1,4 +1,4 @@
-"""A decoder whose weights and KV heads are spread over a gang. Rank 0 calls it as it would a whole one."""
+"""A decoder whose weights and KV heads are spread over a group. Rank 0 calls it as it would a whole one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from specdec.models.decoder import Decoder, Embeddings
 from specdec.models.kv_cache import Move
 from specdec.models.program import Program, Target
 from specdec.models.slot_lists import Change
-from specdec.parallel.gang import Gang
+from specdec.parallel.group import RankGroup
 from specdec.parallel.sharding import Shard, width
 
 _NO_SLOTS = np.empty(0, np.int32)
@@ -24,40 +24,40 @@ _Shortened = tuple[Segment, Change, Change]  # a segment without its two lists o
 
 
 class ShardedDecoder(Decoder):
-    def __init__(self, gang: Gang, *arguments: Any, **sizes: Any) -> None:
+    def __init__(self, group: RankGroup, *arguments: Any, **sizes: Any) -> None:
         super().__init__(*arguments, **sizes)
-        self._gang = gang
+        self._group = group
         self._add_up = self._add_up_parts
-        self._captures_collectives = gang.can_be_captured
+        self._captures_collectives = group.can_be_captured
         self._slot_lists = self._workspace.new_slot_lists()
         self._window_lists = self._workspace.new_slot_lists()
-        shards = [Shard(rank, gang.size) for rank in range(gang.size)]
+        shards = [Shard(rank, group.size) for rank in range(group.size)]
         self._vocabularies = [shard.channels(self.architecture.vocab_size) for shard in shards]
-        gang.enrol(self)
+        group.enrol(self)
 
     def forward(self, token_ids: Tensor, segments: Sequence[Segment], embeddings: Embeddings = ()) -> Tensor:
-        gang = self._gang
+        group = self._group
         runs = [(row, len(values)) for row, values in embeddings]
-        shortened = [] if gang.rank else self._shorten(segments)
-        with gang.leading(self, "follow_forward", len(token_ids), shortened, runs):
-            token_ids = gang.broadcast(token_ids.contiguous())
-            embeddings = [(row, gang.broadcast(values.contiguous())) for row, values in embeddings]
+        shortened = [] if group.rank else self._shorten(segments)
+        with group.leading(self, "follow_forward", len(token_ids), shortened, runs):
+            token_ids = group.broadcast(token_ids.contiguous())
+            embeddings = [(row, group.broadcast(values.contiguous())) for row, values in embeddings]
             hidden = super().forward(token_ids, segments, embeddings)
             for sums in self.attention_sums:
                 self._add_up_parts(sums.clone(), Target(sums))
             return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        with self._gang.leading(self, "follow_logits", len(hidden)):
+        with self._group.leading(self, "follow_logits", len(hidden)):
             widths = list(map(width, self._vocabularies))
-            own = super().logits(self._gang.broadcast(hidden))
+            own = super().logits(self._group.broadcast(hidden))
             padded = pad(own, (0, max(widths) - own.shape[1]))  # a gather needs equal sizes
-            parts = self._gang.gather(padded)
+            parts = self._group.gather(padded)
             return torch.cat([part[:, :size] for part, size in zip(parts, widths, strict=True)], 1)
 
     def move_slots(self, moves: Sequence[Move], window_moves: Sequence[Move] = ()) -> None:
         if moves:
-            with self._gang.leading(self, "move_slots", moves, window_moves):
+            with self._group.leading(self, "move_slots", moves, window_moves):
                 super().move_slots(moves, window_moves)
 
     def follow_forward(self, count: int, shortened: Sequence[_Shortened], runs: Sequence[tuple[int, int]]) -> None:
@@ -85,7 +85,7 @@ class ShardedDecoder(Decoder):
 
     def _look_up(self, program: Program, table: Matrix, out: Tensor) -> None:
         token_ids = self._token_ids[: program.rows]
-        vocabulary = self._vocabularies[self._gang.rank]
+        vocabulary = self._vocabularies[self._group.rank]
         own = program.buffer("part", out.shape[1])
         is_ours = (token_ids >= vocabulary.start) & (token_ids < vocabulary.stop)
         # Another rank's token is looked up as token 0 and then zeroed, so the sum has each row once.
@@ -96,4 +96,4 @@ class ShardedDecoder(Decoder):
     def _add_up_parts(self, part: Tensor, target: Target) -> None:
         if not target.accumulate:
             target.out.zero_()
-        self._gang.add_up(part, target.out)
+        self._group.add_up(part, target.out)

@@ -8,9 +8,9 @@ import numpy as np
 
 
 class Change(NamedTuple):
-    """The list in this seat keeps its first `start` slots, and goes on with these. With no seat, they are all of it."""
+    """This entry's list keeps its first `start` slots, and goes on with these. With no entry, they are all of it."""
 
-    seat: int | None
+    entry: int | None
     start: int
     slots: np.ndarray
 
@@ -21,22 +21,22 @@ class SlotLists:
     It compares the lists themselves, so nobody has to say when pages were freed, shared or pruned.
     """
 
-    def __init__(self, num_seats: int, capacity: int) -> None:
+    def __init__(self, num_entries: int, capacity: int) -> None:
         self.capacity = capacity
-        self._slots = np.empty((num_seats, capacity), np.int32)
-        self._lengths = [0] * num_seats
-        self._seats: OrderedDict[int, int] = OrderedDict()  # by owner, the longest unused first
+        self._slots = np.empty((num_entries, capacity), np.int32)
+        self._lengths = [0] * num_entries
+        self._entries: OrderedDict[int, int] = OrderedDict()  # by owner, the longest unused first
 
     def update(self, owners: Sequence[int | None], lists: Sequence[np.ndarray]) -> list[Change]:
-        """For the sender. If the lists of this pass do not fit, none gets a seat and all that was sent is forgotten."""
+        """For the sender. If this pass's lists do not fit, none gets an entry and all that was sent is forgotten."""
         if len(lists) > len(self._lengths) or max(map(len, lists), default=0) > self.capacity:
             self.forget()
             return [Change(None, 0, slots) for slots in lists]
         changes = []
         for index, (owner, slots) in enumerate(zip(owners, lists, strict=True)):
-            seat = self._seat_of(-1 - index if owner is None else owner)
-            start = _common_length(self._slots[seat, : self._lengths[seat]], slots)
-            changes.append(Change(seat, start, slots[start:]))
+            entry = self._entry_of(-1 - index if owner is None else owner)
+            start = _common_length(self._slots[entry, : self._lengths[entry]], slots)
+            changes.append(Change(entry, start, slots[start:]))
             self.apply(changes[-1])
         return changes
 
@@ -45,20 +45,20 @@ class SlotLists:
         self._lengths = [0] * len(self._lengths)
 
     def apply(self, change: Change) -> np.ndarray:
-        """For the receiver: the whole list, which lasts until the seat's next change."""
-        if change.seat is None:
+        """For the receiver: the whole list, which lasts until the entry's next change."""
+        if change.entry is None:
             return change.slots
         length = change.start + len(change.slots)
-        self._slots[change.seat, change.start : length] = change.slots
-        self._lengths[change.seat] = length
-        return self._slots[change.seat, :length]
+        self._slots[change.entry, change.start : length] = change.slots
+        self._lengths[change.entry] = length
+        return self._slots[change.entry, :length]
 
-    def _seat_of(self, owner: int) -> int:
-        if owner not in self._seats:
-            is_full = len(self._seats) == len(self._lengths)
-            self._seats[owner] = self._seats.popitem(last=False)[1] if is_full else len(self._seats)
-        self._seats.move_to_end(owner)
-        return self._seats[owner]
+    def _entry_of(self, owner: int) -> int:
+        if owner not in self._entries:
+            is_full = len(self._entries) == len(self._lengths)
+            self._entries[owner] = self._entries.popitem(last=False)[1] if is_full else len(self._entries)
+        self._entries.move_to_end(owner)
+        return self._entries[owner]
 
 
 def _common_length(old: np.ndarray, new: np.ndarray) -> int:

@@ -83,12 +83,12 @@ class Workspace:
         segments = self.segments
         spare_slot = self.cache.spare_slot(view.window is not None)
         changes = lists.update([each.owner for each in segments], [each.slots_in(view) for each in segments])
-        seats = [change.seat for change in changes if change.seat is not None]
-        if len(seats) < len(segments):
+        entries = [change.entry for change in changes if change.entry is not None]
+        if len(entries) < len(segments):
             self._fill(buffer, flatten(segments, rows, spare_slot, view))
             return
 
-        list_starts = [flat_size(self._max_rows, seat * lists.capacity) for seat in seats]
+        list_starts = [flat_size(self._max_rows, entry * lists.capacity) for entry in entries]
         head = flatten(segments, rows, spare_slot, view, list_starts)
         places = []
         for list_start, change in zip(list_starts, changes, strict=True):

@@ -1,4 +1,4 @@
-"""How a decoder's weights are divided among the ranks of a tensor-parallel gang."""
+"""How a decoder's weights are divided among the ranks of a tensor-parallel group."""
 
 import math
 from dataclasses import dataclass

@@ -85,7 +85,7 @@ def _describe_weights(settings: WorkerConfig, config: ModelConfig) -> str:
     if settings is config.drafter and has_head(config):
         spec = read_head(settings.checkpoint, config.verifier.checkpoint).head
         assert spec
-        layers = ", ".join(map(str, spec.tap.layers))
+        layers = ", ".join(map(str, spec.aux_states.layers))
         return f"{settings.checkpoint} in {settings.precision}: {spec.kind} head, which taps before layers {layers}"
     adapter = find_adapter(settings.checkpoint, settings.adapter)
     text = f"{settings.checkpoint} in {read_architecture(settings.checkpoint).label(settings.precision)}"
@@ -159,7 +159,7 @@ def _head_bytes(head: Architecture, precision: Precision) -> int:
     layer_bytes = sum(_block_bytes(block, head.hidden_size, WHOLE, _bits(precision)) for block in blocks)
     num_rows = head.vocab_size + spec.num_outputs
     num_weights = num_rows * (head.hidden_size + spec.markov_rank)
-    num_weights += len(spec.tap.layers) * spec.tap.verifier_size * head.hidden_size
+    num_weights += len(spec.aux_states.layers) * spec.aux_states.verifier_size * head.hidden_size
     return layer_bytes + _bytes(num_weights, _bits(precision.for_vocabulary))
 
 

@@ -24,7 +24,7 @@ class Link(Protocol):
 
 
 class Directory(Protocol):
-    async def roll_call(self, load: int) -> Mapping[str, Link]:
+    async def check_membership(self, load: int) -> Mapping[str, Link]:
         """The replicas that there are now, by name. `load` is the number of sequences that they are for."""
 
 
@@ -81,7 +81,7 @@ class LocalWorker:
         self._worker = worker
         self._executor = executor
 
-    async def roll_call(self, load: int) -> Mapping[str, Link]:
+    async def check_membership(self, load: int) -> Mapping[str, Link]:
         return {"in this process": self}
 
     async def connect(self) -> Any:

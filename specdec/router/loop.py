@@ -39,7 +39,7 @@ class VerifierLoop:
         self.member = member
         self.info: VerifierInfo = member.info
         self.scheduler = Scheduler(self.info)
-        self.seats = self.scheduler.seats
+        self.queues = self.scheduler.queues
         self.num_free_pages = self.info.num_pages
         self.encoded_early = LRUCache[tuple[bytes, bytes], bool](_REMEMBERED_EARLY_INPUTS)  # by tenant and digest
         self._early_inputs: list[EarlyInput] = []
@@ -55,7 +55,7 @@ class VerifierLoop:
 
     def add(self, job: Job) -> None:
         for sequence in job.sequences:
-            self.seats.add(sequence)
+            self.queues.add(sequence)
         self._has_work.set()
 
     def add_early_input(self, early: EarlyInput) -> None:
@@ -96,7 +96,7 @@ class VerifierLoop:
 
     def _add_updates(self, step: Step) -> None:
         """What the verifier has yet to be told."""
-        step.visible = {key: visible for key, visible in self._pruned.items() if key in self.seats.running}
+        step.visible = {key: visible for key, visible in self._pruned.items() if key in self.queues.running}
         self._pruned = {}
         step.early_inputs = [] if step.rows else self._early_inputs
         self._early_inputs = []
@@ -110,19 +110,19 @@ class VerifierLoop:
 
     def _prune(self, result: StepResult) -> None:
         for sequence_id, prefill in result.prefills.items():
-            sequence = self.seats.running.get(sequence_id)
+            sequence = self.queues.running.get(sequence_id)
             if sequence and prefill.scores is not None:
                 self._pruned[sequence_id] = sequence.job.pruning.use_scores(prefill.scores)
 
     def _start_drafting(self, plan: DraftPlan, prefers_halves: bool) -> None:
         """Where that is faster, half of the streams are drafted while the other half is verified."""
         assert self._drafters
-        requests = [request for request in plan.requests if request.sequence_id in self.seats.running]
+        requests = [request for request in plan.requests if request.sequence_id in self.queues.running]
         overlaps = prefers_halves and not self._drafters.shares(self.info.hardware)
         middle = len(requests) // 2
         groups = [requests[:middle], requests[middle:]] if overlaps and not self._drafting else [requests]
         for group in filter(None, groups):
-            calls = self._drafters.draft(replace(plan, requests=group), self.seats.running)
+            calls = self._drafters.draft(replace(plan, requests=group), self.queues.running)
             sequence_ids = {request.sequence_id for request in group}
             if overlaps or not self._drafting:
                 self._drafting.append(_Drafting(sequence_ids, calls))

@@ -1,4 +1,4 @@
-"""Which replicas of a deployment there are. A roll call says who belongs, and a closed connection who has died."""
+"""Which replicas of a deployment there are. A regular check says who belongs, and a closed connection who has died."""
 
 import asyncio
 import logging
@@ -12,8 +12,8 @@ from specdec.router.links import Directory, Link
 
 logger = logging.getLogger("specdec")
 
-ROLL_CALL_SECONDS = 1.5
-_ALLOWED_ABSENCES = 1  # a busy machine can miss a roll call
+MEMBERSHIP_CHECK_SECONDS = 1.5
+_ALLOWED_ABSENCES = 1  # a busy machine can miss a membership check
 
 
 @dataclass(eq=False)
@@ -48,14 +48,14 @@ class Membership:
         self._is_superseded = False
 
     async def wait_until_listed(self) -> None:
-        while not await self._directory.roll_call(0):
+        while not await self._directory.check_membership(0):
             await asyncio.sleep(0.1)
 
     async def start(self, observer: Observer) -> None:
         """Takes the replicas over one by one, since each times itself. Raises what keeps one from running."""
         self._observer = observer
         while not self.members:
-            for name, link in (await self._directory.roll_call(0)).items():
+            for name, link in (await self._directory.check_membership(0)).items():
                 with suppress(ConnectionError):  # it has just died, and Serve will replace it
                     member = await self._join(name, link)
                     self._tasks[name] = asyncio.create_task(self._watch_connection(member))
@@ -65,13 +65,13 @@ class Membership:
         """Returns once a newer router has taken a replica over."""
         while not self._is_superseded:
             with suppress(TimeoutError):
-                async with asyncio.timeout(ROLL_CALL_SECONDS):
+                async with asyncio.timeout(MEMBERSHIP_CHECK_SECONDS):
                     await self._is_due.wait()
             self._is_due.clear()
             await self._reconcile()
 
     def drop(self, member: Member, reason: str) -> None:
-        """If it is still listed, the next roll call takes it over afresh."""
+        """If it is still listed, the next membership check takes it over afresh."""
         if self.members.get(member.name) is not member:
             return
         logger.warning("lost the %s %s: %s", self._role, member.name, reason)
@@ -85,7 +85,7 @@ class Membership:
         self.members.clear()
 
     async def _reconcile(self) -> None:
-        listed = await self._directory.roll_call(self._load())
+        listed = await self._directory.check_membership(self._load())
         for name, link in listed.items():
             if name not in self._tasks:
                 self._tasks[name] = asyncio.create_task(self._join_and_watch(name, link))

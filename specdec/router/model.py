@@ -56,7 +56,7 @@ class RoutedModel:
         return ModelStatus(self._context_length, has_verifier=bool(loops))
 
     def _num_running(self) -> int:
-        return sum(len(loop.seats.running) for loop in self.placement.loops.values())
+        return sum(len(loop.queues.running) for loop in self.placement.loops.values())
 
     def _num_waiting(self) -> int:
         return self.placement.num_sequences - self._num_running() + sum(self.num_arriving.values())

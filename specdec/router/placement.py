@@ -56,7 +56,7 @@ class Placement:
 
     def encode_early(self, early: EarlyInput) -> None:
         """Only an idle verifier takes it, so a request that is then refused has cost the others nothing."""
-        idle = [loop for loop in self.loops.values() if not (loop.seats.num_clients or loop.member.is_leaving)]
+        idle = [loop for loop in self.loops.values() if not (loop.queues.num_clients or loop.member.is_leaving)]
         if idle:
             idle[0].add_early_input(early)
 
@@ -67,7 +67,7 @@ class Placement:
         self.num_sequences -= 1
         loop = self._places.get(job)
         if loop:
-            loop.seats.remove(sequence)
+            loop.queues.remove(sequence)
         if self._drafters:
             self._drafters.release(sequence)
         if job.sequences:
@@ -148,7 +148,7 @@ class Placement:
         num_sequences = self.num_sequences
         outgrown = set()
         for sequence_id, output in result.outputs.items():
-            sequence = loop.seats.running.get(sequence_id)
+            sequence = loop.queues.running.get(sequence_id)
             if not sequence:
                 continue
             job = sequence.job
@@ -163,11 +163,11 @@ class Placement:
             if output.finish_reason:
                 self.remove(sequence)
         for sequence_id, error in result.errors.items():
-            if sequence := loop.seats.running.get(sequence_id):
+            if sequence := loop.queues.running.get(sequence_id):
                 sequence.job.client.fail(error)
         for job in outgrown & self._places.keys():
             for sequence in job.sequences:
-                loop.seats.remove(sequence)
+                loop.queues.remove(sequence)
             del self._places[job]
             self.queue.appendleft(job)
         if outgrown or self.num_sequences < num_sequences:
@@ -197,7 +197,7 @@ class Placement:
 
         def cost(loop: VerifierLoop) -> int:
             cached_pages = list(takewhile(self._likely_cached[loop.member].__contains__, job.page_hashes))
-            neighbours = loop.seats.sequences
+            neighbours = loop.queues.sequences
             num_pending = sum(_TOKENS_PER_NEIGHBOUR + sequence.num_pending_tokens for sequence in neighbours)
             num_encoded = sum(size for key, size in sizes.items() if key in loop.encoded_early)
             return num_pending - PAGE_SIZE * len(cached_pages) - num_encoded
@@ -209,8 +209,8 @@ class Placement:
 
 
 def _has_room(loop: VerifierLoop, job: Job) -> bool:
-    return loop.seats.serves(job.client) or loop.seats.has_room_for_a_client(pages_for(job.length))
+    return loop.queues.serves(job.client) or loop.queues.has_room_for_a_client(pages_for(job.length))
 
 
 def _jobs_on(loop: VerifierLoop) -> list[Job]:
-    return list(dict.fromkeys(sequence.job for sequence in loop.seats.sequences))
+    return list(dict.fromkeys(sequence.job for sequence in loop.queues.sequences))

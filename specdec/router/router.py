@@ -139,7 +139,7 @@ class Router:
 
     async def _expire_stranded_jobs(self) -> None:
         while True:
-            await asyncio.sleep(membership.ROLL_CALL_SECONDS)
+            await asyncio.sleep(membership.MEMBERSHIP_CHECK_SECONDS)
             for model in self.models.values():
                 model.placement.expire_stranded()
 

@@ -5,7 +5,7 @@ from collections.abc import Container
 from specdec.protocol.costs import SHARED_STEP_SECONDS
 from specdec.protocol.steps import Step, StepResult, VerifierInfo
 from specdec.router.jobs import Client, Sequence
-from specdec.router.seats import Seats
+from specdec.router.queues import SequenceQueues
 
 SLICE_SECONDS = 0.04
 _SLICE_PASSES = 2.5
@@ -21,14 +21,14 @@ class Scheduler:
     """
 
     def __init__(self, info: VerifierInfo) -> None:
-        self.seats = Seats(min(info.max_sequences, info.max_rows), info.num_pages)
+        self.queues = SequenceQueues(min(info.max_sequences, info.max_rows), info.num_pages)
         self._max_rows = info.max_rows
         self._costs = info.costs
         self._shortest_goes_first = False
 
     @property
     def has_work(self) -> bool:
-        return bool(self.seats.num_clients or self.seats.released)
+        return bool(self.queues.num_clients or self.queues.released)
 
     @property
     def _budget_seconds(self) -> float:
@@ -42,19 +42,19 @@ class Scheduler:
 
     def schedule(self, being_drafted: Container[int] = ()) -> Step:
         """A sequence that is `being_drafted` gets no row, since its next draft is not here yet."""
-        seats = self.seats
-        admitted = seats.assign()
+        queues = self.queues
+        admitted = queues.assign()
         for admission in admitted:
-            seats.running[admission.id].num_computed_tokens = 0
-            seats.running[admission.id].is_decoding = False
-        step = Step(seats.released, admitted, spare_pages=seats.free_pages())
-        seats.released = []
+            queues.running[admission.id].num_computed_tokens = 0
+            queues.running[admission.id].is_decoding = False
+        step = Step(queues.released, admitted, spare_pages=queues.free_pages())
+        queues.released = []
 
-        running = seats.running.values()
+        running = queues.running.values()
         decoding = [sequence for sequence in running if sequence.is_decoding and sequence.id not in being_drafted]
         prefilling = [sequence for sequence in running if not sequence.is_decoding]
-        step.is_shared = seats.num_clients > 1 and len(prefilling) < len(running)
-        if step.is_shared and len(running) > seats.num_clients:
+        step.is_shared = queues.num_clients > 1 and len(prefilling) < len(running)
+        if step.is_shared and len(running) > queues.num_clients:
             decoding = self._affordable_choices(decoding)
         step.rows = {sequence.id: 1 for sequence in decoding}
         if prefilling:
@@ -71,7 +71,7 @@ class Scheduler:
 
     def commit(self, result: StepResult) -> None:
         self._costs = result.costs or self._costs
-        running = self.seats.running
+        running = self.queues.running
         for sequence_id, num_computed_tokens in result.num_computed_tokens.items():
             if sequence := running.get(sequence_id):
                 sequence.num_computed_tokens = num_computed_tokens
@@ -83,7 +83,7 @@ class Scheduler:
                 sequence.num_computed_tokens = sequence.length - 1
                 if not sequence.is_decoding:
                     sequence.is_decoding = True
-                    self.seats.mark_prefilled(sequence.job)
+                    self.queues.mark_prefilled(sequence.job)
 
     def _affordable_choices(self, decoding: list[Sequence]) -> list[Sequence]:
         """One for each client, and others within the budget. Those that are behind go first, so all take turns."""

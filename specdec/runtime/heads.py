@@ -1,4 +1,4 @@
-"""Runs a draft head on the features that the verifier's tap has kept.
+"""Runs a draft head on the features made of the verifier's auxiliary hidden states.
 
 A head has pages and a prefix cache of its own, like any drafter. Whatever they lack it makes anew from the features.
 """
@@ -33,9 +33,9 @@ class HeadRunner(ModelRunner):
 
     def __init__(self, verifier: ModelRunner, *arguments: Any) -> None:
         super().__init__(*arguments)
-        assert verifier.decoder.tap
+        assert verifier.decoder.aux_states
         self._verifier = verifier
-        self._tap = verifier.decoder.tap
+        self._aux_states = verifier.decoder.aux_states
         self._followed: dict[int, tuple[SequenceState, list[int]]] = {}  # with the prompt's positions that it runs
 
     @property
@@ -95,7 +95,7 @@ class FeedbackRunner(HeadRunner):
                 self._root_rows[entry.sequence.id] = self._free_root_row()
             rows += [self._row_of(entry, node) for node in range(len(entry.tree) - len(entry.paths), len(entry.tree))]
         if rows:
-            self._tap.write(rows, self.decoder.feedback(self._after_paths(batch, hidden)))
+            self._aux_states.write(rows, self.decoder.feedback(self._after_paths(batch, hidden)))
         return hidden
 
     def release(self, sequence_id: int) -> None:
@@ -107,7 +107,7 @@ class FeedbackRunner(HeadRunner):
         for entry in batch:
             rows += self._feature_rows(entry)
             rows += [self._row_of(entry, parent) for parent in entry.tree.parents[entry.first_new_node :]]
-        return [(0, self._tap.read(rows))]
+        return [(0, self._aux_states.read(rows))]
 
     def _row_of(self, entry: BatchEntry, node: int) -> int:
         return self._root_rows[entry.sequence.id] + node - ROOT
@@ -143,7 +143,7 @@ class BlockRunner(HeadRunner):
             window_slots = None if segment.window_slots is None else segment.window_slots[own]
             segments.append(replace(segment, slots=segment.slots[own], window_slots=window_slots, owner=None))
         rows = [row for entry in batch for row in self._feature_rows(entry)]
-        self._writer.forward(self.transfers.upload([0] * len(rows)), segments, [(0, self._tap.read(rows))])
+        self._writer.forward(self.transfers.upload([0] * len(rows)), segments, [(0, self._aux_states.read(rows))])
 
     def run_blocks(self, views: Sequence[tuple[SequenceState, PageTable]]) -> tuple[Tensor, Tensor]:
         """The states and the head's own logits, with `depth` rows for each view. It commits nothing."""

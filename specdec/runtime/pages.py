@@ -19,7 +19,7 @@ class PageAllocator:
         self.num_pages = num_pages
         self.windows = windows
         self.states = RecurrentStates(num_states) if num_states else None
-        self._num_seats = (num_states - SPARE_STATES) // STATES_PER_SEQUENCE
+        self._max_sequences = (num_states - SPARE_STATES) // STATES_PER_SEQUENCE
         self._pool = Pool(num_pages)
         self._tables: dict[int, PageTable] = {}
 
@@ -36,7 +36,7 @@ class PageAllocator:
         """Skips ahead over the full pages that others have computed, as far as the sequence can do without rows."""
         table = self.table(sequence)
         hashes = self._cached_hashes(sequence, table)
-        if not (hashes and self.has_seat(table)):
+        if not (hashes and self.has_room_for_states(table)):
             return
         while len(table.pages) > len(table.hashes):  # it had only begun this one
             self._pool.drop(table.pages.pop())
@@ -65,18 +65,20 @@ class PageAllocator:
         table.length = stop
         return [(page * PAGE_SIZE + offset, int(slot)) for offset, slot in enumerate(table.slots[start:stop])]
 
-    def has_seat(self, table: PageTable) -> bool:
+    def has_room_for_states(self, table: PageTable) -> bool:
         """Whether there are recurrent states for it. Only a drafter is offered more sequences than that."""
         if table.pages or not self.states:
             return True
-        return sum(bool(other.pages) for other in self._tables.values()) < self._num_seats
+        return sum(bool(other.pages) for other in self._tables.values()) < self._max_sequences
 
     def reserve(self, table: PageTable, num_tokens: int) -> bool:
         """Holds just the pages for this many tokens. False, and no change, if too few are free."""
         num_pages = pages_for(num_tokens)
         num_missing = num_pages - len(table.pages)
         pools = [self._pool, self.windows.pool] if self.windows else [self._pool]
-        if num_missing > 0 and not (self.has_seat(table) and all(num_missing <= pool.num_free for pool in pools)):
+        if num_missing > 0 and not (
+            self.has_room_for_states(table) and all(num_missing <= pool.num_free for pool in pools)
+        ):
             return False
         while len(table.pages) < num_pages:
             table.append(self._pool.take())

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from specdec.kernels.interface import Kernels
 from specdec.models.vision.tower import VisionTower
-from specdec.parallel.gang import Gang
+from specdec.parallel.group import RankGroup
 from specdec.progress import LoggedProgress
 from specdec.protocol.media import EarlyInput, EncoderInput
 from specdec.runtime.early_inputs import EarlyInputs
@@ -42,12 +42,12 @@ class _Encoding:
 class Vision:
     """Remembers the latest embeddings, for a clip that comes back after its prefix has changed or gone."""
 
-    def __init__(self, tower: VisionTower, kernels: Kernels, width: int, gang: Gang | None) -> None:
+    def __init__(self, tower: VisionTower, kernels: Kernels, width: int, group: RankGroup | None) -> None:
         self._tower = tower
         self._kernels = kernels
         self._width = width
-        self._gang = gang
-        self._num_ranks = gang.size if gang else 1
+        self._group = group
+        self._num_ranks = group.size if group else 1
         self._inputs_at_once = self._num_ranks * tower.frames_at_once
         self.early_inputs = EarlyInputs(max_tokens=_CACHE_BYTES // (width * torch.float32.itemsize))
         self._encoded = LRUCache[Key, Tensor](_CACHE_BYTES, getsizeof=lambda rows: self._counted_bytes(len(rows)))
@@ -56,14 +56,14 @@ class Vision:
         self._own_share: Pausable[list[Tensor]] | None = None
         self._progress: dict[int | None, LoggedProgress] = {}
         tower.before_each_product(pause_if_due)
-        if gang:
-            gang.enrol(self)
+        if group:
+            group.enrol(self)
 
     def products(self, sequence: SequenceState) -> int:
         """The multiplications that all its encoder inputs take."""
         return sum(self._tower.products(placed.content) for placed in sequence.prompt.encoder_inputs)
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Has this rank encode the largest input that there can be."""
         self._run_tower([self._tower.largest_input()])
 
@@ -109,28 +109,28 @@ class Vision:
 
     def begin(self, inputs: list[EncoderInput]) -> None:
         """Gives each rank some of these, in place of what it was at work on."""
-        with self._gang.leading(self, "begin", inputs) if self._gang else nullcontext():
+        with self._group.leading(self, "begin", inputs) if self._group else nullcontext():
             if self._own_share:
                 self._own_share.cancel()
             size = math.ceil(len(inputs) / self._num_ranks)
             self._shares = [inputs[rank * size : (rank + 1) * size] for rank in range(self._num_ranks)]
-            own = self._shares[self._gang.rank if self._gang else 0]
+            own = self._shares[self._group.rank if self._group else 0]
             self._own_share = Pausable(partial(self._run_tower, own)) if own else None
 
     def advance(self, seconds: float) -> list[Tensor] | None:
         """The embeddings of all the inputs, once every rank has finished."""
-        gang = self._gang
+        group = self._group
         share = self._own_share
-        with gang.leading(self, "advance", seconds) if gang else nullcontext():
+        with group.leading(self, "advance", seconds) if group else nullcontext():
             is_done = share.advance(seconds) if share else True
-            if not gang:
+            if not group:
                 return share.result() if share and is_done else None
-            if not gang.least(int(is_done)):
+            if not group.least(int(is_done)):
                 return None
             results = []
             for rank, inputs in enumerate(self._shares):
-                buffers = share.result() if share and rank == gang.rank else self._empty_rows(inputs)
-                results += [gang.broadcast(rows, rank) for rows in buffers]
+                buffers = share.result() if share and rank == group.rank else self._empty_rows(inputs)
+                results += [group.broadcast(rows, rank) for rows in buffers]
             return results
 
     def _counted_bytes(self, num_tokens: int) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from specdec.models.cache_layout import CacheLayout, CacheSizes
 
-_SEATS_SHARE = 0.5  # of the budget may go to what recurrent layers need for each sequence, however short it is
+_STATES_SHARE = 0.5  # of the budget may go to what recurrent layers need for each sequence, however short it is
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class CacheDemand:
 
 
 def affordable_sequences(demands: Sequence[CacheDemand], budget: int, max_sequences: int) -> int:
-    def seats_bytes(count: int) -> int:
+    def states_bytes(count: int) -> int:
         total = 0
         for demand in demands:
             if demand.layout.states:
@@ -36,7 +36,7 @@ def affordable_sequences(demands: Sequence[CacheDemand], budget: int, max_sequen
                 total += demand.layout.num_bytes(sizes._replace(slots=0), demand.padded)
         return total
 
-    return max(1, bisect_right(range(1, max_sequences + 1), _SEATS_SHARE * budget, key=seats_bytes))
+    return max(1, bisect_right(range(1, max_sequences + 1), _STATES_SHARE * budget, key=states_bytes))
 
 
 def affordable_tokens(demands: Sequence[CacheDemand], budget: int, num_sequences: int) -> int:

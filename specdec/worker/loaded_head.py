@@ -8,9 +8,9 @@ import torch
 from specdec.architectures.architecture import Architecture
 from specdec.checkpoints.towers import text_tensors
 from specdec.config import ModelConfig, WorkerConfig
+from specdec.models.aux_states import AuxStates
 from specdec.models.heads.decoders import ContextWriter, FeedbackDecoder, HeadDecoder
 from specdec.models.heads.weights import HeadWeights, Lender, load_head
-from specdec.models.tap import Tap
 from specdec.precision import Precision
 from specdec.runtime.heads import ROWS_PER_DRAFT, BlockRunner, FeedbackRunner
 from specdec.runtime.runner import ModelRunner
@@ -28,10 +28,10 @@ class LoadedHead(LoadedModel):
         self._spec = architecture.head
         self._dtype = torch.float32 if settings.precision is Precision.FP32 else torch.bfloat16
         of_text = text_tensors(verifier.tensors, verifier.architecture)
-        is_whole = verifier.gang is None
+        is_whole = verifier.group is None
         self._lender = Lender(verifier.architecture, verifier.tensors, of_text, verifier.weights, is_whole)
         settings = settings.model_copy(update={"cache_tokens": self._cache_tokens(settings, verifier)})
-        super().__init__(settings, architecture, verifier.tensors, verifier.kernels, gang=None, sharing=None)
+        super().__init__(settings, architecture, verifier.tensors, verifier.kernels, group=None, sharing=None)
 
     def max_rows(self, config: ModelConfig) -> int:
         return max(super().max_rows(config), self._spec.block_size)
@@ -43,11 +43,11 @@ class LoadedHead(LoadedModel):
     def runner(
         self, config: ModelConfig, room: Room, verifier: Architecture, beside: ModelRunner | None
     ) -> ModelRunner:
-        """Also gives the verifier its tap."""
+        """Also has the verifier keep its auxiliary hidden states."""
         assert beside
         num_rows = beside.decoder.cache.sizes.slots + room.max_sequences * ROWS_PER_DRAFT
         features = torch.empty(num_rows, self.architecture.hidden_size, dtype=self._dtype, device=self.kernels.device)
-        beside.decoder.tap = Tap(self.weights.tap, self.kernels, features)
+        beside.decoder.aux_states = AuxStates(self.weights.aux_states, self.kernels, features)
 
         parts = self.architecture, self.weights, self.kernels, room.cache
         sizes = self._sizes(config, room)

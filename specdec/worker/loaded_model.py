@@ -18,7 +18,7 @@ from specdec.models.decoder import Decoder
 from specdec.models.kv_cache import KVCache
 from specdec.models.sharded_decoder import ShardedDecoder
 from specdec.models.weights import Weights, load_weights
-from specdec.parallel.gang import Gang
+from specdec.parallel.group import RankGroup
 from specdec.parallel.sharding import WHOLE, Shard
 from specdec.precision import Precision
 from specdec.runtime.pages import PageAllocator
@@ -54,7 +54,7 @@ class LoadedModel:
     architecture: Architecture
     tensors: TensorSource
     kernels: Kernels
-    gang: Gang | None
+    group: RankGroup | None
     sharing: Sharing | None  # with its self-drafter
 
     @classmethod
@@ -63,18 +63,18 @@ class LoadedModel:
         settings: WorkerConfig,
         architectures: Architectures,
         kernels: Kernels,
-        gang: Gang | None,
+        group: RankGroup | None,
         self_drafter: Precision | None = None,
     ) -> "LoadedModel":
         architecture = architectures[settings.checkpoint]
         sharing = architecture.sharing(settings.precision, self_drafter) if self_drafter else None
         tensors = open_tensors(settings.checkpoint, architecture, settings.adapter)
-        return cls(settings, architecture, tensors, kernels, gang, sharing)
+        return cls(settings, architecture, tensors, kernels, group, sharing)
 
     def __post_init__(self) -> None:
         self.precision = self.architecture.precision(self.settings.precision)
         self.tower_precision = self.settings.precision_of_tower(self.precision)
-        self.shard = Shard(self.gang.rank, self.gang.size) if self.gang else WHOLE
+        self.shard = Shard(self.group.rank, self.group.size) if self.group else WHOLE
         self._fixed_matrices: dict[str, Matrix] = {}
         self.weights = self._read(self.architecture, self.precision)
         self.vision = self._load_vision() if self.architecture.vision_family else None
@@ -95,7 +95,7 @@ class LoadedModel:
         return CacheDemand(layout, max_rows, context_length, self.kernels.cache_width)
 
     def decoder(self, config: ModelConfig, weights: Weights, room: Room) -> Decoder:
-        build = partial(ShardedDecoder, self.gang) if self.gang else Decoder
+        build = partial(ShardedDecoder, self.group) if self.group else Decoder
         return build(self.architecture, weights, self.kernels, room.cache, **self._sizes(config, room))
 
     def runner(
@@ -139,4 +139,4 @@ class LoadedModel:
 
         with _ONE_TOWER_AT_A_TIME:
             tower = load_tower(self.settings.checkpoint, self.tensors, self.kernels, self.tower_precision)
-        return Vision(tower, self.kernels, self.architecture.visual_width, self.gang)
+        return Vision(tower, self.kernels, self.architecture.visual_width, self.group)

@@ -1,4 +1,4 @@
-"""Builds workers from a model's config. Every rank of a gang builds the same one; rank 0 then drives it."""
+"""Builds workers from a model's config. Every rank of a group builds the same one; rank 0 then drives it."""
 
 import logging
 from functools import partial
@@ -12,7 +12,7 @@ from specdec.kernels.interface import Kernels
 from specdec.kernels.machine import default_threads
 from specdec.kernels.selection import create_kernels
 from specdec.models.kv_cache import KVCache
-from specdec.parallel.gang import Gang
+from specdec.parallel.group import RankGroup
 from specdec.precision import Precision
 from specdec.protocol.fingerprint import fingerprint, software
 from specdec.protocol.pages import PAGE_SIZE
@@ -24,14 +24,14 @@ from specdec.worker.cache_sizes import affordable_sequences, affordable_tokens
 from specdec.worker.drafter import Drafter
 from specdec.worker.loaded_head import LoadedHead
 from specdec.worker.loaded_model import Architectures, LoadedModel, Room
-from specdec.worker.rehearsal import rehearse
 from specdec.worker.verifier import Verifier
+from specdec.worker.warm_up import warm_up
 
 logger = logging.getLogger("specdec")
 
 
 def worker_kernels(settings: WorkerConfig) -> Kernels:
-    """Unless they span nodes, a gang's ranks divide the cores."""
+    """Unless they span nodes, a group's ranks divide the cores."""
     sharing = 1 if settings.spans_nodes else settings.tensor_parallel
     threads = settings.threads or max(1, default_threads() // sharing)
     return create_kernels(settings.device, threads, settings.instruction_set)
@@ -42,13 +42,13 @@ def load_verifier(
     architectures: Architectures,
     memory_share: float = 1,
     kernels: Kernels | None = None,
-    gang: Gang | None = None,
+    group: RankGroup | None = None,
 ) -> Verifier:
     """`memory_share` is this rank's part of the device's default budget for KV caches."""
     kernels = kernels or worker_kernels(config.verifier)
     drafter = config.drafter_at("colocated")
     self_precision = drafter.precision if drafter and drafter.is_self else None
-    model = LoadedModel.load(config.verifier, architectures, kernels, gang, self_precision)
+    model = LoadedModel.load(config.verifier, architectures, kernels, group, self_precision)
     return verifier_of(model, config, architectures, memory_share)
 
 
@@ -57,7 +57,7 @@ def verifier_of(
 ) -> Verifier:
     """With its caches, and any colocated drafter."""
     drafter = config.drafter_at("colocated")
-    is_leader = not model.gang or model.gang.rank == 0
+    is_leader = not model.group or model.group.rank == 0
     if drafter and drafter.is_self:
         runner, draft_runner = _self_drafting_runners(config, model, drafter.precision, memory_share)
     elif drafter and (drafter.tensor_parallel > 1 or is_leader):
@@ -79,10 +79,10 @@ def load_drafter(
     architectures: Architectures,
     memory_share: float = 1,
     kernels: Kernels | None = None,
-    gang: Gang | None = None,
+    group: RankGroup | None = None,
 ) -> Drafter:
     assert config.drafter
-    model = LoadedModel.load(config.drafter, architectures, kernels or worker_kernels(config.drafter), gang)
+    model = LoadedModel.load(config.drafter, architectures, kernels or worker_kernels(config.drafter), group)
     [runner] = _runners(config, [model], architectures[config.verifier.checkpoint], memory_share)
     return Drafter(runner)
 
@@ -91,8 +91,8 @@ def _load_colocated(drafter: WorkerConfig, architectures: Architectures, verifie
     architecture = architectures[drafter.checkpoint]
     if architecture.head:
         return LoadedHead(drafter, architecture, verifier)
-    gang = verifier.gang if drafter.tensor_parallel > 1 else None
-    return LoadedModel.load(drafter, architectures, verifier.kernels, gang)
+    group = verifier.group if drafter.tensor_parallel > 1 else None
+    return LoadedModel.load(drafter, architectures, verifier.kernels, group)
 
 
 def _fingerprint(model: LoadedModel) -> str:
@@ -131,23 +131,23 @@ def _runners(
 ) -> list[ModelRunner]:
     """Models that share a device. Their caches are sized from what the weights have left."""
     kernels = models[0].kernels
-    gang = models[0].gang
+    group = models[0].group
     demands = [model.cache_demand(config, verifier) for model in models]
 
-    def rehearse_all() -> None:
+    def warm_up_all() -> None:
         decoders = []  # whose buffers add up
         for model, demand in zip(models, demands, strict=True):
-            run = partial(rehearse, model.architecture, model.weights, kernels, demand.layout, model.max_rows(config))
+            run = partial(warm_up, model.architecture, model.weights, kernels, demand.layout, model.max_rows(config))
             if not model.settings.cache_tokens:
                 decoders.append(run(model.vision))
             if not model.settings.cache_tokens and model.sharing:
                 decoders.append(run(None))  # its self-drafter's
 
-    budget = int(kernels.cache_budget(rehearse_all) * memory_share)
+    budget = int(kernels.cache_budget(warm_up_all) * memory_share)
     num_sequences = affordable_sequences(demands, budget, config.max_sequences)
-    num_sequences = gang.least(num_sequences) if gang else num_sequences
+    num_sequences = group.least(num_sequences) if group else num_sequences
     affordable = affordable_tokens(demands, budget, num_sequences)
-    affordable = gang.least(affordable) if gang else affordable
+    affordable = group.least(affordable) if group else affordable
 
     runners: list[ModelRunner] = []
     for model, demand in zip(models, demands, strict=True):

@@ -27,7 +27,7 @@ class WorkerServer:
     """A router opens with its lease, which is the time when it started, and gets the worker's info back."""
 
     def __init__(self, worker: Worker, host: str, *, survives_failures: bool = True) -> None:
-        """After a failure the ranks of a gang no longer agree on what comes next, so a gang survives none."""
+        """After a failure the ranks of a group no longer agree on what comes next, so a group survives none."""
         self._worker = worker
         self._max_failures = _MAX_FAILURES if survives_failures else 1
         self._listener, self.address = open_listener(host)

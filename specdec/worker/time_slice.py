@@ -9,7 +9,7 @@ from specdec.protocol.outputs import VERIFIER, Output
 from specdec.protocol.pages import PAGE_SIZE, pages_for
 from specdec.protocol.steps import DraftPlan, Step, StepResult
 from specdec.runtime.sequences import SequenceState
-from specdec.worker.verification import Verdict
+from specdec.worker.verification import Acceptance
 
 
 class TimeSlice:
@@ -48,27 +48,27 @@ class TimeSlice:
             spare_pages -= pages_for(length + nodes) - pages_for(length)
         return DraftPlan(granted, plan.prices, plan.max_catch_up_rows) if granted else None
 
-    def add(self, verdict: Verdict) -> None:
+    def add(self, acceptance: Acceptance) -> None:
         """Takes a sequence's new tokens, up to the one that ends it."""
-        sequence = verdict.entry.sequence
-        tree = verdict.entry.tree
+        sequence = acceptance.entry.sequence
+        tree = acceptance.entry.tree
         length = len(sequence.token_ids)
-        self._spare_pages -= pages_for(length) - pages_for(length - len(verdict.token_ids))
+        self._spare_pages -= pages_for(length) - pages_for(length - len(acceptance.token_ids))
 
         output = self.result.outputs.get(sequence.id)
         if not output:
             output = self.result.outputs[sequence.id] = Output()
         output.num_drafted.append(len(tree))
         statistics = self.result.statistics
-        for source, path in zip(tree.sources, verdict.entry.paths[1:], strict=True):
+        for source, path in zip(tree.sources, acceptance.entry.paths[1:], strict=True):
             statistics.drafted[source, len(path)] += 1
 
-        sources = [tree.sources[node] for node in verdict.nodes] + [VERIFIER]
-        for index, token_id in enumerate(verdict.token_ids):
+        sources = [tree.sources[node] for node in acceptance.nodes] + [VERIFIER]
+        for index, token_id in enumerate(acceptance.token_ids):
             output.token_ids.append(token_id)
             statistics.num_tokens += 1
             output.sources.append(sources[index])
-            output.logprobs += verdict.logprobs[index : index + 1]
+            output.logprobs += acceptance.logprobs[index : index + 1]
             if sources[index] != VERIFIER:
                 statistics.accepted[sources[index], index + 1] += 1
             if token_id in sequence.sampling.stop_token_ids:

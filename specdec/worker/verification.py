@@ -14,7 +14,7 @@ from specdec.worker.prefill import PrefillReader
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Acceptance:
     """The nodes that were accepted, and their tokens followed by one of the verifier's own."""
 
     entry: BatchEntry
@@ -23,7 +23,7 @@ class Verdict:
     logprobs: list[Logprobs]
 
 
-def verify(runner: ModelRunner, prefills: PrefillReader, batch: Sequence[BatchEntry]) -> tuple[list[Verdict], float]:
+def verify(runner: ModelRunner, prefills: PrefillReader, batch: Sequence[BatchEntry]) -> tuple[list[Acceptance], float]:
     """Appends the new tokens to each sequence that the batch runs to its end. Also returns the pass's seconds."""
     stopwatch = runner.kernels.start_stopwatch()
     hidden = runner.forward(batch)
@@ -37,7 +37,7 @@ def verify(runner: ModelRunner, prefills: PrefillReader, batch: Sequence[BatchEn
 
     prefills.read(batch, arrays)
     remaining = next(arrays).tolist() if sampled else []
-    verdicts = []
+    acceptances = []
     for entry in sampled:
         chosen = remaining[: len(entry.paths)]
         del remaining[: len(entry.paths)]
@@ -45,12 +45,12 @@ def verify(runner: ModelRunner, prefills: PrefillReader, batch: Sequence[BatchEn
         rows = [node + 1 for node in (ROOT, *nodes)]
         table = None if entry.sequence.sampling.top_logprobs is None else logprobs.read(arrays)
         token_ids = [chosen[row] for row in rows]
-        verdicts.append(Verdict(entry, nodes, token_ids, [table.row(row) for row in rows] if table else []))
+        acceptances.append(Acceptance(entry, nodes, token_ids, [table.row(row) for row in rows] if table else []))
         entry.sequence.token_ids += token_ids
 
-    accepted = {verdict.entry.sequence.id: verdict.nodes for verdict in verdicts}
+    accepted = {acceptance.entry.sequence.id: acceptance.nodes for acceptance in acceptances}
     runner.commit([(entry.sequence, accepted.get(entry.sequence.id, [])) for entry in batch])
-    return verdicts, stopwatch.seconds()
+    return acceptances, stopwatch.seconds()
 
 
 def _sample(runner: ModelRunner, batch: list[BatchEntry], logits: Tensor) -> list[Tensor]:

@@ -20,7 +20,7 @@ from specdec.worker.profiling import describe_drafter, measure_costs
 from specdec.worker.proposers.builder import TreeBuilder
 from specdec.worker.proposers.interface import Resources
 from specdec.worker.time_slice import TimeSlice
-from specdec.worker.verification import Verdict, verify
+from specdec.worker.verification import Acceptance, verify
 
 _COSTS_SECONDS = 2  # how often the router hears what has been learnt of the costs
 _EARLY_SECONDS = 0.05  # of encoding a clip before its prompt, for which a new request may have to wait
@@ -182,24 +182,24 @@ class Verifier:
         self.runner.transfers.watch(*(tree.token_ids for tree in trees.values()))
 
         batch = self._form_batch(time_slice, trees)
-        verdicts: list[Verdict] = []
+        acceptances: list[Acceptance] = []
         statistics = time_slice.result.statistics
         if batch:
-            verdicts, seconds = verify(self.runner, self._prefills, batch)
+            acceptances, seconds = verify(self.runner, self._prefills, batch)
             statistics.batches.append((len(batch), sum(len(entry.positions) for entry in batch)))
             statistics.verifier_seconds.append(seconds)
         else:
             self._grammars.wait_for_any(_IDLE_SECONDS)
 
-        for verdict in verdicts:
-            sequence = verdict.entry.sequence
+        for acceptance in acceptances:
+            sequence = acceptance.entry.sequence
             if not self._is_decoding(sequence):
                 self._finish_prefill(sequence, time_slice.result)
             if sequence.drafting.speculation == "auto":
                 choice = "drafter" if sequence.id in from_model else "retrieval" if sequence.id in requests else "off"
                 statistics.auto_choices[choice] += 1
-            time_slice.add(verdict)
-        report = self._report(verdicts, from_model, remote)
+            time_slice.add(acceptance)
+        report = self._report(acceptances, from_model, remote)
         statistics.drafter_seconds += [timing.seconds for timing in report.drafter_timings]
         self._planner.observe(report)
 
@@ -276,18 +276,18 @@ class Verifier:
         if prefill := self._prefills.finish(sequence):
             result.prefills[sequence.id] = prefill
 
-    def _report(self, verdicts: list[Verdict], from_model: set[int], remote: RemoteDrafts) -> RoundReport:
+    def _report(self, acceptances: list[Acceptance], from_model: set[int], remote: RemoteDrafts) -> RoundReport:
         started = self._last_round_ended
         self._last_round_ended = time.perf_counter()
         model_hits = []
-        for verdict in verdicts:
-            if verdict.entry.sequence.id in from_model:
-                model_hits.append(any(verdict.entry.tree.sources[node] == "drafter" for node in verdict.nodes))
+        for acceptance in acceptances:
+            if acceptance.entry.sequence.id in from_model:
+                model_hits.append(any(acceptance.entry.tree.sources[node] == "drafter" for node in acceptance.nodes))
         return RoundReport(
             seconds=self._last_round_ended - started,
             verifier_timings=self.runner.take_timings(),
             drafter_timings=self.drafter.take_timings() if self.drafter else remote.timings,
             model_hits=model_hits,
-            num_tokens=[len(verdict.token_ids) for verdict in verdicts],
-            num_drafted=[len(verdict.entry.tree) for verdict in verdicts],
+            num_tokens=[len(acceptance.token_ids) for acceptance in acceptances],
+            num_drafted=[len(acceptance.entry.tree) for acceptance in acceptances],
         )

@@ -8,7 +8,7 @@ import pytest
 from specdec import Engine
 from specdec.kernels.cpu.backend import instruction_sets
 from specdec.precision import Precision
-from specdec.router.seats import Seats
+from specdec.router.queues import SequenceQueues
 from tests.replies import accepted, content, run_all
 from tests.tiny_models import VOCAB_SIZE
 
@@ -106,8 +106,8 @@ def test_the_prefill_chunk_changes_nothing(start, plain, max_rows):
 
 
 def test_preemption_changes_nothing(start, plain, monkeypatch):
-    preemptions, preempt = [], Seats._preempt
-    monkeypatch.setattr(Seats, "_preempt", lambda self: preemptions.append(1) or preempt(self))
+    preemptions, preempt = [], SequenceQueues._preempt
+    monkeypatch.setattr(SequenceQueues, "_preempt", lambda self: preemptions.append(1) or preempt(self))
     with start(worker={"cache_tokens": 160}) as engine:
         assert list(map(content, run_all(engine, REQUESTS, speculation="drafter", draft_tokens=3))) == plain
     assert len(preemptions) >= 3

@@ -125,8 +125,10 @@ def test_the_promise_holds_with_pruning_chunks_and_a_second_question(engines, vi
 def test_two_ranks_give_what_one_does_for_a_batch_of_clips_and_images(engines, video_model, family):
     messages = [question(("image", make_image())), question(("video", make_clip(3)), ("image", make_image(seed=1)))]
     requests = [{"messages": each, **SAMPLED, "max_tokens": 4} for each in messages]
-    with Engine({"model": video_model(family), "precision": "fp32", "tensor_parallel": 2}, "self", max_rows=30) as gang:
-        replies = run_all(gang, requests, speculation="drafter")
+    with Engine(
+        {"model": video_model(family), "precision": "fp32", "tensor_parallel": 2}, "self", max_rows=30
+    ) as group:
+        replies = run_all(group, requests, speculation="drafter")
     for reply, request in zip(replies, requests, strict=True):
         expected = [entry.logprob for entry in engines(family).generate(**request).logprobs]
         assert [entry.logprob for entry in reply.logprobs] == pytest.approx(expected, abs=2e-4)

@@ -29,7 +29,7 @@ ONE_OF_EACH = ["EAGLE-3", "DFlash", "DSpark", "MTP"]
 
 @pytest.fixture(scope="session")
 def deep(tmp_path_factory):
-    """A verifier with enough layers to tell one tap from the next."""
+    """A verifier with enough layers to tell one auxiliary state from the next."""
     return save_checkpoint(tmp_path_factory.mktemp("deep"), "qwen3", num_hidden_layers=8, head_dim=16, spread=0.1)
 
 

@@ -83,7 +83,7 @@ class Head:
         nested = json.loads((folder / "config.json").read_text())
         config = nested["transformer_layer_config"]
         tensors = load_file(folder / "model.safetensors")
-        outputs = [tap - 1 for tap in self.taps]
+        outputs = [aux_states - 1 for aux_states in self.taps]
         markov = {"markov_rank": nested.get("markov_rank", 0), "markov_head_type": "vanilla"}
         block = {"mask_token_id": 9, "target_layer_ids": outputs}
         config |= {
@@ -113,7 +113,7 @@ class Head:
     @torch.no_grad()
     def states(self, token_ids, **inputs):
         outputs = self.verifier(input_ids=torch.tensor([token_ids]), output_hidden_states=True, **inputs)
-        return torch.cat([outputs.hidden_states[tap] for tap in self.taps], -1)
+        return torch.cat([outputs.hidden_states[aux_states] for aux_states in self.taps], -1)
 
     @torch.no_grad()
     def logits(self, states, token_ids, path):

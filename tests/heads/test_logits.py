@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from specdec import Engine
-from specdec.router.seats import Seats
+from specdec.router.queues import SequenceQueues
 from specdec.runtime.heads import BlockRunner, HeadRunner
 from tests.engine.test_video import CLIP, ask
 from tests.heads.conftest import HEADS, MTP, ONE_OF_EACH
@@ -79,8 +79,8 @@ def test_first_and_deeper_steps_after_rejections_and_cache_hits(head_of, guesses
 def test_in_a_batch_that_is_preempted_on_two_ranks(head_of, guesses, monkeypatch, name):
     outside, verifier, head = head_of(name)
     preemptions = []
-    preempt = Seats._preempt
-    monkeypatch.setattr(Seats, "_preempt", lambda seats: preemptions.append(1) or preempt(seats))
+    preempt = SequenceQueues._preempt
+    monkeypatch.setattr(SequenceQueues, "_preempt", lambda queues: preemptions.append(1) or preempt(queues))
     requests = [{"prompt_token_ids": PROMPT[index : index + length]} for index, length in enumerate([1, 9, 14, 15, 15])]
     with start(verifier, head, {"tensor_parallel": 2, "cache_tokens": 128}) as engine:
         run_all(engine, requests, **TREES | {"max_tokens": 24})

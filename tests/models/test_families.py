@@ -112,7 +112,7 @@ def test_what_cannot_run_faithfully_is_refused_by_name(text_model, tmp_path, nam
         Engine(folder)
 
 
-def test_a_gang_may_not_outnumber_the_recurrent_heads(text_model):
+def test_a_group_may_not_outnumber_the_recurrent_heads(text_model):
     with pytest.raises(ConfigError, match="2 key heads of its recurrent layers"):
         Engine({"model": text_model("qwen3_5"), "tensor_parallel": 4})
 

@@ -7,14 +7,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from specdec.parallel.gang import Gang
+from specdec.parallel.group import RankGroup
 
 
 def join(*secrets):
     """A future of each rank."""
     store = dist.HashStore()
     with ThreadPoolExecutor(len(secrets)) as threads:
-        return [threads.submit(Gang, store, rank, 2, torch.device("cpu"), key) for rank, key in enumerate(secrets)]
+        return [threads.submit(RankGroup, store, rank, 2, torch.device("cpu"), key) for rank, key in enumerate(secrets)]
 
 
 def test_a_process_without_the_secret_cannot_be_a_rank():

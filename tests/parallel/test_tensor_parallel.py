@@ -1,4 +1,4 @@
-"""Gangs of threads, joined by gloo. tests/deployments runs them as Ray actors."""
+"""Groups of threads, joined by gloo. tests/deployments runs them as Ray actors."""
 
 from collections import Counter
 from pathlib import Path
@@ -62,7 +62,7 @@ def test_shards_give_what_the_whole_does(wide, precision, tolerance):
 @pytest.mark.parametrize(
     ("size", "precision", "drafter_ranks"), [(2, "bf16", None), (4, "w4a16", None), (2, "w8a8", 1), (2, "bf16", 2)]
 )
-def test_the_promise_holds_in_a_gang(wide, size, precision, drafter_ranks, free_drafts):
+def test_the_promise_holds_in_a_group(wide, size, precision, drafter_ranks, free_drafts):
     drafter = {"model": wide, "placement": "colocated", "tensor_parallel": drafter_ranks} if drafter_ranks else "self"
     requests = [request | {"max_tokens": 12} for request in REQUESTS[-4:]]
     with sharded(wide, size, precision, drafter, max_rows=50) as engine:

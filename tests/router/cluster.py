@@ -57,7 +57,7 @@ class Worker:
 
 
 class Directory(list):
-    async def roll_call(self, load):
+    async def check_membership(self, load):
         return {str(index): worker for index, worker in enumerate(self) if worker.is_listed}
 
 

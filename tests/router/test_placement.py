@@ -54,7 +54,7 @@ def test_one_half_is_drafted_while_the_other_is_verified(cluster, engine, hardwa
     assert (sum(overlaps) > 10) if hardware else not any(overlaps)
 
 
-def test_a_client_that_stops_reading_loses_its_seat(cluster):
+def test_a_client_that_stops_reading_loses_its_place(cluster):
     cluster.add(verifiers=1, drafters=1)
 
     async def run():

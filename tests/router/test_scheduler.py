@@ -95,7 +95,7 @@ class Bench:
     def __init__(self, num_pages=10_000, max_rows=128, max_sequences=64, random=None, costs=None):
         costs = costs or CostModel([1, 128], [1e-3, 1e-3], 0, 0)
         self.scheduler = Scheduler(VerifierInfo("", "", 0, num_pages, max_rows, max_sequences, costs))
-        self.seats = self.scheduler.seats
+        self.queues = self.scheduler.queues
         self.verifier = CountingVerifier(num_pages, random)
         self.live = []
 
@@ -106,7 +106,7 @@ class Bench:
         job = Job(next(IDS), client or object(), request, Pruning(request, new_score_memory()))
         job.sequences += [Sequence(next(IDS), job, choice) for choice in range(n)]
         for sequence in job.sequences:
-            self.seats.add(sequence)
+            self.queues.add(sequence)
         self.live += job.sequences
         return job.sequences
 
@@ -123,7 +123,7 @@ class Bench:
 
     def remove(self, sequence):
         self.live.remove(sequence)
-        self.seats.remove(sequence)
+        self.queues.remove(sequence)
 
     def steps_until(self, condition):
         for num_steps in range(10_000):
@@ -154,10 +154,10 @@ def test_no_page_leaks_no_key_is_wrong_and_everyone_finishes(num_pages, max_rows
             break
         step = bench.step(sometimes_cancel)
         assert sum(step.rows.values()) + step.spare_rows <= max_rows
-        assert len(bench.seats.running) <= max_sequences
+        assert len(bench.queues.running) <= max_sequences
     assert not bench.live
     assert bench.verifier.pages.num_free_pages == num_pages
-    assert not (bench.seats._prefilled or bench.seats._num_running or bench.seats.num_waiting)
+    assert not (bench.queues._prefilled or bench.queues._num_running or bench.queues.num_waiting)
 
 
 def test_a_long_prompt_is_cut_up_and_does_not_stop_decoding():

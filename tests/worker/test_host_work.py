@@ -20,7 +20,7 @@ from specdec.models.batch import Segment
 from specdec.models.program import Program
 from specdec.models.slot_lists import SlotLists
 from specdec.models.vision.tower import VisionTower
-from specdec.parallel.gang import Gang
+from specdec.parallel.group import RankGroup
 from specdec.precision import Precision
 from specdec.runtime.transfers import Transfers
 from specdec.worker.verifier import Verifier
@@ -68,7 +68,7 @@ def rounds(monkeypatch):
 
     monkeypatch.setattr(Verifier, "_run_round", counted_round)
     count(CpuKernels, "upload", "bytes uploaded", lambda array: array.nbytes)
-    count(Gang, "_send", "bytes sent", lambda call: len(pickle.dumps(call)))
+    count(RankGroup, "_send", "bytes sent", lambda call: len(pickle.dumps(call)))
     count(Transfers, "fetch", "waits", lambda *tensors: 1)
     return rounds
 
@@ -106,12 +106,12 @@ def test_unread_drafts_branch_and_their_costs_are_learnt(verifier, drafter, roun
 
 def test_captured_collectives_make_a_pass_one_launch(verifier, monkeypatch):
     stages = []
-    join = Gang.__init__
+    join = RankGroup.__init__
     run = Program.run
 
-    def join_like_processes_on_gpus(gang, *arguments, **options):
-        join(gang, *arguments, **options)
-        gang.can_be_captured = True
+    def join_like_processes_on_gpus(group, *arguments, **options):
+        join(group, *arguments, **options)
+        group.can_be_captured = True
 
     def reply():
         with Engine({"model": verifier, "tensor_parallel": 2}) as engine:
@@ -121,7 +121,7 @@ def test_captured_collectives_make_a_pass_one_launch(verifier, monkeypatch):
     monkeypatch.setattr(Program, "run", lambda program: stages.append(len(program._stages)) or run(program))
     expected = reply()
     assert stages[-1] > 4
-    monkeypatch.setattr(Gang, "__init__", join_like_processes_on_gpus)
+    monkeypatch.setattr(RankGroup, "__init__", join_like_processes_on_gpus)
     assert (reply(), stages[-1]) == (expected, 1)
 
 
@@ -129,7 +129,7 @@ def test_captured_collectives_make_a_pass_one_launch(verifier, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "ranks"), [("qwen2_5_vl", 2), ("llava_onevision", 1), ("qwen3_5", 1), ("gemma3", 1)]
 )
-def test_the_rehearsal_runs_the_largest_picture_and_changes_nothing(video_model, monkeypatch, family, ranks):
+def test_the_warm_up_runs_the_largest_picture_and_changes_nothing(video_model, monkeypatch, family, ranks):
     def reply():
         with Engine({"model": video_model(family), "tensor_parallel": ranks}, "self") as engine:
             return content(ask(engine))
@@ -138,7 +138,7 @@ def test_the_rehearsal_runs_the_largest_picture_and_changes_nothing(video_model,
     sizes = []
     encode = VisionTower.encode
     monkeypatch.setattr(VisionTower, "encode", lambda tower, each: sizes.append(each.num_tokens) or encode(tower, each))
-    monkeypatch.setattr(CpuKernels, "cache_budget", lambda kernels, rehearse: rehearse() or 1 << 28)
+    monkeypatch.setattr(CpuKernels, "cache_budget", lambda kernels, warm_up: warm_up() or 1 << 28)
     assert reply() == expected
     assert sizes[0] == max(sizes)
     assert len(sizes) == ranks + (3 if family.startswith("qwen") else 6)

@@ -41,9 +41,9 @@ def test_a_full_batch_of_the_costliest_settings_holds_no_more_than_is_reserved(t
     reserved, used, rows = Allocations(), Allocations(), []
     top_tokens, verify = CpuKernels.top_tokens, verification.verify
 
-    def budget_as_on_a_gpu(kernels, rehearse):
+    def budget_as_on_a_gpu(kernels, warm_up):
         with reserved:
-            rehearse()
+            warm_up()
         return 1 << 26
 
     def top_tokens_as_on_a_gpu(kernels, logits, *arguments):

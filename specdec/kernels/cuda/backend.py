@@ -155,13 +155,13 @@ class TritonKernels(Kernels):
         """PyTorch's flash attention takes only 16 bits."""
         return super().unmasked_attention(query.to(dtype), key.to(dtype), value.to(dtype), dtype).float()
 
-    def cache_budget(self, rehearse: Callable[[], None]) -> int:
+    def cache_budget(self, warm_up: Callable[[], None]) -> int:
         if self.device.type != "cuda":
-            return super().cache_budget(rehearse)
+            return super().cache_budget(warm_up)
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.device)
         try:
-            rehearse()
+            warm_up()
         except torch.OutOfMemoryError as error:
             raise ConfigError(
                 "the weights leave too little of the GPU for the largest pass and picture; "

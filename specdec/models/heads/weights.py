@@ -15,8 +15,8 @@ from specdec.checkpoints.reader import Channels, Linear, Reader
 from specdec.checkpoints.tensors import Checkpoint, Renamed, TensorSource
 from specdec.errors import ConfigError
 from specdec.kernels.interface import Kernels, Matrix, Norm
+from specdec.models.aux_states import AuxStatesWeights
 from specdec.models.layer import Layer
-from specdec.models.tap import TapWeights
 from specdec.models.weights import Weights
 from specdec.parallel.sharding import WHOLE
 from specdec.precision import Precision
@@ -55,7 +55,7 @@ class Markov:
 
 @dataclass(frozen=True)
 class HeadWeights(Weights):
-    tap: TapWeights
+    aux_states: AuxStatesWeights
     token_ids: Tensor | None  # the verifier's for each output, if the head knows only some
     state_norm: Norm
     embedding_norm: Norm | None = None
@@ -79,7 +79,7 @@ def load_head(
         layers=[Layer.load(layer, reader.for_layer(index)) for index, layer in enumerate(architecture.layers)],
         final_norm=reader.norm("model.norm", size),
         head=_output(reader, spec, lender),
-        tap=_tap(reader, spec, lender),
+        aux_states=_aux_states(reader, spec, lender),
         token_ids=_token_ids(reader, spec),
         state_norm=reader.norm(_STATE_NORMS[spec.kind], size),
     )
@@ -148,22 +148,22 @@ def _token_ids(reader: Reader, spec: HeadSpec) -> Tensor | None:
     return token_ids.to(reader.kernels.device)
 
 
-def _tap(reader: Reader, spec: HeadSpec, lender: Lender) -> TapWeights:
-    tap = spec.tap
-    joined_size = len(tap.layers) * tap.verifier_size
+def _aux_states(reader: Reader, spec: HeadSpec, lender: Lender) -> AuxStatesWeights:
+    aux_states = spec.aux_states
+    joined_size = len(aux_states.layers) * aux_states.verifier_size
     norms: list[Norm | None] = []
-    for index, layer in enumerate(tap.layers):
-        if tap.norm == "each":
-            norms.append(reader.norm(f"model.fc_norm.{index}", tap.verifier_size))
+    for index, layer in enumerate(aux_states.layers):
+        if aux_states.norm == "each":
+            norms.append(reader.norm(f"model.fc_norm.{index}", aux_states.verifier_size))
         else:
-            is_final = tap.norms_last_state and layer == len(lender.architecture.layers)
+            is_final = aux_states.norms_last_state and layer == len(lender.architecture.layers)
             norms.append(lender.weights.final_norm if is_final else None)
     if spec.kind == "MTP":
-        return TapWeights(tap.layers, norms, None, None)
+        return AuxStatesWeights(aux_states.layers, norms, None, None)
     # Raw hidden states have large outliers, so this is treated as the vocabulary is.
     projection = reader.pack_table(reader.part("model.fc.weight", reader.architecture.hidden_size, joined_size))
-    joined_norm = reader.norm("model.input_norm", joined_size) if tap.norm == "joined" else None
-    return TapWeights(tap.layers, norms, joined_norm, projection)
+    joined_norm = reader.norm("model.input_norm", joined_size) if aux_states.norm == "joined" else None
+    return AuxStatesWeights(aux_states.layers, norms, joined_norm, projection)
 
 
 def _context(reader: Reader) -> list[Linear]:

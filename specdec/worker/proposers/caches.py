@@ -56,7 +56,7 @@ class OwnCache:
     def has_room_for(self, view: SequenceState) -> bool:
         table = self._pages.table(view)
         num_missing = pages_for(len(view.token_ids)) - len(table.pages)
-        return num_missing <= self._pages.num_free_pages and self._pages.has_seat(table)
+        return num_missing <= self._pages.num_free_pages and self._pages.has_room_for_states(table)
 
     def table(self, view: SequenceState, num_tokens: int) -> PageTable | None:
         table = self._pages.table(view)

@@ -119,7 +119,7 @@ class DraftModelProposer(Proposer):
         likeliest = sorted(present + hoped_for, reverse=True)
         deal = prices.best_deal(likeliest)
 
-        # A looked-up node is worth a row for the verdict on its children, even if it can hope for no more.
+        # A looked-up node is worth a row for the scores of its children, even if it can hope for no more.
         least_verified = likeliest[deal.num_nodes - 1] if deal.num_nodes else math.inf
         threshold = max(least_verified, prices.drafter_row)
         chosen = [

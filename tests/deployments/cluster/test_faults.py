@@ -46,8 +46,8 @@ class Site:
         return descendants(psutil.Process(), title)
 
     def leaders(self, role):
-        """Each replica's rank 0, which is the one that listens where its roll call says."""
-        answers = serve.get_deployment_handle(f"{role}-0-tiny", "default").broadcast("roll_call", 0).results()
+        """Each replica's rank 0, which is the one that listens where its membership check says."""
+        answers = serve.get_deployment_handle(f"{role}-0-tiny", "default").broadcast("check_membership", 0).results()
         ports = {address.port for _, address in answers}
         return [rank for rank in self.processes("ray::Rank") if ports & {c.laddr.port for c in rank.net_connections()}]
 

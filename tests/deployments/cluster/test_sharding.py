@@ -1,4 +1,4 @@
-"""Gangs of real processes beside one rank. tests/parallel/test_tensor_parallel.py has every size and precision."""
+"""Groups of real processes beside one rank. tests/parallel/test_tensor_parallel.py has every size and precision."""
 
 import pytest
 
@@ -11,7 +11,7 @@ from tests.tiny_models import save_checkpoint
 from tests.video.checkpoints import save_video_checkpoint
 
 TOLERANCES = {"fp32": 1e-4, "w4a8": 0.1}
-GANGS = {"text-4": ("text", "fp32", 4), "text-2": ("text", "w4a8", 2), "video-2": ("video", "fp32", 2)}
+GROUPS = {"text-4": ("text", "fp32", 4), "text-2": ("text", "w4a8", 2), "video-2": ("video", "fp32", 2)}
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def folders(tmp_path_factory):
 @pytest.fixture(scope="module")
 def client(tmp_path_factory, folders):
     models = []
-    for name, (kind, precision, size) in GANGS.items():
+    for name, (kind, precision, size) in GROUPS.items():
         verifier = {"model": folders[kind], "precision": precision, "tensor_parallel": size, "device": "cpu"}
         models.append({"name": name, "verifier": verifier, "drafter": {"model": "self"}})
     folder = tmp_path_factory.mktemp("server")
@@ -33,9 +33,9 @@ def client(tmp_path_factory, folders):
         yield client
 
 
-@pytest.mark.parametrize("name", GANGS)
-def test_a_gang_matches_one_rank_and_keeps_the_promise(client, folders, decoding_in_process, name):
-    kind, precision, _ = GANGS[name]
+@pytest.mark.parametrize("name", GROUPS)
+def test_a_group_matches_one_rank_and_keeps_the_promise(client, folders, decoding_in_process, name):
+    kind, precision, _ = GROUPS[name]
 
     def answer(side, **fields):
         if kind == "video":

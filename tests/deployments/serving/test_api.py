@@ -185,24 +185,24 @@ def test_the_service_is_found_by_reflection(server):
         assert "specdec.v1.Inference" in ProtoReflectionDescriptorDatabase(channel).get_services()
 
 
-def test_a_client_that_leaves_gives_up_its_seat(server, client, http):
-    def is_seat_free():
+def test_a_client_that_leaves_gives_up_its_place(server, client, http):
+    def has_room():
         return client.generate("Hi", **ENDLESS, max_tokens=1).finish_reason == "length"
 
     stream = client.stream("Hi", **ENDLESS)
     next(stream)
     stream.close()
-    assert is_seat_free()
+    assert has_room()
     with http.stream("POST", "/v1/chat/completions", json={"messages": HELLO, "stream": True, **ENDLESS}) as response:
         next(response.iter_lines())
-    assert is_seat_free()
+    assert has_room()
     with pytest.raises(httpx.ReadTimeout):
         http.post("/v1/chat/completions", json={"messages": HELLO, **ENDLESS}, timeout=0.5)
-    assert is_seat_free()
+    assert has_room()
 
 
 @pytest.mark.parametrize("leaves", [True, False])
-def test_a_grpc_client_that_stops_reading_gives_up_its_seat(server, client, http, leaves):
+def test_a_grpc_client_that_stops_reading_gives_up_its_place(server, client, http, leaves):
     """Ray's own proxy misses a client that leaves during a write."""
     request = pb.GenerateRequest(prompt="Hi", logprobs=True, top_logprobs=20, **ENDLESS)
     narrow_window = [("grpc.http2.lookahead_bytes", 1024), ("grpc.http2.bdp_probe", 0)]
@@ -217,7 +217,7 @@ def test_a_grpc_client_that_stops_reading_gives_up_its_seat(server, client, http
             list(call)
 
 
-def test_an_http_client_that_stops_reading_gives_up_its_seat(server, client):
+def test_an_http_client_that_stops_reading_gives_up_its_place(server, client):
     body = {"messages": HELLO, "stream": True, "logprobs": True, "top_logprobs": 20, **ENDLESS}
     with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
         connection.sock = socket.socket()

@@ -13,8 +13,8 @@ import grpc
 import pytest
 
 from benchmarks.crowd import grpc_crowd, http_crowd
+from deployments.admission_control import BUSY
 from deployments.stalls import STALL_SECONDS
-from deployments.turnstile import BUSY
 from specdec import AsyncClient, errors
 from specdec.api import inference_pb2 as pb
 from specdec.api.inference_pb2_grpc import InferenceStub

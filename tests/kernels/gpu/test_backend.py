@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from specdec.config import ModelConfig
-from specdec.engine import threaded_gang
+from specdec.engine import threaded_ranks as threaded_group
 from specdec.errors import ConfigError
 from specdec.kernels.selection import create_kernels
 
@@ -68,13 +68,13 @@ def test_a_gpu_before_ampere_is_refused(gpu):
         create_kernels()
 
 
-def test_caches_leave_what_the_rehearsal_took(gpu, monkeypatch):
-    rehearse = Mock()
+def test_caches_leave_what_the_warm_up_took(gpu, monkeypatch):
+    warm_up = Mock()
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", Mock())
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (45 << 30, 80 << 30))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 30 << 30)
-    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: (30 + 5 * rehearse.call_count) << 30)
-    assert create_kernels().cache_budget(rehearse) == 36 << 30
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: (30 + 5 * warm_up.call_count) << 30)
+    assert create_kernels().cache_budget(warm_up) == 36 << 30
     with pytest.raises(ConfigError, match="lower max_rows"):
         create_kernels().cache_budget(Mock(side_effect=torch.OutOfMemoryError))
 
@@ -86,12 +86,12 @@ def test_in_process_a_drafter_loads_first_and_on_a_spare_gpu(gpu, monkeypatch, a
     monkeypatch.setattr(torch.cuda, "device_count", lambda: available)
     workers = {"verifier": {"model": "large", "tensor_parallel": 4}, "drafter": {"model": "small"}}
     config = ModelConfig.parse({"name": "pair", **workers})
-    assert threaded_gang.loading_order(config) == ["drafter", "verifier"]
-    assert [threaded_gang.gpus_of(config, role) for role in workers] == [verifier, drafter]
-    assert [threaded_gang._memory_share(config, role) for role in workers] == [1, share]
+    assert threaded_group.loading_order(config) == ["drafter", "verifier"]
+    assert [threaded_group.gpus_of(config, role) for role in workers] == [verifier, drafter]
+    assert [threaded_group._memory_share(config, role) for role in workers] == [1, share]
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     with pytest.raises(ConfigError, match="the verifier needs 4 GPUs, but this machine has 3"):
-        threaded_gang.gpus_of(config, "verifier")
+        threaded_group.gpus_of(config, "verifier")
 
 
 def test_rows_are_padded_to_a_few_buckets(gpu):

@@ -17,15 +17,15 @@ from specdec.models.program import Program, Target
 
 
 @dataclass(frozen=True)
-class TapWeights:
-    layers: tuple[int, ...]  # as in `TapSpec`
+class AuxStatesWeights:
+    layers: tuple[int, ...]  # as in `AuxStatesSpec`
     norms: list[Norm | None]  # of each layer's state
     joined_norm: Norm | None
     projection: Matrix | None
 
 
-class Tap:
-    def __init__(self, weights: TapWeights, kernels: Kernels, features: Tensor) -> None:
+class AuxStates:
+    def __init__(self, weights: AuxStatesWeights, kernels: Kernels, features: Tensor) -> None:
         """`features` has a row for each slot, and then any that the head wants for itself."""
         self.features = features
         self._weights = weights
@@ -34,8 +34,8 @@ class Tap:
     def record(self, program: Program, layer: int) -> None:
         """Within the pass, copies the state that is about to enter this layer."""
         weights = self._weights
-        for tapped, norm, buffer in zip(weights.layers, weights.norms, self._buffers(program), strict=True):
-            if tapped == layer:
+        for wanted, norm, buffer in zip(weights.layers, weights.norms, self._buffers(program), strict=True):
+            if wanted == layer:
                 program.rescale(program.hidden, Target(buffer), norm)
 
     def store(self, program: Program, segments: Sequence[Segment]) -> None:
@@ -61,4 +61,4 @@ class Tap:
 
     def _buffers(self, program: Program) -> list[Tensor]:
         width = program.hidden.shape[1]
-        return [program.buffer(f"tap {index}", width) for index in range(len(self._weights.layers))]
+        return [program.buffer(f"aux state {index}", width) for index in range(len(self._weights.layers))]

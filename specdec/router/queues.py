@@ -1,7 +1,7 @@
 """Which of a verifier's sequences run, and which wait.
 
-A running sequence counts as holding the pages for all its tokens, shared or not. Seats and pages go to the client
-that has the fewest, and are taken from the one that has the most, so a wide request never locks a newcomer out.
+A running sequence counts as holding the pages for all its tokens, shared or not. Room goes to the client that runs
+the fewest sequences, and is taken from the one that runs the most, so a wide request never locks a newcomer out.
 """
 
 from collections import Counter, deque
@@ -18,12 +18,12 @@ class _Share:
     waiting: deque[Sequence] = field(default_factory=deque)
 
 
-class Seats:
-    def __init__(self, num_seats: int, num_pages: int) -> None:
+class SequenceQueues:
+    def __init__(self, max_sequences: int, num_pages: int) -> None:
         self.running: dict[int, Sequence] = {}  # oldest first
         self.num_waiting = 0
         self.released: list[int] = []  # since the verifier last heard
-        self._num_seats = num_seats
+        self._max_sequences = max_sequences
         self._num_pages = num_pages
         self._shares: dict[Client, _Share] = {}  # oldest first
         self._num_running: Counter[Job] = Counter()
@@ -42,7 +42,7 @@ class Seats:
 
     def has_room_for_a_client(self, pages: int) -> bool:
         """Beside one sequence of each that is here."""
-        if len(self._shares) >= self._num_seats:
+        if len(self._shares) >= self._max_sequences:
             return False
         firsts = [share.running[0] if share.running else share.waiting[0] for share in self._shares.values()]
         return _pages_of(firsts) + pages <= self._num_pages
@@ -58,7 +58,7 @@ class Seats:
         """Takes out a finished or cancelled sequence, even in the middle of a step."""
         share = self._shares[sequence.job.client]
         if sequence.id in self.running:
-            self._unseat(share, sequence)
+            self._stop(share, sequence)
         else:
             share.waiting.remove(sequence)
             self.num_waiting -= 1
@@ -72,7 +72,7 @@ class Seats:
         self._prefilled.add(job)
 
     def assign(self) -> list[NewSequence]:
-        """Preempts until the running sequences fit the cache, then seats what there is room for."""
+        """Preempts until the running sequences fit the cache, then starts what there is room for."""
         free_pages = self.free_pages()
         while free_pages < 0:
             free_pages += self._preempt()
@@ -81,11 +81,11 @@ class Seats:
             share = self._shares[sequence.job.client]
             pages = pages_for(sequence.length)
             if not share.running and self._could_make_room(pages):
-                while len(self.running) >= self._num_seats or free_pages < pages:
+                while len(self.running) >= self._max_sequences or free_pages < pages:
                     free_pages += self._preempt()
-            if len(self.running) >= self._num_seats or free_pages < pages:
+            if len(self.running) >= self._max_sequences or free_pages < pages:
                 break
-            admitted.append(self._seat(share, sequence))
+            admitted.append(self._start(share, sequence))
             free_pages -= pages
             if admitted[-1].request and admitted[-1].request.prompt.encoder_inputs:
                 break  # a step carries the pixels of one prompt at most
@@ -100,11 +100,11 @@ class Seats:
         return None
 
     def _could_make_room(self, pages: int) -> bool:
-        """Without taking any client's only seat."""
+        """Without taking any client's only running sequence."""
         firsts = [share.running[0] for share in self._shares.values() if share.running]
-        return len(firsts) < self._num_seats and _pages_of(firsts) + pages <= self._num_pages
+        return len(firsts) < self._max_sequences and _pages_of(firsts) + pages <= self._num_pages
 
-    def _seat(self, share: _Share, sequence: Sequence) -> NewSequence:
+    def _start(self, share: _Share, sequence: Sequence) -> NewSequence:
         admission = sequence.for_worker(has_sibling_there=sequence.job in self._num_running)
         share.waiting.remove(sequence)
         share.running.append(sequence)
@@ -113,7 +113,7 @@ class Seats:
         self._num_running[sequence.job] += 1
         return admission
 
-    def _unseat(self, share: _Share, sequence: Sequence) -> None:
+    def _stop(self, share: _Share, sequence: Sequence) -> None:
         share.running.remove(sequence)
         del self.running[sequence.id]
         self._num_running[sequence.job] -= 1
@@ -125,7 +125,7 @@ class Seats:
         """The newest sequence of the widest client, and of equals the newest, waits again. Returns its pages."""
         share = max(reversed(self._shares.values()), key=lambda share: len(share.running))
         sequence = share.running[-1]
-        self._unseat(share, sequence)
+        self._stop(share, sequence)
         share.waiting.appendleft(sequence)
         self.num_waiting += 1
         return pages_for(sequence.length)

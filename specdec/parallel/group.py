@@ -42,7 +42,7 @@ def join_rendezvous(host: str, port: int) -> dist.Store:
     return dist.TCPStore(host, port, timeout=_RENDEZVOUS_TIMEOUT)
 
 
-class Gang:
+class RankGroup:
     def __init__(
         self,
         store: dist.Store,

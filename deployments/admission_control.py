@@ -16,7 +16,7 @@ _MIN_PAUSE_TURNS = 16  # of the event loop, which are long when it is busy. gRPC
 _MAX_HOLD_SECONDS = 5  # at a stretch. Beyond that, half of the time.
 
 
-class Turnstile:
+class AdmissionControl:
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
         self._num_waiting = 0

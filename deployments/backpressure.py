@@ -19,7 +19,7 @@ _MAX_LAG_SECONDS = 10
 Write = Callable[[Any], Awaitable[None]]
 
 
-async def relay(
+async def with_backpressure(
     produce: Callable[[Write], Coroutine[Any, Any, None]], write: Write, size: Callable[[Any], int]
 ) -> bool:
     """Whether the reader kept up. The producer never waits for a write, so cancelling it always reaches the router."""

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from specdec.config import ModelConfig
 from specdec.errors import ConfigError
 from specdec.kernels.selection import count_gpus
-from specdec.parallel.gang import Gang
+from specdec.parallel.group import RankGroup
 from specdec.plan.checks import read_architectures
 from specdec.worker.loading import load_drafter, load_verifier, worker_kernels
 
@@ -59,31 +59,31 @@ def load_in_process(config: ModelConfig, role: str) -> tuple[Any, Callable[[], N
             return load(config, architectures, memory_share), lambda: None
     store = dist.HashStore()
     secret = secrets.token_bytes()
-    loaded = Future[tuple[Any, Gang]]()
+    loaded = Future[tuple[Any, RankGroup]]()
 
     def run_rank(rank: int) -> None:
         try:
             use_gpu(gpus[rank])
             kernels = worker_kernels(settings)
-            gang = Gang(store, rank, size, kernels.device, secret, are_threads=True)
-            worker = load(config, architectures, memory_share, kernels, gang)
+            group = RankGroup(store, rank, size, kernels.device, secret, are_threads=True)
+            worker = load(config, architectures, memory_share, kernels, group)
             if rank:
-                gang.follow()
+                group.follow()
             else:
-                loaded.set_result((worker, gang))
+                loaded.set_result((worker, group))
         except Exception as error:
             if not loaded.done():
                 loaded.set_exception(error)
 
     def dismiss() -> None:
-        gang.dismiss()
+        group.dismiss()
         for thread in threads:
             thread.join(_JOIN_SECONDS)
 
     threads = [Thread(target=run_rank, args=(rank,), name=f"specdec-rank-{rank}", daemon=True) for rank in range(size)]
     for thread in threads:
         thread.start()
-    worker, gang = loaded.result()
+    worker, group = loaded.result()
     return worker, dismiss
 
 

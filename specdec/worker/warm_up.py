@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _COPIES_OF_LOGITS = 3
 
 
-def rehearse(
+def warm_up(
     architecture: Architecture,
     weights: Weights,
     kernels: Kernels,
@@ -35,7 +35,7 @@ def rehearse(
     # Penalties keep a row of counts for each running sequence, and there are never more of those than rows.
     counts = torch.empty(rows, architecture.vocab_size + 1, device=kernels.device)
     if vision:
-        vision.rehearse()
+        vision.warm_up()
     token_ids = kernels.upload(np.zeros(rows, np.int32))
     logits = decoder.logits(decoder.forward(token_ids, [Segment(np.arange(rows, dtype=np.int32), range(rows))]))
     kernels.top_tokens(logits, [Draw()] * rows)
