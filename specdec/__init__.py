@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from specdec.engine.engine import Engine
 
 __all__ = ["AsyncClient", "Client", "Engine", "Reply", "SpecdecError"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use: a client should not wait for torch, nor an engine need gRPC.
 _HOMES = {"AsyncClient": "specdec.api.client", "Client": "specdec.api.client", "Engine": "specdec.engine.engine"}
