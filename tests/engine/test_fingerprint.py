@@ -38,7 +38,7 @@ LONG_CLIP = make_clip(60)
 # None of these touches a prompt, a pixel or a logit.
 CARRIERS = {"cachetools", "fastapi", "grpcio", "grpcio-health-checking", "httpx", "huggingface-hub", "nanobind-backend"}
 CARRIERS |= {"prometheus-client", "protobuf", "psutil", "pydantic", "pyyaml", "ray", "rich", "safetensors", "tqdm"}
-CARRIERS |= {"typer"}
+CARRIERS |= {"grpcio-reflection", "typer"}
 
 
 @pytest.fixture
