@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -43,9 +44,10 @@ def test_a_stream_outlives_a_worker_node(narrowed, name):
     with tempfile.TemporaryDirectory() as folder, running_pods(manifests, Path(folder)) as (head, *workers):
         head.start(head)
         eventually(lambda: head.passes("startupProbe") and head.passes("readinessProbe"), 200)
+        # In turn: unlike real pods they share a folder, in which two raylets may pick the same socket.
         for worker in workers:
             worker.start(head)
-        eventually(lambda: all(worker.passes("startupProbe") for worker in workers), 200)
+            eventually(partial(worker.passes, "startupProbe"), 200)
         deploy(head, manifests)
         assert all(pod.passes("livenessProbe") for pod in (head, *workers))
         assert not any(worker.passes("readinessProbe") for worker in workers)
