@@ -1,13 +1,12 @@
 """Tells one set of weights from another, by every byte of their files."""
 
-import hashlib
 import re
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from specdec.checkpoints.disk_cache import cached_folder, json_digest
+from specdec.checkpoints.disk_cache import cached_folder, file_sha256, json_digest
 
 _HUB_BLOB = re.compile(r".*/models--[^/]+/blobs/([0-9a-f]{64})")
 _SETTLING_SECONDS = 2  # within which a file system's clock may give a second write the time of the first
@@ -24,14 +23,9 @@ def _sha256(path: Path) -> str:
     path = path.resolve()
     if blob := _HUB_BLOB.fullmatch(str(path)):
         return blob[1]
-
-    def compute() -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
     status = path.stat()
     if time.time() - status.st_ctime < _SETTLING_SECONDS:
-        return compute()
+        return file_sha256(path)
     # A copy may keep the time of its source's last change, but no program can set `ctime`.
     identity = ["sha256", str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    return (cached_folder(identity, lambda: {"sha256": compute()}) / "sha256").read_text()
+    return (cached_folder(identity, lambda: {"sha256": file_sha256(path)}) / "sha256").read_text()

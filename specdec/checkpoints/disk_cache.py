@@ -73,13 +73,14 @@ def json_digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _files_digest(paths: Iterable[Path]) -> str:
     """Of their names and contents, wherever they lie."""
-    digests = []
-    for path in sorted(paths):
-        with path.open("rb") as file:
-            digests.append((path.name, hashlib.file_digest(file, "sha256").hexdigest()))
-    return json_digest(digests)
+    return json_digest([(path.name, file_sha256(path)) for path in sorted(paths)])
 
 
 def _folder() -> Path:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import yaml
 from typer import Option
 
-from specdec.api.access import API_KEY_VARIABLE, Gate
+from specdec.api.access import API_KEY_VARIABLE, Gate, is_loopback
 from specdec.cli.fields import given
 from specdec.cli.models import check_default_config, is_config, refuse_with_a_config
 from specdec.cli.options import DEFAULT_CONFIG, Adapter, Drafter, Precision, Target
@@ -57,7 +57,7 @@ def serve(
     if allow_origin:
         document["applications"][0]["args"]["cors"] = {"allow_origins": allow_origin}
     is_open = Gate.from_environment(parse_serve_config(document)).admits_other_machines
-    if host not in (None, "127.0.0.1", "localhost", "::1") and not is_open:
+    if host and not is_loopback(host) and not is_open:
         logger.warning("other machines will be refused, since %s is not set", API_KEY_VARIABLE)
     _launch(document, address or os.environ.get("RAY_ADDRESS", "local"), verbose=verbose)
 
