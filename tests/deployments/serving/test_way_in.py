@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from specdec import Client, errors
 from specdec.api import inference_pb2 as pb
 from specdec.api.access import is_loopback
-from tests.servers import FURTHER_KEYS, descendants, metric
+from tests.servers import FURTHER_KEYS, KEY, descendants, metric
 from tests.waiting import eventually
 
 ENDLESS = {"model": "single", "prompt": "Hi", "ignore_eos": True, "max_tokens": 90_000}
@@ -35,6 +35,23 @@ def test_a_further_key_gets_replies_but_not_the_metrics(server, http, key):
         text = client.generate(**fields).text
     assert http.post("/v1/completions", json=fields, headers=headers).json()["choices"][0]["text"] == text
     assert [http.get("/metrics", headers=headers).status_code, http.get("/metrics").status_code] == [403, 200]
+
+
+def test_each_key_has_a_cache_of_its_own_on_both_protocols(server, http):
+    fields = {"prompt": "Nobody but its own tenant may learn that this was asked.", "max_tokens": 1}
+
+    def is_cached_over_grpc(key):
+        with Client(server.address, api_key=key) as client:
+            return client.generate(**fields).specdec.cached_tokens > 0
+
+    def is_cached_over_http(key):
+        reply = http.post("/v1/completions", json=fields, headers={"authorization": f"Bearer {key}"})
+        return reply.json()["specdec"]["cached_tokens"] > 0
+
+    second, third = FURTHER_KEYS
+    assert [is_cached_over_grpc(KEY), is_cached_over_http(KEY)] == [False, True]
+    assert [is_cached_over_http(second), is_cached_over_grpc(second)] == [False, True]
+    assert [is_cached_over_grpc(third), is_cached_over_http(third)] == [False, True]
 
 
 def test_grpc_listens_on_loopback_alone(server):
