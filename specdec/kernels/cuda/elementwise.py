@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.kernels.activation import Activation
-from specdec.kernels.cuda.numerics import EXACT, inverse_rms
+from specdec.kernels.cuda.dependent_launch import await_inputs, launch_options
+from specdec.kernels.cuda.numerics import inverse_rms
 from specdec.kernels.interface import Norm
 
 _BLOCK = 1024
@@ -16,19 +17,28 @@ def rescale(x: Tensor, out: Tensor, norm: Norm | None, scale: float, accumulate:
     rows, width = x.shape
     block = triton.next_power_of_2(width) if norm else _BLOCK
     _rescale[rows, triton.cdiv(width, block)](
-        x, out, *(norm or (None, 0.0)), width, float(scale), accumulate=accumulate, block=block, **EXACT
+        x,
+        out,
+        *(norm or (None, 0.0)),
+        width,
+        float(scale),
+        accumulate=accumulate,
+        block=block,
+        **launch_options(x.device),
     )
 
 
 def gate(gates: Tensor, values: Tensor, activation: Activation | None) -> None:
     rows, width = gates.shape
     constants = activation and tuple(map(float, activation))
-    _gate[rows, triton.cdiv(width, _BLOCK)](gates, values, width, values.stride(0), constants, block=_BLOCK, **EXACT)
+    _gate[rows, triton.cdiv(width, _BLOCK)](
+        gates, values, width, values.stride(0), constants, block=_BLOCK, **launch_options(gates.device)
+    )
 
 
 def soft_cap(x: Tensor, cap: float) -> None:
     rows, width = x.shape
-    _soft_cap[rows, triton.cdiv(width, _BLOCK)](x, width, float(cap), block=_BLOCK, **EXACT)
+    _soft_cap[rows, triton.cdiv(width, _BLOCK)](x, width, float(cap), block=_BLOCK, **launch_options(x.device))
 
 
 @triton.jit
@@ -51,6 +61,7 @@ def own_columns(block: tl.constexpr):
 
 @triton.jit(do_not_specialize=["x", "out"])
 def _rescale(x, out, gain, eps, width, scale, accumulate: tl.constexpr, block: tl.constexpr):
+    await_inputs()
     row, columns = own_columns(block)
     inside = columns < width
     values = tl.load(x + row * width + columns, inside, 0.0)
@@ -64,6 +75,7 @@ def _rescale(x, out, gain, eps, width, scale, accumulate: tl.constexpr, block: t
 
 @triton.jit
 def _gate(gates, values, width, value_stride, activation, block: tl.constexpr):
+    await_inputs()
     row, columns = own_columns(block)
     inside = columns < width
     x = tl.load(gates + row * width + columns, inside, 0.0)
@@ -75,6 +87,7 @@ def _gate(gates, values, width, value_stride, activation, block: tl.constexpr):
 
 @triton.jit
 def _soft_cap(x, width, cap, block: tl.constexpr):
+    await_inputs()
     row, columns = own_columns(block)
     cells = x + row * width + columns
     tanh = 2 * sigmoid(tl.load(cells, columns < width, 0.0) * (2 / cap)) - 1

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.language import target_info
 from triton.runtime import jit
 
 
@@ -23,6 +24,7 @@ class Binary:
     spilled_bytes: int  # of each thread
     operand_widths: frozenset  # how many neighbouring channels a thread hands to a tensor core
     fuses_products: bool
+    launches_early: bool
 
 
 @contextmanager
@@ -42,6 +44,7 @@ def compiled_for(capability):
 
     with (
         patch.object(jit, "driver", SimpleNamespace(active=driver)),
+        patch.object(target_info, "driver", SimpleNamespace(active=driver)),
         patch.object(jit.JITFunction, "run", compile_only),
     ):
         yield binaries
@@ -61,4 +64,5 @@ def _describe(kernel):
         spilled_bytes=int(re.search(r"STACK:(\d+)", usage)[1]),
         operand_widths=frozenset(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])),
         fuses_products=kernel.metadata.enable_fp_fusion,
+        launches_early=kernel.metadata.launch_pdl,
     )
