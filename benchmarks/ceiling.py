@@ -1,12 +1,14 @@
-"""The ceiling of ingress and the router: the real proxy and both, over verifiers that only sleep.
+"""What the way out costs: the real proxy, ingress and router, over verifiers that only sleep.
 
 Run as `python -m benchmarks.ceiling`.
 """
 
 import asyncio
+import json
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Annotated, Any
 
 from deployments.ray_setup import set_variables
@@ -14,6 +16,8 @@ from deployments.ray_setup import set_variables
 if __name__ == "__main__":
     set_variables("local")
 
+import grpc
+import numpy as np
 import psutil
 import ray
 import typer
@@ -22,7 +26,9 @@ from ray import serve
 from deployments.app import bind_front
 from deployments.local_ray import LocalRay, end_descendants
 from deployments.sources import Sources
-from specdec.api.client import AsyncClient
+from specdec.api.client import DEFAULT_ADDRESS
+from specdec.api.protobuf import encode_request
+from specdec.api.request import Request
 from specdec.plan.serve_names import SERVICER
 from specdec.protocol.channel import Address
 from specdec.protocol.costs import CostModel
@@ -32,7 +38,9 @@ from specdec.router.links import Link, SocketLink
 from specdec.worker.server import WorkerServer
 
 _SOURCES = ["drafter", "drafter", VERIFIER]  # of the tokens that a pass gives each stream
-_FRONT = {"proxy": "ProxyActor", "ingress": ":ingress", "router": ":router"}  # by their processes' titles
+# By their processes' titles. HAProxy runs only with RAY_SERVE_ENABLE_HA_PROXY=1.
+_WAY_OUT = {"proxy": "proxyactor", "HAProxy": "haproxy", "ingress": ":ingress"}
+_ROUTER = ":router"
 
 
 class SleepingVerifier:
@@ -53,7 +61,7 @@ class SleepingVerifier:
         for new in step.admitted:
             assert new.request
             self._tokens_left[new.id] = new.request.max_length - len(new.request.prompt)
-        time.sleep(self._step_seconds)
+        time.sleep(-time.monotonic() % self._step_seconds)  # to a beat, whatever the router has taken
         result = StepResult()
         for sequence_id in step.rows:
             count = min(len(_SOURCES), self._tokens_left[sequence_id])
@@ -77,38 +85,60 @@ class _Directory:
         return {str(index): SocketLink(address, 0) for index, address in enumerate(self.addresses)}
 
 
-async def _measure(model: str, streams: int, tokens: int) -> str:
-    async with AsyncClient() as client:
+async def _over_http(fields: dict[str, Any]) -> AsyncIterator[bytes]:
+    """Neither client parses its chunks, since they share the server's cores."""
+    body = json.dumps(fields | {"stream": True})
+    reader, writer = await asyncio.open_connection("127.0.0.1", 8000)
+    writer.write(
+        f"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+    )
+    assert b" 200 " in await reader.readline()
+    while b"[DONE]" not in (chunk := await reader.readuntil(b"\n\n\r\n")):
+        yield chunk
+    writer.close()
+    yield chunk
 
-        async def count_chunks(index: int) -> int:
-            fields: Any = {"model": model, "prompt_token_ids": [index % 1000] * 4, "max_tokens": tokens}
-            return len([chunk async for chunk in client.stream(**fields)])
 
-        cpu_before = _cpu_seconds()
+async def _measure(protocol: str, model: str, streams: int, tokens: int) -> str:
+    """Whole requests, from their arrival on."""
+    async with grpc.aio.insecure_channel(DEFAULT_ADDRESS) as channel:
+        over_grpc = channel.unary_stream("/specdec.v1.Inference/GenerateStream")
+
+        async def arrivals(index: int, length: int = tokens) -> list[float]:
+            fields = {"model": model, "messages": [{"role": "user", "content": f"Say {index}."}], "max_tokens": length}
+            message = encode_request(Request.parse(fields)).SerializeToString()
+            return [
+                time.perf_counter() async for _ in (over_grpc(message) if protocol == "gRPC" else _over_http(fields))
+            ]
+
+        await arrivals(0, 3)  # the first pays for imports
+        titles = [*_WAY_OUT.values(), _ROUTER]
+        before = np.array([_cpu_seconds(title) for title in titles])
         started = time.perf_counter()
-        chunks = sum(await asyncio.gather(*map(count_chunks, range(streams))))
+        times = await asyncio.gather(*map(arrivals, range(streams)))
         seconds = time.perf_counter() - started
     total = streams * tokens
-    cpu = ", ".join(f"{name} {(spent - cpu_before[name]) / total * 1e6:.0f}" for name, spent in _cpu_seconds().items())
-    return f"{total / seconds:7.0f} tokens/s, {total / chunks:5.1f} a chunk, CPU µs a token: {cpu}"
+    *way_out, router = ([_cpu_seconds(title) for title in titles] - before) / total * 1e6
+    gaps = np.percentile(np.concatenate([np.diff(each) for each in times]), [50, 99, 100]) * 1e3
+    parts = " + ".join(f"{name} {spent:.0f}" for name, spent in zip(_WAY_OUT, way_out, strict=True))
+    return (
+        f"{total / seconds:.0f} tokens/s, {total / sum(map(len, times)):.1f} a chunk; "
+        f"ms between chunks: median {gaps[0]:.0f}, 99% {gaps[1]:.0f}, most {gaps[2]:.0f}; "
+        f"CPU µs a token: {parts} = {sum(way_out):.0f}, router {router:.0f}"
+    )
 
 
-def _cpu_seconds() -> dict[str, float]:
-    seconds = dict.fromkeys(_FRONT, 0.0)
-    ours = {process.pid for process in psutil.Process().children(recursive=True)}
-    for process in psutil.process_iter(["cmdline", "cpu_times"]):
-        for name, title in _FRONT.items():
-            if process.pid in ours and title in str(process.info["cmdline"]):
-                seconds[name] += process.info["cpu_times"].user + process.info["cpu_times"].system
-    return seconds
+def _cpu_seconds(title: str) -> float:
+    processes = [each.as_dict(["cmdline", "cpu_times"]) for each in psutil.Process().children(recursive=True)]
+    return sum(sum(each["cpu_times"][:2]) for each in processes if title in str(each["cmdline"]).lower())
 
 
 def main(
     tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    replicas: Annotated[list[int] | None, typer.Option(help="By default 1, 4 and 32.")] = None,
+    replicas: Annotated[list[int] | None, typer.Option(help="By default 1.")] = None,
     streams: Annotated[list[int] | None, typer.Option(help="By default 32 and 256.")] = None,
     step_seconds: float = 0.05,
-    tokens: int = 384,
+    tokens: int = 512,
 ) -> None:
     own_ray = LocalRay(has_pages=False)
     own_ray.start()
@@ -116,17 +146,18 @@ def main(
     serve.start(grpc_options={"grpc_servicer_functions": [SERVICER]})
     # A verifier obeys one connection, so each model has its own.
     verifier: Any = ray.remote(SleepingVerifier).options(num_cpus=0)
-    fleets = {str(count): [verifier.remote(step_seconds) for _ in range(count)] for count in replicas or [1, 4, 32]}
+    fleets = {str(count): [verifier.remote(step_seconds) for _ in range(count)] for count in replicas or [1]}
     directories = {
         name: {"verifier": _Directory(ray.get([actor.listen.remote() for actor in actors]))}
         for name, actors in fleets.items()
     }
-    sources = Sources.read({"models": [{"name": name, "verifier": {"model": tokenizer}} for name in fleets]})
-    serve.run(bind_front(sources, directories))
-    for name in fleets:
-        for width in streams or [32, 256]:
-            offered = f"{width * len(_SOURCES) / step_seconds:.0f} offered"
-            print(f"{name:>3} replicas {width:4} streams {asyncio.run(_measure(name, width, tokens))}; {offered}")
+    models = [{"name": name, "verifier": {"model": tokenizer}, "max_sequences": 256} for name in fleets]
+    serve.run(bind_front(Sources.read({"models": models}), directories))
+    for name, width, protocol in product(fleets, streams or [32, 256], ["HTTP", "gRPC"]):
+        print(
+            f"{protocol}, {name} replicas, {width} streams, {width * len(_SOURCES) / step_seconds:.0f} tokens/s offered:"
+        )
+        print(" ", asyncio.run(_measure(protocol, name, width, tokens)), flush=True)
     ray.shutdown()
     end_descendants()
 
