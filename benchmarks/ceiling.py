@@ -154,9 +154,8 @@ def main(
     models = [{"name": name, "verifier": {"model": tokenizer}, "max_sequences": 256} for name in fleets]
     serve.run(bind_front(Sources.read({"models": models}), directories))
     for name, width, protocol in product(fleets, streams or [32, 256], ["HTTP", "gRPC"]):
-        print(
-            f"{protocol}, {name} replicas, {width} streams, {width * len(_SOURCES) / step_seconds:.0f} tokens/s offered:"
-        )
+        offered = width * len(_SOURCES) / step_seconds
+        print(f"{protocol}, {name} replicas, {width} streams, {offered:.0f} tokens/s offered:")
         print(" ", asyncio.run(_measure(protocol, name, width, tokens)), flush=True)
     ray.shutdown()
     end_descendants()

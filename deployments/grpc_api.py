@@ -15,7 +15,7 @@ from specdec.api.access import Gate, grpc_peer_host
 from specdec.api.caller import Caller
 from specdec.api.protobuf import ERROR_TYPE_KEY, STATUS_CODES, decode_request, encode_reply
 from specdec.errors import ConfigError, SpecdecError, UnavailableError
-from specdec.ingress.call import Call, write_out
+from specdec.ingress.open_request import OpenRequest, write_out
 from specdec.ingress.service import Service
 from specdec.plan.serve_names import SERVICER
 
@@ -35,27 +35,33 @@ class GrpcMethods:
 
     async def Admit(self, request: bytes, grpc_context: Context) -> Empty:
         """Not a method of the service. The proxy asks it before it reads a new caller's message."""
-        with _reporting_errors(grpc_context), Call(self.service, _request_id(grpc_context), counts_success=False):
+        with (
+            _reporting(grpc_context),
+            OpenRequest(self.service, _request_id(grpc_context), counts_success=False),
+        ):
             self._authenticate(grpc_context)
         return Empty()
 
     async def Generate(self, request: bytes, grpc_context: Context) -> pb.GenerateReply:
-        with _reporting_errors(grpc_context), Call(self.service, _request_id(grpc_context)) as call:
-            await self._start(call, request, grpc_context, is_streamed=False)
-            return await write_out(encode_reply, await call.whole())
+        with _reporting(grpc_context), OpenRequest(self.service, _request_id(grpc_context)) as opened:
+            await self._start(opened, request, grpc_context, is_streamed=False)
+            return await write_out(encode_reply, await opened.whole())
         return pb.GenerateReply()
 
     async def GenerateStream(self, request: bytes, grpc_context: Context) -> AsyncIterator[pb.GenerateReply]:
-        with _reporting_errors(grpc_context), Call(self.service, _request_id(grpc_context)) as call:
-            await self._start(call, request, grpc_context, is_streamed=True)
-            async for chunks in call.chunks():
+        with _reporting(grpc_context), OpenRequest(self.service, _request_id(grpc_context)) as opened:
+            await self._start(opened, request, grpc_context, is_streamed=True)
+            async for chunks in opened.chunks():
                 for chunk in chunks:
                     yield await write_out(encode_reply, chunk)
             return
         yield pb.GenerateReply()
 
     async def ListModels(self, request: bytes, grpc_context: Context) -> pb.ListModelsReply:
-        with _reporting_errors(grpc_context), Call(self.service, _request_id(grpc_context), counts_success=False):
+        with (
+            _reporting(grpc_context),
+            OpenRequest(self.service, _request_id(grpc_context), counts_success=False),
+        ):
             self._authenticate(grpc_context)
             return pb.ListModelsReply(models=[pb.Model(**model) for model in self.service.list_models()])
         return pb.ListModelsReply()
@@ -88,12 +94,12 @@ class GrpcMethods:
             return HealthCheckResponse(status="NOT_SERVING")
         return HealthCheckResponse(status="SERVING")
 
-    async def _start(self, call: Call, body: object, context: Context, *, is_streamed: bool) -> None:
-        call.caller = self._authenticate(context)
+    async def _start(self, opened: OpenRequest, body: object, context: Context, *, is_streamed: bool) -> None:
+        opened.caller = self._authenticate(context)
         if not isinstance(body, bytes):  # `serve run` does not check a config
             raise ConfigError(f"the server's grpc_servicer_functions must name {SERVICER}, not protoc's function")
-        call.reserve_body(len(body))
-        await call.start([await call.parse(decode_request, body)], is_streamed=is_streamed, keeps_body=True)
+        opened.reserve_body(len(body))
+        await opened.start([await opened.parse(decode_request, body)], is_streamed=is_streamed, keeps_body=True)
 
     def _authenticate(self, context: Context) -> Caller:
         return self.gate.check(dict(context.invocation_metadata()), grpc_peer_host(context.peer()))
@@ -105,7 +111,7 @@ def _request_id(context: Context) -> str | None:
 
 
 @contextmanager
-def _reporting_errors(context: Context) -> Iterator[None]:
+def _reporting(context: Context) -> Iterator[None]:
     """An empty reply then carries the status to the proxy. Raising would have Ray send its traceback to the client."""
     try:
         yield

@@ -23,7 +23,7 @@ from specdec.api.responses import STATELESS, ResponsesExchange
 from specdec.api.tokenization import Detokenization, TokenCount
 from specdec.config import CorsConfig
 from specdec.errors import InvalidRequestError, SpecdecError
-from specdec.ingress.call import Call, write_out
+from specdec.ingress.open_request import OpenRequest, write_out
 from specdec.ingress.parser import read_http
 from specdec.ingress.service import Service
 from specdec.validation import quote
@@ -42,7 +42,7 @@ _POSTED: dict[str, type[Translation]] = {
 
 def http_app(service: Service, gate: Callable[[], Gate], cors: CorsConfig) -> FastAPI:
     async def authenticate(request: Request) -> None:
-        with Call(service, request.headers.get("x-request-id"), counts_success=False):
+        with OpenRequest(service, request.headers.get("x-request-id"), counts_success=False):
             _authenticate(request, gate())
 
     app = FastAPI(openapi_url=None)
@@ -90,7 +90,7 @@ def http_app(service: Service, gate: Callable[[], Gate], cors: CorsConfig) -> Fa
 
 @dataclass
 class _Posted:
-    """A plain ASGI application, so that one call spans a request from its body to its last event."""
+    """A plain ASGI application, so that it spans a request from its body to its last event."""
 
     kind: type[Translation]
     service: Service
@@ -101,16 +101,16 @@ class _Posted:
         streaming: Exchange | None = None
         is_generation = issubclass(self.kind, Exchange)
         try:
-            with Call(self.service, request.headers.get("x-request-id"), counts_success=is_generation) as call:
-                call.caller = _authenticate(request, self.gate())
-                exchange = await self._read(call, request)
+            with OpenRequest(self.service, request.headers.get("x-request-id"), counts_success=is_generation) as opened:
+                opened.caller = _authenticate(request, self.gate())
+                exchange = await self._read(opened, request)
                 if not isinstance(exchange, Exchange):
-                    return await (await self._use_tokenizer(call, exchange))(scope, receive, send)
-                await call.start(exchange.take_requests(), is_streamed=exchange.is_streamed)
+                    return await (await self._use_tokenizer(opened, exchange))(scope, receive, send)
+                await opened.start(exchange.take_requests(), is_streamed=exchange.is_streamed)
                 if not exchange.is_streamed:
-                    return await _whole_response(exchange, await call.whole())(scope, receive, send)
+                    return await _whole_response(exchange, await opened.whole())(scope, receive, send)
                 streaming = exchange
-                await _stream(call, exchange, send)
+                await _stream(opened, exchange, send)
             await send({"type": "http.response.body"})
         except ClientDisconnect:
             pass
@@ -119,26 +119,26 @@ class _Posted:
                 return await _refusal(self.kind, error)(scope, receive, send)
             await send({"type": "http.response.body", "body": streaming.error_event(error).encode()})
 
-    async def _read(self, call: Call, request: Request) -> Translation:
-        body = await call.receive_json(request.stream(), int(request.headers.get("content-length", 0)))
-        return await call.parse(read_http, body, self.kind, self.service.limits.max_choices)
+    async def _read(self, opened: OpenRequest, request: Request) -> Translation:
+        body = await opened.receive_json(request.stream(), int(request.headers.get("content-length", 0)))
+        return await opened.parse(read_http, body, self.kind, self.service.limits.max_choices)
 
-    async def _use_tokenizer(self, call: Call, question: Translation) -> Response:
+    async def _use_tokenizer(self, opened: OpenRequest, question: Translation) -> Response:
         if isinstance(question, Detokenization):
             model = self.service.find(question.request.model)
             answer = {"prompt": await asyncio.to_thread(model.detokenize, question.request.tokens)}
         else:
             assert isinstance(question, TokenCount)
-            answer = await call.count_tokens(question)
+            answer = await opened.count_tokens(question)
         return await asyncio.to_thread(JSONResponse, answer)
 
 
-async def _stream(call: Call, exchange: Exchange, send: Send) -> None:
+async def _stream(opened: OpenRequest, exchange: Exchange, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
-    async for chunks in call.chunks():
+    async for chunks in opened.chunks():
         for chunk in chunks:
-            events = await write_out(exchange.events, chunk, call.generation.usage)
-            # While a call is held back, a comment shows that the connection lives.
+            events = await write_out(exchange.events, chunk, opened.generation.usage)
+            # While a tool call is held back, a comment shows that the connection lives.
             await send({"type": "http.response.body", "body": (events or ":\n\n").encode(), "more_body": True})
 
 

@@ -18,7 +18,7 @@ from specdec.config import ModelConfig, ServerConfig
 from specdec.engine.identity import model_digest
 from specdec.engine.threaded_ranks import gpus_of, load_in_process, loading_order, use_gpu
 from specdec.errors import InvalidRequestError, SpecdecError, UnavailableError
-from specdec.ingress.call import Call
+from specdec.ingress.open_request import OpenRequest
 from specdec.ingress.service import Service
 from specdec.plan.checks import check_model
 from specdec.plan.config_file import find_model, read_config
@@ -163,16 +163,16 @@ class Engine:
         return ours
 
     async def _generate(self, request: Request) -> Reply:
-        with Call(self._service) as call:
-            call.caller = SOLE_USER
-            await call.start([request], is_streamed=False)
-            return await call.whole()
+        with OpenRequest(self._service) as opened:
+            opened.caller = SOLE_USER
+            await opened.start([request], is_streamed=False)
+            return await opened.whole()
 
     async def _stream(self, request: Request) -> AsyncIterator[Reply]:
-        with Call(self._service) as call:
-            call.caller = SOLE_USER
-            await call.start([request], is_streamed=True)
-            async for chunks in call.chunks():
+        with OpenRequest(self._service) as opened:
+            opened.caller = SOLE_USER
+            await opened.start([request], is_streamed=True)
+            async for chunks in opened.chunks():
                 for chunk in chunks:
                     yield chunk
 

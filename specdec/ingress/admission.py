@@ -100,7 +100,7 @@ class Admission:
         return context_length * self.tokenizer.longest_token
 
     def terms(self, caller: Caller, limits: Limits, room: int) -> Terms:
-        """For a call that arrives now. `room` is the most tokens that a verifier takes."""
+        """For a request that arrives now. `room` is the most tokens that a verifier takes."""
         config = self.config
         today = config.template_date or utc_today()
         context_length = min(self._context_length, config.context_length or self._context_length)

@@ -1,4 +1,4 @@
-"""All the choices of one call, from their submission until the client has read them."""
+"""All the choices of one request, from their submission until the client has read them."""
 
 import asyncio
 import time
@@ -89,7 +89,7 @@ class Generation:
             self._has_started.set()
 
     def add(self, index: int, output: Output) -> bool:
-        """Returns whether a stop string or a call has ended the choice before the router would."""
+        """Returns whether a stop string or a tool call has ended the choice before the router would."""
         choice = self.choices[index]
         if choice.finish_reason:
             return False

@@ -1,4 +1,4 @@
-"""A call's line in the log: counts, times and why it failed, but never a word that its client sent."""
+"""A request's line in the log: counts, times and why it failed, but never a word that its client sent."""
 
 import logging
 import re

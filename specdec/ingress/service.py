@@ -1,4 +1,4 @@
-"""An ingress replica without its protocols: the state that its calls share."""
+"""An ingress replica without its protocols: the state that its requests share."""
 
 import asyncio
 from collections import Counter
@@ -25,7 +25,7 @@ _MIN_TEXT_BYTES = 16 << 20
 
 
 class Service:
-    """Lives on one event loop. All that it knows of a request lasts only as long as the call."""
+    """Lives on one event loop. It keeps nothing of a request that has ended."""
 
     def __init__(self, config: ServerConfig, connect: Callable[[], Awaitable[Channel]]) -> None:
         self.limits: Limits = config.limits
@@ -36,7 +36,7 @@ class Service:
         self.models = {m.name: Admission(m, schemas, self.budget) for m in config.models}
         self.statuses: dict[str, ModelStatus] = {}
         self.is_draining = False
-        # Of the calls.
+        # Of the requests.
         self.num_open = 0
         self._num_arriving: Counter[str] = Counter()  # by model: not yet submitted
         self.num_waiting: Counter[str] = Counter()  # by model: without a first token
@@ -51,7 +51,7 @@ class Service:
             pool.server.start()
 
     async def drain(self, seconds: float) -> None:
-        """Refuses new calls, and gives the open ones this long before they end with an error."""
+        """Refuses new requests, and gives the open ones this long before they end with an error."""
         self.is_draining = True
         await self._wait_until_idle(seconds)
         self.router.fail_all(UnavailableError("the server is shutting down"))

@@ -1,4 +1,4 @@
-"""All but its requests that a call is admitted under."""
+"""All but its own fields that a request is admitted under."""
 
 import hashlib
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from specdec.config import Limits, ModelConfig
 
 @dataclass(frozen=True)
 class Terms:
-    """Fixed when the call arrives, so that its fingerprint names what it got, at midnight or in a reconfiguration."""
+    """Fixed on arrival, so that its fingerprint names what it got, at midnight or in a reconfiguration."""
 
     caller: Caller
     config: ModelConfig

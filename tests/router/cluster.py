@@ -8,7 +8,7 @@ from specdec.api.caller import SOLE_USER
 from specdec.api.reply import join
 from specdec.api.request import Request
 from specdec.config import ServerConfig
-from specdec.ingress.call import Call
+from specdec.ingress.open_request import OpenRequest
 from specdec.ingress.service import Service
 from specdec.plan.checks import read_architectures
 from specdec.protocol.channel import LocalChannel
@@ -99,18 +99,18 @@ class Cluster:
         return ours
 
     async def stream(self, request, service=None, caller=SOLE_USER):
-        with Call(service or self.service) as call:
-            call.caller = caller
-            await call.start([request], is_streamed=True)
-            async for chunks in call.chunks():
+        with OpenRequest(service or self.service) as opened:
+            opened.caller = caller
+            await opened.start([request], is_streamed=True)
+            async for chunks in opened.chunks():
                 for chunk in chunks:
                     yield chunk
 
     async def generate(self, request, service=None, caller=SOLE_USER):
-        with Call(service or self.service) as call:
-            call.caller = caller
-            await call.start([request], is_streamed=False)
-            return await call.whole()
+        with OpenRequest(service or self.service) as opened:
+            opened.caller = caller
+            await opened.start([request], is_streamed=False)
+            return await opened.whole()
 
     async def disturbed(self, count, disturb, **fields):
         """The replies to `count` requests, with a disturbance once each has a token."""

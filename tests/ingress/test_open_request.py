@@ -1,4 +1,4 @@
-"""A call's seed, the memory of its reply, and its line in the log."""
+"""A request's seed, the memory of its reply, and its line in the log."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from specdec.api.openai import ChatExchange, TextExchange
 from specdec.api.request import make_request
 from specdec.errors import InvalidRequestError, QueueFullError, SpecdecError
 from specdec.ingress.budget import ByteBudget
-from specdec.ingress.call import Call
+from specdec.ingress.open_request import OpenRequest
 from specdec.ingress.reply_size import ReplySize
 from tests.replies import content, join_by_choice, run_all
 from tests.tiny_models import END_TOKEN_ID
@@ -26,10 +26,10 @@ def post(engine, kind, body):
     """As HTTP does."""
 
     async def run():
-        with Call(engine._service) as call:
-            call.caller = SOLE_USER
-            await call.start(kind(body, 128).take_requests(), is_streamed=False)
-            return await call.whole()
+        with OpenRequest(engine._service) as opened:
+            opened.caller = SOLE_USER
+            await opened.start(kind(body, 128).take_requests(), is_streamed=False)
+            return await opened.whole()
 
     return engine._submit(run()).result()
 

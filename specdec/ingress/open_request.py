@@ -1,4 +1,4 @@
-"""One call of the API, whatever its protocol: from its body to its last chunk, and its line in the log."""
+"""One request of the API, whatever its protocol: from its body to its last chunk, and its line in the log."""
 
 import asyncio
 import time
@@ -41,8 +41,8 @@ async def write_out(write: Callable[..., T], reply: Reply, *arguments: object) -
     return await asyncio.to_thread(write, reply, *arguments) if is_large(reply) else write(reply, *arguments)
 
 
-class Call:
-    """A context manager. Leaving it cancels what has not ended, and gives back all that the call held."""
+class OpenRequest:
+    """A context manager. Leaving it cancels what has not ended, and gives back all that the request held."""
 
     caller: Caller  # for its protocol to set, once it has checked the key
     generation: Generation
@@ -120,7 +120,7 @@ class Call:
             raise InvalidRequestError("the body is too intricate to be read") from None
 
     async def start(self, requests: list[Request], *, is_streamed: bool, keeps_body: bool = False) -> None:
-        """Returns with the first token, so a refusal comes before any. The requests differ in their prompts alone.
+        """Returns with the first token, so a refusal comes before any. There is one of `requests` for each prompt.
 
         The list is emptied, and with it goes what the client sent, unless the protocol `keeps_body` to the end.
         """
