@@ -9,6 +9,7 @@ from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
 from ray.job_submission import JobSubmissionClient
 
 from specdec.api.client import DEFAULT_ADDRESS
+from specdec.plan.serve_names import SERVICER
 
 logger = logging.getLogger("specdec")
 
@@ -31,8 +32,8 @@ def _directions(application: str) -> str:
     prefix = details["applications"][application]["route_prefix"].rstrip("/")
     url = f"http://{http['host']}:{http['port']}{prefix}/v1"
     grpc_options = details.get("grpc_options") or {}
-    if not grpc_options.get("grpc_servicer_functions"):
-        return f"OpenAI API on {url}. gRPC is off, since the config's grpc_options name no servicer."
+    if SERVICER not in [path.replace(":", ".") for path in grpc_options.get("grpc_servicer_functions") or ()]:
+        return f"OpenAI API on {url}. gRPC is off, since the config's grpc_options do not name {SERVICER}."
     grpc_address = f"127.0.0.1:{grpc_options['port']}"
     option = "" if grpc_address == DEFAULT_ADDRESS else f" --address {grpc_address}"
     return f'gRPC on {grpc_address}, OpenAI API on {url}. Try: specdec chat{option} "Hello"'

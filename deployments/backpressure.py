@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 INGRESS_LOST = "the ingress replica of this request was lost; send the request again"
+TIMED_OUT = "the request took longer than the Serve config's request_timeout_s"
 
 # A reader is given up when it stays past a bound, so that neither one large chunk nor a short pause is held against it.
 _MAX_UNREAD_BYTES = 2 << 20

@@ -5,24 +5,25 @@ Requests stay bytes here: parsing a crafted one would stall every stream.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, MutableMapping
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pickle import PickleBuffer
 from typing import Any
 
 import grpc
-from cachetools import TTLCache
 from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from ray.serve.generated import serve_pb2
 
 from deployments.admission_control import BUSY, AdmissionControl
-from deployments.backpressure import INGRESS_LOST, Write, with_backpressure
+from deployments.backpressure import INGRESS_LOST, TIMED_OUT, Write, with_backpressure
 from deployments.stalls import GrpcStalls
+from deployments.tunnel import Application
 from specdec.api import inference_pb2
 from specdec.api.access import grpc_peer_host
-from specdec.api.protobuf import ERROR_TYPE_KEY
 
 SERVER_OPTIONS = [
     # gRPC would cancel calls that Python has yet to see, without a reason. Admission control gives one.
@@ -37,14 +38,10 @@ SERVER_OPTIONS = [
     ("grpc.http2.ping_timeout_ms", 600_000),
 ]
 _INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"]
-_PROBES = [
-    health_pb2.DESCRIPTOR.services_by_name["Health"],
-    serve_pb2.DESCRIPTOR.services_by_name["RayServeAPIService"],
-]
+_HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
+_RAYS_OWN = serve_pb2.DESCRIPTOR.services_by_name["RayServeAPIService"]
 _MAX_KEYLESS_BYTES = 4096
 _KEYLESS_TURN_SECONDS = 1
-_PER_CALL_METADATA = ("request_id", "traceparent")
-_CODES_OF_A_LOST_REPLICA = (grpc.StatusCode.INTERNAL, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNAVAILABLE)
 
 
 class _StatusError(Exception):
@@ -62,12 +59,12 @@ def _ending_with_status(context: Any) -> Iterator[None]:
 
 
 class GrpcGuard(grpc.aio.ServerInterceptor):
-    def __init__(self, forward: Callable[[str, bool], Any], admission: AdmissionControl) -> None:
-        """`forward` makes Ray's handler for a method, which passes a call on to ingress."""
+    def __init__(self, forward: Application, rays_handler: Callable[[str], Any], admission: AdmissionControl) -> None:
+        """`forward` passes a call on to ingress. `rays_handler` makes the handler for a method of Ray's own."""
         self._forward = forward
+        self._rays_handler = rays_handler
         self._admission = admission
         self._stalls = GrpcStalls()
-        self._admitted: MutableMapping[object, bool] = TTLCache(maxsize=1024, ttl=60)
         self._probes = _KeylessMessages(health_pb2.HealthCheckRequest)  # Ray's own ignore their message
         self._reflections = _KeylessMessages(ServerReflectionRequest)
 
@@ -80,7 +77,7 @@ class GrpcGuard(grpc.aio.ServerInterceptor):
                     for each in service.methods
                 },
             )
-            for service in (_INFERENCE, *_PROBES)
+            for service in (_INFERENCE, _HEALTH, _RAYS_OWN)
         ]
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
@@ -97,37 +94,40 @@ class GrpcGuard(grpc.aio.ServerInterceptor):
         if not await self._admission.enter():
             raise _StatusError(grpc.StatusCode.RESOURCE_EXHAUSTED, BUSY)
         service = method.containing_service
-        handler = self._forward(f"/{service.full_name}/{method.name}", method.server_streaming)
-        outcome = _Outcome(context)
+        if service is _RAYS_OWN:
+            handler = self._rays_handler(f"/{service.full_name}/{method.name}")
+            return await context.write(await handler(await self._probes.read(context), context))
+        metadata = dict(context.invocation_metadata())
+        request_id = metadata.get("request_id") or uuid.uuid4().hex
+        context.set_trailing_metadata([("request_id", request_id)])
+        scope = {
+            "type": "grpc",
+            "method": method.name,
+            "metadata": metadata,
+            "peer_host": grpc_peer_host(context.peer()),
+            "request_id": request_id,
+        }
+        if service is _HEALTH:
+            if (probe := await self._probes.read(context)) is grpc.aio.EOF:
+                raise _StatusError(grpc.StatusCode.INVALID_ARGUMENT, "the call has no message")
+            scope["service"] = probe.service
+        status = grpc.StatusCode.UNAVAILABLE, INGRESS_LOST
+
+        async def receive() -> dict[str, Any]:
+            message = await context.read()
+            return {"type": "grpc.request", "body": None if message is grpc.aio.EOF else PickleBuffer(message)}
 
         async def produce(write: Write) -> None:
-            if not method.server_streaming:
-                reply = await handler(request, outcome)
-                if outcome.code() == grpc.StatusCode.OK:
-                    await write(reader.expect(reply))
-                return
-            async for reply in handler(request, outcome):
-                if reply:  # an empty one only carries an error's status
-                    await write(reader.expect(reply))
+            nonlocal status
+            try:
+                status = await self._forward(scope, receive, lambda reply: write(reader.expect(reply))) or status
+            except TimeoutError:
+                status = grpc.StatusCode.DEADLINE_EXCEEDED, TIMED_OUT
 
         with self._stalls.watch(context) as reader:
-            request = await (self._read_request(context) if service is _INFERENCE else self._probes.read(context))
-            if request is grpc.aio.EOF:
-                raise _StatusError(grpc.StatusCode.INVALID_ARGUMENT, "the call has no message")
             if not await with_backpressure(produce, reader.write, len):
-                raise _StatusError(grpc.StatusCode.RESOURCE_EXHAUSTED, "the client left too much of its reply unread")
-        outcome.check()
-
-    async def _read_request(self, context: Any) -> Any:
-        """Only for a caller whom ingress has lately let in. Ingress still checks each call, and alone has the keys."""
-        metadata = tuple(tuple(pair) for pair in context.invocation_metadata() if pair[0] not in _PER_CALL_METADATA)
-        caller = grpc_peer_host(context.peer()), metadata
-        if caller not in self._admitted:
-            outcome = _Outcome(context)
-            await self._forward(f"/{_INFERENCE.full_name}/Admit", False)(b"", outcome)
-            outcome.check()
-            self._admitted[caller] = True
-        return await context.read()
+                status = grpc.StatusCode.RESOURCE_EXHAUSTED, "the client left too much of its reply unread"
+        raise _StatusError(*status)
 
     async def _reflect(self, handler: Any, _: object, context: Any) -> None:
         async def requests() -> AsyncIterator[Any]:
@@ -174,34 +174,3 @@ class _KeylessMessages:
             return reading.result()
         finally:
             self._turn.release()
-
-
-class _Outcome:
-    """A call's context as Ray's handler sees it. It keeps back the status that the handler sets."""
-
-    def __init__(self, context: Any) -> None:
-        self._context = context
-        self._code: grpc.StatusCode | None = None
-        self._details = ""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._context, name)
-
-    def code(self) -> grpc.StatusCode | None:
-        return self._code
-
-    def set_code(self, code: grpc.StatusCode) -> None:
-        self._code = code
-
-    def details(self) -> str:
-        return self._details
-
-    def set_details(self, details: str) -> None:
-        self._details = details
-
-    def check(self) -> None:
-        is_from_ingress = ERROR_TYPE_KEY in dict(self._context.trailing_metadata())
-        if self._code in _CODES_OF_A_LOST_REPLICA and not is_from_ingress:
-            raise _StatusError(grpc.StatusCode.UNAVAILABLE, INGRESS_LOST)
-        if self._code != grpc.StatusCode.OK:
-            raise _StatusError(self._code, self._details)

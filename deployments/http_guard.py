@@ -6,17 +6,15 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.admission_control import BUSY, AdmissionControl
-from deployments.backpressure import INGRESS_LOST, Write, with_backpressure
-from deployments.uploads import UploadPacer
+from deployments.backpressure import INGRESS_LOST, TIMED_OUT, Write, with_backpressure
 from specdec.api.anthropic import MessagesExchange
 from specdec.api.exchange import Translation, error_response, event, named_event
-from specdec.errors import QueueFullError, SpecdecError, UnavailableError
+from specdec.errors import QueueFullError, SpecdecError, UnavailableError, UploadTimeoutError
 
 
 class HttpGuard:
     def __init__(self, admission: AdmissionControl) -> None:
         self._admission = admission
-        self._uploads = UploadPacer()
 
     async def serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         """Returning in mid-reply closes the connection."""
@@ -36,11 +34,15 @@ class HttpGuard:
             return len(message.get("body", b"")) if message.get("is_event") else 0
 
         async def produce(write: Write) -> None:
-            await app(scope, self._uploads.pace(receive), partial(watch, write))
+            error: SpecdecError = UnavailableError(INGRESS_LOST)
+            try:
+                await app(scope, receive, partial(watch, write))
+            except TimeoutError:
+                error = UploadTimeoutError(TIMED_OUT)  # for its status
             if not has_begun:
-                await _refusal(scope, UnavailableError(INGRESS_LOST))(scope, receive, write)
+                await _refusal(scope, error)(scope, receive, write)
             elif is_in_event_stream:
-                _, body = error_response(UnavailableError(INGRESS_LOST))
+                _, body = error_response(error)
                 is_named = scope["path"].endswith(("/messages", "/responses"))
                 text = named_event({"type": "error"} | body) if is_named else event(body)
                 await write({"type": "http.response.body", "body": text.encode()})

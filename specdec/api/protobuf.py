@@ -25,7 +25,6 @@ STATUS_CODES: dict[type[Exception], grpc.StatusCode] = {
     errors.RequestTooLargeError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
 }
-ERROR_TYPE_KEY = "error_type"  # in the trailing metadata of a call that ingress itself has ended
 _REPLY = TypeAdapter(Reply)
 _MAX_PARTS = 100_000
 _MAX_REPEATS = 1 << 21

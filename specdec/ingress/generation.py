@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from specdec.api.reply import Reply, TokenLogprob, Usage
@@ -54,7 +53,7 @@ class Generation:
         self._max_unread_tokens = 0
         self._has_started = asyncio.Event()
         self._has_output = asyncio.Event()
-        self._has_ending = asyncio.Event()
+        self._may_go_on = asyncio.Event()
 
     @property
     def is_read(self) -> bool:
@@ -108,12 +107,12 @@ class Generation:
         if not choice.finish_reason:
             return False
         self.num_open -= 1
-        self._has_ending.set()
+        self._may_go_on.set()
         return not output.finish_reason
 
     def fail(self, error: SpecdecError) -> None:
         self.error = self.error or error
-        for event in self._has_started, self._has_output, self._has_ending:
+        for event in self._has_started, self._has_output, self._may_go_on:
             event.set()
 
     # For the client
@@ -123,17 +122,17 @@ class Generation:
 
     async def wait_for_end(self) -> None:
         while self.num_open and not self.error:
-            await self._has_ending.wait()
-            self._has_ending.clear()
+            await self.pause()
         if self.num_open and self.error:
             raise self.error
 
-    async def pause(self, seconds: float) -> None:
-        """Lets tokens pile up, but keeps no ending waiting."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._has_ending.wait()
-        self._has_ending.clear()
+    async def pause(self) -> None:
+        """Lets tokens pile up until `resume`, but keeps no ending waiting."""
+        await self._may_go_on.wait()
+        self._may_go_on.clear()
+
+    def resume(self) -> None:
+        self._may_go_on.set()
 
     async def read(self) -> list[Reply]:
         """All that is new, as one chunk for each choice: a slow reader gets fewer, larger ones."""

@@ -29,9 +29,6 @@ from specdec.sandbox import CrashError, MemoryLimitError
 
 T = TypeVar("T")
 
-# A chunk costs Ray far more than a token costs us, so under load each stream gets fewer, larger ones.
-_CHUNKS_PER_SECOND = 400
-_UNPACED_STREAMS = 4
 _SLOWEST_UPLOAD = 16 << 10  # bytes a second, on average
 _PARSE_SECONDS = 60
 
@@ -53,7 +50,6 @@ class OpenRequest:
         self._request_id = request_id or uuid.uuid4().hex
         self._arrived = time.monotonic()
         self._generation_id: int | None = None
-        self._is_streaming = False
 
     def __enter__(self) -> Self:
         self._service.num_open += 1
@@ -62,11 +58,10 @@ class OpenRequest:
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         service = self._service
         service.num_open -= 1
-        if self._is_streaming:
-            service.num_live_streams -= 1
         service.budget.release(self)
         if self._generation_id is not None:
             service.router.cancel(self._generation_id)
+            service.pacer.streams.pop(self.generation, None)
         if not (error or self._counts_success):
             return
         status = self._status(error)
@@ -119,10 +114,10 @@ class OpenRequest:
         except (TimeoutError, CrashError):
             raise InvalidRequestError("the body is too intricate to be read") from None
 
-    async def start(self, requests: list[Request], *, is_streamed: bool, keeps_body: bool = False) -> None:
+    async def start(self, requests: list[Request], *, is_streamed: bool) -> None:
         """Returns with the first token, so a refusal comes before any. There is one of `requests` for each prompt.
 
-        The list is emptied, and with it goes what the client sent, unless the protocol `keeps_body` to the end.
+        The list is emptied, and with it goes what the client sent.
         """
         service = self._service
         model = service.find(requests[0].model, needs_vision=bool(requests[0].media))
@@ -139,8 +134,7 @@ class OpenRequest:
             prompts = await self._admit(model, requests)
             size = ReplySize.of(requests[0], prompts)
             requests.clear()
-            if not keeps_body:
-                service.budget.release_body(self)
+            service.budget.release_body(self)
             await service.budget.reserve_reply(self, size.bytes_with(0 if is_streamed else size.num_expected_tokens))
             service.check_available(name)
             make_room = self._bound_unread if is_streamed else partial(self._hold_whole, size)
@@ -169,14 +163,13 @@ class OpenRequest:
 
     async def chunks(self) -> AsyncIterator[list[Reply]]:
         """Whatever is new each time, as one chunk for each choice that has any."""
-        service = self._service
+        pacer = self._service.pacer
         generation = self.generation
-        service.num_live_streams += 1
-        self._is_streaming = True
+        pacer.streams[generation] = None
         while not generation.is_read:
             yield await generation.read()
-            if generation.num_open and service.num_live_streams > _UNPACED_STREAMS:
-                await generation.pause(service.num_live_streams / _CHUNKS_PER_SECOND)
+            if generation.num_open:
+                await pacer.wait(generation)
 
     async def _admit(self, model: Admission, requests: list[Request]) -> list[Admitted]:
         name = model.config.name

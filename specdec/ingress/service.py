@@ -10,6 +10,7 @@ from specdec.config import Limits, ServerConfig
 from specdec.errors import QueueFullError, UnavailableError, UnknownModelError
 from specdec.ingress.admission import Admission
 from specdec.ingress.budget import ByteBudget
+from specdec.ingress.pacer import Pacer
 from specdec.ingress.parser import Parser
 from specdec.ingress.router_client import RouterClient
 from specdec.ingress.schemas import SchemaCompiler
@@ -40,7 +41,7 @@ class Service:
         self.num_open = 0
         self._num_arriving: Counter[str] = Counter()  # by model: not yet submitted
         self.num_waiting: Counter[str] = Counter()  # by model: without a first token
-        self.num_live_streams = 0
+        self.pacer = Pacer()
 
     async def start(self) -> None:
         await self.router.start()

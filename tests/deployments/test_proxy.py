@@ -1,12 +1,11 @@
 """The proxy's parts alone. The tests in serving/ have them in Ray's proxy."""
 
 import asyncio
-from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
 
-from deployments import admission_control, backpressure, uploads
+from deployments import admission_control, backpressure
 
 
 @pytest.mark.parametrize(("pause", "num_written"), [(0, 50), (1, 1)])
@@ -78,21 +77,3 @@ def test_calls_that_come_one_by_one_from_a_backlog_are_held_for_a_time(monkeypat
         return sum(visit.done() and visit.result() for visit in visits)
 
     assert asyncio.run(run()) in entered
-
-
-@pytest.mark.parametrize(("block_bytes", "num_blocks_read"), [(1000, 5), (100_000, 0)])
-def test_only_a_large_upload_waits_for_its_refusal(monkeypatch, block_bytes, num_blocks_read):
-    monkeypatch.setattr(uploads, "_REFUSAL_SECONDS", 60)
-    read = []
-
-    async def receive():
-        return {"type": "http.request", "body": bytes(block_bytes), "more_body": True}
-
-    async def run():
-        paced = uploads.UploadPacer().pace(receive)
-        with suppress(TimeoutError):
-            while len(read) < 5:
-                read.append(await asyncio.wait_for(paced(), 0.2))
-
-    asyncio.run(run())
-    assert len(read) == num_blocks_read

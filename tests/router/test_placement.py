@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from specdec.errors import QueueFullError
-from specdec.ingress.generation import Generation
+from specdec.ingress.pacer import Pacer
 from specdec.worker.planner import Planner
 from tests.router.cluster import request, solo
 
@@ -69,8 +69,8 @@ def test_a_client_that_stops_reading_loses_its_place(cluster):
 
 
 def test_queued_requests_do_not_slow_the_pace_of_live_streams(cluster, monkeypatch):
-    pauses = []
-    monkeypatch.setattr(Generation, "pause", lambda _, seconds: asyncio.sleep(0, pauses.append(seconds)))
+    num_paced = []
+    monkeypatch.setattr(Pacer, "wait", lambda pacer, _: asyncio.sleep(0, num_paced.append(len(pacer.streams))))
     cluster.model["max_sequences"] = 6
     cluster.add(verifiers=1, drafters=1)
 
@@ -82,4 +82,4 @@ def test_queued_requests_do_not_slow_the_pace_of_live_streams(cluster, monkeypat
             await asyncio.gather(*map(read, range(100)))
 
     asyncio.run(run())
-    assert 0 < max(pauses) <= 12 / 400
+    assert 4 < max(num_paced) <= 12

@@ -54,6 +54,15 @@ def test_each_key_has_a_cache_of_its_own_on_both_protocols(server, http):
     assert [is_cached_over_grpc(third), is_cached_over_http(third)] == [False, True]
 
 
+def test_rays_own_probes_are_answered_and_a_request_gets_its_id_back(server, http):
+    assert [http.get(path).status_code for path in ("/-/healthz", "/-/routes")] == [200, 200]
+    assert http.get("/health", headers={"x-request-id": "mine"}).headers["x-request-id"] == "mine"
+    with grpc.insecure_channel(server.address) as channel:
+        assert b"success" in channel.unary_unary("/ray.serve.RayServeAPIService/Healthz")(b"")
+        _, call = channel.unary_unary("/grpc.health.v1.Health/Check").with_call(b"", metadata=[("request_id", "mine")])
+    assert dict(call.trailing_metadata()) == {"request_id": "mine"}
+
+
 def test_grpc_listens_on_loopback_alone(server):
     [proxy] = descendants(server.process, "ray::ProxyActor")
     port = int(server.address.rpartition(":")[2])
@@ -95,6 +104,20 @@ def test_large_messages_without_a_key_do_not_pile_up(server, method, message, ma
     assert ingress() < MESSAGE_BYTES / 2
 
 
+def test_an_ingress_that_is_replaced_finishes_its_streams(server, client, start_bystander):
+    def num_listeners():
+        return sum(each.status == "LISTEN" for each in old.net_connections())
+
+    [old] = descendants(server.process, ":ingress")
+    bystander, before = start_bystander(), num_listeners()
+    server.deploy({"name": "ingress", "ray_actor_options": {"num_cpus": 0.01}})
+    eventually(lambda: num_listeners() <= before - 2, 60)  # Serve's and the tunnels', so it has retired
+    assert client.list_models()  # from its successor
+    assert old.is_running()
+    bystander.check()
+    eventually(lambda: old not in descendants(server.process, ":ingress"), 60)
+
+
 def test_calls_that_lose_their_ingress_are_told_to_come_again(server, client, http):
     with ThreadPoolExecutor() as pool:
         calls = [pool.submit(client.generate, **ENDLESS), pool.submit(list, client.stream(**ENDLESS))]
@@ -106,3 +129,7 @@ def test_calls_that_lose_their_ingress_are_told_to_come_again(server, client, ht
         with pytest.raises(errors.UnavailableError, match=r"unavailable: the ingress replica .* again$"):
             call.result()
     assert (posted.result().status_code, posted.result().json()["error"]["type"]) == (503, "server_error")
+    with ThreadPoolExecutor() as pool:  # these wait for its successor
+        posted = pool.submit(http.post, "/tokenize", json={"prompt": "Hi"})
+        assert client.list_models()
+    assert posted.result().status_code == 200
