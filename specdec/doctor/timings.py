@@ -33,6 +33,7 @@ def time_products(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
             dense = torch.randn(outputs, inputs, device=kernels.device, dtype=torch.bfloat16)
             theirs = _copies(Matrix(BF16, outputs, inputs, (dense,)), sizes)
             ours = [_copies(pack_matrix(kernels, [dense], precision), sizes) for precision in precisions]
+            kernels.tune(copy for copies in ours for copy in copies)
             for rows in (*sizes.timed_rows, sizes.max_rows):
                 x = torch.randn(rows, inputs, device=kernels.device)
                 out = torch.randn(rows, outputs, device=kernels.device)

@@ -36,6 +36,7 @@ class WeightFormat:
     center: float = 0
     unit: float = 1
     codebook: tuple[float, ...] | None = None
+    has_fp8_activations: bool = False  # with a scale for each row
 
     @property
     def dtype(self) -> torch.dtype:
@@ -49,6 +50,8 @@ class WeightFormat:
 
     def activation_bits(self, wanted: int) -> int:
         """The nearest width that the back ends multiply it with."""
+        if self.has_fp8_activations:
+            return 8
         if self.layout < Layout.BYTES:
             return 32 if self.layout is Layout.FP32 else 16
         return min(wanted, 16 if self.bits == 4 else 8)
@@ -58,6 +61,7 @@ FP32 = WeightFormat("fp32", Layout.FP32, 32)
 BF16 = WeightFormat("bf16", Layout.BF16, 16)
 FP16 = WeightFormat("fp16", Layout.FP16, 16)
 FP8 = WeightFormat("fp8", Layout.FP8, 8)
+FP8_BY_FP8 = WeightFormat("fp8 by fp8", Layout.FP8, 8, has_fp8_activations=True)  # what FP8 tensor cores make of it
 INT8 = WeightFormat("int8", Layout.BYTES, 8)
 INT6 = WeightFormat("int6", Layout.NIBBLES, 6)
 INT5 = WeightFormat("int5", Layout.NIBBLES, 5)

@@ -263,6 +263,9 @@ class Kernels(ABC):
         outputs, inputs = fused_shape(parts)
         return self.pack(fused_blocks(parts, block_height(inputs), gated=gated), outputs, inputs, weight_format)
 
+    def tune(self, matrices: Iterable[Matrix]) -> None:  # noqa: B027
+        """Finds the fastest way to multiply by these, while their model loads. It changes no result."""
+
     def cache_width(self, head_dim: int) -> int:
         """The elements that one key or value takes in the cache."""
         return head_dim

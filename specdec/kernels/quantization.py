@@ -8,6 +8,8 @@ from specdec.kernels.coded import Coded, Factor
 from specdec.kernels.formats import WeightFormat
 from specdec.precision import GROUP_SIZE
 
+LARGEST_FP8 = torch.finfo(torch.float8_e4m3fn).max
+
 _HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(GROUP_SIZE)] for i in range(GROUP_SIZE)])
 # Where a group's peak may fall among 4-bit codes. They have one to spare, -8, so it takes that side whatever its sign.
 _PEAK_CODES = (-8, -7, -7.25, -7.5, -7.75, -8.25, -8.5, -8.75)
@@ -52,6 +54,12 @@ def round_activations(x: Tensor, bits: int = 8) -> Tensor:
     scales = groups.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)
     codes = (groups / torch.where(scales == 0, 1, scales)).round()
     return (codes * scales).flatten(1)[:, : x.shape[1]]
+
+
+def round_to_fp8(x: Tensor) -> Tensor:
+    """As FP8 tensor cores see them: a row's peak becomes the largest FP8 number."""
+    scales = x.abs().amax(-1, keepdim=True) / LARGEST_FP8
+    return (x / torch.where(scales == 0, 1, scales)).to(torch.float8_e4m3fn).float() * scales
 
 
 def _nearest_codes(groups: Tensor, scales: Tensor, bits: int) -> Tensor:

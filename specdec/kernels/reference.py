@@ -13,7 +13,7 @@ from specdec.kernels.coded import Coded, Factor, combine_rows
 from specdec.kernels.formats import SPLIT_INT8, WeightFormat
 from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
 from specdec.kernels.noise import gumbel_noise
-from specdec.kernels.quantization import quantize_weights, rotate, round_activations
+from specdec.kernels.quantization import quantize_weights, rotate, round_activations, round_to_fp8
 
 
 class ReferenceKernels(Kernels):
@@ -229,6 +229,8 @@ def _encode(row: Tensor, weight: Matrix) -> Tensor:
         row = torch.where(weight.order < 0, 0, row[weight.order])
     if weight.is_rotated:
         row = rotate(row)
+    if weight.format.has_fp8_activations:
+        return round_to_fp8(row)
     if weight.activation_bits <= 8:
         return round_activations(row[None], weight.activation_bits)[0]
     return row.bfloat16().float() if weight.activation_bits == 16 else row

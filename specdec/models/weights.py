@@ -33,6 +33,9 @@ class Weights:
         """Those that a pass multiplies by, each with the share of it that one row uses."""
         return _matrices([self.layer_inputs and self.layer_inputs.projection, self.layers, self.head])
 
+    def tune(self, kernels: Kernels) -> None:
+        kernels.tune(matrix for matrix, share in self.matrices() if share == 1)  # experts have another kernel
+
     def bytes_read(self, rows: int = 1) -> float:
         """By a pass. More rows touch more experts; this takes their choices to be independent."""
         total = 0.0
@@ -84,7 +87,9 @@ def load_weights(
     embedding, head = _load_vocabulary(reader)
     reader.check_all_read()
     _check_biases(source, architecture)
-    return Weights(embedding, layer_inputs, layers, final_norm, head)
+    weights = Weights(embedding, layer_inputs, layers, final_norm, head)
+    weights.tune(kernels)
+    return weights
 
 
 def _load_vocabulary(reader: Reader) -> tuple[Matrix, Matrix]:

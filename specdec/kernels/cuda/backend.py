@@ -4,6 +4,7 @@ import gc
 import hashlib
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -16,16 +17,15 @@ from torch import Tensor
 from specdec.errors import ConfigError
 from specdec.kernels.activation import SILU, Activation
 from specdec.kernels.coded import Coded
-from specdec.kernels.cuda import decoding, elementwise, packing, sampling
+from specdec.kernels.cuda import decoding, elementwise, packing, sampling, trials
 from specdec.kernels.cuda.attention import attend
 from specdec.kernels.cuda.delta_rule import run_delta_rule
 from specdec.kernels.cuda.experts import run_experts
 from specdec.kernels.cuda.graphs import GraphPool
-from specdec.kernels.cuda.linear import Epilogue, linear
+from specdec.kernels.cuda.linear import COUNTERS, Epilogue, linear
 from specdec.kernels.cuda.numerics import INTERPRETED
 from specdec.kernels.cuda.rotation import rotate_and_cache
-from specdec.kernels.cuda.tiling import RESIDENT_PROGRAMS
-from specdec.kernels.formats import WeightFormat
+from specdec.kernels.formats import FP8, FP8_BY_FP8, WeightFormat
 from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
 from specdec.kernels.stopwatch import GpuStopwatch, Stopwatch
 
@@ -53,6 +53,7 @@ class TritonKernels(Kernels):
 
     is_asynchronous = True
     default_max_rows = 2048
+    _capability = (9, 0)  # which the interpreter stands in for
 
     def __init__(self, *, graphs: bool = True) -> None:
         if INTERPRETED:
@@ -63,14 +64,22 @@ class TritonKernels(Kernels):
             if gpu.major < 8:
                 raise ConfigError(f"the {gpu.name} has no bf16 tensor cores; set the device to cpu")
             self.name, self._programs = gpu.name, 2 * gpu.multi_processor_count
+            self._capability = gpu.major, gpu.minor
         sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
         self.build = f"triton {triton.__version__} torch {torch.__version__} {hashlib.sha256(sources).hexdigest()}"
         self._pads_rows = graphs
         self._graphs = GraphPool() if graphs and not INTERPRETED else None
-        self._arrivals = torch.zeros(RESIDENT_PROGRAMS, dtype=torch.int32, device=self.device)
+        self._counters = torch.zeros(COUNTERS, dtype=torch.int32, device=self.device)
 
     def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, weight_format: WeightFormat) -> Matrix:
-        return packing.pack(blocks, outputs, inputs, weight_format, self.device)
+        matrix = packing.pack(blocks, outputs, inputs, weight_format, self.device)
+        return replace(matrix, format=FP8_BY_FP8) if weight_format == FP8 and self._capability >= (8, 9) else matrix
+
+    def tune(self, matrices: Iterable[Matrix]) -> None:
+        if self._graphs:  # without them, the host's time would hide the GPU's
+            if self._capability >= (9, 0):
+                trials.try_dependent_launch(self)
+            trials.tune_tiles(self, matrices, has_tma=self._capability >= (9, 0))
 
     @_in_turn
     def embed(self, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
@@ -90,7 +99,7 @@ class TritonKernels(Kernels):
         scale: float = 1,
         accumulate: bool = False,
     ) -> None:
-        linear(x, weight, out, self._arrivals, norm, Epilogue(bias, gated, activation, scale, accumulate))
+        linear(x, weight, out, self._counters, norm, Epilogue(bias, gated, activation, scale, accumulate))
 
     @_in_turn
     def experts(

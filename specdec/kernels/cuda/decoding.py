@@ -9,7 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from specdec.kernels.cuda.nibbles import sixteenfold_int8
+from specdec.kernels.cuda.numerics import INTERPRETED
 from specdec.kernels.cuda.packing import (
+    BYTES,
     FP8,
     GROUP,
     NIBBLES,
@@ -24,12 +26,37 @@ from specdec.kernels.cuda.packing import (
 from specdec.kernels.interface import Matrix
 
 _FP8_UNIT = tl.constexpr(256.0)  # E4M3's bits, moved into fp16's places, stand for its value over this
+_LINE_BITS = tl.constexpr(512)
+_PREFETCHED_LINES = tl.constexpr(512)  # 13 MB for a wave of programs, which an H100 reads in 4 µs
 
 
 @triton.jit
-def load_slice(codes, outputs, slices, index, width: tl.constexpr):
-    starts = row_starts(outputs, slices, width)[:, None] + tl.arange(0, width)[None, :]
+def load_codes(weights, outputs, slices, index, width: tl.constexpr, first: tl.constexpr, count: tl.constexpr):
+    """Some columns of a slice. With a descriptor, `weights` ends with the first of the outputs, which are a run."""
+    if isinstance(weights[0], tl.tensor_descriptor):
+        codes = weights[0].load([(weights[6] // PANEL * slices + index) * PANEL + weights[6] % PANEL, first])
+    else:
+        codes = _load_columns(weights[0] + first, outputs, slices, index, width, count)
+    return codes
+
+
+@triton.jit
+def _load_columns(codes, outputs, slices, index, width: tl.constexpr, count: tl.constexpr):
+    starts = row_starts(outputs, slices, width)[:, None] + tl.arange(0, count)[None, :]
     return tl.load(codes + starts + index * (PANEL * width))
+
+
+@triton.jit
+def prefetch_codes(codes, form: tl.constexpr, first_output, output_count: tl.constexpr, steps, start, stop):
+    """Asks the L2 cache for the beginning of these steps, and does not wait."""
+    if not INTERPRETED:
+        width: tl.constexpr = form[2]
+        slices_each: tl.constexpr = STEP_GROUPS if form[0] == BYTES else 1
+        cells = tl.arange(0, _PREFETCHED_LINES) * (_LINE_BITS // codes.dtype.element_ty.primitive_bitwidth)
+        indices = tl.minimum(start * slices_each + cells // (output_count * width), stop * slices_each - 1)
+        codes += row_starts(first_output, steps * slices_each, width) + cells % (output_count * width)
+        addresses = (codes + indices * (PANEL * width)).to(tl.int64)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1)
 
 
 @triton.jit
@@ -38,10 +65,10 @@ def load_nibbles(weights, form: tl.constexpr, outputs, steps, step):
     highs = 0
     lows = 0
     if form[0] == NIBBLES:
-        highs = load_slice(weights[0], outputs, steps, step, GROUP)
+        highs = load_codes(weights, outputs, steps, step, GROUP, 0, GROUP)
         if form[1] > 4:
             steps_each: tl.constexpr = 4 // (form[1] - 4)
-            words = load_slice(weights[1], outputs, tl.cdiv(steps, steps_each), step // steps_each, GROUP)
+            words = _load_columns(weights[1], outputs, tl.cdiv(steps, steps_each), step // steps_each, GROUP, GROUP)
             lows = words.to(tl.int32) >> step % steps_each * (16 // steps_each)
     return highs, lows
 
@@ -54,8 +81,10 @@ def load_bytes(weights, form: tl.constexpr, outputs, steps, step, group: tl.cons
         if form[1] > 4:
             low_bits: tl.constexpr = form[1] - 4
             codes |= (((lows >> (group * low_bits)) & ((1 << low_bits) - 1)) << (4 - low_bits)).to(tl.int8)
+    elif form[0] == FP8:
+        codes = load_codes(weights, outputs, steps, step, STEP, group * GROUP, GROUP).to(tl.int8, bitcast=True)
     else:
-        codes = load_slice(weights[0], outputs, steps * STEP_GROUPS, step * STEP_GROUPS + group, GROUP)
+        codes = load_codes(weights, outputs, steps * STEP_GROUPS, step * STEP_GROUPS + group, GROUP, 0, GROUP)
     return codes
 
 
@@ -128,11 +157,12 @@ def embed(token_ids: Tensor, table: Matrix, out: Tensor) -> None:
 def _embed(token_ids, weights, out, inputs, steps, form: tl.constexpr):
     row, step = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = tl.load(token_ids + row + tl.arange(0, 1))
-    columns = tl.arange(0, form[2])[None, :]
+    columns = tl.arange(0, form[2] if form[1] > 8 else GROUP)[None, :]
     out += row * inputs
     if form[1] > 8:
         channels = step * form[2] + columns
-        tl.store(out + channels, load_slice(weights[0], token, steps, step, form[2]).to(tl.float32), channels < inputs)
+        values = load_codes(weights, token, steps, step, form[2], 0, form[2])
+        tl.store(out + channels, values.to(tl.float32), channels < inputs)
     else:
         highs, lows = load_nibbles(weights, form, token, steps, step)
         scales = load_scales(weights, form, token, steps, step, 0)

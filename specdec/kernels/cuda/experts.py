@@ -12,11 +12,14 @@ from torch import Tensor
 
 from specdec.kernels.activation import Weighting
 from specdec.kernels.cuda import tiling
-from specdec.kernels.cuda.activations import prepare
+from specdec.kernels.cuda.activations import Input
+from specdec.kernels.cuda.dependent_launch import await_inputs, launch_options
 from specdec.kernels.cuda.elementwise import own_columns, sigmoid
-from specdec.kernels.cuda.linear import Epilogue, finish, product_constants, sum_steps
-from specdec.kernels.cuda.numerics import EXACT, aligned
+from specdec.kernels.cuda.linear import Epilogue, finish, product_constants
+from specdec.kernels.cuda.numerics import aligned
 from specdec.kernels.cuda.packing import count_steps, weight_tensors
+from specdec.kernels.cuda.parts import sum_steps
+from specdec.kernels.cuda.steps import with_row_scales
 from specdec.kernels.interface import Experts, Matrix, Norm
 
 _BLOCK = 1024
@@ -30,6 +33,7 @@ def run_experts(
 ) -> None:
     rows, hidden = x.shape
     num_pairs = rows * experts.top_k
+    options = launch_options(x.device)
     chosen = x.new_empty(num_pairs, dtype=torch.int32)
     weights = x.new_empty(num_pairs)
     _route[(rows,)](
@@ -41,18 +45,18 @@ def run_experts(
         top_k=experts.top_k,
         weighting=int(experts.weighting),
         block=triton.next_power_of_2(experts.count),
-        **EXACT,
+        **options,
     )
     pair_lists = chosen.new_empty(experts.count, rows)
     list_lengths = chosen.new_empty(experts.count)
-    _list_pairs[(experts.count,)](chosen, pair_lists, list_lengths, rows, num_pairs, block=_BLOCK)
+    _list_pairs[(experts.count,)](chosen, pair_lists, list_lengths, rows, num_pairs, block=_BLOCK, **options)
 
     def multiply(inputs: Tensor, weight: Matrix, norm: Norm | None, epilogue: Epilogue, width: int) -> Tensor:
         result = x.new_empty(num_pairs, width)
         outputs = 2 * width if epilogue.gated else width
-        tile = tiling.choose_tile(weight, triton.cdiv(num_pairs, experts.count))
+        tile = tiling.default_tile(weight, triton.cdiv(num_pairs, experts.count))
         _expert_product[triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs), experts.count](
-            *prepare(inputs, weight, norm),
+            *Input(inputs, weight, norm).prepare(),
             weight_tensors(weight),
             result if epilogue.bias is None else epilogue.bias,
             result,
@@ -72,7 +76,7 @@ def run_experts(
     activated = multiply(x, experts.gate_up, norm, gating, experts.down.inputs)
     results = multiply(activated, experts.down, None, Epilogue(experts.down_bias), hidden)
     _add_up[rows, triton.cdiv(hidden, _BLOCK)](
-        results, weights, out, hidden, float(scale), top_k=experts.top_k, accumulate=accumulate, block=_BLOCK, **EXACT
+        results, weights, out, hidden, float(scale), top_k=experts.top_k, accumulate=accumulate, block=_BLOCK, **options
     )
 
 
@@ -87,6 +91,7 @@ def _route(
     weighting: tl.constexpr,
     block: tl.constexpr,
 ):
+    await_inputs()
     row, experts = tl.program_id(0), tl.arange(0, block)
     logits = tl.load(router_logits + row * count + experts, experts < count, 0.0)
     logits = tl.where(logits > _LOWEST, logits, _LOWEST)  # a padding row may hold NaN, and still needs distinct experts
@@ -113,6 +118,7 @@ def _route(
 
 @triton.jit(do_not_specialize=["row_count", "pair_count"])
 def _list_pairs(chosen, pair_lists, list_lengths, row_count, pair_count, block: tl.constexpr):
+    await_inputs()
     expert = tl.program_id(0)
     length = 0
     for start in range(0, pair_count, block):
@@ -128,7 +134,7 @@ def _list_pairs(chosen, pair_lists, list_lengths, row_count, pair_count, block: 
     do_not_specialize=["row_count", "pairs_per_row", "output_count", "stride", "steps", "biased", "gated", "accumulate"]
 )
 def _expert_product(
-    x,
+    rounded,
     x_scales,
     weights,
     bias,
@@ -151,6 +157,7 @@ def _expert_product(
     tile_rows: tl.constexpr,
     stages: tl.constexpr,
 ):
+    await_inputs()
     expert = tl.program_id(2)
     length = tl.load(list_lengths + expert)
     if tl.program_id(0) * tile_rows < length:
@@ -160,15 +167,16 @@ def _expert_product(
         first = tl.program_id(1) * tile_outputs
         # Past the expert's end, a tile repeats its last output, so that no load of weights needs a mask.
         outputs = expert * stride + tl.minimum(first + tl.arange(0, tile_outputs), output_count - 1)
-        rows = pairs // pairs_per_row
-        total = sum_steps(x, x_scales, weights, rows, live, outputs, steps, 0, steps, form, table, stages)
+        x = rounded, x_scales, pairs // pairs_per_row, live
+        total = with_row_scales(sum_steps(x, weights, outputs, steps, 0, steps, None, form, table, stages), x, form)
         own_bias = bias + expert * stride
         targets = out + pairs.to(tl.int64) * tl.where(gated != 0, output_count // 2, output_count)
-        finish(total, own_bias, targets, live, first, output_count, biased, gated, accumulate, scale, activation)
+        finish(total, own_bias, targets, live, first, output_count, (biased, gated, accumulate, scale, activation))
 
 
 @triton.jit
 def _add_up(results, weights, out, width, scale, top_k: tl.constexpr, accumulate: tl.constexpr, block: tl.constexpr):
+    await_inputs()
     row, columns = own_columns(block)
     inside = columns < width
     total = tl.full((block,), 0, tl.float32)

@@ -2,6 +2,7 @@
 """Arithmetic that gives the same bits in every launch, and that Triton's interpreter gets right."""
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -24,9 +25,29 @@ def narrow(x, dtype: tl.constexpr):
     if INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
         result = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(dtype, bitcast=True)
+    elif dtype == tl.float8e4nv:
+        result = _to_fp8(x)
     else:
         result = x.to(dtype)
     return result
+
+
+@triton.jit
+def _to_fp8_on_gpu(x):
+    return x.to(tl.float8e4nv)
+
+
+def _to_fp8_with_torch(x):
+    result = tl.full(x.shape, 0, tl.uint8).to(tl.float8e4nv, bitcast=True)
+    result.handle.data = torch.tensor(x.handle.data).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+    return result
+
+
+def _widened(x):
+    """The interpreter's own cast gets FP8's subnormal numbers wrong."""
+    if x.dtype == tl.float8e4nv:
+        return torch.tensor(x.handle.data).view(torch.float8_e4m3fn).float().numpy()
+    return x.to(tl.float32).handle.data
 
 
 @triton.jit
@@ -39,14 +60,15 @@ def _dot_in_order(a, b, total):
 
     This adds in fp32, a channel at a time, so that a term that moves to another place shows as it may on a GPU.
     """
-    left, right = (operand.to(tl.float32).handle.data for operand in (a, b))
+    left, right = _widened(a), _widened(b)
     terms = np.concatenate([total.handle.data[None], left.T[:, :, None] * right[:, None, :]])
     result = tl.full(total.shape, 0, tl.float32)
     result.handle.data = np.ascontiguousarray(terms).sum(0)
     return result
 
 
-dot = _dot_in_order if INTERPRETED else _dot_on_gpu  # `total + a @ b` for bf16 or fp32
+dot = _dot_in_order if INTERPRETED else _dot_on_gpu  # `total + a @ b` for FP8, bf16 or fp32
+_to_fp8 = _to_fp8_with_torch if INTERPRETED else _to_fp8_on_gpu
 
 
 @triton.jit

@@ -2,9 +2,9 @@
 """How weights lie in memory, and the lookup of their rows.
 
 Codes are [panels, slices, PANEL outputs, slice width], so a program streams whole kilobytes. A slice is 64 channels
-of 16-bit floats, one group of fp32 or of bytes, or four groups of nibbles: bits `4 * g` and up of the int16 in column
-`c` are channel `c` of group `g`. What a code has below its highest four bits lies likewise in a second tensor, with as
-many groups to a word as fit. A factor is [panels, slices, PANEL outputs, its values for one step].
+of 16-bit floats, one group of fp32 or of bytes, or four groups of FP8 or of nibbles: bits `4 * g` and up of the int16
+in column `c` are channel `c` of group `g`. What a code has below its highest four bits lies likewise in a second
+tensor, with as many groups to a word as fit. A factor is [panels, slices, PANEL outputs, its values for one step].
 """
 
 from collections.abc import Iterable
@@ -23,12 +23,13 @@ from specdec.kernels.interface import Matrix
 from specdec.kernels.quantization import quantize_weights
 from specdec.precision import GROUP_SIZE
 
-PANEL = tl.constexpr(32)
+PANEL = tl.constexpr(128)  # the widest tile's outputs. They are padded to it, so no load of weights needs a mask.
 GROUP = tl.constexpr(GROUP_SIZE)
 STEP_GROUPS = tl.constexpr(4)
-WIDEST_TILE = 128  # outputs are padded to it, so no load of weights needs a mask
 STEP = tl.constexpr(STEP_GROUPS.value * GROUP_SIZE)  # channels, of a matrix that has scales
+BF16 = tl.constexpr(int(Layout.BF16))
 FP8 = tl.constexpr(int(Layout.FP8))
+BYTES = tl.constexpr(int(Layout.BYTES))
 NIBBLES = tl.constexpr(int(Layout.NIBBLES))
 
 _WORD_BITS = 16
@@ -37,7 +38,14 @@ T = TypeVar("T")
 
 
 def slice_width(weight_format: WeightFormat) -> int:
-    return 64 if weight_format.bits == 16 else GROUP_SIZE
+    return {Layout.BF16: 64, Layout.FP16: 64, Layout.FP8: STEP.value}.get(weight_format.layout, GROUP_SIZE)
+
+
+def load_width(matrix: Matrix) -> int:
+    """The columns of codes that a product loads at a time."""
+    if matrix.format.has_fp8_activations:
+        return min(matrix.factors["scale"].span, STEP.value)
+    return GROUP_SIZE if matrix.format.is_scaled else slice_width(matrix.format)
 
 
 def step_channels(weight_format: WeightFormat) -> int:
@@ -52,13 +60,13 @@ def count_steps(matrix: Matrix) -> int:
 def empty_matrix(outputs: int, inputs: int, weight_format: WeightFormat, device: torch.device) -> Matrix:
     """Zeros, with no factors yet."""
     steps = triton.cdiv(inputs, step_channels(weight_format))
-    panels = triton.cdiv(outputs, WIDEST_TILE) * WIDEST_TILE // PANEL.value
+    panels = triton.cdiv(outputs, PANEL.value)
     if weight_format.layout is Layout.NIBBLES:
         widths = [4, weight_format.bits - 4] if weight_format.bits > 4 else [4]
         slices = [triton.cdiv(steps * STEP_GROUPS.value * bits, _WORD_BITS) for bits in widths]
         dtype = torch.int16
     else:
-        slices = [steps * STEP_GROUPS.value if weight_format.is_scaled else steps]
+        slices = [steps * step_channels(weight_format) // slice_width(weight_format)]
         dtype = weight_format.dtype
     shapes = [(panels, count, PANEL.value, slice_width(weight_format)) for count in slices]
     codes = tuple(torch.zeros(shape, dtype=dtype, device=device) for shape in shapes)
@@ -89,12 +97,12 @@ def pack(
         else:
             assert isinstance(block, Tensor)
             parts = [block]
-        count = triton.cdiv(len(block), PANEL.value)
+        places = torch.arange(start, start + len(block), device=device)
         for tensor, rows in zip(matrix.tensors, parts, strict=True):
             _, slices, _, width = tensor.shape
-            padded = pad(rows, (0, slices * width - rows.shape[1], 0, -len(rows) % PANEL.value))
-            tensor[start : start + count] = padded.reshape(count, PANEL.value, slices, width).transpose(1, 2)
-        start += count
+            padded = pad(rows, (0, slices * width - rows.shape[1])).to(tensor.dtype)
+            tensor[places // PANEL.value, :, places % PANEL.value] = padded.reshape(len(block), slices, width)
+        start += len(block)
     return matrix
 
 
@@ -119,14 +127,16 @@ def _into_words(codes: Tensor, bits: int) -> Tensor:
 
 def weight_tensors(matrix: Matrix) -> tuple[Tensor | None, ...]:
     """As the kernels take them: the codes, their low bits, and two factors each of the scale and the offset."""
-    return *_two(matrix.codes), *(each.values if each else None for each in _four_factors(matrix))
+    codes = (matrix.codes[0].view(torch.float8_e4m3fn),) if matrix.format.has_fp8_activations else matrix.codes
+    return *_two(codes), *(each.values if each else None for each in _four_factors(matrix))
 
 
 def format_constants(matrix: Matrix) -> tuple[object, ...]:
-    """As the kernels take them: layout, bits, slice width, center, unit, and the four factors' spans."""
+    """Layout, bits, slice width, center, unit, the four factors' spans, and the FP8 tensor cores' channels or 0."""
     row = matrix.format
     spans = [each.span if each else 0 for each in _four_factors(matrix)]
-    return int(row.layout), row.bits, slice_width(row), float(row.center), float(row.unit), *spans
+    fp8_width = load_width(matrix) if row.has_fp8_activations else 0
+    return int(row.layout), row.bits, slice_width(row), float(row.center), float(row.unit), *spans, fp8_width
 
 
 def _two(values: Iterable[T]) -> list[T | None]:

@@ -91,6 +91,7 @@ def load_head(
     else:
         weights = replace(weights, context=_context(reader), markov=_markov(reader, spec))
     reader.check_all_read()
+    weights.tune(kernels)
     return weights
 
 

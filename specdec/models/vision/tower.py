@@ -42,8 +42,8 @@ class VisionTower:
         self._adapter = adapter
         self._model = model
         self._device = device
-        matrices = [module.matrix for module in model.modules() if isinstance(module, PackedLinear)]
-        self._num_weights = sum(matrix.outputs * matrix.inputs for matrix in matrices)
+        self.matrices = [module.matrix for module in model.modules() if isinstance(module, PackedLinear)]
+        self._num_weights = sum(matrix.outputs * matrix.inputs for matrix in self.matrices)
 
     def encode(self, encoder_input: EncoderInput) -> Tensor:
         """fp32 [tokens, hidden], whose bits depend on the encoder input alone."""
@@ -135,6 +135,7 @@ def load_tower(model: str, source: TensorSource, kernels: Kernels, precision: Pr
     tower = VisionTower(adapter, fill(skeleton, "").eval(), kernels.device)
     if unread:
         raise ConfigError(f"{source.name}: the vision tower has no use for the tensor {min(unread)}")
+    kernels.tune(tower.matrices)
     if kernels.device.type == "cuda":  # which waits for launches. One frame keeps a CPU busy.
         tower.batch_frames()
     return tower

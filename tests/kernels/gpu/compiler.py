@@ -14,6 +14,8 @@ from triton.backends.compiler import GPUTarget
 from triton.language import target_info
 from triton.runtime import jit
 
+from specdec.kernels.cuda import dependent_launch
+
 
 @dataclass(frozen=True, eq=False)
 class Binary:
@@ -23,8 +25,15 @@ class Binary:
     shared_bytes: int
     spilled_bytes: int  # of each thread
     operand_widths: frozenset  # how many neighbouring channels a thread hands to a tensor core
+    sum_lengths: frozenset  # of its `tl.sum`s of floats, whose order is the compiler's choice
     fuses_products: bool
     launches_early: bool
+
+    @property
+    def waits_first(self):
+        """For the kernel before it, before it touches the GPU's memory."""
+        first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom|red)\.\S*global|cp\.async", self.ptx)
+        return first[0] == "griddepcontrol.wait"
 
 
 @contextmanager
@@ -46,6 +55,7 @@ def compiled_for(capability):
         patch.object(jit, "driver", SimpleNamespace(active=driver)),
         patch.object(target_info, "driver", SimpleNamespace(active=driver)),
         patch.object(jit.JITFunction, "run", compile_only),
+        dependent_launch.forced(capability >= 90),
     ):
         yield binaries
     binaries += map(_describe, kernels.values())
@@ -63,6 +73,12 @@ def _describe(kernel):
         shared_bytes=kernel.metadata.shared,
         spilled_bytes=int(re.search(r"STACK:(\d+)", usage)[1]),
         operand_widths=frozenset(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])),
+        sum_lengths=_sum_lengths(kernel.asm["ttgir"]),
         fuses_products=kernel.metadata.enable_fp_fusion,
         launches_early=kernel.metadata.launch_pdl,
     )
+
+
+def _sum_lengths(ttgir):
+    reductions = re.findall(r'"tt\.reduce".*?axis = (\d+)(.*?)\}\) : \(tensor<([\dx]+)x', ttgir, re.DOTALL)
+    return frozenset(int(shape.split("x")[int(axis)]) for axis, body, shape in reductions if "arith.addf" in body)

@@ -22,7 +22,7 @@ def no_gpu(monkeypatch):
 @pytest.fixture
 def gpu(monkeypatch):
     """Enough of one to set the back end up."""
-    properties = SimpleNamespace(name="Mock GPU", major=9, multi_processor_count=132)
+    properties = SimpleNamespace(name="Mock GPU", major=9, minor=0, multi_processor_count=132)
     zeros = torch.zeros
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from specdec.bench.gpu import main
-from specdec.kernels.cuda.activations import prepare
+from specdec.kernels.cuda.activations import Input
 
 BARE_RUN = """
 import runpy, sys
@@ -31,7 +31,7 @@ def test_the_tiny_run_needs_neither_ray_nor_the_cpu_kernels(pytestconfig):
 
 @pytest.mark.usefixtures("interpreter")
 def test_a_kernel_that_depends_on_the_row_count_fails_the_run():
-    with patch("specdec.kernels.cuda.linear.prepare", lambda x, *rest: prepare(x + len(x) / 64, *rest)):
+    with patch("specdec.kernels.cuda.linear.Input", lambda x, *rest: Input(x + len(x) / 64, *rest)):
         status, output = run("--tiny", "--only", "kernels", "logits")
     assert status == 1
     for line in ("FAILED: linear in bf16 (", "FAILED: linear in bf16: rows alone", "Failed: kernels, logits."):

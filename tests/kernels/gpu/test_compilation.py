@@ -15,8 +15,8 @@ from specdec.doctor.sizes import REAL
 from specdec.kernels.activation import GELU_TANH, Weighting
 from specdec.kernels.coded import Factor
 from specdec.kernels.cuda.backend import TritonKernels
+from specdec.kernels.cuda.linear import COUNTERS
 from specdec.kernels.cuda.packing import empty_matrix, with_factors
-from specdec.kernels.cuda.tiling import RESIDENT_PROGRAMS
 from specdec.kernels.formats import FP16, format_of
 from specdec.kernels.interface import DeltaRule, Draw, Experts, Heads, Norm, StateBatch
 from specdec.models.batch import Segment, view_batch
@@ -40,7 +40,7 @@ pytestmark = pytest.mark.parametrize("capability", [80, 90])
 class MetaKernels(TritonKernels):
     def __init__(self):
         self.device, self.name, self._programs, self._pads_rows, self._graphs = META, "meta", 264, False, None
-        self._arrivals = torch.zeros(RESIDENT_PROGRAMS, dtype=torch.int32, device=META)
+        self._counters = torch.zeros(COUNTERS, dtype=torch.int32, device=META)
 
     def pack(self, blocks, outputs, inputs, weight_format):
         scales = {"scale": Factor(empty(0, dtype=torch.bfloat16), 32)} if weight_format.is_scaled else {}
@@ -78,6 +78,8 @@ def test_a_pass_compiles_and_fits(capability, precision):
     assert max(binary.shared_bytes for binary in binaries) <= SHARED_BYTES[capability]
     assert max(binary.spilled_bytes for binary in binaries) <= SPILLED_BYTES
     assert not any(binary.fuses_products for binary in binaries)
+    assert all(binary.launches_early == (capability == 90) for binary in named(binaries, "_product"))
+    assert all(binary.waits_first for binary in binaries if binary.launches_early)
 
 
 @pytest.mark.parametrize("precision", [precision for precision in REAL.precisions if precision is not Precision.FP32])
@@ -101,10 +103,14 @@ def test_fp32_stays_off_the_tensor_cores(capability):
 
 @pytest.mark.parametrize("precision", REAL.precisions)
 def test_only_a_products_tile_follows_the_row_count(capability, precision):
-    """Another binary may sum in another order. A product's tiles must hand the tensor cores channels alike."""
+    """Another binary may sum in another order. A product's tiles must hand the tensor cores channels alike.
+
+    `_prepare` is the part of a product that many rows launch apart. Two numbers have only one sum.
+    """
     one, many = (compile_passes(capability, precision, counts) for counts in ([1], (3, 16, 17, 64, 257, 2048)))
     assert named(many, "_product")
-    assert {binary.name for binary in set(many) - set(one)} <= {"_product"}
+    assert {binary.name for binary in set(many) - set(one)} <= {"_product", "_prepare"}
+    assert set().union(*(each.sum_lengths for each in named(many, "_product") + named(many, "_prepare"))) == {2}
     if precision.activation_bits == 16:
         products = [
             binary for binary in named(many, "_product") if binary.constants["form"][1] == precision.weight_bits
@@ -113,8 +119,11 @@ def test_only_a_products_tile_follows_the_row_count(capability, precision):
 
 
 @pytest.mark.parametrize("precision", REAL.precisions)
-def test_decoding_products_spill_nothing(capability, precision):
-    assert not any(binary.spilled_bytes for binary in named(compile_passes(capability, precision, [16]), "_product"))
+def test_products_spill_nothing(capability, precision):
+    """Before Hopper, those of decoding: there both operands of a large tile pass through the registers."""
+    row_counts = (16, 64, 2048) if capability == 90 else (16, 64)
+    products = named(compile_passes(capability, precision, row_counts), "_product")
+    assert [(each.constants["tile_rows"], each.spilled_bytes) for each in products if each.spilled_bytes] == []
 
 
 @pytest.mark.parametrize("style", [*STYLES, "high nibbles", "fp16"])
@@ -154,6 +163,7 @@ def empty(*shape, dtype=torch.float32):
 
 def assert_fit(binaries, capability, names):
     assert names <= {binary.name for binary in binaries}
+    assert all(binary.waits_first for binary in binaries if binary.launches_early)
     assert max(binary.shared_bytes for binary in binaries) <= SHARED_BYTES[capability]
     assert [(b.name, b.spilled_bytes) for b in binaries if b.spilled_bytes > SPILLED_BYTES] == []
 

@@ -7,8 +7,11 @@ import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
 from specdec.checkpoints.matrices import pack_matrix
-from specdec.kernels.coded import Coded, Factor
-from specdec.kernels.formats import INT4
+from specdec.doctor.random_formats import random_coded
+from specdec.kernels.activation import SILU, Weighting
+from specdec.kernels.coded import WHOLE_ROW, Coded, Factor
+from specdec.kernels.formats import FP8, FP8_BY_FP8, INT4
+from specdec.kernels.interface import Experts
 from specdec.kernels.reference import ReferenceKernels
 from specdec.kernels.selection import create_kernels
 from specdec.precision import Precision
@@ -16,7 +19,13 @@ from tests.kernels.problems import STYLE_CASES, TABLE_STYLES, look_up_style, ran
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 
-REFERENCE = ReferenceKernels()
+
+class HopperReference(ReferenceKernels):
+    def pack(self, blocks, outputs, inputs, weight_format):
+        return super().pack(blocks, outputs, inputs, FP8_BY_FP8 if weight_format == FP8 else weight_format)
+
+
+REFERENCE = HopperReference()
 
 
 def assert_matches(run, tolerance):
@@ -72,10 +81,44 @@ def test_weights_that_bf16_holds_are_multiplied_exactly(codebook):
 def test_checkpoints_formats_match_the_reference_and_are_row_invariant(style, precision):
     x = randn(0, 50, 672)
     together = run_style(create_kernels("cuda"), style, precision, x, 40)
-    is_rounded = precision is Precision.W4A16 or style in ("FP8", "codebook")
+    is_rounded = precision is Precision.W4A16 or style == "codebook"
     expected = run_style(REFERENCE, style, precision, x[:3], 40)
     assert (together[:3] - expected).norm() < (8e-3 if is_rounded else 1e-5) * expected.norm()
     assert torch.equal(run_style(create_kernels("cuda"), style, precision, x[7:8], 40), together[7:8])
+
+
+@pytest.mark.parametrize("span", [32, 64, 128, WHOLE_ROW])
+def test_fp8_weights_meet_fp8_activations_with_a_scale_for_each_row(span):
+    """The rows differ widely in size, and the first has its peak in another task than its other channels."""
+    x = randn(0, 4, 2100) * torch.tensor([[1], [1e-6], [1e6], [0]])
+    x[0, -1] = 3000  # so that most of the row is subnormal
+    scales = Factor(randn(1, 40, -(-2100 // span)), span)
+    coded = replace(random_coded("FP8", 40, 2100), factors={"scale": scales})
+
+    def run(kernels):
+        kernels.linear(x, pack_matrix(kernels, [coded], Precision.BF16), out := torch.empty(4, 40))
+        return out
+
+    assert_matches(run, 1e-5)
+    unrounded = run(ReferenceKernels())
+    assert 0.01 < (run(REFERENCE) - unrounded)[1].norm() / unrounded[1].norm() < 0.05
+
+
+def test_without_fp8_tensor_cores_the_activations_keep_16_bits():
+    kernels, x = create_kernels("cuda"), randn(0, 3, 672)
+    kernels._capability = 8, 6
+    actual, expected = (run_style(each, "FP8", Precision.BF16, x) for each in (kernels, ReferenceKernels()))
+    assert (actual - expected).norm() < 8e-3 * expected.norm()
+
+
+def test_fp8_experts_match_the_reference():
+    def run(kernels):
+        gate_up, down = (pack_matrix(kernels, [random_coded("FP8", 128, size)], Precision.BF16) for size in (64, 32))
+        experts = Experts(2, 1, Weighting.SOFTMAX_OF_ALL, SILU, gate_up, down)
+        kernels.experts(randn(0, 5, 64), randn(1, 5, 2), experts, out := torch.empty(5, 64))
+        return out
+
+    assert_matches(run, 1e-5)
 
 
 def test_a_drafter_reads_the_high_nibbles():
@@ -106,7 +149,7 @@ def test_linear_is_row_invariant(precision):
 def test_parts_sum_to_the_same_bits_in_one_program_as_in_many(precision):
     kernels, x = create_kernels("cuda"), randn(0, 2, 1600)
     spread = run_linear(kernels, precision, x, 130)
-    with patch("specdec.kernels.cuda.tiling.spreads_parts", return_value=False) as choice:
+    with patch("specdec.kernels.cuda.parts.spreads_parts", return_value=False) as choice:
         assert torch.equal(run_linear(kernels, precision, x, 130), spread)
     choice.assert_called_once()
 
