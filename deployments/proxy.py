@@ -1,4 +1,4 @@
-"""Installs our guards in Ray's proxy. Serve has no public way to do that, so its private parts are used, here alone."""
+"""Installs our guards and tunnels in Ray's proxy. Serve has no public way to, so its private parts are used here."""
 
 import asyncio
 import os
@@ -37,7 +37,6 @@ def add_grpc_service(_: object, server: Any) -> None:
     """
     _guard_http()
     start_rays_server = server.start
-
     rays_proxy = server.service_handler_factory.__self__
 
     async def forward(scope: Scope, receive: Receive, write: Write) -> Any:
@@ -84,9 +83,10 @@ def introduce_to_proxies(address: Address) -> None:
                 ray.get_actor(**actor).__ray_call__.remote(_meet, application, address)
 
 
-def _meet(_: object, application: str, address: Address) -> None:
+def _meet(proxy: Any, application: str, address: Address) -> None:
     _guard_http()
-    asyncio.run_coroutine_threadsafe(_upstreams[application].connect(address), asyncio.get_running_loop())
+    loop = proxy._start_http_server_task.get_loop()  # Ray calls this on another thread
+    asyncio.run_coroutine_threadsafe(_upstreams[application].connect(address), loop)
 
 
 async def _forward(rays_proxy: Any, ingress: Any, scope: Scope, receive: Receive, write: Write) -> Any:

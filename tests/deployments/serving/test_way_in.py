@@ -1,5 +1,6 @@
 """Keys, addresses and the loss of ingress, under a `serve run` that has no variable for the proxy."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +18,7 @@ from tests.servers import FURTHER_KEYS, KEY, descendants, metric
 from tests.waiting import eventually
 
 ENDLESS = {"model": "single", "prompt": "Hi", "ignore_eos": True, "max_tokens": 90_000}
+REPLACED = {"name": "ingress", "ray_actor_options": {"num_cpus": 0.01}}
 MESSAGE_BYTES = 60_000_000
 
 
@@ -110,7 +112,7 @@ def test_an_ingress_that_is_replaced_finishes_its_streams(server, client, start_
 
     [old] = descendants(server.process, ":ingress")
     bystander, before = start_bystander(), num_listeners()
-    server.deploy({"name": "ingress", "ray_actor_options": {"num_cpus": 0.01}})
+    server.deploy(REPLACED)
     eventually(lambda: num_listeners() <= before - 2, 60)  # Serve's and the tunnels', so it has retired
     assert client.list_models()  # from its successor
     assert old.is_running()
@@ -133,3 +135,14 @@ def test_calls_that_lose_their_ingress_are_told_to_come_again(server, client, ht
         posted = pool.submit(http.post, "/tokenize", json={"prompt": "Hi"})
         assert client.list_models()
     assert posted.result().status_code == 200
+
+
+def test_a_further_ingress_replica_gets_the_requests_while_the_first_is_busier(server, http, start_bystander):
+    def have_both_answered():
+        http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1}, headers={"x-request-id": "spread"})
+        return len(set(re.findall(r"pid=(\d+).*id='spread'", server.log.read_text()))) == 2
+
+    bystander = start_bystander()
+    server.deploy(REPLACED | {"num_replicas": 2})
+    eventually(have_both_answered, 100)
+    bystander.check()
