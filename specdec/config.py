@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from specdec.errors import ConfigError
-from specdec.precision import Precision
+from specdec.precision import CachePrecision, Precision
 from specdec.validation import Schema
 
 Speculation = Literal["auto", "off", "drafter", "retrieval"]
@@ -76,6 +76,7 @@ class WorkerConfig(Schema):
     adapter: Annotated[str, Field(min_length=1)] | None = None  # a LoRA, which is merged on load
     precision: Precision = Precision.BF16
     tower_precision: Literal["fp32", "bf16", "w8a8"] | None = None
+    cache_precision: CachePrecision = "bf16"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: Annotated[Count, Field(le=1024)] | None = None
     instruction_set: Literal["amx", "avx512_bf16", "avx512", "avx512_no_vnni", "avx2", "portable"] | None = None
@@ -128,8 +129,8 @@ class DrafterConfig(WorkerConfig):
             raise ValueError("a colocated drafter uses the verifier's device, threads, instruction_set and replicas")
         if self.is_self and (self.placement != "colocated" or self.cache_tokens):
             raise ValueError("a self-drafter uses the verifier's KV cache, so it is colocated and has no cache_tokens")
-        if self.is_self and (self.adapter or self.revision or self.tower_precision):
-            raise ValueError("a self-drafter has the verifier's adapter, revision and tower_precision")
+        if self.is_self and (self.adapter or self.revision or self.tower_precision or self.cache_precision != "bf16"):
+            raise ValueError("a self-drafter has the verifier's adapter, revision, tower_precision and cache_precision")
         if self.model == "mtp" and self.revision:
             raise ValueError("the MTP layer has the verifier's revision")
         return self

@@ -1,8 +1,11 @@
 """The number formats that a model can run in."""
 
 from enum import StrEnum
+from typing import Literal
 
 GROUP_SIZE = 32  # the channels that share a scale in the integer formats
+
+CachePrecision = Literal["bf16", "int8"]  # a model in fp32 has fp32 in place of bf16
 
 
 class Precision(StrEnum):

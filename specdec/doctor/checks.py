@@ -14,6 +14,7 @@ from specdec.architectures.specs import AttentionSpec
 from specdec.checkpoints.matrices import pack_matrix
 from specdec.doctor.random_formats import STYLES, random_coded
 from specdec.doctor.sizes import Sizes, matrix_shapes
+from specdec.kernels.cache_rows import encode
 from specdec.kernels.formats import SPLIT_INT8
 from specdec.kernels.interface import Draw, Heads, Kernels, Matrix, Norm
 from specdec.kernels.noise import noise_key
@@ -27,7 +28,7 @@ _REFERENCE_ROWS = 3
 # long way. 4-bit weights that meet bf16 are rounded to it, as are attention's queries and weights.
 _TOLERANCES = {Precision.FP32: 1e-5, Precision.W4A16: 1e-2, Precision.W4A4: 1e-2}
 _USUAL_TOLERANCE = 1e-3
-_ATTENTION_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
+_ATTENTION_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 1e-2, torch.int8: 1e-2}
 
 
 class Check(NamedTuple):
@@ -143,10 +144,11 @@ def _attend(kernels: Kernels, sizes: Sizes, shape: Architecture, dtype: torch.dt
     spare = sizes.cache_slots
     randn = partial(torch.randn, device=kernels.device)
     slots = np.random.default_rng(0).choice(spare, stem + 4, replace=False).astype(np.int32)
-    cache = kernels.new_cache(1, spec.num_kv_heads, spare + 1, spec.head_dim, dtype)[0].fill_(torch.nan)
-    cache[:, :, kernels.upload(slots[:stem])] = randn(2, spec.num_kv_heads, stem, spec.head_dim, dtype=dtype)
+    cache = kernels.new_cache(1, spec.num_kv_heads, spare + 1, spec.head_dim, dtype)[0]
+    cache.view(torch.uint8).fill_(255)  # NaN in every type
+    cache[:, :, kernels.upload(slots[:stem])] = encode(randn(2, spec.num_kv_heads, stem, spec.head_dim), cache)
     rotation = kernels.upload(spec.rope.table(stem + 4))
-    qkv = randn(5, matrix_shapes(shape)["qkv"][0])
+    qkv = randn(max(5, sizes.max_rows), matrix_shapes(shape)["qkv"][0])
     norm = Norm(randn(spec.head_dim), 1e-6)
 
     def run(back_end: Kernels, rows: Tensor, segment: Segment) -> Tensor:
@@ -155,7 +157,7 @@ def _attend(kernels: Kernels, sizes: Sizes, shape: Architecture, dtype: torch.dt
         back_end.attention(rows, cache, batch, rotation, out, Heads(spec.head_dim, spec.scale, norm, norm))
         return out
 
-    # The fifth row is padding.
+    # The other rows are padding, which makes the tiles those of a prompt.
     tree = Segment(slots, [stem, stem, stem + 1, stem + 1], [-1, -1, 0, 1])
     branch = [1, 3]
     in_tree = run(kernels, qkv, tree)[branch]

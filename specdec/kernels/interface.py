@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from specdec.kernels.activation import SILU, Activation, Weighting
 from specdec.kernels.coded import Coded, Factors
@@ -153,6 +152,7 @@ class Kernels(ABC):
     build: str  # with `name`, all that decides a result's bits
     is_asynchronous = False  # whether reading a result on the host stalls the device
     default_max_rows = 128  # more would not raise the throughput, only the wait between tokens
+    scale_bytes = 4  # that follow a head's codes in an int8 cache
 
     @abstractmethod
     def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, weight_format: WeightFormat) -> Matrix:
@@ -266,23 +266,46 @@ class Kernels(ABC):
     def tune(self, matrices: Iterable[Matrix]) -> None:  # noqa: B027
         """Finds the fastest way to multiply by these, while their model loads. It changes no result."""
 
-    def cache_width(self, head_dim: int) -> int:
-        """The elements that one key or value takes in the cache."""
+    def padded_size(self, head_dim: int) -> int:
         return head_dim
 
+    def cache_width(self, head_dim: int, element_bytes: int) -> int:
+        """The elements that one key or value takes in the cache. `cache_rows` says what they hold."""
+        return self.padded_size(head_dim) + (self.scale_bytes if element_bytes == 1 else 0)
+
     def unmasked_attention(self, query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
-        """A vision tower's, over [patches, heads, channels]. The operands may be rounded to `dtype`."""
-        query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-        return scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
+        """A vision tower's, over [patches, heads, channels]. The operands may be rounded to `dtype`.
+
+        `attention` caches all keys before it reads any, so every row's trunk can be the whole sequence.
+        """
+        rows, heads, head_dim = query.shape
+        slots = torch.arange(rows + 1, dtype=torch.int32, device=self.device)
+        zeros = torch.zeros_like(slots)
+        one_sequence = slots.sign() * rows
+        batch = AttentionBatch(
+            positions=zeros[:rows],
+            write_slots=slots[:rows],
+            trunk_lengths=one_sequence[1:],
+            first_keys=zeros[:rows],
+            branch_offsets=zeros,
+            row_offsets=one_sequence,
+            slot_offsets=one_sequence,
+            slots=slots,
+        )
+        qkv = torch.cat([query, key, value], 1).flatten(1)
+        cache = self.new_cache(1, heads, rows, head_dim, dtype)[0]
+        out = qkv.new_empty(rows, heads * head_dim)
+        self.attention(qkv, cache, batch, None, out, Heads(head_dim, head_dim**-0.5))
+        return out.view(query.shape)
 
     def new_cache(self, layers: int, kv_heads: int, slots: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         """Uninitialised keys and values, shaped [layers, 2, kv_heads, slots, cache_width]."""
-        shape = (layers, 2, kv_heads, slots, self.cache_width(head_dim))
+        shape = (layers, 2, kv_heads, slots, self.cache_width(head_dim, dtype.itemsize))
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def new_states(self, count: int, heads: int, key_size: int, value_size: int) -> Tensor:
         """Uninitialised recurrent states of one layer. A back end lays a head's out as it likes."""
-        shape = (count, heads, key_size, self.cache_width(value_size))
+        shape = (count, heads, key_size, self.padded_size(value_size))
         return torch.empty(shape, dtype=torch.float32, device=self.device)
 
     def cache_budget(self, warm_up: Callable[[], None]) -> int:

@@ -6,9 +6,10 @@ from typing import cast
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import scaled_dot_product_attention, softplus
 
 from specdec.kernels.activation import SILU, Activation, Weighting
+from specdec.kernels.cache_rows import decode_keys, decode_values, encode
 from specdec.kernels.coded import Coded, Factor, combine_rows
 from specdec.kernels.formats import SPLIT_INT8, WeightFormat
 from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
@@ -100,12 +101,13 @@ class ReferenceKernels(Kernels):
             key, value = qkv[row, query_width:].view(2, kv_heads, heads.size)
             key = _apply_rope(_normalize(key, heads.key_norm), angles[row])
             value = _normalize(value, heads.value_norm)
-            cache[:, :, int(batch.write_slots[row])] = torch.stack([key, value]).to(cache.dtype)
+            cache[:, :, int(batch.write_slots[row])] = encode(torch.stack([key, value]), cache)
 
         for row in rows:
             query = qkv[row, :query_width].view(-1, heads.size)
             query = _apply_rope(_normalize(query, heads.query_norm), angles[row]).view(kv_heads, -1, 1, heads.size)
-            keys, values = cache[:, :, None, _slots_of(batch, row)[batch.first_keys[row] :]].float()
+            keys, values = cache[:, :, None, _slots_of(batch, row)[batch.first_keys[row] :]]
+            keys, values = decode_keys(keys, heads.size), decode_values(values, heads.size)
             scores = (query * keys).sum(-1) * heads.scale
             if heads.sinks is None:
                 weights = scores.softmax(-1)
@@ -138,6 +140,10 @@ class ReferenceKernels(Kernels):
                 state = state_after[slot]
                 if length == store_length and target >= 0:
                     states[target] = state
+
+    def unmasked_attention(self, query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
+        query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+        return scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
 
     def top_tokens(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
         scores = torch.stack([_scores(row, draw) for row, draw in zip(logits, draws, strict=True)])

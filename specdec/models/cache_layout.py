@@ -11,7 +11,7 @@ from typing import NamedTuple
 from specdec.architectures.architecture import Architecture
 from specdec.architectures.specs import AttentionSpec, DeltaNetSpec
 from specdec.parallel.sharding import Shard, width
-from specdec.precision import Precision
+from specdec.precision import CachePrecision, Precision
 from specdec.protocol.pages import PAGE_SIZE, pages_for
 
 MAX_TREE_SIZE = 64
@@ -40,6 +40,10 @@ class CacheSizes(NamedTuple):
     states: int
 
 
+def _least_width(size: int, element_bytes: int) -> int:
+    return size + 4 if element_bytes == 1 else size  # int8 has an fp32 scale
+
+
 @dataclass(frozen=True)
 class CacheLayout:
     """Of one rank. The shapes are by layer."""
@@ -49,10 +53,12 @@ class CacheLayout:
     window: int | None
 
     @classmethod
-    def of(cls, architecture: Architecture, shard: Shard, precision: Precision) -> "CacheLayout":
+    def of(
+        cls, architecture: Architecture, shard: Shard, precision: Precision, cache_precision: CachePrecision = "bf16"
+    ) -> "CacheLayout":
         slots = {}
         states = {}
-        element_bytes = 4 if precision is Precision.FP32 else 2
+        element_bytes = 1 if cache_precision == "int8" else 4 if precision is Precision.FP32 else 2
         for index, layer in enumerate(architecture.layers):
             for spec in layer.blocks:
                 if isinstance(spec, AttentionSpec) and spec.kv_layer is None:
@@ -78,12 +84,12 @@ class CacheLayout:
         num_states = STATES_PER_SEQUENCE * num_sequences + num_spare if self.states else 0
         return CacheSizes(num_pages * PAGE_SIZE, num_window_pages * PAGE_SIZE, num_states)
 
-    def num_bytes(self, sizes: CacheSizes, padded: Callable[[int], int] = int) -> int:
+    def num_bytes(self, sizes: CacheSizes, padded: Callable[[int, int], int] = _least_width) -> int:
         """`padded` is the back end's `cache_width`."""
         total = 0
         for shape in self.slots.values():
             count = sizes.window_slots if shape.is_windowed else sizes.slots
-            total += count * 2 * shape.heads * padded(shape.size) * shape.element_bytes
+            total += count * 2 * shape.heads * padded(shape.size, shape.element_bytes) * shape.element_bytes
         for state in self.states.values():
-            total += sizes.states * state.heads * state.key_size * padded(state.value_size) * 4
+            total += sizes.states * state.heads * state.key_size * padded(state.value_size, 4) * 4
         return total

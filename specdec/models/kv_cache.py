@@ -28,7 +28,7 @@ class KVCache:
         self.layers: dict[int, Tensor] = {}
         for shape, indices in layers_by_shape.items():
             num_slots = self.spare_slot(shape.is_windowed) + 1
-            dtype = torch.float32 if shape.element_bytes == 4 else torch.bfloat16
+            dtype = {1: torch.int8, 2: torch.bfloat16, 4: torch.float32}[shape.element_bytes]
             self.groups[shape] = kernels.new_cache(len(indices), shape.heads, num_slots, shape.size, dtype)
             self.layers.update(zip(indices, self.groups[shape], strict=True))
         self.states = {index: kernels.new_states(sizes.states, *shape) for index, shape in layout.states.items()}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
+from specdec.kernels.cache_rows import decode_keys
 from specdec.kernels.interface import Heads
 from specdec.models.batch import Segment
 
@@ -21,7 +22,7 @@ def attention_received(
     """
     device = queries.device
     head_dim = heads.size
-    keys = keys[:, torch.as_tensor(segment.slots, device=device), :head_dim].float()
+    keys = decode_keys(keys[:, torch.as_tensor(segment.slots, device=device)], head_dim)
     positions = torch.as_tensor(segment.positions, device=device)
     key_indices = torch.arange(len(segment.slots), device=device)
     num_earlier_keys = len(segment.slots) - len(queries)

@@ -66,7 +66,7 @@ def estimate(config: ModelConfig, role: str) -> RankMemory:
     drafter = config.drafter_at("colocated") if role == "verifier" else None
     if drafter and has_head(config):
         head = read_head(drafter.checkpoint, settings.checkpoint)
-        layout = CacheLayout.of(head, WHOLE, drafter.precision)
+        layout = CacheLayout.of(head, WHOLE, drafter.precision, drafter.cache_precision)
         weights += _head_bytes(head, drafter.precision)
         cache += layout.num_bytes(layout.sizes(cache_tokens, 1, _USUAL_MAX_ROWS))
         cache += _bytes(cache_tokens * head.hidden_size, 32 if drafter.precision is Precision.FP32 else 16)  # features
@@ -117,9 +117,8 @@ def _cache_bytes(config: ModelConfig, settings: WorkerConfig, tokens: int) -> in
     precision = architecture.precision(settings.precision)
     num_sequences = config.max_sequences if settings.cache_tokens else 1
     max_rows = (config.max_rows or _USUAL_MAX_ROWS) + architecture.max_image_tokens
-    layouts = [
-        CacheLayout.of(architecture, shard, precision) for shard in split(architecture, settings.tensor_parallel)
-    ]
+    shards = split(architecture, settings.tensor_parallel)
+    layouts = [CacheLayout.of(architecture, shard, precision, settings.cache_precision) for shard in shards]
     return max(layout.num_bytes(layout.sizes(tokens, num_sequences, max_rows)) for layout in layouts)
 
 

@@ -16,7 +16,7 @@ class CacheDemand:
     layout: CacheLayout
     max_rows: int
     context_length: int
-    padded: Callable[[int], int]
+    padded: Callable[[int, int], int]
     other_bytes_per_slot: int = 0  # a head's features
 
     def num_bytes(self, tokens: int, num_sequences: int) -> int:

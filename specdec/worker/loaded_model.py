@@ -89,7 +89,7 @@ class LoadedModel:
         return config.max_rows or self.kernels.default_max_rows
 
     def cache_demand(self, config: ModelConfig, verifier: Architecture) -> CacheDemand:
-        layout = CacheLayout.of(self.architecture, self.shard, self.precision)
+        layout = CacheLayout.of(self.architecture, self.shard, self.precision, self.settings.cache_precision)
         context_length = min(self.architecture.context_length, config.context_length or verifier.context_length)
         max_rows = self.max_rows(config) + self.architecture.max_image_tokens
         return CacheDemand(layout, max_rows, context_length, self.kernels.cache_width)

@@ -105,6 +105,7 @@ def _fingerprint(model: LoadedModel) -> str:
         description.input_shape,
         model.precision.value,
         model.tower_precision.value,
+        model.settings.cache_precision,
         model.settings.tensor_parallel,
         model.kernels.name,
         model.kernels.build,

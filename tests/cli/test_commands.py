@@ -86,10 +86,9 @@ def test_plan_passes_a_good_config_and_names_a_bad_one(run, config, verifier, tm
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "w8a8", "w4a8", "nf4"])
 def test_the_estimate_is_what_the_tensors_take(tmp_path, precision):
+    cache = {"cache_tokens": 64, "cache_precision": "int8" if precision == "w8a8" else "bf16"}
     folder = save_checkpoint(tmp_path, vocab_size=288, hidden_size=512, intermediate_size=512, num_hidden_layers=1)
-    config = ModelConfig(
-        name="m", verifier={"model": folder, "precision": precision, "device": "cpu", "cache_tokens": 64}
-    )
+    config = ModelConfig(name="m", verifier={"model": folder, "precision": precision, "device": "cpu", **cache})
     memory, decoder = estimate(config, "verifier"), load_verifier(config, read_architectures(config)).runner.decoder
     assert sum(map(uncompressed_bytes, matrices(decoder))) == pytest.approx(memory.weights, rel=0.03)
     assert decoder.cache.layers[0][:, :, :64].nbytes == memory.cache

@@ -16,7 +16,8 @@ from specdec.precision import Precision
 TABLE_STYLES = [style for style in STYLES if style not in ("act-order", "codebook")]
 STYLE_CASES = [(style, Precision.W4A8) for style in STYLES]
 STYLE_CASES += [(style, Precision.W4A16) for style in ("Q4_0", "Q4_K", "AWQ", "act-order")]
-ATTENTION_TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2}  # bf16 rounds queries and softmax weights too
+# Beside any cache but fp32's, queries and softmax weights are rounded to bf16.
+ATTENTION_TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.int8: 2e-2}
 
 
 def randn(seed, *shape):
@@ -69,7 +70,8 @@ class AttentionProblem:
         self.kernels = kernels
         self.width = heads * head_dim
         self.qkv = randn(4, 256, (heads + 2 * kv_heads) * head_dim)
-        self.cache = kernels.new_cache(1, kv_heads, self.NUM_SLOTS + 1, head_dim, dtype)[0].fill_(torch.nan)
+        self.cache = kernels.new_cache(1, kv_heads, self.NUM_SLOTS + 1, head_dim, dtype)[0]
+        self.forget(range(self.NUM_SLOTS + 1))
         angles = randn(5, self.NUM_SLOTS, head_dim // 2)
         self.rotation = torch.cat([angles.cos(), angles.sin()], 1).to(kernels.device)
         names = ["query_norm", "key_norm"] if qk_norm else []
@@ -87,8 +89,8 @@ class AttentionProblem:
         return self
 
     def forget(self, slots):
-        """As when pages behind the window have gone to others."""
-        self.cache[:, :, torch.as_tensor(slots).long()] = torch.nan
+        """As when pages behind the window have gone to others. These bytes are NaN, in int8's scale too."""
+        self.cache.view(torch.uint8)[:, :, torch.as_tensor(slots).long()] = 255
 
     def slots(self, seed):
         return np.random.default_rng(seed).permutation(self.NUM_SLOTS).astype(np.int32)

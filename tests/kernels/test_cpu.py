@@ -165,7 +165,7 @@ def test_split_bytes_give_the_same_bits_and_a_drafter_their_high_nibbles(cpu_ker
 
 
 @pytest.mark.parametrize("shape", HEAD_SHAPES)
-@pytest.mark.parametrize(("dtype", "qk_norm"), [(torch.float32, True), (torch.bfloat16, False)])
+@pytest.mark.parametrize(("dtype", "qk_norm"), [(torch.float32, True), (torch.bfloat16, False), (torch.int8, False)])
 def test_attention_matches_the_reference(cpu_kernels, shape, dtype, qk_norm):
     def run(kernels):
         problem = AttentionProblem(kernels, *shape, dtype, qk_norm)
@@ -178,21 +178,23 @@ def test_attention_matches_the_reference(cpu_kernels, shape, dtype, qk_norm):
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 8), (64, 3, 80), (729, 2, 72)])
-@pytest.mark.parametrize("dtype", ATTENTION_TOLERANCES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_unmasked_attention_matches_the_reference(cpu_kernels, shape, dtype):
     actual, expected = (k.unmasked_attention(*randn(0, 3, *shape), dtype) for k in (cpu_kernels, REFERENCE))
     torch.testing.assert_close(actual, expected, atol=ATTENTION_TOLERANCES[dtype], rtol=0)
 
 
 @pytest.mark.parametrize("shape", HEAD_SHAPES)
-@pytest.mark.parametrize("stem", [1, 29, 32, 63, 100])
-def test_attention_gives_a_tree_the_bits_of_plain_decoding(cpu_kernels, shape, stem):
-    problem = AttentionProblem(cpu_kernels, *shape, torch.bfloat16)
+@pytest.mark.parametrize(
+    ("stem", "dtype"), [*((stem, torch.bfloat16) for stem in (1, 29, 32, 63, 100)), (61, torch.int8)]
+)
+def test_attention_gives_a_tree_the_bits_of_plain_decoding(cpu_kernels, shape, stem, dtype):
+    problem = AttentionProblem(cpu_kernels, *shape, dtype)
     slots = problem.slots(0)
     prefill = problem.run_chain(range(stem), slots)
     tree = problem.run(range(200, 200 + len(TREE)), [tree_segment(slots, stem, TREE)])
 
-    plain = AttentionProblem(CpuKernels(1, cpu_kernels.name), *shape, torch.bfloat16)
+    plain = AttentionProblem(CpuKernels(1, cpu_kernels.name), *shape, dtype)
     slots = plain.slots(1)
     assert torch.equal(prefill, torch.cat([plain.run_chain([token], slots, token) for token in range(stem)]))
     for node in range(len(TREE)):
@@ -201,8 +203,10 @@ def test_attention_gives_a_tree_the_bits_of_plain_decoding(cpu_kernels, shape, s
 
 
 @pytest.mark.parametrize("shape", [(4, 2, 16), (6, 1, 80)])
-@pytest.mark.parametrize("window", [1, 2, 33, 70])
-def test_a_window_matches_the_reference_and_gives_a_tree_the_bits_of_plain_decoding(cpu_kernels, shape, window):
+@pytest.mark.parametrize(
+    ("window", "dtype"), [*((window, torch.bfloat16) for window in (1, 2, 33, 70)), (33, torch.int8)]
+)
+def test_a_window_matches_the_reference_and_gives_a_tree_the_bits_of_plain_decoding(cpu_kernels, shape, window, dtype):
     def run(kernels, dtype):
         problem = AttentionProblem(kernels, *shape, dtype).with_every_option(window)
         slots = problem.slots(0)
@@ -211,8 +215,8 @@ def test_a_window_matches_the_reference_and_gives_a_tree_the_bits_of_plain_decod
         return prefill, problem.run(range(200, 200 + len(TREE)), [tree_segment(slots, 93, TREE)])
 
     torch.testing.assert_close(run(cpu_kernels, torch.float32), run(REFERENCE, torch.float32), atol=2e-5, rtol=0)
-    prefill, tree = run(cpu_kernels, torch.bfloat16)
-    plain = AttentionProblem(cpu_kernels, *shape, torch.bfloat16).with_every_option(window)
+    prefill, tree = run(cpu_kernels, dtype)
+    plain = AttentionProblem(cpu_kernels, *shape, dtype).with_every_option(window)
     slots = plain.slots(1)
     assert torch.equal(prefill, torch.cat([plain.run_chain([token], slots, token) for token in range(93)]))
     for node in range(len(TREE)):

@@ -154,27 +154,6 @@ class CpuKernels(Kernels):
         with self._program() as program:
             program.delta_rule(x, cache, states, batch, state_batch, rule, out)
 
-    def unmasked_attention(self, query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
-        """The kernel caches all keys before it reads any, so every row's trunk can be the whole sequence."""
-        rows, heads, head_dim = query.shape
-        slots = torch.arange(rows, dtype=torch.int32)
-        one_sequence = torch.tensor([0] + [rows] * rows, dtype=torch.int32)
-        batch = AttentionBatch(
-            positions=torch.zeros(rows, dtype=torch.int32),
-            write_slots=slots,
-            trunk_lengths=torch.full((rows,), rows, dtype=torch.int32),
-            first_keys=torch.zeros(rows, dtype=torch.int32),
-            branch_offsets=torch.zeros(rows + 1, dtype=torch.int32),
-            row_offsets=one_sequence,
-            slot_offsets=one_sequence,
-            slots=slots,
-        )
-        qkv = torch.cat([query, key, value], 1).flatten(1)
-        cache = self.new_cache(1, heads, rows, head_dim, dtype)[0]
-        out = torch.empty(rows, heads * head_dim)
-        self.attention(qkv, cache, batch, None, out, Heads(head_dim, head_dim**-0.5))
-        return out.view(query.shape)
-
     def top_tokens(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
         tokens = torch.empty(len(logits), count, dtype=torch.int32)
         scores = torch.empty(len(logits), count)
@@ -186,7 +165,7 @@ class CpuKernels(Kernels):
         self._processor.log_sum_exp(logits, totals)
         return totals
 
-    def cache_width(self, head_dim: int) -> int:
+    def padded_size(self, head_dim: int) -> int:
         return math.ceil(head_dim / GROUP_SIZE) * GROUP_SIZE
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:

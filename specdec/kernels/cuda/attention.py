@@ -1,11 +1,10 @@
 # mypy: allow-untyped-defs
 """Attention over slot lists and trees.
 
-A row's keys are cut in two by their number alone. The *tail* is the last 64 to 127, so it holds any branch,
-and each row gathers its own. The *body* is the whole blocks before it, which a sequence's rows read together.
-The body's chunks are dealt in turn to a fixed number of *parts*, which run side by side, and the tail's kernel
-merges them in order. So a tree's node, a decoded token and a prompt's token go through the very same steps.
-A window only hides keys, and skips the blocks that no row of a tile sees.
+A row's keys are cut into chunks, and those into blocks, by their number alone. Each chunk's softmax is summed from
+nothing, a block at a time, and the chunks are merged in order. A prompt's program does all of that in its registers.
+When decoding, chunks run side by side, and a last kernel merges them. A block or a chunk that a row does not see
+changes none of its bits. So a tree's node, a decoded token and a prompt's token go through the very same steps.
 """
 
 import math
@@ -15,215 +14,292 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.kernels.cuda.numerics import EXACT, dot, narrow
-from specdec.kernels.cuda.rotation import Queries, head_of_cache
+from specdec.kernels.cuda.attention_tasks import CHUNK, Bounds, count_chunks, keys_of
+from specdec.kernels.cuda.dependent_launch import await_inputs, launch_options
+from specdec.kernels.cuda.numerics import INTERPRETED, dot, narrow
+from specdec.kernels.cuda.rotation import (
+    SCALE_BYTES,
+    UNSPECIALIZED,
+    head_of_cache,
+    rotate_and_cache,
+    scale_of,
+    sequence_of,
+)
 from specdec.kernels.interface import AttentionBatch, Heads
 
-LONGEST_BRANCH = tl.constexpr(64)
-_CHUNK = tl.constexpr(256)
-_SLAB = tl.constexpr(256)  # the rows of one launch, which bounds the memory that parts take
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a difference of two is never NaN
+_NO_KEY = tl.constexpr(1 << 30)
+_BITS_OF_ONE = tl.constexpr(0x3F800000)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _WIDEST_FAST_HEAD = 128  # a wider one has to do with fewer lanes and stages, to fit a multiprocessor
-_PART_PROGRAMS = 128  # for one row of a long sequence
-_BLOCK_BYTES = 16384
+_BLOCK_CHANNELS = {torch.bfloat16: 8192, torch.float32: 2048}  # as many as leave the sums their registers
+_FEW_ROWS = 256  # with more, tiles are higher, and so read the keys less often
+_BUSY_LANES = 32  # a sequence that has this many for each program keeps the GPU busy unspread
+_POOL_CHANNELS = 1 << 16  # for each program
+_MERGED_CHANNELS = 512
 
 
-def attend(queries: Queries, cache: Tensor, batch: AttentionBatch, out: Tensor, options: Heads, programs: int) -> None:
+def attend(
+    qkv: Tensor,
+    cache: Tensor,
+    batch: AttentionBatch,
+    rotation: Tensor | None,
+    out: Tensor,
+    options: Heads,
+    programs: int,
+) -> None:
     """`programs` is how many the GPU runs at once. It changes no result."""
-    _, kv_heads, slot_count, width = cache.shape
-    rows, heads, _ = queries.vectors.shape
-    group = heads // kv_heads
-    parts = min(max(_PART_PROGRAMS // kv_heads, 8), 64)
-    block = min(max(_BLOCK_BYTES // (width * cache.itemsize), 16), LONGEST_BRANCH.value)
-    group_block = max(triton.next_power_of_2(group), 16)
-    has_tensor_cores = cache.dtype == torch.bfloat16
-    excess = max(1, width // _WIDEST_FAST_HEAD)
+    _, kv_heads, slot_count, stride = cache.shape
+    width = stride - SCALE_BYTES.value if cache.dtype == torch.int8 else stride
+    rows, heads = len(out), out.shape[1] // options.size
+    lanes, warps, stages = _choose_tile(cache.dtype, width, rows)
+    lanes = max(lanes, triton.next_power_of_2(heads // kv_heads))
 
-    slab = min(rows, _SLAB.value)
-    part_means, part_log_masses = out.new_empty(slab, heads, parts, width), out.new_empty(slab, heads, parts)
-    common = (cache, batch.slots, part_means, part_log_masses, slot_count, kv_heads, parts)
-    constants = {"scale": _LOG2_E.value * options.scale, "group": group, "width": width, **EXACT}
-    for start in range(0, rows, slab):
-        vectors, key_counts, list_starts, places = (tensor[start : start + slab] for tensor in queries)
-        _attend_body[(min(programs, len(vectors) * kv_heads * parts),)](
-            vectors,
-            key_counts,
-            list_starts,
-            places,
-            batch.first_keys[start:],
-            len(vectors),
-            *common,
-            lanes=max(group_block, 64 // excess if has_tensor_cores else 16),
-            block=block,
-            num_stages=max(2, 5 // excess) if has_tensor_cores else 1,
-            **constants,
-        )
-        _attend_tail[len(vectors), kv_heads](
-            vectors,
-            key_counts,
-            list_starts,
-            batch.trunk_lengths[start:],
-            batch.first_keys[start:],
-            batch.branch_offsets[start:],
-            options.sinks,
-            out[start:],
-            *common,
-            head_dim=options.size,
-            lanes=group_block,
-            block=2 * block if has_tensor_cores and excess <= 2 else block,
-            merge_stages=max(1, 6 // excess),
-            num_stages=1,
-            **constants,
-        )
+    pool_parts = programs * _POOL_CHANNELS // (heads * width)
+    bounds = Bounds(lanes // (heads // kv_heads), programs * _BUSY_LANES // heads, pool_parts)
+    # Each query waits where its result will go.
+    queries = out.view(rows, heads, options.size).view(torch.float32 if cache.itemsize == 4 else torch.bfloat16)
+    tasks = rotate_and_cache(qkv, cache, batch, rotation, queries, options, bounds, width)
+    pool = *out.new_empty(2, programs * _POOL_CHANNELS // width), out.new_empty(programs * _POOL_CHANNELS)
+    common = out, pool, options.sinks, batch.trunk_lengths, batch.first_keys, batch.branch_offsets, heads
+    constants = {"head_dim": options.size, "width": width, **launch_options(out.device)}
+    _attend[(programs,)](
+        *common,
+        *tasks,
+        queries,
+        batch.row_offsets,
+        batch.slots,
+        cache,
+        rows,
+        slot_count,
+        kv_heads,
+        _LOG2_E.value * options.scale,
+        stride=stride,
+        query_stride=queries.shape[2],
+        lanes=lanes,
+        block=min(max(_BLOCK_CHANNELS[queries.dtype] // width, 16), 64),
+        num_warps=warps,
+        num_stages=stages,
+        **constants,
+    )
+    head_block = max(1, _MERGED_CHANNELS // width)
+    _merge_parts[rows, triton.cdiv(heads, head_block)](*common, tasks.first_parts, head_block=head_block, **constants)
+
+
+def _choose_tile(dtype: torch.dtype, width: int, rows: int) -> tuple[int, int, int]:
+    """Lanes, warps and stages, which decide no bit. All the tiles of one cache multiply with the same instruction."""
+    if dtype == torch.float32:
+        return 16, 4, 3
+    if (excess := width // _WIDEST_FAST_HEAD) > 1:
+        return max(64 // excess, 16), 4, 2
+    # Before Hopper, operands pass through each warp's registers, and each would convert int8 for itself.
+    has_wgmma = tl.target_info.cuda_capability_geq(9)
+    if rows > _FEW_ROWS and (has_wgmma or dtype == torch.bfloat16):
+        return 128, 8, 5
+    return 64 if has_wgmma else 32, 4, 5
+
+
+# The *sums* of a softmax in base 2 are, for each lane, the highest score, the weights' mass and the values' total.
+@triton.jit
+def _no_sums(lanes: tl.constexpr, width: tl.constexpr):
+    peak, mass = tl.full((lanes,), _NO_PEAK, tl.float32), tl.full((lanes,), 0, tl.float32)
+    return peak, mass, tl.full((lanes, width), 0, tl.float32)
 
 
 @triton.jit
-def _body_length(key_count):
-    return tl.maximum(key_count // LONGEST_BRANCH - 1, 0) * LONGEST_BRANCH
+def _first_sums(sinks, own_heads, live, width: tl.constexpr):
+    peak, mass, total = _no_sums(own_heads.shape[0], width)
+    if sinks is not None:
+        peak, mass = tl.load(sinks + own_heads, live, 0.0) * _LOG2_E, mass + 1
+    return peak, mass, total
 
 
 @triton.jit
-def _add_block(query, keys, values, visible, peak, mass, total, scale):
-    """One step of the running softmax, in base 2. It leaves a lane that sees none of the block as it was."""
-    scores = dot(query, tl.trans(keys), tl.full((query.shape[0], keys.shape[0]), 0, tl.float32))
+def _decay(peak, new_peak):
+    return tl.where(new_peak == peak, 1.0, tl.exp2(peak - new_peak))
+
+
+@triton.jit
+def _merge(sums, part):
+    peak = tl.maximum(sums[0], part[0])
+    decay, weight = _decay(sums[0], peak), _decay(part[0], peak)
+    return peak, sums[1] * decay + part[1] * weight, tl.fma(part[2], weight[:, None], sums[2] * decay[:, None])
+
+
+@triton.jit
+def _mean(sums):
+    return sums[2] * tl.div_rn(1.0, tl.where(sums[1] > 0, sums[1], 1.0))[:, None]
+
+
+@triton.jit
+def _sum_weights(weights):
+    """As integers, in units of 2^-23, since the order of a sum over threads follows the tile."""
+    units = (weights + 1).to(tl.int32, bitcast=True) - _BITS_OF_ONE
+    return tl.sum(units, 1).to(tl.float32) * 2.0**-23
+
+
+@triton.jit
+def _vectors(start, places, stride: tl.constexpr, head_dim: tl.constexpr, width: tl.constexpr):
+    """Pointers to a head's channels at each place, and their mask. A negative place is none."""
+    places, columns = places[:, None], tl.arange(0, width)[None, :]
+    return start + (places.to(tl.int64) * stride + columns), (places >= 0) & (columns < head_dim)
+
+
+@triton.jit
+def _between(begins, ends, block: tl.constexpr):
+    indices = tl.arange(0, block)[None, :]
+    return (indices >= begins[:, None]) & (indices < ends[:, None])
+
+
+@triton.jit
+def _operand(head, offsets, width: tl.constexpr):
+    """bf16 holds int8's codes exactly."""
+    block = tl.load(head + (offsets[:, None] + tl.arange(0, width)[None, :]))
+    if block.dtype == tl.int8:
+        block = narrow(block.to(tl.float32) if INTERPRETED else block, tl.bfloat16)
+    return block
+
+
+@triton.jit
+def _add_block(sums, part, begins_chunk, query, head, slots, visible, scale, stride: tl.constexpr):
+    """`part` is the sums of the current chunk, and `sums` those before it."""
+    lanes: tl.constexpr = query.shape[0]
+    width: tl.constexpr = query.shape[1]
+    if begins_chunk:
+        sums, part = _merge(sums, part), _no_sums(lanes, width)
+    peak, mass, total = part
+    keys, values, offsets = head[0], head[1], slots.to(tl.int64) * stride
+    scores = dot(query, tl.trans(_operand(keys, offsets, width)), tl.full(visible.shape, 0, tl.float32))
+    if keys.dtype.element_ty == tl.int8:
+        scale = scale * tl.load(scale_of(keys + offsets, stride))[None, :]
     scores = tl.where(visible, scores * scale, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
-    decay = tl.where(new_peak == peak, 1.0, tl.exp2(peak - new_peak))
-    weights = tl.exp2(scores - new_peak[:, None])
-    total = dot(narrow(weights, values.dtype), values, total * decay[:, None])
-    return new_peak, mass * decay + tl.sum(weights, 1), total
+    decay, weights = _decay(peak, new_peak), tl.exp2(scores - new_peak[:, None])
+    mass = mass * decay + _sum_weights(weights)
+    if values.dtype.element_ty == tl.int8:
+        weights *= tl.load(scale_of(values + offsets, stride))[None, :]
+    total = dot(narrow(weights, query.dtype), _operand(values, offsets, width), total * decay[:, None])
+    return sums, (new_peak, mass, total)
 
 
-@triton.jit
-def _keys_of_part(length, part, parts):
-    """How many of the first `length` keys are dealt to this part."""
-    lap = parts * _CHUNK
-    return length // lap * _CHUNK + tl.minimum(tl.maximum(length % lap - part * _CHUNK, 0), _CHUNK)
-
-
-@triton.jit(
-    do_not_specialize=[*Queries._fields[1:], *AttentionBatch._fields, "row_count", "slot_count", "kv_heads", "parts"]
-)
-def _attend_body(
-    vectors,
-    key_counts,
-    list_starts,
-    places,
-    first_keys,
-    row_count,
-    cache,
-    slots,
-    part_means,
-    part_log_masses,
-    slot_count,
-    kv_heads,
-    parts,
-    scale,
-    group: tl.constexpr,
-    width: tl.constexpr,
-    lanes: tl.constexpr,
-    block: tl.constexpr,
-):
-    # A lane is one head of one row, and a tile is the lanes of neighbouring rows of one sequence.
-    # A graph's grid cannot follow the batch, so each program counts the tiles and takes its share.
-    tile_rows: tl.constexpr = lanes // group
-    slab = tl.arange(0, _SLAB)
-    begins_tile = (slab == 0) | (tl.load(places + slab, slab < row_count, 0) % tile_rows == 0)
-    slab_lengths = _body_length(tl.load(key_counts + slab, slab < row_count, 0))
-    tile_numbers = tl.cumsum(begins_tile.to(tl.int32), 0)
-    tiles = tl.max(tl.where(slab_lengths > 0, tile_numbers, 0))
-    busy_parts = tl.minimum((tl.max(slab_lengths) + _CHUNK - 1) // _CHUNK, parts)
-
-    lane, columns = tl.arange(0, lanes), tl.arange(0, width)[None, :]
-    for task in range(tl.program_id(0), tiles * kv_heads * busy_parts, tl.num_programs(0)):
-        tile, kv_head, part = task % tiles, task // tiles % kv_heads, task // (tiles * kv_heads)
-        first_row = tl.sum((tile_numbers <= tile).to(tl.int32))
-        end_row = tl.sum((tile_numbers <= tile + 1).to(tl.int32))
-        rows = first_row + lane // group
-        lengths = _body_length(tl.load(key_counts + rows, rows < end_row, 0))
-        busy = lengths > part * _CHUNK
-        heads = (rows * kv_heads + kv_head) * group + lane % group
-        query = tl.load(vectors + heads[:, None] * width + columns, busy[:, None], 0.0)
-        keys, values = head_of_cache(cache, kv_head, kv_heads, slot_count, width)
-        slot_list = slots + tl.load(list_starts + first_row)
-
-        firsts = tl.load(first_keys + rows, rows < end_row, 1 << 30)
-        earliest = tl.min(firsts)
-        peak, mass = tl.full((lanes,), _NO_PEAK, tl.float32), tl.full((lanes,), 0, tl.float32)
-        total = tl.full((lanes, width), 0, tl.float32)
-        skipped = _keys_of_part(earliest // block * block, part, parts)
-        for done in range(skipped, _keys_of_part(tl.max(lengths), part, parts), block):
-            start = part * _CHUNK + done + done // _CHUNK * (parts - 1) * _CHUNK
-            indices = start + tl.arange(0, block)
-            # A slot behind the window may hold NaN, so the first key within it is read in its place.
-            cells = tl.load(slot_list + tl.maximum(indices, earliest)).to(tl.int64)[:, None] * width + columns
-            visible = (start < lengths)[:, None] & (indices[None, :] >= firsts[:, None])
-            peak, mass, total = _add_block(
-                query, tl.load(keys + cells), tl.load(values + cells), visible, peak, mass, total, scale
-            )
-
-        mass = tl.where(mass > 0, mass, 1.0)  # a part that has seen nothing keeps `_NO_PEAK`, and so gets no weight
-        tl.store(part_means + (heads * parts + part)[:, None] * width + columns, total / mass[:, None], busy[:, None])
-        tl.store(part_log_masses + heads * parts + part, peak + tl.log2(mass), busy)
-
-
-@triton.jit(do_not_specialize=[*Queries._fields[1:], *AttentionBatch._fields, "out", "slot_count", "kv_heads", "parts"])
-def _attend_tail(
-    vectors,
-    key_counts,
-    list_starts,
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "row_count"])
+def _attend(
+    out,
+    pool,
+    sinks,
     trunk_lengths,
     first_keys,
     branch_offsets,
-    sinks,
-    out,
-    cache,
+    heads,
+    task_offsets,
+    first_parts,
+    list_starts,
+    tickets,
+    queries,
+    row_offsets,
     slots,
-    part_means,
-    part_log_masses,
+    cache,
+    row_count,
     slot_count,
     kv_heads,
-    parts,
     scale,
-    group: tl.constexpr,
-    width: tl.constexpr,
     head_dim: tl.constexpr,
+    width: tl.constexpr,
+    stride: tl.constexpr,
+    query_stride: tl.constexpr,
     lanes: tl.constexpr,
     block: tl.constexpr,
-    merge_stages: tl.constexpr,
 ):
-    row, kv_head = tl.program_id(0), tl.program_id(1)
-    key_count, trunk_length = tl.load(key_counts + row), tl.load(trunk_lengths + row)
-    trunk_start, branch_start = tl.load(list_starts + row), tl.load(branch_offsets + row)
-    body_length = _body_length(key_count)
-    lane, columns = tl.arange(0, lanes), tl.arange(0, width)[None, :]
-    heads, live = (row * kv_heads + kv_head) * group + lane, lane < group
-    query = tl.load(vectors + heads[:, None] * width + columns, live[:, None], 0.0)
-    keys, values = head_of_cache(cache, kv_head, kv_heads, slot_count, width)
+    await_inputs()
+    lane = tl.arange(0, lanes)  # a lane is one head of one row
+    group = heads // kv_heads
+    task_count, real_rows = tl.load(task_offsets + row_count), tl.load(row_offsets + row_count)
+    ticket, skipped = tl.atomic_add(tickets, 1, sem="relaxed"), 0
+    while ticket < task_count * kv_heads:
+        task, kv_head = task_count - 1 - ticket // kv_heads, ticket % kv_heads  # a prompt's last rows take the longest
+        first_row = sequence_of(task, task_offsets, row_count)  # which owns tasks as a sequence owns rows
+        first_task, end_task = tl.load(task_offsets + first_row), tl.load(task_offsets + first_row + 1)
+        rows, own_heads = first_row + lane // group, kv_head * group + lane % group
+        live = tl.load(task_offsets + rows + 1, rows < real_rows, -1) == end_task
+        tile_rows = tl.sum(live.to(tl.int32)) // group
+        firsts, trunk_ends, ends = keys_of(rows, live, trunk_lengths, first_keys, branch_offsets)
+        earliest, latest = tl.min(tl.where(live, firsts, _NO_KEY)), tl.max(ends)
+        fork = tl.min(tl.where(ends > trunk_ends, trunk_ends, _NO_KEY)) // block * block
 
-    peak, mass = tl.full((lanes,), _NO_PEAK, tl.float32), tl.full((lanes,), 0, tl.float32)
-    total = tl.full((lanes, width), 0, tl.float32)
-    if sinks is not None:
-        peak = tl.load(sinks + kv_head * group + lane, live, 0.0) * _LOG2_E
-        mass += 1
-    first_key = tl.load(first_keys + row)
-    for start in range(body_length, key_count, block):
-        indices = start + tl.arange(0, block)
-        visible = (indices >= first_key) & (indices < key_count)
-        entries = tl.where(indices < trunk_length, trunk_start + indices, branch_start + indices - trunk_length)
-        cells = tl.load(slots + entries, visible, 0).to(tl.int64)[:, None] * width + columns
-        # A slot that nothing has written may hold NaN, which even a weight of 0 would spread.
-        block_keys = tl.load(keys + cells, visible[:, None], 0.0)
-        block_values = tl.load(values + cells, visible[:, None], 0.0)
-        peak, mass, total = _add_block(query, block_keys, block_values, visible[None, :], peak, mass, total, scale)
+        places = tl.where(live, rows * heads + own_heads, -1)
+        query = tl.load(*_vectors(queries, places, query_stride, head_dim, width), 0.0)
+        head = head_of_cache(cache, kv_head, kv_heads, slot_count, stride)
+        list_start = tl.load(list_starts + first_row)
 
-    for part in tl.range(0, tl.minimum((body_length + _CHUNK - 1) // _CHUNK, parts), num_stages=merge_stages):
-        log_mass = tl.load(part_log_masses + heads * parts + part, live, 0.0)
-        mean = tl.load(part_means + (heads * parts + part)[:, None] * width + columns, live[:, None], 0.0)
-        new_peak = tl.maximum(peak, log_mass)
-        decay, weight = tl.exp2(peak - new_peak), tl.exp2(log_mass - new_peak)
-        peak, mass, total = new_peak, mass * decay + weight, total * decay[:, None] + mean * weight[:, None]
+        is_spread = tl.load(first_parts + first_row) >= 0
+        chunk = earliest // CHUNK + task - first_task + skipped
+        low = tl.maximum(chunk * CHUNK, earliest // block * block)
+        high = tl.where(is_spread, tl.minimum((chunk + 1) * CHUNK, latest), latest)
+        if is_spread:
+            parts = tl.load(first_parts + rows, live, 0) + chunk - firsts // CHUNK
+            places = tl.where((firsts // CHUNK <= chunk) & (chunk * CHUNK < ends), parts * heads + own_heads, -1)
 
-    result = total / tl.where(key_count > 0, mass, 1.0)[:, None]
-    tl.store(out + heads[:, None] * head_dim + columns, result, live[:, None] & (columns < head_dim))
+        sums, part = _first_sums(sinks, own_heads, live, width), _no_sums(lanes, width)
+        # A slot that no row sees may hold NaN, which even a weight of 0 would spread. The nearest is read instead.
+        for start in range(low, tl.minimum(high, fork), block):
+            indices = start + tl.arange(0, block)
+            own_slots = tl.load(slots + list_start + tl.minimum(tl.maximum(indices, earliest), latest - 1))
+            visible = _between(firsts - start, ends - start, block)
+            begins_chunk = start == start // CHUNK * CHUNK
+            sums, part = _add_block(sums, part, begins_chunk, query, head, own_slots, visible, scale, stride)
+        # From the block in which a tree forks, the rows take turns, each with its own keys.
+        low = tl.maximum(low, fork)
+        for turn in range(tl.maximum(high - low + block - 1, 0) // block * tile_rows):
+            start, row = low + turn // tile_rows * block, first_row + turn % tile_rows
+            first, trunk_end, end = keys_of(row, True, trunk_lengths, first_keys, branch_offsets)
+            nearest = tl.minimum(tl.maximum(start + tl.arange(0, block), first), end - 1)
+            branch_start = tl.load(branch_offsets + row) - trunk_end
+            own_slots = tl.load(slots + nearest + tl.where(nearest < trunk_end, list_start, branch_start))
+            visible = _between(firsts - start, tl.where(rows == row, ends - start, 0), block)
+            begins_chunk = (start % CHUNK == 0) & (row == first_row)
+            sums, part = _add_block(sums, part, begins_chunk, query, head, own_slots, visible, scale, stride)
+
+        if is_spread:
+            tl.store(pool[0] + places, part[0], places >= 0)
+            tl.store(pool[1] + places, part[1], places >= 0)
+            target, result = pool[2], part[2]
+        else:
+            target, result = out, _mean(_merge(sums, part))
+        cells, inside = _vectors(target, places, head_dim, head_dim, width)
+        tl.store(cells, result, inside)
+
+        # A spread tile has a task for each chunk of its first row. If other rows have more, the tasks go round again.
+        if is_spread & ((chunk + end_task - first_task) * CHUNK < latest):
+            skipped += end_task - first_task
+        else:
+            ticket, skipped = tl.atomic_add(tickets, 1, sem="relaxed"), 0
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def _merge_parts(
+    out,
+    pool,
+    sinks,
+    trunk_lengths,
+    first_keys,
+    branch_offsets,
+    heads,
+    first_parts,
+    head_dim: tl.constexpr,
+    width: tl.constexpr,
+    head_block: tl.constexpr,
+):
+    await_inputs()
+    row = tl.program_id(0)
+    first_part = tl.load(first_parts + row)
+    if first_part >= 0:
+        own_heads = tl.program_id(1) * head_block + tl.arange(0, head_block)
+        live = own_heads < heads
+        first, _, end = keys_of(row, True, trunk_lengths, first_keys, branch_offsets)
+        sums = _first_sums(sinks, own_heads, live, width)
+        for index in tl.range(first_part, first_part + count_chunks(first, end), num_stages=6):
+            places = tl.where(live, index * heads + own_heads, -1)
+            total = tl.load(*_vectors(pool[2], places, head_dim, head_dim, width), 0.0)
+            sums = _merge(sums, (tl.load(pool[0] + places, live, 0.0), tl.load(pool[1] + places, live, 0.0), total))
+        cells, inside = _vectors(out, tl.where(live, row * heads + own_heads, -1), head_dim, head_dim, width)
+        tl.store(cells, _mean(sums), inside)

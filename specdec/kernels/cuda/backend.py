@@ -24,7 +24,7 @@ from specdec.kernels.cuda.experts import run_experts
 from specdec.kernels.cuda.graphs import GraphPool
 from specdec.kernels.cuda.linear import COUNTERS, Epilogue, linear
 from specdec.kernels.cuda.numerics import INTERPRETED
-from specdec.kernels.cuda.rotation import rotate_and_cache
+from specdec.kernels.cuda.rotation import SCALE_BYTES
 from specdec.kernels.formats import FP8, FP8_BY_FP8, WeightFormat
 from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
 from specdec.kernels.stopwatch import GpuStopwatch, Stopwatch
@@ -53,6 +53,7 @@ class TritonKernels(Kernels):
 
     is_asynchronous = True
     default_max_rows = 2048
+    scale_bytes = SCALE_BYTES.value
     _capability = (9, 0)  # which the interpreter stands in for
 
     def __init__(self, *, graphs: bool = True) -> None:
@@ -133,8 +134,7 @@ class TritonKernels(Kernels):
     def attention(
         self, qkv: Tensor, cache: Tensor, batch: AttentionBatch, rotation: Tensor | None, out: Tensor, heads: Heads
     ) -> None:
-        queries = rotate_and_cache(qkv, cache, batch, rotation, heads, out.shape[1] // heads.size)
-        attend(queries, cache, batch, out, heads, self._programs)
+        attend(qkv, cache, batch, rotation, out, heads, self._programs)
 
     @_in_turn
     def delta_rule(
@@ -157,12 +157,8 @@ class TritonKernels(Kernels):
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         return sampling.log_sum_exp(logits)
 
-    def cache_width(self, head_dim: int) -> int:
+    def padded_size(self, head_dim: int) -> int:
         return max(triton.next_power_of_2(head_dim), 16)
-
-    def unmasked_attention(self, query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
-        """PyTorch's flash attention takes only 16 bits."""
-        return super().unmasked_attention(query.to(dtype), key.to(dtype), value.to(dtype), dtype).float()
 
     def cache_budget(self, warm_up: Callable[[], None]) -> int:
         if self.device.type != "cuda":

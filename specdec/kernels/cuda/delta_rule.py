@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from specdec.kernels.cuda.dependent_launch import await_inputs, launch_options
 from specdec.kernels.cuda.elementwise import own_columns, sigmoid
-from specdec.kernels.cuda.numerics import EXACT
 from specdec.kernels.cuda.rotation import sequence_of
 from specdec.kernels.interface import AttentionBatch, DeltaRule, StateBatch
 
@@ -37,10 +37,12 @@ def run_delta_rule(
         "value_heads": rule.value_heads,
         "value_size": rule.value_size,
         "cache_width": inputs.shape[1],
-        **EXACT,
+        **launch_options(x.device),
     }
     lists = batch.trunk_lengths, batch.branch_offsets, batch.row_offsets, batch.slot_offsets, batch.slots
-    _cache_inputs[rows, triton.cdiv(width, _BLOCK)](x, inputs, batch.write_slots, width, inputs.shape[1], block=_BLOCK)
+    _cache_inputs[rows, triton.cdiv(width, _BLOCK)](
+        x, inputs, batch.write_slots, width, inputs.shape[1], block=_BLOCK, **launch_options(x.device)
+    )
     _prepare_steps[rows, 2 * rule.key_heads + rule.value_heads](
         inputs,
         steps,
@@ -68,6 +70,7 @@ def run_delta_rule(
 
 @triton.jit(do_not_specialize=_INTEGERS)
 def _cache_inputs(x, inputs, write_slots, width, cache_width, block: tl.constexpr):
+    await_inputs()
     row, columns = own_columns(block)
     slot = tl.load(write_slots + row).to(tl.int64)
     tl.store(
@@ -102,6 +105,7 @@ def _prepare_steps(
     cache_width: tl.constexpr,
 ):
     """The convolution and the nonlinearities for one head of the queries, the keys or the values."""
+    await_inputs()
     row, row_count, head = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     sequence = sequence_of(row, row_offsets, row_count)
     if sequence < row_count:
@@ -158,6 +162,7 @@ def _walk(
     value_size: tl.constexpr,
     cache_width: tl.constexpr,
 ):
+    await_inputs()
     row, row_count, head = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     sequence = sequence_of(row, row_offsets, row_count)
     is_real = sequence < row_count

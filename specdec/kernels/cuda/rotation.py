@@ -1,64 +1,70 @@
 # mypy: allow-untyped-defs
-"""Attention's first kernel: normalises and rotates, fills the cache, and finds each row's sequence."""
+"""Attention's first kernel: normalises and rotates, fills the cache, and lists the next kernel's tasks."""
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from specdec.kernels.cuda.numerics import EXACT, aligned, inverse_rms, narrow
+from specdec.kernels.cache_rows import hadamard_size
+from specdec.kernels.cuda.attention_tasks import Bounds, Tasks, list_tasks
+from specdec.kernels.cuda.dependent_launch import await_inputs, launch_options
+from specdec.kernels.cuda.numerics import aligned, inverse_rms, narrow
 from specdec.kernels.interface import AttentionBatch, Heads
 
+SCALE_BYTES = tl.constexpr(16)  # so that every row of an int8 cache is aligned for the widest loads
+# Their values and their alignment change with the row count or the rank's share, and the binary must not.
+UNSPECIALIZED = [*AttentionBatch._fields, *Tasks._fields, *Bounds._fields, "slot_count", "heads", "kv_heads"]
 _SEARCH_BLOCK = tl.constexpr(512)
-
-
-class Queries(NamedTuple):
-    """One entry for each row."""
-
-    vectors: Tensor  # [rows, heads, cache width], in the cache's type
-    key_counts: Tensor  # trunk and branch together; 0 for padding
-    list_starts: Tensor  # where the sequence's slots begin
-    places: Tensor  # among the sequence's rows
+_CHANNELS_AT_ONCE = 1024
+_WHOLE = tl.constexpr(1.5 * 2**23)  # a sum with it keeps no fraction
 
 
 def rotate_and_cache(
-    qkv: Tensor, cache: Tensor, batch: AttentionBatch, rotation: Tensor | None, options: Heads, heads: int
-) -> Queries:
-    _, kv_heads, slot_count, width = cache.shape
-    rows = len(qkv)
-    queries = Queries(cache.new_empty(rows, heads, width), *qkv.new_empty(3, rows, dtype=torch.int32))
-    _rotate_and_cache[rows, kv_heads](
+    qkv: Tensor,
+    cache: Tensor,
+    batch: AttentionBatch,
+    rotation: Tensor | None,
+    queries: Tensor,
+    options: Heads,
+    bounds: Bounds,
+    width: int,
+) -> Tasks:
+    """Writes `queries`, which are [rows, heads, at least a head's size]. `width` is a head's padded size."""
+    _, kv_heads, slot_count, stride = cache.shape
+    rows, heads, query_stride = queries.shape
+    head_block = max(1, _CHANNELS_AT_ONCE // width)
+    tasks = Tasks.empty(rows, qkv.device)
+    _rotate_and_cache[1 + rows, triton.cdiv(heads, head_block)](
         aligned(qkv),
+        queries,
         cache,
         rotation,
         *(options.query_norm or (None, 0.0)),
         *(options.key_norm or (None, 0.0)),
         *(options.value_norm or (None, 0.0)),
-        *queries,
-        batch.positions,
-        batch.write_slots,
-        batch.trunk_lengths,
-        batch.branch_offsets,
-        batch.row_offsets,
-        batch.slot_offsets,
+        *batch[:-1],
+        *tasks,
+        *bounds,
         slot_count,
-        group=heads // kv_heads,
-        group_block=triton.next_power_of_2(heads // kv_heads),
+        heads,
+        kv_heads,
+        head_block=head_block,
         head_dim=options.size,
         rotary_dim=0 if rotation is None else rotation.shape[1],
+        hadamard_bits=hadamard_size(options.size).bit_length() - 1 if cache.itemsize == 1 else 0,
         writes_cache=qkv.shape[1] > heads * options.size,
         width=width,
-        **EXACT,
+        stride=stride,
+        query_stride=query_stride,
+        **launch_options(qkv.device),
     )
-    return queries
+    return tasks
 
 
 @triton.jit
-def head_of_cache(cache, kv_head, kv_heads, slot_count, width: tl.constexpr):
+def head_of_cache(cache, kv_head, kv_heads, slot_count, stride: tl.constexpr):
     """One head's keys and values. A layer may hold more than 2^31 elements."""
-    size = slot_count.to(tl.int64) * width
+    size = slot_count.to(tl.int64) * stride
     return cache + kv_head * size, cache + (kv_heads + kv_head) * size
 
 
@@ -68,14 +74,19 @@ def sequence_of(row, row_offsets, row_count):
     sequence = 0
     for start in range(1, row_count + 1, _SEARCH_BLOCK):
         candidates = start + tl.arange(0, _SEARCH_BLOCK)
-        sequence += tl.sum((tl.load(row_offsets + candidates, candidates <= row_count, row_count) <= row).to(tl.int32))
+        sequence += tl.sum((tl.load(row_offsets + candidates, candidates <= row_count, row + 1) <= row).to(tl.int32))
     return sequence
 
 
-# The integer arrays are slices whose alignment changes with the row count.
-@triton.jit(do_not_specialize=[*Queries._fields[1:], *AttentionBatch._fields, "slot_count"])
+@triton.jit
+def scale_of(cache_rows, stride: tl.constexpr):
+    return (cache_rows + (stride - 4)).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
 def _rotate_and_cache(
     qkv,
+    queries,
     cache,
     rotation,
     query_gain,
@@ -84,52 +95,72 @@ def _rotate_and_cache(
     key_eps,
     value_gain,
     value_eps,
-    vectors,
-    key_counts,
-    list_starts,
-    places,
     positions,
     write_slots,
     trunk_lengths,
+    first_keys,
     branch_offsets,
     row_offsets,
     slot_offsets,
+    task_offsets,
+    first_parts,
+    list_starts,
+    tickets,
+    tile_rows,
+    spread_rows,
+    pool_parts,
     slot_count,
-    group: tl.constexpr,
-    group_block: tl.constexpr,
+    heads,
+    kv_heads,
+    head_block: tl.constexpr,
     head_dim: tl.constexpr,
     rotary_dim: tl.constexpr,
+    hadamard_bits: tl.constexpr,
     writes_cache: tl.constexpr,
     width: tl.constexpr,
+    stride: tl.constexpr,
+    query_stride: tl.constexpr,
 ):
-    row, row_count = tl.program_id(0), tl.num_programs(0)
-    kv_head, kv_heads = tl.program_id(1), tl.num_programs(1)
-    members, columns = tl.arange(0, group_block)[:, None], tl.arange(0, width)[None, :]
-    position = tl.load(positions + row).to(tl.int64)
-    qkv += row.to(tl.int64) * kv_heads * (group + 2 if writes_cache else group) * head_dim
-    dtype: tl.constexpr = cache.dtype.element_ty
+    await_inputs()
+    row, row_count = tl.program_id(0).to(tl.int64) - 1, tl.num_programs(0) - 1
+    first_head = tl.program_id(1) * head_block
+    if row >= 0:
+        own, columns = first_head + tl.arange(0, head_block)[:, None], tl.arange(0, width)[None, :]
+        position = tl.load(positions + row).to(tl.int64)
+        starts = qkv + (row * (heads + 2 * kv_heads if writes_cache else heads) + own) * head_dim
+        query = _rotated(starts, own < heads, columns, rotation, position, query_gain, query_eps, head_dim, rotary_dim)
+        query = narrow(_hadamard(query, columns, hadamard_bits) * (1 / (1 << hadamard_bits)), queries.dtype.element_ty)
+        tl.store(queries + (row * heads + own) * query_stride + columns, query, (own < heads) & (columns < head_dim))
 
-    heads = kv_head * group + members
-    starts = qkv + heads * head_dim
-    query = _rotated(starts, members < group, columns, rotation, position, query_gain, query_eps, head_dim, rotary_dim)
-    tl.store(vectors + (row * kv_heads * group + heads) * width + columns, narrow(query, dtype), members < group)
+        if writes_cache and first_head < kv_heads:
+            live, key_starts = own < kv_heads, starts + heads * head_dim
+            value_starts = key_starts + kv_heads * head_dim
+            key = _rotated(key_starts, live, columns, rotation, position, key_gain, key_eps, head_dim, rotary_dim)
+            value = _rotated(value_starts, live, columns, None, position, value_gain, value_eps, head_dim, 0)
+            keys, values = head_of_cache(cache, own, kv_heads, slot_count, stride)
+            offset = tl.load(write_slots + row).to(tl.int64) * stride
+            _store(keys + offset, _hadamard(key, columns, hadamard_bits), live, columns, stride)
+            _store(values + offset, value, live, columns, stride)
+    elif first_head == 0:
+        tasks, bounds = (task_offsets, first_parts, list_starts, tickets), (tile_rows, spread_rows, pool_parts)
+        list_tasks(tasks, bounds, trunk_lengths, first_keys, branch_offsets, row_offsets, slot_offsets, row_count)
 
-    if writes_cache:
-        key_start = qkv + (kv_heads * group + kv_head) * head_dim
-        value_start = key_start + kv_heads * head_dim
-        key = _rotated(key_start, True, columns, rotation, position, key_gain, key_eps, head_dim, rotary_dim)
-        value = _rotated(value_start, True, columns, None, position, value_gain, value_eps, head_dim, 0)
-        keys, values = head_of_cache(cache, kv_head, kv_heads, slot_count, width)
-        slot = tl.load(write_slots + row).to(tl.int64)
-        tl.store(keys + slot * width + columns, narrow(key, dtype))
-        tl.store(values + slot * width + columns, narrow(value, dtype))
 
-    if kv_head == 0:
-        sequence = sequence_of(row, row_offsets, row_count)
-        branch_length = tl.load(branch_offsets + row + 1) - tl.load(branch_offsets + row)
-        tl.store(key_counts + row, tl.where(sequence < row_count, tl.load(trunk_lengths + row) + branch_length, 0))
-        tl.store(list_starts + row, tl.load(slot_offsets + sequence))
-        tl.store(places + row, row - tl.load(row_offsets + sequence))
+@triton.jit
+def _hadamard(heads, columns, bits: tl.constexpr):
+    for bit in tl.static_range(bits):
+        partners = tl.gather(heads, tl.broadcast_to(columns ^ (1 << bit), heads.shape), 1)
+        heads = partners + tl.where(columns & (1 << bit) == 0, heads, -heads)
+    return heads
+
+
+@triton.jit
+def _store(cache_rows, heads, live, columns, stride: tl.constexpr):
+    if cache_rows.dtype.element_ty == tl.int8:
+        scales = tl.div_rn(tl.max(tl.abs(heads), 1, keep_dims=True), 127.0)
+        heads = tl.div_rn(heads, tl.where(scales == 0, 1.0, scales)) + _WHOLE - _WHOLE
+        tl.store(scale_of(cache_rows, stride), scales, live)
+    tl.store(cache_rows + columns, narrow(heads, cache_rows.dtype.element_ty), live)
 
 
 @triton.jit

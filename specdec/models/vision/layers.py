@@ -114,8 +114,9 @@ def attend(
         query = query * (scaling / usual_scaling)
     if (sharing := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
-    pictures = zip(*(tensor.transpose(1, 2) for tensor in (query, key, value)), strict=True)
-    return torch.stack([linear.kernels.unmasked_attention(q, k, v, dtype) for q, k, v in pictures]), None
+    q, k, v = (tensor.permute(2, 0, 1, 3).flatten(1, 2) for tensor in (query, key, value))  # pictures are further heads
+    attended = linear.kernels.unmasked_attention(q, k, v, dtype)
+    return attended.unflatten(1, query.shape[:2]).transpose(0, 1).contiguous(), None
 
 
 @contextmanager

@@ -5,6 +5,8 @@ import pytest
 import torch
 import triton.language as tl
 
+from specdec.kernels.cache_rows import encode
+from specdec.kernels.cuda import attention
 from specdec.kernels.reference import ReferenceKernels
 from specdec.kernels.selection import create_kernels
 from specdec.models.batch import Segment
@@ -27,8 +29,7 @@ class CachedProblem(AttentionProblem):
 
     def with_keys(self, slots, count):
         """Returns `slots`, having filled the first `count`."""
-        cached = randn(count, 2, self.cache.shape[1], count, self.head_dim).to(self.cache.dtype)
-        self.cache[:, :, slots[:count]] = torch.nn.functional.pad(cached, (0, self.cache.shape[3] - self.head_dim))
+        self.cache[:, :, slots[:count]] = encode(randn(count, 2, self.cache.shape[1], count, self.head_dim), self.cache)
         return slots
 
 
@@ -37,6 +38,19 @@ def assert_matches(run, *shape, dtype=torch.bfloat16, qk_norm=False):
         run(CachedProblem(k, *shape, dtype, qk_norm)) for k in (create_kernels("cuda"), ReferenceKernels())
     )
     torch.testing.assert_close(actual, expected, atol=ATTENTION_TOLERANCES[dtype], rtol=0)
+    return actual
+
+
+def with_tasks(run, **settings):
+    """What it returns, and which rows of its last pass were spread, with these of the module's constants."""
+    lists, list_tasks = [], attention.rotate_and_cache
+
+    def watched(*arguments):
+        lists.append(list_tasks(*arguments))
+        return lists[-1]
+
+    with patch.multiple(attention, rotate_and_cache=watched, **settings):
+        return run(), (lists[-1].first_parts[:-1] >= 0).tolist()
 
 
 @pytest.mark.parametrize(
@@ -46,6 +60,7 @@ def assert_matches(run, *shape, dtype=torch.bfloat16, qk_norm=False):
         ((6, 2, 80), torch.bfloat16, True),
         ((7, 1, 128), torch.bfloat16, False),
         ((20, 1, 8), torch.float32, False),
+        ((4, 2, 48), torch.int8, False),
     ],
 )
 def test_a_ragged_batch_matches_the_reference(shape, dtype, qk_norm):
@@ -54,20 +69,18 @@ def test_a_ragged_batch_matches_the_reference(shape, dtype, qk_norm):
         segments = [
             Segment(problem.with_keys(first, 122)[:133], range(122, 133)),
             Segment(second[:2], range(2)),
-            tree_segment(problem.with_keys(third, 381), 381, TREE),
-            Segment(problem.with_keys(fourth, 70)[:71], [70]),
+            tree_segment(problem.with_keys(third, 189), 189, TREE),
+            Segment(problem.with_keys(fourth, 520)[:521], [520]),
         ]
         return problem.run(range(20), segments, padding=2)
 
     assert_matches(run, *shape, dtype=dtype, qk_norm=qk_norm)
 
 
-def test_more_chunks_than_parts_match_the_reference():
-    def run(problem):
-        with patch("specdec.kernels.cuda.attention._PART_PROGRAMS", 1):
-            return problem.run_chain(range(2), problem.with_keys(problem.slots(0), 2238), 2238)
-
-    assert_matches(run, 2, 1, 16, dtype=torch.float32)
+def test_padding_alone_writes_only_the_spare_slot():
+    problem = CachedProblem(create_kernels("cuda"), 2, 1, 16)
+    problem.run([], [], padding=2)
+    assert problem.cache[:, :, :-1].isnan().all() and problem.cache[:, :, -1].isfinite().all()
 
 
 def test_the_longest_branch_matches_the_reference():
@@ -79,10 +92,12 @@ def test_the_longest_branch_matches_the_reference():
     assert_matches(run, 2, 1, 16, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("stem", [1, 125, 189, 381])
-def test_a_tree_gets_the_bits_of_plain_decoding(stem):
-    """Each tree straddles a border: of the body, of a block, or of a chunk."""
-    problem, plain = (CachedProblem(create_kernels("cuda"), 3, 1, 32) for _ in range(2))
+@pytest.mark.parametrize(
+    ("stem", "dtype"), [(1, torch.bfloat16), (125, torch.int8), (510, torch.bfloat16), (1022, torch.bfloat16)]
+)
+def test_a_tree_gets_the_bits_of_plain_decoding(stem, dtype):
+    """Each tree straddles a border: of a block, of a chunk, or of a chunk while it is spread."""
+    problem, plain = (CachedProblem(create_kernels("cuda"), 3, 1, 32, dtype) for _ in range(2))
     slots = problem.with_keys(problem.slots(0), stem)
     tree = problem.run(range(len(TREE)), [tree_segment(slots, stem, TREE)], padding=2)
 
@@ -92,8 +107,10 @@ def test_a_tree_gets_the_bits_of_plain_decoding(stem):
             assert torch.equal(plain.run_chain([node], slots, stem + depth)[0], tree[node])
 
 
-@pytest.mark.parametrize("window", [2, 50, 150, 300])
+@pytest.mark.parametrize("window", [2, 50, 64, 300])
 def test_a_window_matches_the_reference_and_gives_a_tree_the_bits_of_plain_decoding(window):
+    """With 64, the window's start crosses into the next chunk within the tree."""
+
     def run_tree(problem):
         slots = problem.with_every_option(window).with_keys(problem.slots(0), 573)
         problem.forget(slots[: 574 - window])
@@ -106,25 +123,51 @@ def test_a_window_matches_the_reference_and_gives_a_tree_the_bits_of_plain_decod
         assert torch.equal(plain.run_chain([node], slots, 573 + depth)[0], tree[node])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+def test_a_prompts_sums_in_registers_have_the_bits_of_spread_chunks(dtype):
+    def run(problem=None):
+        problem = problem or CachedProblem(create_kernels("cuda"), 2, 1, 16, dtype)
+        slots = problem.with_every_option(None).with_keys(problem.slots(0), 1022)
+        return problem.run_chain(range(4), slots, 1022)
+
+    spread, rows = with_tasks(lambda: assert_matches(run, 2, 1, 16, dtype=dtype))
+    assert rows == [True] * 4
+    whole, rows = with_tasks(run, _BUSY_LANES=0, _FEW_ROWS=0)
+    assert rows == [False] * 4
+    overflowing, rows = with_tasks(run, _POOL_CHANNELS=8 * 16)  # the rows have 2, 2, 3 and 3 chunks
+    assert rows == [True, True, True, False]
+    assert torch.equal(whole, spread) and torch.equal(overflowing, spread)
+
+
 def test_neither_chunks_nor_neighbours_change_a_row():
     problem = CachedProblem(create_kernels("cuda"), 7, 1, 16)
     first, second = (problem.with_keys(slots, 180) for slots in problem.slots(0).reshape(2, -1))
     whole = problem.run_chain(range(20), first, 180)
     pieces = [problem.run_chain(range(3), second, 180)]
     beside = [Segment(first[:201], [200]), Segment(second[:200], range(183, 200))]
-    pieces.append(problem.run([99, *range(3, 20)], beside)[1:])
+    with patch("specdec.kernels.cuda.attention_tasks._ROWS_AT_ONCE", tl.constexpr(8)):
+        pieces.append(problem.run([99, *range(3, 20)], beside)[1:])
     assert torch.equal(torch.cat(pieces), whole)
 
 
-def test_a_pass_of_several_slabs_matches_the_reference():
-    def run(problem):
-        first, second = (problem.with_keys(slots, 130) for slots in problem.slots(0).reshape(2, -1))
-        with patch("specdec.kernels.cuda.attention._SLAB", tl.constexpr(8)):
-            return problem.run(
-                range(19), [Segment(first[:135], range(130, 135)), Segment(second[:144], range(130, 144))]
-            )
+@pytest.mark.parametrize(("heads", "kv_head"), [(range(4, 8), 1), (range(3, 4), 0)], ids=["2 ranks", "8 ranks"])
+def test_a_head_has_the_same_bits_on_any_number_of_ranks(heads, kv_head):
+    whole, rank = (
+        CachedProblem(create_kernels("cuda"), *shape, 16, qk_norm=True) for shape in ((8, 2), (len(heads), 1))
+    )
+    slots = whole.with_keys(whole.slots(0), 600)
+    rank.cache = whole.cache[:, [kv_head]].contiguous()
+    rank.qkv = whole.qkv.unflatten(1, (-1, 16))[:, [*heads, 8 + kv_head, 10 + kv_head]].flatten(1)
+    together, alone = (each.run_chain(range(9), slots, 600).unflatten(1, (-1, 16)) for each in (whole, rank))
+    assert torch.equal(alone, together[:, heads])
 
-    assert_matches(run, 2, 1, 16, dtype=torch.float32)
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_towers_attention_matches_the_reference_and_keeps_a_heads_bits(dtype):
+    kernels, operands = create_kernels("cuda"), randn(0, 3, 70, 2, 24)
+    actual, expected = (each.unmasked_attention(*operands, dtype) for each in (kernels, ReferenceKernels()))
+    torch.testing.assert_close(actual, expected, atol=ATTENTION_TOLERANCES[dtype], rtol=0)
+    assert torch.equal(kernels.unmasked_attention(*operands[:, :, 1:], dtype), actual[:, 1:])
 
 
 def test_a_cache_may_have_more_elements_than_int32_counts():

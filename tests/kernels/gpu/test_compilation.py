@@ -91,25 +91,24 @@ def test_products_and_attention_use_tensor_cores(capability, precision):
     ]
     assert len(products) > 1
     assert all(re.search(instruction, binary.ptx) and "cp.async" in binary.ptx for binary in products)
-    assert all(re.search(BF16[capability], binary.ptx) for binary in named(binaries, "_attend_body"))
-    assert all(re.search(BF16[80], binary.ptx) for binary in named(binaries, "_attend_tail"))
+    assert all(re.search(BF16[capability], binary.ptx) for binary in named(binaries, "_attend"))
 
 
 def test_fp32_stays_off_the_tensor_cores(capability):
     binaries = compile_passes(capability, Precision.FP32, [1])
-    assert {"_product", "_attend_body"} <= {binary.name for binary in binaries}
+    assert {"_product", "_attend"} <= {binary.name for binary in binaries}
     assert not any("mma" in binary.ptx for binary in binaries)
 
 
 @pytest.mark.parametrize("precision", REAL.precisions)
-def test_only_a_products_tile_follows_the_row_count(capability, precision):
+def test_only_tiles_follow_the_row_count(capability, precision):
     """Another binary may sum in another order. A product's tiles must hand the tensor cores channels alike.
 
     `_prepare` is the part of a product that many rows launch apart. Two numbers have only one sum.
     """
     one, many = (compile_passes(capability, precision, counts) for counts in ([1], (3, 16, 17, 64, 257, 2048)))
     assert named(many, "_product")
-    assert {binary.name for binary in set(many) - set(one)} <= {"_product", "_prepare"}
+    assert {binary.name for binary in set(many) - set(one)} <= {"_product", "_prepare", "_attend"}
     assert set().union(*(each.sum_lengths for each in named(many, "_product") + named(many, "_prepare"))) == {2}
     if precision.activation_bits == 16:
         products = [
@@ -189,7 +188,7 @@ def test_gemmas_wide_heads_compile(capability, size, writes_cache):
     with compiled_for(capability) as binaries:
         qkv = empty(8, (12 if writes_cache else 8) * size)
         kernels.attention(qkv, cache, batch, empty(99, size // 4), empty(8, 8 * size), heads)
-    assert_fit(binaries, capability, {"_rotate_and_cache", "_attend_body", "_attend_tail"})
+    assert_fit(binaries, capability, {"_rotate_and_cache", "_attend", "_merge_parts"})
 
 
 def test_the_delta_rule_and_the_small_operators_compile(capability):

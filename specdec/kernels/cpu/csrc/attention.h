@@ -15,7 +15,9 @@ constexpr int kBlocksAhead = 3;  // are fetched while one is gathered
 static_assert(kPanel == kGroup, "a panel of scores is reused as a group of activations");
 
 // `Format` reads the cache's elements as weights, and rounds queries and softmax weights to their type.
-template <class Format>
+// An int8 cache (see kernels/cache_rows.py) is read as bf16, which holds its codes exactly. A key's scale then
+// multiplies its scores, and a value's its weights.
+template <class Format, bool IsInt8 = false>
 class AttentionKernel {
  public:
   explicit AttentionKernel(const Attention& op)
@@ -42,7 +44,7 @@ class AttentionKernel {
 
  private:
   using Input = typename Format::Input;
-  static constexpr int kPerWord = kGroup / Format::kWords, kElementBytes = 4 / kPerWord;
+  static constexpr int kPerWord = kGroup / Format::kWords, kElementBytes = IsInt8 ? 1 : 4 / kPerWord;
 
   // Neighbouring rows of one sequence.
   struct Band {
@@ -68,10 +70,15 @@ class AttentionKernel {
     const uint8_t* operator[](int lane) const { return cache + slots[lane] * bytes; }
     // Only as far as the L2 cache, which measured faster.
     SPECDEC_INLINE void prefetch(int lane, int byte) const { __builtin_prefetch((*this)[lane] + byte, 0, 2); }
+    SPECDEC_INLINE void read_scales(float* scales) const {
+      for (int lane = 0; lane < kPanel; ++lane) scales[lane] = load<float>((*this)[lane] + bytes - sizeof(float));
+    }
   };
 
+  int64_t entry_bytes() const { return dim_ * kElementBytes + IsInt8 * sizeof(float); }
+
   uint8_t* cache_of(int half, int kv_head) const {
-    return op_.cache + (half * op_.kv_heads + kv_head) * op_.num_slots * dim_ * kElementBytes;
+    return op_.cache + (half * op_.kv_heads + kv_head) * op_.num_slots * entry_bytes();
   }
 
   void rotate_and_store(int row, Scratch& scratch) const {
@@ -89,14 +96,41 @@ class AttentionKernel {
     for (int head = 0; head < op_.heads; ++head, source += op_.head_dim) {
       float* query = queries_ + (int64_t(row) * op_.heads + head) * dim_;
       normalize(source, op_.head_dim, op_.query_norm, query);
-      rotate(query, op_.scale);
+      rotate(query, IsInt8 ? op_.scale / hadamard_size() : op_.scale);
+      if (IsInt8) hadamard(query);
     }
     float* x = scratch.reserve<float>(dim_);
     for (int head = 0; head < stored_heads; ++head, source += op_.head_dim) {
       const bool is_key = head < op_.kv_heads;
       normalize(source, op_.head_dim, is_key ? op_.key_norm : op_.value_norm, x);
       if (is_key) rotate(x, 1);
-      uint8_t* entry = cache_of(0, head) + int64_t(batch_.write_slots[row]) * dim_ * kElementBytes;
+      if (IsInt8 && is_key) hadamard(x);
+      store_entry(x, cache_of(0, head) + batch_.write_slots[row] * entry_bytes());
+    }
+  }
+
+  int hadamard_size() const { return op_.head_dim & -op_.head_dim; }
+
+  void hadamard(float* x) const {
+    for (int distance = 1; distance < hadamard_size(); distance *= 2)
+      for (int first = 0; first < op_.head_dim; first += 2 * distance)
+        for (int i = first; i < first + distance; ++i) {
+          const float a = x[i], b = x[i + distance];
+          x[i] = a + b, x[i + distance] = a - b;
+        }
+  }
+
+  void store_entry(const float* x, uint8_t* entry) const {
+    if constexpr (IsInt8) {
+      F32 peaks{};
+      for (int i = 0; i < dim_; i += kLanes) peaks = max(peaks, abs(load<F32>(x + i)));
+      const float scale = max_lane(peaks) / 127, divisor = scale > 0 ? scale : 1;
+      for (int i = 0; i < dim_; i += kLanes) {
+        const I32 codes = round_to_int(load<F32>(x + i) / divisor);
+        for (int lane = 0; lane < kLanes; ++lane) entry[i + lane] = uint8_t(codes[lane]);
+      }
+      store(entry + dim_, scale);
+    } else {
       for (int i = 0; i < dim_; i += kLanes)
         kElementBytes == 2 ? store_bf16(entry + 2 * i, load<F32>(x + i)) : store(entry + 4 * i, load<F32>(x + i));
     }
@@ -170,12 +204,13 @@ class AttentionKernel {
     const auto entries = [&](int step) {
       const bool are_values = step >= num_blocks;
       const Block& block = blocks[std::min(step - are_values * num_blocks, num_blocks - 1)];
-      return Entries{cache_of(are_values, kv_head), block.slots, dim_ * kElementBytes};
+      return Entries{cache_of(are_values, kv_head), block.slots, entry_bytes()};
     };
     for (int index = 0; index < num_blocks; ++index) {
       const Block& block = blocks[index];
       gather_keys(block, entries(index), entries(index + kBlocksAhead), panel);
       Tiling<Format>(block.queries).multiply({panel, groups_, inputs + block.first_query, queries, block.scores});
+      if (IsInt8) scale_scores(block, entries(index));
       const bool all_see_it = block.on_trunk && common_start <= block.position && block.position + kPanel <= common_end;
       if (!all_see_it) mask(block, band);
       raise_peaks(block, peaks);
@@ -186,7 +221,7 @@ class AttentionKernel {
     for (int index = 0; index < num_blocks; ++index) {
       const Block& block = blocks[index];
       gather_values(block, entries(num_blocks + index), entries(num_blocks + index + kBlocksAhead), panel);
-      exponentiate(block, peaks, totals, inputs);
+      exponentiate(block, entries(num_blocks + index), peaks, totals, inputs);
       const Tiling<Format> tiling(block.queries);
       for (int group = 0; group < groups_; ++group)
         tiling.multiply({panel.from(group), 1, inputs, 0, outputs + (group * queries + block.first_query) * kPanel});
@@ -200,6 +235,15 @@ class AttentionKernel {
     }
   }
 
+  // A vector of words, each with the two bf16 numbers that these floats hold exactly.
+  static SPECDEC_INLINE U32 pair_up(F32 first, F32 second) { return U32(first) >> 16 | U32(second); }
+
+  static SPECDEC_INLINE U32 load_words(const uint8_t* key) {
+    if (!IsInt8) return load<U32>(key);
+    const I32 codes = I32(load_bf16(key));  // two in the upper half of each word
+    return pair_up(to_float(codes << 8 >> 24), to_float(codes >> 24));
+  }
+
   // Lays a block's keys out as a panel of weights: one output per key.
   void gather_keys(const Block& block, const Entries keys, const Entries later, const Groups<Format> panel) const {
     for (int lane = block.begin / kLanes * kLanes; lane < block.end; lane += kLanes)
@@ -207,8 +251,8 @@ class AttentionKernel {
         U32 square[kLanes];
         SPECDEC_UNROLL
         for (int i = 0; i < kLanes; ++i) {
-          square[i] = load<U32>(keys[lane + i] + 4 * word);
-          later.prefetch(lane + i, 4 * word);
+          square[i] = load_words(keys[lane + i] + kPerWord * kElementBytes * word);
+          later.prefetch(lane + i, IsInt8 ? 2 * (word + kLanes) : 4 * word);  // up to the scale
         }
         transpose(square);
         SPECDEC_UNROLL
@@ -225,11 +269,18 @@ class AttentionKernel {
       for (int group = 0; group < groups; ++group)
         for (int i = 0; i < kPanel; i += kLanes) {
           const int byte = (group * kPanel + i) * kElementBytes;
-          const U32 words =
-              kPerWord == 1 ? load<U32>(first + byte) : U32(load_bf16(first + byte)) >> 16 | U32(load_bf16(last + byte));
+          const auto widen = [&](const uint8_t* value) { return IsInt8 ? load_int8(value + byte) : load_bf16(value + byte); };
+          const U32 words = kPerWord == 1 ? load<U32>(first + byte) : pair_up(widen(first), widen(last));
           store(panels.from(group).line(lane / kPerWord) + 4 * i, words);
         }
     }
+  }
+
+  void scale_scores(const Block& block, const Entries keys) const {
+    float scales[kPanel];
+    keys.read_scales(scales);
+    for (int i = 0; i < block.queries * kPanel; i += kLanes)
+      store(block.scores + i, load<F32>(block.scores + i) * load<F32>(scales + i % kPanel));
   }
 
   // Hides the keys that each query may not see.
@@ -250,13 +301,16 @@ class AttentionKernel {
       for (int i = 0; i < kPanel; i += kLanes) peaks[query] = max(peaks[query], load<F32>(scores + i));
   }
 
-  void exponentiate(const Block& block, const F32* peaks, F32* totals, Input* inputs) const {
+  void exponentiate(const Block& block, const Entries values, const F32* peaks, F32* totals, Input* inputs) const {
+    float scales[kPanel];
+    if (IsInt8) values.read_scales(scales);
     const float* scores = block.scores;
     for (int query = block.first_query; query < block.first_query + block.queries; ++query) {
       float weights[kPanel];
       for (int i = 0; i < kPanel; i += kLanes, scores += kLanes) {
         store(weights + i, exp(load<F32>(scores) - peaks[query]));
         totals[query] += load<F32>(weights + i);
+        if (IsInt8) store(weights + i, load<F32>(weights + i) * load<F32>(scales + i));
       }
       Format::encode(weights, {}, *inputs++);
     }
@@ -269,7 +323,8 @@ class AttentionKernel {
 };
 
 inline void attention(const Attention& op, Runtime& runtime) {
-  op.bf16_cache ? AttentionKernel<Bf16>(op).run(runtime) : AttentionKernel<Fp32>(op).run(runtime);
+  if (op.element_bytes == 1) return AttentionKernel<Bf16, true>(op).run(runtime);
+  op.element_bytes == 2 ? AttentionKernel<Bf16>(op).run(runtime) : AttentionKernel<Fp32>(op).run(runtime);
 }
 
 }  // namespace specdec::SPECDEC_ISA

@@ -173,7 +173,7 @@ class Program {
             "attention: the shapes do not match");
     add(&InstructionSet::attention,
         Attention{keep(qkv), keep(out), rows, heads, kv_heads, head_dim, static_cast<uint8_t*>(keep(cache)),
-                  cache.itemsize() == 2, int64_t(cache.shape(2)), writes_cache, rotation ? keep(*rotation) : nullptr,
+                  int(cache.itemsize()), int64_t(cache.shape(2)), writes_cache, rotation ? keep(*rotation) : nullptr,
                   rotary_dim, scale, bind(query_norm), bind(key_norm), bind(value_norm), bind(sinks), bind(batch)});
   }
 

@@ -172,8 +172,8 @@ struct Attention {
   const float* qkv;
   float* out;
   int rows, heads, kv_heads, head_dim;
-  uint8_t* cache;  // [keys, values][kv_heads][num_slots][head_dim, padded to whole groups]
-  bool bf16_cache;
+  uint8_t* cache;  // [keys, values][kv_heads][num_slots][head_dim, padded to whole groups, and int8's scale]
+  int element_bytes;
   int64_t num_slots;
   bool writes_cache;
   const float* rotation;  // [position][cos, sin][rotary_dim / 2]
