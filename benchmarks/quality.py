@@ -1,4 +1,4 @@
-"""How far a precision's or a quantised checkpoint's predictions lie from bf16's.
+"""How far a precision's, an int8 cache's or a quantised checkpoint's predictions lie from bf16's.
 
 Run as `python -m benchmarks.quality MODEL`.
 """
@@ -17,7 +17,7 @@ from specdec.config import ModelConfig
 from specdec.engine.engine import Engine
 from specdec.models.batch import Segment
 from specdec.plan.checks import read_architectures
-from specdec.precision import Precision
+from specdec.precision import CachePrecision, Precision
 from specdec.text.tokenizer import ModelTokenizer
 from specdec.worker.loading import load_verifier
 
@@ -25,8 +25,10 @@ from specdec.worker.loading import load_verifier
 Predictor = Callable[[list[int], int], Tensor]
 
 
-def our_predictor(model: str, precision: Precision | None, max_length: int) -> Predictor:
-    worker = {"model": model, "precision": precision, "cache_tokens": max(max_length, 16)}
+def our_predictor(
+    model: str, precision: Precision | None, max_length: int, cache: CachePrecision = "bf16"
+) -> Predictor:
+    worker = {"model": model, "precision": precision, "cache_precision": cache, "cache_tokens": max(max_length, 16)}
     config = ModelConfig.parse({"name": model, "verifier": worker, "max_rows": max_length})
     decoder = load_verifier(config, read_architectures(config)).runner.decoder
 
@@ -41,12 +43,13 @@ def our_predictor(model: str, precision: Precision | None, max_length: int) -> P
 def main(
     model: str,
     precision: Annotated[
-        list[Precision] | None, typer.Option(help="By default w4a8, unless there is a --checkpoint.")
+        list[Precision] | None, typer.Option(help="By default w4a8, unless something else is scored.")
     ] = None,
     prompts: Path = BUILT_IN,
     per_category: int = 2,
     max_tokens: int = 96,
     checkpoint: Annotated[list[str] | None, typer.Option(help="A quantised copy, such as a GGUF file.")] = None,
+    int8_cache: Annotated[bool, typer.Option(help="Scores bf16 with `cache_precision: int8`.")] = False,
 ) -> None:
     """Scores bf16's own greedy replies."""
     tokenizer = ModelTokenizer(model)
@@ -67,11 +70,13 @@ def main(
     def report(name: str, predicted: Tensor) -> None:
         divergence = (expected.exp() * (expected - predicted)).sum(1).mean()
         agreement = (expected.argmax(1) == predicted.argmax(1)).float().mean()
-        print(f"{name:10} KL {divergence:.4f}  same top token {agreement:.3f}  over {len(expected)} tokens", flush=True)
+        print(f"{name:10} KL {divergence:.5f}  same top token {agreement:.3f}  over {len(expected)} tokens", flush=True)
 
     expected = logprobs(our_predictor(model, Precision.BF16, max_length))
-    for choice in precision or ([] if checkpoint else [Precision.W4A8]):
+    for choice in precision or ([] if checkpoint or int8_cache else [Precision.W4A8]):
         report(choice, logprobs(our_predictor(model, choice, max_length)))
+    if int8_cache:
+        report("int8 cache", logprobs(our_predictor(model, Precision.BF16, max_length, "int8")))
     for copy in checkpoint or ():
         report(copy, logprobs(our_predictor(copy, None, max_length)))
 
