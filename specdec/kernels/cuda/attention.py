@@ -47,12 +47,13 @@ def attend(
     out: Tensor,
     options: Heads,
     programs: int,
+    may_be_high: bool,
 ) -> None:
-    """`programs` is how many the GPU runs at once. It changes no result."""
+    """`programs` is how many the GPU runs at once. Neither it nor a high tile changes a result."""
     _, kv_heads, slot_count, stride = cache.shape
     width = stride - SCALE_BYTES.value if cache.dtype == torch.int8 else stride
     rows, heads = len(out), out.shape[1] // options.size
-    lanes, warps, stages = _choose_tile(cache.dtype, width, rows)
+    lanes, warps, stages = _choose_tile(cache.dtype, width, may_be_high and rows > _FEW_ROWS)
     lanes = max(lanes, triton.next_power_of_2(heads // kv_heads))
 
     pool_parts = programs * _POOL_CHANNELS // (heads * width)
@@ -86,7 +87,7 @@ def attend(
     _merge_parts[rows, triton.cdiv(heads, head_block)](*common, tasks.first_parts, head_block=head_block, **constants)
 
 
-def _choose_tile(dtype: torch.dtype, width: int, rows: int) -> tuple[int, int, int]:
+def _choose_tile(dtype: torch.dtype, width: int, is_high: bool) -> tuple[int, int, int]:
     """Lanes, warps and stages, which decide no bit. All the tiles of one cache multiply with the same instruction."""
     if dtype == torch.float32:
         return 16, 4, 3
@@ -94,7 +95,7 @@ def _choose_tile(dtype: torch.dtype, width: int, rows: int) -> tuple[int, int, i
         return max(64 // excess, 16), 4, 2
     # Before Hopper, operands pass through each warp's registers, and each would convert int8 for itself.
     has_wgmma = tl.target_info.cuda_capability_geq(9)
-    if rows > _FEW_ROWS and (has_wgmma or dtype == torch.bfloat16):
+    if is_high and (has_wgmma or dtype == torch.bfloat16):
         return 128, 8, 5
     return 64 if has_wgmma else 32, 4, 5
 

@@ -134,7 +134,8 @@ class TritonKernels(Kernels):
     def attention(
         self, qkv: Tensor, cache: Tensor, batch: AttentionBatch, rotation: Tensor | None, out: Tensor, heads: Heads
     ) -> None:
-        attend(qkv, cache, batch, rotation, out, heads, self._programs)
+        may_be_high = trials.HIGH_TILES.get((self.device, cache.dtype, heads.size), True)
+        attend(qkv, cache, batch, rotation, out, heads, self._programs, may_be_high)
 
     @_in_turn
     def delta_rule(
@@ -159,6 +160,11 @@ class TritonKernels(Kernels):
 
     def padded_size(self, head_dim: int) -> int:
         return max(triton.next_power_of_2(head_dim), 16)
+
+    def new_cache(self, layers: int, kv_heads: int, slots: int, head_dim: int, dtype: torch.dtype) -> Tensor:
+        if self.device.type == "cuda" and dtype != torch.float32:
+            trials.try_high_tile(self, head_dim, dtype)
+        return super().new_cache(layers, kv_heads, slots, head_dim, dtype)
 
     def cache_budget(self, warm_up: Callable[[], None]) -> int:
         if self.device.type != "cuda":

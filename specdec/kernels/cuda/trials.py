@@ -18,6 +18,7 @@ from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
 
 from specdec.kernels.cuda import dependent_launch, tiling
+from specdec.kernels.cuda.attention import attend
 from specdec.kernels.cuda.linear import COUNTERS, Epilogue, linear
 from specdec.kernels.cuda.tiling import Tile
 from specdec.kernels.formats import BF16
@@ -31,6 +32,10 @@ _LARGE_ROWS = 2048
 _MOST_RESULTS = 1 << 26  # the output layer is tried with fewer rows
 _TRIAL_WIDTH = 2048
 _TRIAL_LAYERS = 16
+_TRIAL_PROMPT = 600  # rows, which fill more than a chunk of keys
+
+# By GPU, cache type and head size: whether attention's tile for prompts gave the bits of decoding's.
+HIGH_TILES: dict[tuple[torch.device, torch.dtype, int], bool] = {}
 
 
 def try_dependent_launch(kernels: Kernels) -> None:
@@ -44,6 +49,24 @@ def try_dependent_launch(kernels: Kernels) -> None:
     with dependent_launch.forced(True):
         replay = _checked(kernels, "dependent launch", run, hidden, expected)
     dependent_launch.TRUSTED[kernels.device] = replay is not None
+
+
+def try_high_tile(kernels: Kernels, head_dim: int, dtype: torch.dtype) -> None:
+    """On a prompt whose last row has a branch, so that both of the kernel's loops run."""
+    key = kernels.device, dtype, head_dim
+    if key in HIGH_TILES:
+        return
+    rows, heads = _TRIAL_PROMPT, Heads(head_dim, head_dim**-0.5)
+    qkv = _seeded_randn(kernels)(rows, 4 * head_dim)
+    out, expected = qkv.new_empty(2, rows, 2 * head_dim)
+    cache = qkv.new_empty(2, 1, rows, kernels.cache_width(head_dim, dtype.itemsize), dtype=dtype)
+    batch = _prompt(rows, kernels.device)
+    batch.branch_offsets[-1] = 1
+    with dependent_launch.forced(False):
+        attend(qkv, cache, batch, None, expected, heads, programs=2, may_be_high=False)
+    run = partial(attend, qkv, cache, batch, None, out, heads, programs=2, may_be_high=True)
+    name = f"attention's high tile for heads of {head_dim} in {dtype}"
+    HIGH_TILES[key] = _checked(kernels, name, run, out, expected) is not None
 
 
 def tune_tiles(kernels: Kernels, matrices: Iterable[Matrix], has_tma: bool) -> None:
@@ -129,6 +152,13 @@ def _seeded_randn(kernels: Kernels) -> Callable[..., Tensor]:
     return partial(torch.randn, device=kernels.device, generator=torch.Generator(kernels.device).manual_seed(0))
 
 
+def _prompt(rows: int, device: torch.device) -> AttentionBatch:
+    places = torch.arange(rows, dtype=torch.int32, device=device)
+    zeros = places.new_zeros(rows + 1)
+    offsets = torch.cat([zeros[:1], zeros[1:] + rows])
+    return AttentionBatch(places, places, places + 1, torch.zeros_like(places), zeros, offsets, offsets, places)
+
+
 def _trial_layers(kernels: Kernels) -> tuple[Tensor, Callable[[], None]]:
     """The hidden states of a prompt of four tokens, and what computes them."""
     rows, width, heads = 4, _TRIAL_WIDTH, Heads(128, 128**-0.5)
@@ -139,10 +169,7 @@ def _trial_layers(kernels: Kernels) -> tuple[Tensor, Callable[[], None]]:
     start, hidden, attended = randn(3, rows, width)
     qkv, norm = randn(rows, 3 * width), Norm(randn(width), 1e-6)
     cache = kernels.new_cache(1, width // heads.size, rows, heads.size, torch.bfloat16)[0]
-    places = torch.arange(rows, dtype=torch.int32, device=kernels.device)
-    zeros = places.new_zeros(rows + 1)
-    offsets = torch.cat([zeros[:1], zeros[1:] + rows])
-    batch = AttentionBatch(places, places, places + 1, zeros[1:], zeros, offsets, offsets, places)
+    batch = _prompt(rows, kernels.device)
 
     def run() -> None:
         kernels.rescale(start, hidden)

@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 
 from specdec.kernels.cache_rows import encode
-from specdec.kernels.cuda import attention
+from specdec.kernels.cuda import attention, trials
 from specdec.kernels.reference import ReferenceKernels
 from specdec.kernels.selection import create_kernels
 from specdec.models.batch import Segment
@@ -137,6 +137,25 @@ def test_a_prompts_sums_in_registers_have_the_bits_of_spread_chunks(dtype):
     overflowing, rows = with_tasks(run, _POOL_CHANNELS=8 * 16)  # the rows have 2, 2, 3 and 3 chunks
     assert rows == [True, True, True, False]
     assert torch.equal(whole, spread) and torch.equal(overflowing, spread)
+
+
+@pytest.mark.parametrize("fault", [0, 1e-6])
+def test_a_high_tile_that_changes_a_bit_is_left_unused(fault):
+    def faulty(*arguments, programs, may_be_high):
+        attention.attend(*arguments, programs, may_be_high)
+        arguments[4][-1] += fault * may_be_high
+
+    problem = CachedProblem(create_kernels("cuda"), 2, 1, 16)
+    with (
+        patch.multiple(trials, attend=faulty, HIGH_TILES={}, _TRIAL_PROMPT=3),
+        patch.object(trials.logger, "warning") as warning,
+        patch.object(attention, "_FEW_ROWS", 0),
+        patch.object(attention, "_choose_tile", wraps=attention._choose_tile) as choose_tile,
+    ):
+        trials.try_high_tile(problem.kernels, 16, torch.bfloat16)
+        problem.run_chain([0], problem.slots(0))
+    assert warning.called == bool(fault)
+    assert choose_tile.call_args.args[-1] == (not fault)
 
 
 def test_neither_chunks_nor_neighbours_change_a_row():

@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from specdec.kernels.cuda import dependent_launch
 from specdec.kernels.interface import Heads, Norm
 from specdec.models.batch import view_batch
 from tests.kernels.gpu.compiler import compiled_for
@@ -44,15 +43,16 @@ def test_a_prompts_tile_and_decodings_fit_and_hand_the_tensor_cores_channels_ali
     assert_fit(binaries, capability, KERNELS)
     tiles = named(binaries, "_attend")
     assert len({each.operand_widths for each in tiles}) == 1
+    assert not any(each.sum_lengths for each in tiles)
     assert all(re.search(BF16[capability], each.ptx) and "cp.async.cg" in each.ptx for each in tiles)
 
 
 def test_every_rank_runs_the_same_three_binaries_which_wait_for_their_inputs():
-    with compiled_for(90) as binaries, dependent_launch.forced(True):
+    with compiled_for(90) as binaries:
         for heads, kv_heads in (32, 4), (16, 2), (8, 1), (4, 1), (1, 1):
             attend(3, heads, kv_heads)
     assert sorted(binary.name for binary in binaries) == sorted(KERNELS)
-    assert all(binary.launches_early and "griddepcontrol.wait" in binary.ptx for binary in binaries)
+    assert all(binary.launches_early and binary.waits_first for binary in binaries)
 
 
 def test_a_row_adds_only_four_integers_to_the_scratch_memory():
