@@ -14,6 +14,7 @@ find_package(Threads REQUIRED)
 # With nanobind's own code in a package apart, the module needs only the stable ABI, even on Python 3.11.
 nanobind_add_module(_specdec_cpu BACKEND_MODULE nanobind_backend NOMINSIZE
                     ${SOURCES}/module.cpp ${SOURCES}/dispatch.cpp ${SOURCES}/runtime.cpp)
+target_compile_options(_specdec_cpu PRIVATE -ffp-contract=off)
 target_link_libraries(_specdec_cpu PRIVATE Threads::Threads)
 # Beside the package, not in it: it must still be found when a checkout shadows the installed package.
 install(TARGETS _specdec_cpu LIBRARY DESTINATION .)

@@ -7,7 +7,7 @@ BIN := .venv/bin
 install: .venv/installed
 
 # The package is editable, so only a change to the build or the C++ needs another install.
-.venv/installed: pyproject.toml CMakeLists.txt $(wildcard specdec/kernels/cpu/csrc/*)
+.venv/installed: pyproject.toml CMakeLists.txt $(wildcard specdec/kernels/cpu/csrc/* specdec/kernels/round/*.h)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
 	# The tests read trl's copies of the models' chat templates, and run speculators' heads beside ours.

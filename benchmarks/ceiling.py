@@ -32,12 +32,12 @@ from specdec.api.request import Request
 from specdec.plan.serve_names import SERVICER
 from specdec.protocol.channel import Address
 from specdec.protocol.costs import CostModel
-from specdec.protocol.outputs import VERIFIER, Output
+from specdec.protocol.outputs import SOURCES, VERIFIER, PrefillResult
 from specdec.protocol.steps import Step, StepResult, VerifierInfo
 from specdec.router.links import Link, SocketLink
 from specdec.worker.server import WorkerServer
 
-_SOURCES = ["drafter", "drafter", VERIFIER]  # of the tokens that a pass gives each stream
+_SOURCES = bytes(map(SOURCES.index, ["drafter", "drafter", VERIFIER]))  # of the tokens that a pass gives each stream
 # By their processes' titles. HAProxy runs only with RAY_SERVE_ENABLE_HA_PROXY=1.
 _WAY_OUT = {"proxy": "proxyactor", "HAProxy": "haproxy", "ingress": ":ingress"}
 _ROUTER = ":router"
@@ -58,21 +58,30 @@ class SleepingVerifier:
         return VerifierInfo("asleep", "none", 8192, 100_000, 2048, 256, costs)
 
     def step(self, step: Step) -> StepResult:
+        for sequence_id in step.released:
+            del self._tokens_left[sequence_id]
         for new in step.admitted:
             assert new.request
             self._tokens_left[new.id] = new.request.max_length - len(new.request.prompt)
         time.sleep(-time.monotonic() % self._step_seconds)  # to a beat, whatever the router has taken
         result = StepResult()
-        for sequence_id in step.rows:
-            count = min(len(_SOURCES), self._tokens_left[sequence_id])
+        result.num_computed_tokens = {new.id: len(new.request.prompt) for new in step.admitted if new.request}
+        result.prefills = dict.fromkeys(result.num_computed_tokens, PrefillResult(0))
+        outputs = result.outputs
+        for sequence_id, tokens_left in self._tokens_left.items():
+            count = min(len(_SOURCES), tokens_left)
             self._tokens_left[sequence_id] -= count
-            result.outputs[sequence_id] = Output([500] * count, _SOURCES[-count:], [count - 1])
-            if not self._tokens_left[sequence_id]:
-                result.outputs[sequence_id].finish_reason = "length"
+            outputs.ids.append(sequence_id)
+            outputs.token_ids += [500] * count
+            outputs.offsets.append(len(outputs.token_ids))
+            outputs.sources += _SOURCES[-count:]
+            outputs.num_drafted += bytes([count - 1] * count)
+            if count == tokens_left:
+                outputs.finish_reasons[sequence_id] = "length"
             result.statistics.num_tokens += count
             result.statistics.accepted.update(("drafter", depth) for depth in range(1, count))
         result.statistics.drafted = result.statistics.accepted
-        result.statistics.batches.append((len(step.rows), result.statistics.num_tokens))
+        result.statistics.batches.append((len(outputs), result.statistics.num_tokens))
         result.statistics.verifier_seconds.append(self._step_seconds)
         return result
 

@@ -9,6 +9,7 @@ import time
 import uuid
 from pathlib import Path
 from typing import Annotated, Any
+from unittest.mock import patch
 
 import httpx
 import torch
@@ -20,12 +21,11 @@ from benchmarks.video import QUESTIONS, read_clip, transformers_inputs, transfor
 from specdec.config import ModelConfig
 from specdec.plan.checks import read_architectures
 from specdec.protocol.requests import DraftSettings, PlacedInput, Prompt, Sampling, TokenizedRequest
-from specdec.runtime.batch import BatchEntry
-from specdec.runtime.runner import ModelRunner
-from specdec.runtime.sequences import SequenceState
+from specdec.protocol.steps import NewSequence, Step
 from specdec.text.tokenizer import ModelTokenizer
 from specdec.video.prompt import PromptBuilder
 from specdec.worker.loading import load_verifier
+from specdec.worker.verifier import Verifier
 
 _SHORT_QUESTIONS = (
     "Is there a person in the video? Answer yes or no.",
@@ -109,42 +109,41 @@ def tower(model: str, clips: list[Path], frames: int = 16, max_tokens: int = 128
     """How far an 8-bit tower moves the predictions, along bf16's own greedy reply."""
     tokenizer = ModelTokenizer(model)
     builder = PromptBuilder(model, tokenizer)
-    runners = [_runner(model, precision) for precision in ("bf16", "w8a8")]
+    verifiers = [_verifier(model, precision) for precision in ("bf16", "w8a8")]
     chat = tokenizer.escape_chat(
         [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": QUESTIONS[0]}]}]
     )
     rows: list[list[Tensor]] = [[], []]
-    for index, clip in enumerate(clips):
+    for clip in clips:
         built = builder.build(chat, [read_clip(model, clip.read_bytes(), frames)])
         inputs = [PlacedInput(*placed) for placed in built.encoder_inputs]
-        prompt = Prompt(built.token_ids, encoder_inputs=inputs, axes=built.positions)
-        request = TokenizedRequest(prompt, Sampling(), DraftSettings(), len(prompt) + max_tokens)
-        sequence = SequenceState(index, request, built.token_ids.copy())
-        while sequence.num_output_tokens < max_tokens and sequence.token_ids[-1] not in tokenizer.end_token_ids:
-            for runner, own_rows in zip(runners, rows, strict=True):
-                own_rows.append(_next_logits(runner, sequence))
-            sequence.token_ids.append(int(rows[0][-1].argmax()))
-        for runner in runners:
-            runner.release(index)
+        prompt = Prompt(built.token_ids, b"one", inputs, built.positions)
+        reply: list[int] = []
+        while len(reply) < max_tokens and not set(reply[-1:]) & tokenizer.end_token_ids:
+            for verifier, own_rows in zip(verifiers, rows, strict=True):
+                own_rows.append(_next_logits(verifier, prompt, reply))
+            reply.append(int(rows[0][-1].argmax()))
     exact, rounded = (torch.cat(own_rows).log_softmax(1) for own_rows in rows)
     divergence = (exact.exp() * (exact - rounded)).sum(1).mean()
     agreement = (exact.argmax(1) == rounded.argmax(1)).float().mean()
     print(f"KL {divergence:.4f}  same top token {agreement:.3f}  over {len(exact)} tokens")
 
 
-def _runner(model: str, tower_precision: str) -> ModelRunner:
+def _verifier(model: str, tower_precision: str) -> Verifier:
     config = ModelConfig.parse({"name": model, "verifier": {"model": model, "tower_precision": tower_precision}})
-    return load_verifier(config, read_architectures(config)).runner
+    return load_verifier(config, read_architectures(config))
 
 
-def _next_logits(runner: ModelRunner, sequence: SequenceState) -> Tensor:
-    table = runner.pages.table(sequence)
-    runner.pages.reserve(table, len(sequence.token_ids))
-    while True:
-        entry = BatchEntry(sequence, table, min(runner.max_rows, len(sequence.token_ids) - table.length))
-        hidden = runner.forward([entry])
-        if entry.paths:
-            return runner.logits([entry], hidden).cpu()
+def _next_logits(verifier: Verifier, prompt: Prompt, reply: list[int]) -> Tensor:
+    """All but the last few tokens come from the prefix cache."""
+    verifier.reset()
+    request = TokenizedRequest(prompt, Sampling(), DraftSettings(), len(prompt) + len(reply) + 1)
+    step = Step(admitted=[NewSequence(0, 0, request, output_token_ids=reply)], prefills={0: verifier.runner.max_rows})
+    with patch.object(verifier.runner, "adjust") as adjust:
+        while not adjust.called:
+            verifier.step(step)
+            step.admitted = []
+    return adjust.call_args.args[0].cpu()
 
 
 def _parts(clip: Path, frames: int, as_images: str | None) -> list[dict[str, Any]]:

@@ -35,16 +35,15 @@ class _Stream:
         self._verifier = verifier
         self._id = sequence_id
         request = TokenizedRequest(prompt, Sampling(), drafting, verifier.runner.context_length)
-        step = Step(
-            admitted=[NewSequence(sequence_id, sequence_id, request)], rows={self._id: verifier.runner.max_rows}
-        )
-        while not verifier.step(step).outputs:
+        step = Step(admitted=[NewSequence(sequence_id, sequence_id, request)], resting=list(verifier.table.by_id))
+        step.prefills = {sequence_id: verifier.runner.max_rows}
+        while sequence_id not in verifier.step(step).prefills:
             step.admitted = []
         self.time_round()  # the head reads the prompt
 
     def time_round(self) -> float:
         started = time.perf_counter()
-        self._verifier.step(Step(rows={self._id: 1}, spare_pages=4, spare_rows=_MAX_NODES))
+        self._verifier.step(Step(resting=list(self._verifier.table.by_id.keys() - {self._id}), spare_rows=_MAX_NODES))
         return time.perf_counter() - started
 
     def times(self, other: "_Stream") -> float:

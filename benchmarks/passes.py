@@ -16,8 +16,8 @@ import typer
 
 from specdec.config import ModelConfig
 from specdec.kernels.cpu.packing import HugePageArena
-from specdec.models.batch import Segment, StateUpdate
 from specdec.models.decoder import Decoder
+from specdec.models.segments import Segment, StateUpdate, run_segments
 from specdec.plan.checks import read_architectures
 from specdec.precision import Precision
 from specdec.worker.loading import load_verifier
@@ -30,15 +30,16 @@ _SPIN_SECONDS = 0.05  # PyTorch's threads keep the cores busy for a while after 
 def sample_pass(decoder: Decoder, context: int) -> Callable[..., None]:
     """Fills the context. Returns a function that runs so many rows after it: a chain, or a tree with these parents."""
     generator = torch.Generator().manual_seed(0)
-    token_ids = torch.randint(decoder.architecture.vocab_size, (decoder.max_rows,), generator=generator).int()
+    token_ids = torch.randint(decoder.architecture.vocab_size, (decoder.max_rows,), generator=generator).tolist()
     slots = np.arange(context + decoder.max_rows, dtype=np.int32)
     stored = max(0, context - _PENDING_TOKENS)
-    decoder.forward(token_ids[:context], [Segment(slots[:context], range(context), state=StateUpdate(1, 0, 0, stored))])
+    prompt = Segment(slots[:context], range(context), state=StateUpdate(1, 0, 0, stored))
+    run_segments(decoder, token_ids[:context], [prompt])
 
     def run(rows: int, parents: Sequence[int] = ()) -> None:
         state = StateUpdate(0, stored, 1, context)
         segment = Segment(slots[: context + rows], range(context, context + rows), parents, state=state)
-        decoder.logits(decoder.forward(token_ids[:rows], [segment]))
+        decoder.logits(run_segments(decoder, token_ids[:rows], [segment]))
 
     return run
 

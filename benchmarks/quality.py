@@ -15,7 +15,7 @@ from torch import Tensor
 from specdec.bench.prompts import BUILT_IN, by_category, read_prompts
 from specdec.config import ModelConfig
 from specdec.engine.engine import Engine
-from specdec.models.batch import Segment
+from specdec.models.segments import Segment, run_segments
 from specdec.plan.checks import read_architectures
 from specdec.precision import CachePrecision, Precision
 from specdec.text.tokenizer import ModelTokenizer
@@ -34,7 +34,7 @@ def our_predictor(
 
     def predict(token_ids: list[int], count: int) -> Tensor:
         segment = Segment(np.arange(len(token_ids), dtype=np.int32), range(len(token_ids)))
-        hidden = decoder.forward(decoder.kernels.upload(np.array(token_ids, np.int32)), [segment])
+        hidden = run_segments(decoder, token_ids, [segment])
         return decoder.logits(hidden[-count:]).cpu()
 
     return predict

@@ -5,6 +5,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from huggingface_hub.constants import HF_HOME
@@ -15,7 +16,7 @@ from specdec.cli import main
 from specdec.ingress.media_decoder import MediaDecoder
 from specdec.kernels.cpu.backend import CpuKernels, instruction_sets
 from specdec.models.vision.families import load_adapter
-from specdec.protocol.prices import Prices
+from specdec.protocol.drafts import DraftCosts
 from specdec.router import scheduler
 from specdec.sandbox import SandboxPool
 from specdec.worker import loading
@@ -123,7 +124,20 @@ def decoding_in_process():
 @pytest.fixture
 def free_drafts(monkeypatch):
     """Makes a draft's passes and rows cost nothing, so that trees grow as wide as they may."""
-    monkeypatch.setattr(Planner, "_prices_in_seconds", lambda *_: Prices([0] * 300, 0, 0))
+    monkeypatch.setattr(Planner, "_costs_in_seconds", lambda *_: DraftCosts(np.zeros(300)))
+
+
+@pytest.fixture
+def like_a_gpu(monkeypatch):
+    from tests.simulated_gpu import simulate_a_gpu  # imports Triton
+
+    simulate_a_gpu(monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "like a gpu"])
+def either_device(request):
+    if request.param != "cpu":
+        request.getfixturevalue("like_a_gpu")
 
 
 @pytest.fixture

@@ -17,9 +17,8 @@ from specdec.doctor.sizes import Sizes, matrix_shapes
 from specdec.kernels.cache_rows import encode
 from specdec.kernels.formats import SPLIT_INT8
 from specdec.kernels.interface import Draw, Heads, Kernels, Matrix, Norm
-from specdec.kernels.noise import noise_key
 from specdec.kernels.reference import ReferenceKernels
-from specdec.models.batch import Segment, flatten, view_batch
+from specdec.models.segments import Segment, flatten, view_batch
 from specdec.precision import Precision
 
 _REFERENCE = ReferenceKernels()
@@ -168,19 +167,21 @@ def _attend(kernels: Kernels, sizes: Sizes, shape: Architecture, dtype: torch.dt
 
 def _check_sampling(kernels: Kernels, sizes: Sizes) -> Iterator[Check]:
     settings = [Draw(), Draw(1.0), Draw(0.7, top_p=0.9), Draw(1.5, top_k=40, top_p=0.5), Draw(1.0, min_p=0.05)]
-    draws = [draw._replace(noise_key=noise_key(0, row)) for row, draw in enumerate(settings * sizes.repeats)]
+    draws = [
+        draw._replace(noise_key=0x9E3779B97F4A7C15 * row % 2**64) for row, draw in enumerate(settings * sizes.repeats)
+    ]
     on_host = 3 * torch.randn(len(draws), sizes.model.vocab_size)
     on_host[::3].round_()  # ties
     logits = kernels.upload(on_host.numpy())
-    tokens, scores = kernels.top_tokens(logits, draws, 2)
+    tokens, scores = kernels.top_tokens(logits, kernels.draws(draws), 2)
     totals = kernels.log_sum_exp(logits)
 
-    exact_tokens, exact_scores = _REFERENCE.top_tokens(on_host, draws, 2)
+    exact_tokens, exact_scores = _REFERENCE.top_tokens(on_host, _REFERENCE.draws(draws), 2)
     yield compare_bits("top_tokens: tokens", zip(tokens.cpu(), exact_tokens, strict=True))
     yield _compare_values("top_tokens: scores", [(scores[:, 0].cpu(), exact_scores[:, 0])], 1e-5)
     yield _compare_values("log_sum_exp", [(totals.cpu(), _REFERENCE.log_sum_exp(on_host))], 1e-5)
     pairs = []
     for row, alone in enumerate(logits.split(1)):
-        pairs.append((kernels.top_tokens(alone, [draws[row]], 2)[1][0], scores[row]))
+        pairs.append((kernels.top_tokens(alone, kernels.draws([draws[row]]), 2)[1][0], scores[row]))
         pairs.append((kernels.log_sum_exp(alone)[0], totals[row]))
     yield compare_bits("top_tokens and log_sum_exp: rows alone and together", pairs)

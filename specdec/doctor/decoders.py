@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from torch import Tensor
 
 from specdec.architectures.architecture import Architecture
 from specdec.doctor.random_weights import RandomWeights
 from specdec.kernels.interface import Kernels
-from specdec.models.batch import Segment
 from specdec.models.cache_layout import CacheLayout
 from specdec.models.decoder import Decoder
 from specdec.models.kv_cache import KVCache
+from specdec.models.segments import Segment, run_segments
 from specdec.models.weights import load_weights
 from specdec.parallel.sharding import WHOLE
 from specdec.precision import Precision
@@ -36,4 +35,4 @@ def random_decoder(
 
 
 def logits_of(decoder: Decoder, token_ids: Sequence[int], *segments: Segment) -> Tensor:
-    return decoder.logits(decoder.forward(decoder.kernels.upload(np.array(token_ids, np.int32)), segments))
+    return decoder.logits(run_segments(decoder, token_ids, segments))

@@ -20,8 +20,8 @@ from specdec.doctor.decoders import logits_of, random_decoder
 from specdec.doctor.random_weights import save_random_checkpoint
 from specdec.doctor.sizes import Sizes
 from specdec.kernels.interface import Kernels
-from specdec.models.batch import Segment
 from specdec.models.decoder import Decoder
+from specdec.models.segments import Segment
 
 _LAYERS = 2  # the second reads what the first one's attention wrote
 _DEPTH = 2

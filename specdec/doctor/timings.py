@@ -17,8 +17,8 @@ from specdec.doctor.decoders import random_decoder
 from specdec.doctor.sizes import Sizes, matrix_shapes
 from specdec.kernels.formats import BF16
 from specdec.kernels.interface import Draw, Kernels, Matrix
-from specdec.models.batch import Segment
 from specdec.models.decoder import Decoder
+from specdec.models.segments import Segment, load_pass
 from specdec.precision import Precision
 
 Row = list[str]
@@ -85,7 +85,8 @@ def time_sampling(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
     logits = 3 * torch.randn(sizes.timed_rows[1], sizes.model.vocab_size, device=kernels.device)
     yield [f"top_tokens, {len(logits)} rows", "µs"]
     for name, draw in {"greedy": Draw(), "temperature": Draw(0.8), "top-p": Draw(0.8, top_p=0.9)}.items():
-        yield [name, f"{1e6 * _seconds(kernels, sizes, partial(kernels.top_tokens, logits, [draw] * len(logits))):.0f}"]
+        draws = kernels.draws([draw] * len(logits))
+        yield [name, f"{1e6 * _seconds(kernels, sizes, partial(kernels.top_tokens, logits, draws)):.0f}"]
 
 
 def _timed_precisions(sizes: Sizes) -> list[Precision]:
@@ -130,10 +131,11 @@ def _time_step(decoder: Decoder, sizes: Sizes, rows: int, cached: int, wanted: i
     wanted = wanted or rows
     token_ids = np.random.default_rng(0).integers(decoder.architecture.vocab_size, size=rows, dtype=np.int32)
     segment = Segment(np.arange(cached + rows, dtype=np.int32), range(cached, cached + rows))
+    padded_rows = load_pass(decoder, token_ids.tolist(), [segment])
 
     def step() -> list[list[int]]:
-        hidden = decoder.forward(kernels.upload(token_ids), [segment])
-        return kernels.top_tokens(decoder.logits(hidden[-wanted:]), [Draw()] * wanted)[0].tolist()
+        hidden = decoder.forward(padded_rows)[rows - wanted : rows]
+        return kernels.top_tokens(decoder.logits(hidden), kernels.greedy(wanted))[0].tolist()
 
     return _seconds(kernels, sizes, step)
 

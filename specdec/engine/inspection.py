@@ -48,11 +48,11 @@ async def _admit(config: ModelConfig, limits: Limits, request: Request, room: in
 def _attention(verifier: Verifier, request: TokenizedRequest, scored_from: int) -> np.ndarray:
     rows = {0: verifier.runner.max_rows}
     progress = LoggedProgress(total=len(request.prompt), desc="reading the clip", unit="tokens")
-    result = verifier.step(Step(admitted=[NewSequence(0, 0, request, scored_from=scored_from)], rows=rows))
+    result = verifier.step(Step(admitted=[NewSequence(0, 0, request, scored_from=scored_from)], prefills=rows))
     while not result.outputs:
-        progress.update(result.num_computed_tokens[0] - progress.n)
-        result = verifier.step(Step(rows=rows))
-    scores = result.prefills[0].scores if result.prefills else None
+        progress.update(result.num_computed_tokens.get(0, progress.n) - progress.n)
+        result = verifier.step(Step(prefills=rows) if progress.n < len(request.prompt) else Step(resting=[0]))
+    scores = result.prefills[0].scores
     if scores is None:
         raise InvalidRequestError("the prompt has no token after the clip, so nothing attends to it")
     return scores

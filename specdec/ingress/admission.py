@@ -1,9 +1,7 @@
 """Turns a request into tokens and settings, or refuses it. Nothing here blocks the event loop."""
 
 import asyncio
-import hashlib
 import secrets
-from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
@@ -125,7 +123,7 @@ class Admission:
         max_tokens = terms.context_length if request.max_tokens is None else max(request.max_tokens, 1)
         full_length = min(len(prompt) + max_tokens, terms.context_length)
         seed = new_seed() if request.seed is None else request.seed
-        sampling = self._sampling(request, terms, await _run(is_short, _noise_seed, seed, prompt), grammar)
+        sampling = self._sampling(request, terms, seed, grammar)
         drafting = draft_settings(request, terms, outlines, drafter_sees_video=self._drafter_sees_video)
         return Admitted(
             tokenized=TokenizedRequest(prompt, sampling, drafting, min(full_length, terms.room), request.n),
@@ -252,15 +250,6 @@ class Admission:
 
 def new_seed() -> int:
     return secrets.randbits(52)  # a JSON number holds it exactly, and those that follow it
-
-
-def _noise_seed(seed: int, prompt: Prompt) -> int:
-    """Prompts that share a seed would otherwise share their noise, and tend to the same samples."""
-    digest = hashlib.blake2b((seed % 2**64).to_bytes(8, "little"), digest_size=8)
-    digest.update(array("i", prompt.token_ids))
-    for placed in prompt.encoder_inputs:
-        digest.update(placed.content.digest)
-    return int.from_bytes(digest.digest(), "little")
 
 
 async def _run(is_quick: bool, function: Callable[..., T], *arguments: object) -> T:

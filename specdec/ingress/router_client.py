@@ -12,6 +12,7 @@ from typing import Any
 from specdec.errors import SpecdecError, UnavailableError
 from specdec.ingress.generation import Generation
 from specdec.protocol.channel import Channel
+from specdec.protocol.outputs import Output
 from specdec.protocol.submissions import AskForMetrics, Cancel, Failed, MetricsText, Started, Status, Submit, Tokens
 
 logger = logging.getLogger("specdec")
@@ -140,8 +141,10 @@ class RouterClient:
 
     def _handle(self, message: Any) -> None:
         match message:
-            case Tokens() if message.id in self._generations:
-                self._deliver(message)
+            case Tokens():
+                for place, generation_id, index in message.addresses:
+                    if generation_id in self._generations:
+                        self._deliver(generation_id, index, message.outputs[place])
             case Started() if message.id in self._generations:
                 self._generations[message.id].start(message)
             case Failed() if message.id in self._generations:
@@ -152,17 +155,17 @@ class RouterClient:
                 self.status = message
                 self._on_status(message)
 
-    def _deliver(self, message: Tokens) -> None:
-        generation = self._generations[message.id]
-        self._fruitless_submissions.pop(message.id, None)
+    def _deliver(self, generation_id: int, index: int, output: Output) -> None:
+        generation = self._generations[generation_id]
+        self._fruitless_submissions.pop(generation_id, None)
         try:
-            if generation.add(message.choice_index, message.output):
-                self.send(Cancel(message.id, message.choice_index))
+            if generation.add(index, output):
+                self.send(Cancel(generation_id, index))
         except Exception:  # one reply's fault must not end the others
             logger.exception("a reply could not be written")
             generation.fail(SpecdecError("the reply could not be written; see the server's log"))
         if generation.error:
-            self.cancel(message.id)
+            self.cancel(generation_id)
 
     def _fail(self, generation_id: int, error: SpecdecError) -> None:
         self._generations[generation_id].fail(error)

@@ -14,7 +14,10 @@ from specdec.kernels.coded import Coded, Factors
 from specdec.kernels.formats import HIGH_NIBBLES, SPLIT_INT8, WeightFormat
 from specdec.kernels.fusion import block_height, fused_blocks, fused_shape
 from specdec.kernels.machine import available_memory
-from specdec.kernels.stopwatch import Stopwatch
+from specdec.kernels.round.structs import STRUCTS
+from specdec.kernels.waiting import Download, Stopwatch
+
+LANES = 256  # for an operator of round/ whose loops are long
 
 
 @dataclass(frozen=True)
@@ -246,12 +249,13 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def top_tokens(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
+    def top_tokens(self, logits: Tensor, draws: Tensor, count: int = 1) -> tuple[Tensor, Tensor]:
         """Each row's `count` best tokens (int32) and their scores, best first, ties to the lowest id.
 
         The first is the sampled token. A score is `(logit - the row's highest) / temperature + noise`, or
         at temperature 0 the logit itself. Top-k, top-p and min-p, in that order, give tokens the score
         -inf; each spares all the tokens tied at its border. `count` is at most the vocabulary's size.
+        `draws` has the bytes of a `Draw` for each row.
         """
 
     @abstractmethod
@@ -319,6 +323,22 @@ class Kernels(ABC):
         """Puts host data on the device without waiting for the device."""
         return torch.from_numpy(array)
 
+    def draws(self, draws: Sequence[Draw]) -> Tensor:
+        return self.upload(np.array(draws, STRUCTS["Draw"]).view(np.uint8).reshape(len(draws), -1))
+
+    def greedy(self, rows: int) -> Tensor:
+        return torch.zeros(rows, STRUCTS["Draw"].itemsize, dtype=torch.uint8, device=self.device)
+
+    def download(self, tensor: Tensor) -> Download:
+        """Copies it as it will be when the device has done all that has been launched, without waiting for that."""
+        return Download(tensor.numpy().copy())
+
+    def launch(self, name: str, items: int, *arguments: int, lanes: int = 1) -> None:
+        """Runs an operator of round/operators.h. Tensors go by their addresses."""
+        import _specdec_cpu  # the check of a GPU does without it
+
+        _specdec_cpu.launch(name, items, lanes if self.is_asynchronous else 1, arguments)
+
     def start_stopwatch(self) -> Stopwatch:
         return Stopwatch()
 
@@ -332,3 +352,11 @@ class Kernels(ABC):
         On a GPU it may hold NCCL's collectives too. Capturing may call `run`, so the buffers must hold a valid batch.
         """
         return run
+
+    def graph(self, run: Callable[[], None]) -> Callable[[], None] | None:
+        """Calls `run`, and returns what would do the same on the device again, if that is quicker.
+
+        `run` may launch anything but copies to or from the host. What it does in Python is not repeated.
+        """
+        run()
+        return None

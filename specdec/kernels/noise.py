@@ -1,19 +1,10 @@
-"""Gumbel noise as a pure function of the seed, the output position and the token.
+"""Gumbel noise as a pure function of a key and the token.
 
-The drafter sees the verifier's noise, so it tends to draw the same token (Daliri et al., arXiv
-2408.07978), and no random state exists for batching or speculation to disturb.
+round/tokens.h makes the key of the seed and the text so far. The drafter sees the verifier's noise, so it tends to
+draw the same token (Daliri et al., arXiv 2408.07978), and no random state exists for batching or speculation to disturb.
 """
 
-import hashlib
-import struct
-
 import numpy as np
-
-
-def noise_key(seed: int, position: int, choice: int = 0) -> int:
-    """The 64-bit key of one output position of one of a request's choices."""
-    counter = struct.pack("<QQQ", seed % 2**64, choice, position)
-    return int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest(), "little")
 
 
 def gumbel_noise(key: int, vocab_size: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Plain PyTorch, a row at a time: slow, row-invariant, and the definition of the other back ends."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import cast
 
 import torch
@@ -15,6 +15,7 @@ from specdec.kernels.formats import SPLIT_INT8, WeightFormat
 from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
 from specdec.kernels.noise import gumbel_noise
 from specdec.kernels.quantization import quantize_weights, rotate, round_activations, round_to_fp8
+from specdec.kernels.round.structs import STRUCTS
 
 
 class ReferenceKernels(Kernels):
@@ -145,8 +146,9 @@ class ReferenceKernels(Kernels):
         query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
         return scaled_dot_product_attention(query, key, value)[0].transpose(0, 1)
 
-    def top_tokens(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
-        scores = torch.stack([_scores(row, draw) for row, draw in zip(logits, draws, strict=True)])
+    def top_tokens(self, logits: Tensor, draws: Tensor, count: int = 1) -> tuple[Tensor, Tensor]:
+        settings = map(Draw._make, draws.numpy().view(STRUCTS["Draw"]).ravel().tolist())
+        scores = torch.stack([_scores(row, draw) for row, draw in zip(logits, settings, strict=True)])
         scores, tokens = scores.sort(descending=True, stable=True)
         return tokens[:, :count].int(), scores[:, :count]
 

@@ -3,16 +3,12 @@
 Whatever happens to a token's keys happens to its features, so they follow commits, the prefix cache and preemption.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from specdec.kernels.interface import Kernels, Matrix, Norm
-from specdec.models.batch import Segment
-from specdec.models.kv_cache import Move
 from specdec.models.program import Program, Target
 
 
@@ -26,7 +22,7 @@ class AuxStatesWeights:
 
 class AuxStates:
     def __init__(self, weights: AuxStatesWeights, kernels: Kernels, features: Tensor) -> None:
-        """`features` has a row for each slot, and then any that the head wants for itself."""
+        """`features` has a row for each slot, the spare one too, and then any that the head wants for itself."""
         self.features = features
         self._weights = weights
         self._kernels = kernels
@@ -38,26 +34,20 @@ class AuxStates:
             if wanted == layer:
                 program.rescale(program.hidden, Target(buffer), norm)
 
-    def store(self, program: Program, segments: Sequence[Segment]) -> None:
+    def store(self, program: Program) -> None:
         """After the pass."""
-        slots = np.concatenate([segment.slots[-len(segment.positions) :] for segment in segments])
-        rows = torch.cat([buffer[: len(slots)] for buffer in self._buffers(program)], 1)
+        rows = torch.cat(self._buffers(program), 1)
         if projection := self._weights.projection:
             joined = rows
             rows = joined.new_empty(len(joined), projection.outputs)
             self._kernels.linear(joined, projection, rows, norm=self._weights.joined_norm)
-        self.write(slots.tolist(), rows)
+        self.write(program.workspace.write_slots[0, : program.rows], rows)
 
-    def read(self, rows: Sequence[int]) -> Tensor:
-        return self.features.index_select(0, self._kernels.upload(np.array(rows, np.int64))).float()
+    def read(self, rows: Tensor) -> Tensor:
+        return self.features.index_select(0, rows).float()
 
-    def write(self, rows: Sequence[int], values: Tensor) -> None:
-        self.features.index_copy_(0, self._kernels.upload(np.array(rows, np.int64)), values.to(self.features.dtype))
-
-    def move(self, moves: Sequence[Move]) -> None:
-        if moves:
-            sources, targets = zip(*moves, strict=True)
-            self.write(targets, self.read(sources))
+    def write(self, rows: Tensor, values: Tensor) -> None:
+        self.features[rows] = values.to(self.features.dtype)
 
     def _buffers(self, program: Program) -> list[Tensor]:
         width = program.hidden.shape[1]

@@ -77,9 +77,10 @@ class CacheLayout:
         num_window_pages = 0
         num_spare = SPARE_STATES if self.states else 0
         if self.window:
-            # A state lags by up to a page and a draft. Both ends of a window may lie within a page.
+            # A state lags by up to a page and a draft. Both ends of a window may lie within a page, and the next is
+            # reserved a round ahead.
             lag = PAGE_SIZE + MAX_TREE_SIZE if self.states else 0
-            pages_each = pages_for(self.window + lag) + 2
+            pages_each = pages_for(self.window + lag) + 3
             num_window_pages = min(num_pages, num_sequences * pages_each + pages_for(max_rows) + num_spare)
         num_states = STATES_PER_SEQUENCE * num_sequences + num_spare if self.states else 0
         return CacheSizes(num_pages * PAGE_SIZE, num_window_pages * PAGE_SIZE, num_states)

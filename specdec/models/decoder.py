@@ -2,21 +2,18 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from specdec.architectures.architecture import Architecture
 from specdec.kernels.interface import Kernels, Matrix
 from specdec.models.aux_states import AuxStates
-from specdec.models.batch import Segment
-from specdec.models.kv_cache import KVCache, Move
+from specdec.models.kv_cache import KVCache, move_rows
 from specdec.models.layer import AddUp
 from specdec.models.program import Program, Target
 from specdec.models.weights import Weights
-from specdec.models.workspace import Workspace
-
-# A larger pass takes so long that its calls cost nothing beside it.
-_MAX_CAPTURED_ROWS = 256
+from specdec.models.workspace import Scoring, SlotLists, Workspace
 
 Embeddings = Sequence[tuple[int, Tensor]]  # runs of rows that stand for no token, each by its first row
 
@@ -25,6 +22,7 @@ class Decoder:
     """A pass has up to `max_rows`, and beyond them the rest of an image that must not be cut."""
 
     aux_states: AuxStates | None = None  # for a draft head. It has to be there before the first pass.
+    is_sharded = False
     _add_up: AddUp = None
     _captures_collectives = False
 
@@ -38,6 +36,7 @@ class Decoder:
         max_rows: int,
         max_sequences: int,
         context_length: int,
+        slot_lists: SlotLists | None = None,
     ) -> None:
         self.architecture = architecture
         self.weights = weights
@@ -47,35 +46,28 @@ class Decoder:
         self.max_sequences = max_sequences
         self.context_length = context_length
         rows = kernels.padded_rows(max_rows + architecture.max_image_tokens)
-        self._workspace = Workspace(architecture, kernels, cache, rows, max_sequences, context_length)
-        self._token_ids = torch.zeros(rows, dtype=torch.int32, device=kernels.device)
+        self.workspace = Workspace(architecture, kernels, cache, rows, max_sequences, context_length, slot_lists)
         self._programs: dict[int, Program] = {}
 
-    @property
-    def attention_sums(self) -> list[Tensor]:
-        """By key, for each segment of the last pass that had scored rows."""
-        return self._workspace.attention_sums
-
-    def forward(self, token_ids: Tensor, segments: Sequence[Segment], embeddings: Embeddings = ()) -> Tensor:
-        """Caches the rows' keys and values, and returns hidden states that last until the next call."""
-        count = len(token_ids)
-        rows = self.kernels.padded_rows(count)
-        is_new = rows not in self._programs
-        program = self._record(rows) if is_new else self._programs[rows]
-        self._workspace.load(segments, rows)
-        if is_new:
-            program.compile(captures=rows <= _MAX_CAPTURED_ROWS, with_collectives=self._captures_collectives)
+    def forward(self, rows: int, embeddings: Embeddings = (), scorings: Sequence[Scoring] = ()) -> Tensor:
+        """Runs the rows that lie in the workspace, and caches their keys. The hidden states last until the next pass."""
+        if rows not in self._programs:
+            program = self._record(rows)
+            program.compile(captures=True, with_collectives=self._captures_collectives)
             self._programs[rows] = program
-
-        self._token_ids[:count] = token_ids
+        program = self._programs[rows]
+        workspace = self.workspace
         self._embed(program, embeddings)
-        if self.attention_sums:
+        if scorings:
+            workspace.scorings = scorings
+            sizes = [each.slots.stop - each.slots.start for each in scorings]
+            workspace.attention_sums = [torch.zeros(size, device=self.kernels.device) for size in sizes]
             program.run_and_score()
         else:
             program.run()
         if self.aux_states:
-            self.aux_states.store(program, segments)
-        return program.hidden[:count]
+            self.aux_states.store(program)
+        return program.hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         weights = self.weights
@@ -85,13 +77,25 @@ class Decoder:
             self.kernels.soft_cap(logits, self.architecture.logit_cap)
         return logits
 
-    def move_slots(self, moves: Sequence[Move], window_moves: Sequence[Move] = ()) -> None:
-        self.cache.move(moves, window_moves)
+    def write_slots(self, pool: int, places: np.ndarray, slots: np.ndarray) -> None:
+        """Changes the sequences' lists. A place counts from the first list's start."""
+        lists = self.workspace.slot_lists
+        indices, values = self.kernels.upload(np.stack([places + lists.first_list, slots], dtype=np.int32))
+        lists.pools[pool][indices] = values
+
+    def write_rotations(self, first_row: int, axes: np.ndarray) -> None:
+        """Puts M-RoPE's positions, [3, rows], into spare rows of the rotation tables."""
+        for rope, table in self.workspace.rotations.items():
+            table[first_row : first_row + axes.shape[1]] = self.kernels.upload(rope.rows(axes))
+
+    def move_slots(self, moves: Tensor) -> None:
+        """`moves` is as in kernels/round/table.h."""
+        self.cache.move(moves)
         if self.aux_states:
-            self.aux_states.move(moves)
+            move_rows(self.kernels, moves, self.aux_states.features)
 
     def _record(self, rows: int) -> Program:
-        program = Program(self._workspace, rows)
+        program = Program(self.workspace, rows)
         deepstack = self._deepstack(program)
         if self.weights.layer_inputs:
             self.weights.layer_inputs.record(program)
@@ -112,6 +116,8 @@ class Decoder:
 
     def _embed(self, program: Program, embeddings: Embeddings) -> None:
         hidden = program.hidden
+        for row, values in embeddings if self.architecture.media_token_id is not None else ():
+            self.workspace.token_ids[row : row + len(values)].fill_(self.architecture.media_token_id or 0)
         self._look_up(program, self.weights.embedding, hidden)
         if self.architecture.embedding_scale != 1:
             self.kernels.rescale(hidden, hidden, scale=self.architecture.embedding_scale)
@@ -123,4 +129,4 @@ class Decoder:
                 buffer[row : row + len(values)] = part
 
     def _look_up(self, program: Program, table: Matrix, out: Tensor) -> None:
-        self.kernels.embed(self._token_ids[: program.rows], table, out)
+        self.kernels.embed(self.workspace.token_ids[: program.rows], table, out)

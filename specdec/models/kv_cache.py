@@ -1,16 +1,12 @@
 """The storage of keys, values and recurrent states. The runtime's page tables say who owns what."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.kernels.interface import Kernels
+from specdec.kernels.interface import LANES, Kernels
 from specdec.models.cache_layout import CacheLayout, CacheSizes, SlotShape
-
-Move = tuple[int, int]  # from one slot to another
 
 
 class KVCache:
@@ -36,9 +32,14 @@ class KVCache:
     def spare_slot(self, is_windowed: bool) -> int:
         return self.sizes.window_slots if is_windowed else self.sizes.slots
 
-    def move(self, moves: Sequence[Move], window_moves: Sequence[Move]) -> None:
-        """Copies each source slot to its target, reading all before writing any."""
+    def move(self, moves: Tensor) -> None:
         for shape, group in self.groups.items():
-            if own_moves := window_moves if shape.is_windowed else moves:
-                sources, targets = self._kernels.upload(np.array(own_moves, np.int64)).unbind(1)
-                group.index_copy_(3, targets, group.index_select(3, sources))
+            move_rows(self._kernels, moves, group, pool=int(shape.is_windowed))
+
+
+def move_rows(kernels: Kernels, moves: Tensor, planes: Tensor, pool: int = 0) -> None:
+    """Makes the moves of one pool in a tensor of [..., slots, width]."""
+    num_slots, width = planes.shape[-2:]
+    num_words = width * planes.itemsize // 4
+    arguments = moves.data_ptr(), pool, planes.data_ptr(), num_slots, num_words
+    kernels.launch("move_slots", planes.numel() // (num_slots * width), *arguments, lanes=min(num_words, LANES))

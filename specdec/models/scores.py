@@ -8,31 +8,26 @@ from torch.nn.functional import rms_norm
 
 from specdec.kernels.cache_rows import decode_keys
 from specdec.kernels.interface import Heads
-from specdec.models.batch import Segment
 
 _ROWS_AT_ONCE = 32
 
 
-def attention_received(
-    queries: Tensor, keys: Tensor, segment: Segment, rotation: Tensor | None, heads: Heads
-) -> Tensor:
-    """For each of the segment's slots, its weights after the softmax, summed over heads and the scored rows.
+def attention_received(queries: Tensor, keys: Tensor, slots: Tensor, angles: Tensor | None, heads: Heads) -> Tensor:
+    """For each of the slots, its weights after the softmax, summed over heads and rows.
 
-    `queries` are the segment's, before the rotation, and `keys` one layer's cache: [heads, slots, width].
+    `queries` are those of the last slots, before the rotation, and `keys` one layer's cache: [heads, slots, width].
     """
-    device = queries.device
     head_dim = heads.size
-    keys = decode_keys(keys[:, torch.as_tensor(segment.slots, device=device)], head_dim)
-    positions = torch.as_tensor(segment.positions, device=device)
-    key_indices = torch.arange(len(segment.slots), device=device)
-    num_earlier_keys = len(segment.slots) - len(queries)
-    total = keys.new_zeros(len(segment.slots))
-    for rows in torch.as_tensor(segment.scored_rows, device=device).split(_ROWS_AT_ONCE):
+    keys = decode_keys(keys[:, slots], head_dim)
+    key_indices = torch.arange(len(slots), device=slots.device)
+    num_earlier_keys = len(slots) - len(queries)
+    total = keys.new_zeros(len(slots))
+    for rows in key_indices[: len(queries)].split(_ROWS_AT_ONCE):
         query = queries[rows].view(len(rows), len(keys), -1, head_dim)  # [rows, KV heads, group, head_dim]
         if norm := heads.query_norm:
             query = rms_norm(query, (head_dim,), norm.gain, norm.eps)
-        if rotation is not None:
-            query = _rotate(query, rotation[positions[rows], None, None])
+        if angles is not None:
+            query = _rotate(query, angles[rows, None, None])
         scores = torch.einsum("rkgd,ksd->kgrs", query, keys) * heads.scale
         is_future = key_indices > (num_earlier_keys + rows)[:, None]
         scores.masked_fill_(is_future, -math.inf)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+
 _DRIFT_RATE = 0.2
 _SHAPE_RATE = 0.1
 _MIN_OPTIMISM = 0.003  # a row count that once looked dear is never tried, so it gets cheaper until it is
@@ -27,7 +29,7 @@ class CostModel:
     """A curve over the row count, plus attention, times a drift that follows the machine's load.
 
     Start-up's figures are rough, since other workers load meanwhile. So a row count that has hardly been tried is
-    priced at its best case: the time to read the weights, or to multiply its rows, whichever is longer.
+    taken at its best case: the time to read the weights, or to multiply its rows, whichever is longer.
     """
 
     def __init__(
@@ -53,11 +55,12 @@ class CostModel:
     def seconds(self, rows: float, keys: float = 0, pairs: float = 0) -> float:
         return self._along(self._smoothed, rows, keys, pairs)
 
-    def added_seconds(self, rows: int, most_rows: int, keys_each: float) -> list[float]:
+    def added_seconds(self, rows: int, most_rows: int, keys_each: float) -> np.ndarray:
         """What 0, 1, 2... more rows add to a pass, each of which sees this many keys."""
-        totals = range(rows, most_rows + 1)
-        seconds = [self._along(self._smoothed, total, 0, total * keys_each) for total in totals]
-        return [value - seconds[0] for value in seconds]
+        totals = np.arange(rows, most_rows + 1)
+        products = np.interp(totals, self._rows, self._smoothed) * np.maximum(1, totals / self._rows[-1])
+        seconds = self._drift * (products + totals * (keys_each * self._pair_seconds))
+        return seconds - seconds[0]
 
     def row_seconds(self, keys: int = 0) -> float:
         """What a row that sees this many keys adds to a large pass."""

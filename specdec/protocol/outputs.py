@@ -7,6 +7,7 @@ import numpy as np
 
 FinishReason = Literal["stop", "length"]
 VERIFIER = "verifier"  # the source of a token that nobody had drafted
+SOURCES = (VERIFIER, "drafter", "retrieval", "alignment", "history", "grammar")  # in the order of table.h
 
 
 class Logprobs(NamedTuple):
@@ -37,7 +38,34 @@ class Output:
     finish_reason: FinishReason | None = None
 
 
+@dataclass
+class Outputs:
+    """The outputs of a time slice, by column. The router hands them on as they are."""
+
+    ids: list[int] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=lambda: [0])  # where each one's tokens begin, and the last one's end
+    token_ids: list[int] = field(default_factory=list)
+    sources: bytes = b""
+    num_drafted: bytes = b""  # in each token's round
+    logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # these two are by id
+    finish_reasons: dict[int, FinishReason] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, place: int) -> Output:
+        sequence_id = self.ids[place]
+        start, stop = self.offsets[place : place + 2]
+        sources = [SOURCES[source] for source in self.sources[start:stop]]
+        num_drafted = [self.num_drafted[at] for at in range(start, stop) if at == start or not self.sources[at - 1]]
+        logprobs = self.logprobs.get(sequence_id, [])
+        return Output(self.token_ids[start:stop], sources, num_drafted, logprobs, self.finish_reasons.get(sequence_id))
+
+
 @dataclass(frozen=True)
 class PrefillResult:
+    """It comes with a sequence's first token on each verifier."""
+
+    num_cached_tokens: int
     logprobs: LogprobTable | None = None  # of the prompt's tokens after the first
     scores: np.ndarray | None = None  # the mean attention to each prompt position, from `scored_from` on

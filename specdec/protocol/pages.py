@@ -14,12 +14,12 @@ def pages_for(num_tokens: int) -> int:
     return (num_tokens + PAGE_SIZE - 1) // PAGE_SIZE
 
 
-def page_hash(prompt: Prompt, token_ids: list[int], start: int, stop: int, previous_hash: bytes) -> bytes:
-    """Names all that decides the keys and values from `start` to `stop`. `token_ids` begin with the prompt's."""
-    digest = hashlib.blake2b(previous_hash, digest_size=16)
-    digest.update(array("i", [stop - start, *token_ids[start:stop]]).tobytes())
+def page_hash(prompt: Prompt, token_ids: list[int], start: int, previous_hash: bytes) -> bytes:
+    """Names all that decides the keys and values of these tokens, which begin at `start`."""
+    digest = hashlib.blake2b(previous_hash + array("i", [len(token_ids), *token_ids]), digest_size=16)
     if not prompt.encoder_inputs:
         return digest.digest()
+    stop = start + len(token_ids)
     positions = prompt.original_positions(np.arange(start, stop))
     indices = prompt.inputs_within(positions[0], positions[-1] + 1)
     for index in indices:
@@ -36,6 +36,6 @@ def prompt_page_hashes(prompt: Prompt) -> list[bytes]:
     if prompt.cache_key is None:
         return []
     hashes = [prompt.cache_key]
-    for stop in range(PAGE_SIZE, len(prompt) + 1, PAGE_SIZE):
-        hashes.append(page_hash(prompt, prompt.token_ids, stop - PAGE_SIZE, stop, hashes[-1]))
+    for start in range(0, len(prompt) - PAGE_SIZE + 1, PAGE_SIZE):
+        hashes.append(page_hash(prompt, prompt.token_ids[start : start + PAGE_SIZE], start, hashes[-1]))
     return hashes[1:]

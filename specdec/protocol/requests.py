@@ -79,7 +79,7 @@ class Prompt:
 class Sampling:
     """With the tokens so far and the choice's number, all that decides the next token."""
 
-    seed: int = 0  # from the request's, and its prompt
+    seed: int = 0
     temperature: float = 0
     top_k: int = 0
     top_p: float = 1

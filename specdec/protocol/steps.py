@@ -7,12 +7,11 @@ import numpy as np
 
 from specdec.config import Limits
 from specdec.errors import SpecdecError
-from specdec.protocol.costs import CostModel, Timing
+from specdec.protocol.costs import CostModel
+from specdec.protocol.drafts import DraftPlan, RemoteDrafts
 from specdec.protocol.media import EarlyInput
-from specdec.protocol.outputs import Output, PrefillResult
-from specdec.protocol.prices import Prices
+from specdec.protocol.outputs import Outputs, PrefillResult
 from specdec.protocol.requests import TokenizedRequest
-from specdec.protocol.trees import DraftTree
 
 
 class SupersededError(Exception):
@@ -57,51 +56,23 @@ class NewSequence:
     wants_prompt_logprobs: bool = False
     scored_from: int | None = None  # from here on, the prompt's attention to its video is measured
     visible: np.ndarray | None = None  # the prompt's positions that a drafter sees, if not all
-
-
-@dataclass(frozen=True)
-class DraftRequest:
-    sequence_id: int
-    max_nodes: int
-    max_depth: int
-    min_nodes: int = 0  # drafted whether or not they pay
-    is_chain: bool = False
-    uses_model: bool = True
-    uses_lookups: bool = False
-
-
-@dataclass(frozen=True)
-class DraftPlan:
-    """What to draft for one round."""
-
-    requests: list[DraftRequest]
-    prices: Prices
-    max_catch_up_rows: int  # of unseen tokens that a draft model may run first
-
-
-@dataclass
-class RemoteDrafts:
-    """What the drafters on their own replicas have made of a verifier's last plan."""
-
-    requests: list[DraftRequest] = field(default_factory=list)  # those that got a tree
-    trees: dict[int, DraftTree] = field(default_factory=dict)
-    timings: list[Timing] = field(default_factory=list)
-    hop_seconds: float | None = None  # that the call took beyond the drafter's own work
+    page_hashes: list[bytes] = field(default_factory=list)  # of its prompt, if ingress has made them
 
 
 @dataclass
 class Step:
     """A time slice of a verifier. Releases come first, so an id may be released and admitted again.
 
-    A slice that holds a prefill is one round. Any other goes on until its time or its pages run out, a sequence
-    ends, or the next round needs a drafter on another replica.
+    Every sequence whose prompt has been read decodes, unless it rests. A slice that holds a prefill is one round. Any
+    other goes on until its time or its pages run out, a sequence ends, or the next round needs a drafter on another
+    replica. On a GPU its last round is still running when it returns, and is part of the next result.
     """
 
     released: list[int] = field(default_factory=list)
     admitted: list[NewSequence] = field(default_factory=list)
-    rows: dict[int, int] = field(default_factory=dict)  # the most uncomputed tokens of each sequence to run
+    prefills: dict[int, int] = field(default_factory=dict)  # the most tokens of each prompt to run
+    resting: list[int] = field(default_factory=list)
     seconds: float = 0
-    spare_pages: int = 0  # for new tokens and drafts
     spare_rows: int = 0  # for each round's drafts
     is_shared: bool = False  # whether one client's long pass would hold up another's stream
     visible: dict[int, np.ndarray] = field(default_factory=dict)  # of the sequences pruned since the last step
@@ -124,11 +95,10 @@ class StepStatistics:
 
 @dataclass
 class StepResult:
-    outputs: dict[int, Output] = field(default_factory=dict)
+    outputs: Outputs = field(default_factory=Outputs)
     errors: dict[int, SpecdecError] = field(default_factory=dict)  # why these sequences, and no others, cannot go on
     prefills: dict[int, PrefillResult] = field(default_factory=dict)
     num_computed_tokens: dict[int, int] = field(default_factory=dict)  # of the sequences that are being prefilled
-    num_cached_tokens: dict[int, int] = field(default_factory=dict)  # that this step found in the prefix cache
     num_free_pages: int = 0
     costs: CostModel | None = None  # now and then
     plan: DraftPlan | None = None  # for a drafter on its own replica
@@ -143,13 +113,6 @@ class DraftStep:
 
     released: list[int]
     admitted: list[NewSequence]
-    new_token_ids: dict[int, list[int]]
     plan: DraftPlan | None
+    new_token_ids: list[list[int]]  # for each of its requests
     limits: Limits | None = None
-
-
-@dataclass(frozen=True)
-class DraftResult:
-    trees: dict[int, DraftTree]
-    timings: list[Timing]
-    busy_seconds: float

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from specdec.config import ServerConfig
 from specdec.errors import SpecdecError
 from specdec.protocol.media import EarlyInput
-from specdec.protocol.outputs import LogprobTable, Output
+from specdec.protocol.outputs import LogprobTable, Outputs
 from specdec.protocol.requests import TokenizedRequest
 
 # From ingress
@@ -92,9 +92,8 @@ class Started:
 
 
 class Tokens(NamedTuple):
-    id: int
-    choice_index: int
-    output: Output
+    outputs: Outputs
+    addresses: list[tuple[int, int, int]]  # of those that are for this ingress: the place, the submission and the index
 
 
 @dataclass(frozen=True)

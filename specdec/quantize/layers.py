@@ -14,11 +14,11 @@ from specdec.checkpoints.matrices import Storage, dense
 from specdec.checkpoints.reader import Channels, Linear, Projection, Reader
 from specdec.checkpoints.tensors import TensorSource
 from specdec.kernels.interface import Kernels, Norm
-from specdec.models.batch import Segment
 from specdec.models.cache_layout import CacheLayout
 from specdec.models.kv_cache import KVCache
 from specdec.models.layer import Layer
 from specdec.models.program import Program
+from specdec.models.segments import Segment, load_segments
 from specdec.models.workspace import Workspace
 from specdec.parallel.sharding import WHOLE
 from specdec.precision import Precision
@@ -58,7 +58,7 @@ class LayerRunner:
         layout = CacheLayout.of(architecture, WHOLE, Precision.BF16)
         cache = KVCache(layout, layout.sizes(length, 1, length), kernels)
         self._workspace = Workspace(architecture, kernels, cache, length, 1, length)
-        self._segment = Segment(np.arange(length, dtype=np.int32), range(length))
+        load_segments(self._workspace, [Segment(np.arange(length, dtype=np.int32), range(length))], length)
 
     def embed(self, samples: Tensor) -> Tensor:
         """[samples, tokens, hidden]."""
@@ -73,7 +73,6 @@ class LayerRunner:
         layer = Layer.load(self._architecture.layers[index], reader.for_layer(index))
         program = _WatchedProgram(self._workspace, hidden.shape[1], reader.products, watch)
         layer.record(program, None)
-        self._workspace.load([self._segment], program.rows)
         program.compile(captures=False)
         outputs = torch.empty_like(hidden)
         for sample, output in zip(hidden, outputs, strict=True):

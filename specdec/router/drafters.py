@@ -6,8 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from specdec.config import Limits
-from specdec.protocol.steps import DrafterInfo, DraftPlan, DraftRequest, DraftStep, RemoteDrafts
+from specdec.protocol.drafts import DraftPlan, RemoteDrafts
+from specdec.protocol.steps import DrafterInfo, DraftStep
 from specdec.router.jobs import Job, Sequence
 from specdec.router.membership import Member, Membership
 
@@ -19,7 +22,7 @@ DraftCall = asyncio.Task[RemoteDrafts]
 @dataclass(eq=False)
 class _Replica:
     member: Member
-    num_sent: dict[int, int] = field(default_factory=dict)  # output tokens of each sequence that it holds
+    num_sent: dict[int, int] = field(default_factory=dict)  # tokens of each sequence that it holds
     num_choices: Counter[Job] = field(default_factory=Counter)  # that it holds of each prompt
     released: list[int] = field(default_factory=list)
     limits: Limits | None = None  # that it has been told
@@ -64,14 +67,18 @@ class DrafterPool:
 
     def draft(self, plan: DraftPlan, sequences: Mapping[int, Sequence]) -> dict[DraftCall, Member]:
         """Sends the requests at once. `collect` waits for the answers."""
-        groups: dict[_Replica, list[DraftRequest]] = {}
-        for request in plan.requests:
-            replica = self._home_of(sequences[request.sequence_id], groups)
-            if replica and not replica.overdue:
-                groups.setdefault(replica, []).append(request)
+        groups: dict[_Replica, list[int]] = {replica: [] for replica in self._replicas.values()}  # places in the plan
+        homes = {sequence_id: replica for replica in groups for sequence_id in replica.num_sent}
+        answering = [replica for replica in groups if not replica.overdue]
+        for place, sequence_id in enumerate(plan.requests["id"].tolist()):
+            if sequence_id in homes:
+                groups[homes[sequence_id]] += [place]
+            elif answering:
+                groups[min(answering, key=lambda replica: len(replica.num_sent) + len(groups[replica]))] += [place]
         return {
-            self._send(replica, replace(plan, requests=requests), sequences): replica.member
-            for replica, requests in groups.items()
+            self._send(replica, replace(plan, requests=plan.requests[groups[replica]]), sequences): replica.member
+            for replica in answering
+            if groups[replica]
         }
 
     async def collect(self, calls: dict[DraftCall, Member]) -> RemoteDrafts:
@@ -82,36 +89,29 @@ class DrafterPool:
         for call, member in calls.items():
             if call.done():
                 answer = call.result()
-                drafts.requests += answer.requests
-                drafts.trees |= answer.trees
+                drafts.requests = np.concatenate([drafts.requests, answer.requests])
+                drafts.drafts += answer.drafts
                 drafts.timings += answer.timings
                 drafts.hop_seconds = answer.hop_seconds
             elif replica := self._replicas.get(member):
                 replica.overdue.add(call)
         return drafts
 
-    def _home_of(self, sequence: Sequence, groups: dict[_Replica, list[DraftRequest]]) -> _Replica | None:
-        """The replica that holds it, or else the least busy."""
-        for replica in self._replicas.values():
-            if sequence.id in replica.num_sent:
-                return replica
-        answering = [replica for replica in self._replicas.values() if not replica.overdue]
-        return min(answering, key=lambda replica: len(replica.num_sent) + len(groups.get(replica, ())), default=None)
-
     def _send(self, replica: _Replica, plan: DraftPlan | None, sequences: Mapping[int, Sequence]) -> DraftCall:
         admitted = []
-        new_token_ids = {}
-        for request in plan.requests if plan else ():
-            sequence = sequences[request.sequence_id]
-            if sequence.id in replica.num_sent:
-                new_token_ids[sequence.id] = sequence.output_token_ids[replica.num_sent[sequence.id] :]
-            else:
+        new_token_ids = []
+        for sequence_id in plan.requests["id"].tolist() if plan else ():
+            sequence = sequences[sequence_id]
+            if sequence_id not in replica.num_sent:
                 admitted.append(sequence.for_worker(has_sibling_there=sequence.job in replica.num_choices))
                 replica.num_choices[sequence.job] += 1
-            replica.num_sent[sequence.id] = len(sequence.output_token_ids)
+                replica.num_sent[sequence_id] = sequence.length
+            num_new = sequence.length - replica.num_sent[sequence_id]
+            new_token_ids += [sequence.output_token_ids[-num_new:] if num_new else []]
+            replica.num_sent[sequence_id] = sequence.length
         limits = self._limits()
         new_limits = None if limits is replica.limits else limits
-        step = DraftStep(replica.released, admitted, new_token_ids, plan, new_limits)
+        step = DraftStep(replica.released, admitted, plan, new_token_ids, new_limits)
         replica.released = []
         replica.limits = limits
 
@@ -128,7 +128,5 @@ class DrafterPool:
         except Exception as error:
             self._membership.drop(member, f"{error}; decoding goes on without it")
             return RemoteDrafts()
-        hop_seconds = max(0, time.perf_counter() - started - result.busy_seconds)
-        asked = step.plan.requests if step.plan else []
-        answered = [request for request in asked if request.sequence_id in result.trees]
-        return RemoteDrafts(answered, result.trees, result.timings, hop_seconds)
+        result.hop_seconds = max(0, time.perf_counter() - started - result.busy_seconds)
+        return result

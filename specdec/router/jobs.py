@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from specdec.errors import SpecdecError
-from specdec.protocol.outputs import LogprobTable, Output
+from specdec.protocol.channel import Channel
+from specdec.protocol.outputs import PrefillResult
 from specdec.protocol.requests import TokenizedRequest
 from specdec.protocol.steps import NewSequence
 from specdec.router.pruning import Pruning
@@ -13,7 +14,14 @@ from specdec.router.pruning import Pruning
 class Client(Protocol):
     """One call of the API. However many prompts and choices it has, it gets one fair share."""
 
-    def deliver(self, sequence: "Sequence", output: Output, prompt_logprobs: LogprobTable | None) -> None: ...
+    id: int
+    channel: Channel  # to its ingress
+
+    def start(self, sequence: "Sequence", prefill: PrefillResult) -> None:
+        """Before its first tokens."""
+
+    def finish(self, sequence: "Sequence") -> None:
+        """After its last."""
 
     def fail(self, error: SpecdecError) -> None:
         """Must cancel all its sequences."""
@@ -47,20 +55,20 @@ class Sequence:
     id: int
     job: Job
     choice: int
+    index: int = 0  # among its client's
+    last_token_time: float = 0
 
     # The scheduler's.
     output_token_ids: list[int] = field(default_factory=list)
-    num_computed_tokens: int = 0  # by its present verifier
-    num_cached_tokens: int = 0  # of the prompt, in its first prefill
+    num_computed_tokens: int = 0  # by its present verifier, until it decodes
     is_decoding: bool = False
 
-    @property
-    def length(self) -> int:
-        return len(self.job.request.prompt.token_ids) + len(self.output_token_ids)
+    def __post_init__(self) -> None:
+        self.length = len(self.job.request.prompt.token_ids) + len(self.output_token_ids)
 
     @property
     def num_pending_tokens(self) -> int:
-        return self.length - self.num_computed_tokens
+        return 1 if self.is_decoding else self.length - self.num_computed_tokens
 
     def for_worker(self, *, has_sibling_there: bool) -> NewSequence:
         job = self.job
@@ -73,4 +81,5 @@ class Sequence:
             wants_prompt_logprobs=job.wants_prompt_logprobs,
             scored_from=job.pruning.scored_from,
             visible=job.pruning.visible,
+            page_hashes=job.page_hashes,
         )

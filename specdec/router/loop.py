@@ -10,8 +10,9 @@ import numpy as np
 from cachetools import LRUCache
 
 from specdec.config import Limits
+from specdec.protocol.drafts import DraftPlan, RemoteDrafts
 from specdec.protocol.media import EarlyInput
-from specdec.protocol.steps import DraftPlan, RemoteDrafts, Step, StepResult, VerifierInfo
+from specdec.protocol.steps import Step, StepResult, VerifierInfo
 from specdec.router.drafters import DraftCall, DrafterPool
 from specdec.router.jobs import Job
 from specdec.router.membership import Member
@@ -98,7 +99,7 @@ class VerifierLoop:
         """What the verifier has yet to be told."""
         step.visible = {key: visible for key, visible in self._pruned.items() if key in self.queues.running}
         self._pruned = {}
-        step.early_inputs = [] if step.rows else self._early_inputs
+        step.early_inputs = [] if self.queues.running else self._early_inputs
         self._early_inputs = []
         limits = self._limits()
         if limits is not self._sent_limits:
@@ -117,13 +118,13 @@ class VerifierLoop:
     def _start_drafting(self, plan: DraftPlan, prefers_halves: bool) -> None:
         """Where that is faster, half of the streams are drafted while the other half is verified."""
         assert self._drafters
-        requests = [request for request in plan.requests if request.sequence_id in self.queues.running]
+        requests = plan.requests[[each in self.queues.running for each in plan.requests["id"].tolist()]]
         overlaps = prefers_halves and not self._drafters.shares(self.info.hardware)
         middle = len(requests) // 2
         groups = [requests[:middle], requests[middle:]] if overlaps and not self._drafting else [requests]
-        for group in filter(None, groups):
+        for group in filter(len, groups):
             calls = self._drafters.draft(replace(plan, requests=group), self.queues.running)
-            sequence_ids = {request.sequence_id for request in group}
+            sequence_ids = set(group["id"].tolist())
             if overlaps or not self._drafting:
                 self._drafting.append(_Drafting(sequence_ids, calls))
             else:  # the halves become one batch again
@@ -134,4 +135,4 @@ class VerifierLoop:
         if not self._drafters:
             return None
         drafts = await self._drafters.collect(self._drafting.popleft().calls if self._drafting else {})
-        return drafts if drafts.trees or self._drafters.is_available else None
+        return drafts if drafts.drafts or self._drafters.is_available else None

@@ -1,15 +1,49 @@
 """Prometheus metrics. The one router sees everything, so it keeps them itself."""
 
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
 
 from specdec.protocol.steps import StepStatistics
 
 _SECONDS = [round(0.001 * 2**power, 3) for power in range(19)]
 _SIZES = [2**power for power in range(12)]
 _DEEPEST_LABEL = 8
+
+
+class BulkHistogram:
+    """Of seconds, by model. prometheus_client's own takes eight calls for each value."""
+
+    def __init__(self, name: str, description: str, labels: list[str], registry: CollectorRegistry) -> None:
+        self._family = name, description
+        self._labels = labels
+        self._by_model: dict[str, _Buckets] = {}
+        registry.register(self)
+
+    def labels(self, model: str) -> "_Buckets":
+        return self._by_model.setdefault(model, _Buckets())
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        family = HistogramMetricFamily(*self._family, labels=self._labels)
+        bounds = list(map(floatToGoString, [*_SECONDS, np.inf]))
+        for model, buckets in self._by_model.items():
+            family.add_metric([model], list(zip(bounds, buckets.counts.cumsum().tolist(), strict=True)), buckets.total)
+        yield family
+
+
+class _Buckets:
+    def __init__(self) -> None:
+        self.counts = np.zeros(len(_SECONDS) + 1, np.int64)
+        self.total = 0.0
+
+    def observe_all(self, values: list[float]) -> None:
+        self.counts += np.bincount(np.searchsorted(_SECONDS, values), minlength=len(self.counts))
+        self.total += sum(values)
 
 
 class Metrics:
@@ -41,7 +75,7 @@ class ModelMetrics:
             return cache(lambda *values: family.labels(model, *values))
 
         self.first_token = seconds("first_token_seconds", "From arrival to the first token.")
-        self.between_tokens = seconds("inter_token_seconds", "A time slice's length over its tokens.")
+        self.between_tokens = plain(BulkHistogram, "inter_token_seconds", "A time slice's length over its tokens.")
         self.prompt_tokens = plain(Counter, "prompt_tokens", "Tokens of the prompts.")
         self.cached_tokens = plain(Counter, "cached_tokens", "Prompt tokens that the prefix cache held.")
         self.moves = plain(Counter, "moved_sequences", "Sequences that lost their verifier.")

@@ -2,17 +2,20 @@
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
 from itertools import takewhile
 
 from cachetools import LRUCache
 
 from specdec.config import Limits
 from specdec.errors import UnavailableError
+from specdec.protocol.channel import Channel
 from specdec.protocol.media import EarlyInput
+from specdec.protocol.outputs import Outputs
 from specdec.protocol.pages import PAGE_SIZE, pages_for
 from specdec.protocol.steps import StepResult
+from specdec.protocol.submissions import Tokens
 from specdec.router.drafters import DrafterPool
 from specdec.router.jobs import Job, Sequence
 from specdec.router.loop import VerifierLoop
@@ -146,25 +149,27 @@ class Placement:
     def _deliver(self, loop: VerifierLoop, result: StepResult) -> None:
         self._metrics.observe_step(result.statistics)
         num_sequences = self.num_sequences
-        outgrown = set()
-        for sequence_id, output in result.outputs.items():
-            sequence = loop.queues.running.get(sequence_id)
-            if not sequence:
-                continue
-            job = sequence.job
+        running, outputs = loop.queues.running, result.outputs
+        for sequence_id in result.prefills.keys() & running.keys():
+            job = running[sequence_id].job
             job.fingerprint = loop.info.fingerprint
             job.num_fruitless_moves = 0
             job.wants_prompt_logprobs = False
-            if output.finish_reason == "length" and self._could_go_on_elsewhere(sequence):
-                output.finish_reason = None
-                outgrown.add(job)
-            prefill = result.prefills.get(sequence_id)
-            job.client.deliver(sequence, output, prefill.logprobs if prefill else None)
-            if output.finish_reason:
+            job.client.start(running[sequence_id], result.prefills[sequence_id])
+        ended = [running[sequence_id] for sequence_id in outputs.finish_reasons.keys() & running.keys()]
+        outgrown = set()
+        for sequence in ended:
+            if outputs.finish_reasons[sequence.id] == "length" and self._could_go_on_elsewhere(sequence):
+                del outputs.finish_reasons[sequence.id]
+                outgrown.add(sequence.job)
+        self._send_tokens(outputs, running)
+        for sequence in ended:
+            if sequence.id in outputs.finish_reasons:
+                sequence.job.client.finish(sequence)
                 self.remove(sequence)
         for sequence_id, error in result.errors.items():
-            if sequence := loop.queues.running.get(sequence_id):
-                sequence.job.client.fail(error)
+            if sequence_id in running:
+                running[sequence_id].job.client.fail(error)
         for job in outgrown & self._places.keys():
             for sequence in job.sequences:
                 loop.queues.remove(sequence)
@@ -172,6 +177,23 @@ class Placement:
             self.queue.appendleft(job)
         if outgrown or self.num_sequences < num_sequences:
             self.dispatch()
+
+    def _send_tokens(self, outputs: Outputs, running: Mapping[int, Sequence]) -> None:
+        """In one message for each ingress. The loop makes no call, since it runs for every sequence and step."""
+        now = time.monotonic()
+        addresses: dict[Channel, list[tuple[int, int, int]]] = defaultdict(list)
+        gaps = []
+        for place, sequence_id in enumerate(outputs.ids):
+            if sequence_id in running:
+                sequence = running[sequence_id]
+                client = sequence.job.client
+                addresses[client.channel] += [(place, client.id, sequence.index)]
+                if sequence.last_token_time:
+                    gaps += [(now - sequence.last_token_time) / (outputs.offsets[place + 1] - outputs.offsets[place])]
+                sequence.last_token_time = now
+        self._metrics.between_tokens.observe_all(gaps)
+        for channel, own in addresses.items():
+            channel.send(Tokens(outputs, own))
 
     def _could_go_on_elsewhere(self, sequence: Sequence) -> bool:
         """Whether it has only outgrown LongRoPE's short factors, or a cache that is smaller than another verifier's."""

@@ -7,7 +7,7 @@ the fewest sequences, and is taken from the one that runs the most, so a wide re
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from specdec.protocol.pages import pages_for
+from specdec.protocol.pages import PAGE_SIZE, pages_for
 from specdec.protocol.steps import NewSequence
 from specdec.router.jobs import Client, Job, Sequence
 
@@ -132,4 +132,4 @@ class SequenceQueues:
 
 
 def _pages_of(sequences: list[Sequence]) -> int:
-    return sum(pages_for(sequence.length) for sequence in sequences)
+    return sum([-(-sequence.length // PAGE_SIZE) for sequence in sequences])  # no call for each

@@ -1,6 +1,7 @@
 """Forms a verifier's steps: how many rows each running sequence gets, and for how long. Integers and lists only."""
 
 from collections.abc import Container
+from operator import attrgetter
 
 from specdec.protocol.costs import SHARED_STEP_SECONDS
 from specdec.protocol.steps import Step, StepResult, VerifierInfo
@@ -47,7 +48,7 @@ class Scheduler:
         for admission in admitted:
             queues.running[admission.id].num_computed_tokens = 0
             queues.running[admission.id].is_decoding = False
-        step = Step(queues.released, admitted, spare_pages=queues.free_pages())
+        step = Step(queues.released, admitted)
         queues.released = []
 
         running = queues.running.values()
@@ -56,15 +57,16 @@ class Scheduler:
         step.is_shared = queues.num_clients > 1 and len(prefilling) < len(running)
         if step.is_shared and len(running) > queues.num_clients:
             decoding = self._affordable_choices(decoding)
-        step.rows = {sequence.id: 1 for sequence in decoding}
+        if len(decoding) + len(prefilling) < len(running):
+            step.resting = list(queues.running.keys() - {sequence.id for sequence in decoding + prefilling})
         if prefilling:
             self._add_prefills(step, prefilling, decoding)
         elif len(decoding) == len(running):
             step.seconds = self._slice_seconds
 
-        step.spare_rows = self._max_rows - sum(step.rows.values())
+        step.spare_rows = self._max_rows - len(decoding) - sum(step.prefills.values())
         if step.is_shared and decoding:
-            longest = max(sequence.num_computed_tokens for sequence in decoding)
+            longest = max(map(attrgetter("length"), decoding))
             affordable = int(self._budget_seconds / self._costs.row_seconds(longest))
             step.spare_rows = min(step.spare_rows, max(affordable, _MIN_DRAFT_ROWS))
         return step
@@ -75,15 +77,15 @@ class Scheduler:
         for sequence_id, num_computed_tokens in result.num_computed_tokens.items():
             if sequence := running.get(sequence_id):
                 sequence.num_computed_tokens = num_computed_tokens
-                if not sequence.output_token_ids:
-                    sequence.num_cached_tokens = result.num_cached_tokens[sequence_id]
-        for sequence_id, output in result.outputs.items():
-            if sequence := running.get(sequence_id):
-                sequence.output_token_ids += output.token_ids
-                sequence.num_computed_tokens = sequence.length - 1
-                if not sequence.is_decoding:
-                    sequence.is_decoding = True
-                    self.queues.mark_prefilled(sequence.job)
+                sequence.is_decoding = num_computed_tokens == sequence.length
+        for sequence_id in result.prefills.keys() & running.keys():
+            self.queues.mark_prefilled(running[sequence_id].job)
+        outputs = result.outputs
+        for sequence_id, start, stop in zip(outputs.ids, outputs.offsets, outputs.offsets[1:], strict=False):
+            if sequence_id in running:
+                sequence = running[sequence_id]
+                sequence.output_token_ids += outputs.token_ids[start:stop]
+                sequence.length += stop - start
 
     def _affordable_choices(self, decoding: list[Sequence]) -> list[Sequence]:
         """One for each client, and others within the budget. Those that are behind go first, so all take turns."""
@@ -101,8 +103,8 @@ class Scheduler:
         if self._shortest_goes_first:
             firsts, others = _first_of_each_client(sorted(prefilling, key=lambda sequence: sequence.num_pending_tokens))
             prefilling = firsts + others
-        decoding_seconds = sum(self._costs.sequence_seconds(sequence.length) for sequence in decoding)
-        seconds = max(self._budget_seconds, decoding_seconds)
+        mean_length = sum(map(attrgetter("length"), decoding)) // max(1, len(decoding))
+        seconds = max(self._budget_seconds, len(decoding) * self._costs.sequence_seconds(mean_length))
         spare_rows = self._max_rows - len(decoding)
         for sequence in prefilling:
             rows = min(sequence.num_pending_tokens, spare_rows)
@@ -110,7 +112,7 @@ class Scheduler:
                 row_seconds = self._costs.row_seconds(sequence.num_computed_tokens)
                 rows = min(rows, max(1, int(seconds / row_seconds)))
                 seconds -= self._costs.sequence_seconds(sequence.num_computed_tokens) + (rows - 1) * row_seconds
-            step.rows[sequence.id] = rows
+            step.prefills[sequence.id] = rows
             spare_rows -= rows
             if not spare_rows or seconds <= 0:
                 return

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from specdec.errors import SpecdecError
 from specdec.protocol.channel import Channel
-from specdec.protocol.outputs import LogprobTable, Output
-from specdec.protocol.submissions import Failed, Started, Submit, SubmittedPrompt, Tokens
+from specdec.protocol.outputs import PrefillResult
+from specdec.protocol.submissions import Failed, Started, Submit, SubmittedPrompt
 from specdec.router.jobs import Job, Sequence
 from specdec.router.model import RoutedModel
 from specdec.router.pruning import Pruning
@@ -17,30 +17,32 @@ _ids = itertools.count()
 
 class Submission:
     def __init__(self, message: Submit, model: RoutedModel, channel: Channel, on_end: Callable[[int], object]) -> None:
-        self._id = message.id
+        self.id = message.id
         self._model = model
-        self._channel = channel
+        self.channel = channel
         self._on_end = on_end
         self._arrived = time.monotonic() - message.waited_seconds
         self._open: dict[int, Sequence] = {}  # by index
-        self._indices: dict[int, int] = {}  # by sequence id
-        self._last_token_times: dict[int, float] = {}  # of those that have started
         self.jobs = [self._make_job(number, prompt) for number, prompt in enumerate(message.prompts) if prompt.outputs]
 
-    def deliver(self, sequence: Sequence, output: Output, prompt_logprobs: LogprobTable | None) -> None:
-        index = self._indices[sequence.id]
-        now = time.monotonic()
-        if index in self._last_token_times:
-            self._model.metrics.between_tokens.observe((now - self._last_token_times[index]) / len(output.token_ids))
-        else:
-            self._announce(index, sequence, prompt_logprobs)
-        self._last_token_times[index] = now
-        self._channel.send(Tokens(self._id, index, output))
-        if output.finish_reason:
-            self._close(index)
+    def start(self, sequence: Sequence, prefill: PrefillResult) -> None:
+        if sequence.last_token_time:  # it has only moved
+            return
+        job = sequence.job
+        metrics = self._model.metrics
+        metrics.first_token.observe(time.monotonic() - self._arrived)
+        if sequence.choice == 0:
+            metrics.prompt_tokens.inc(len(job.request.prompt))
+            metrics.cached_tokens.inc(prefill.num_cached_tokens)
+        assert job.fingerprint
+        counts = prefill.num_cached_tokens, job.pruning.num_pruned_tokens
+        self.channel.send(Started(self.id, sequence.index, job.fingerprint, *counts, prefill.logprobs))
+
+    def finish(self, sequence: Sequence) -> None:
+        self._close(sequence.index)
 
     def fail(self, error: SpecdecError) -> None:
-        self._channel.send(Failed(self._id, error))
+        self.channel.send(Failed(self.id, error))
         self.cancel()
 
     def cancel(self, index: int | None = None) -> None:
@@ -64,28 +66,14 @@ class Submission:
         )
         for choice, token_ids in prompt.outputs.items():
             index = number * request.num_choices + choice
-            sequence = Sequence(next(_ids), job, choice, token_ids.copy())
-            job.sequences.append(sequence)
-            self._open[index] = sequence
-            self._indices[sequence.id] = index
-            if token_ids:
-                self._last_token_times[index] = time.monotonic()
+            self._open[index] = Sequence(
+                next(_ids), job, choice, index, time.monotonic() if token_ids else 0, [*token_ids]
+            )
+            job.sequences.append(self._open[index])
         return job
-
-    def _announce(self, index: int, sequence: Sequence, prompt_logprobs: LogprobTable | None) -> None:
-        job = sequence.job
-        metrics = self._model.metrics
-        metrics.first_token.observe(time.monotonic() - self._arrived)
-        if sequence.choice == 0:
-            metrics.prompt_tokens.inc(len(job.request.prompt))
-            metrics.cached_tokens.inc(sequence.num_cached_tokens)
-        assert job.fingerprint
-        num_pruned = job.pruning.num_pruned_tokens
-        started = Started(self._id, index, job.fingerprint, sequence.num_cached_tokens, num_pruned, prompt_logprobs)
-        self._channel.send(started)
 
     def _close(self, index: int) -> Sequence:
         sequence = self._open.pop(index)
         if not self._open:
-            self._on_end(self._id)
+            self._on_end(self.id)
         return sequence

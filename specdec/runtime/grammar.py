@@ -8,17 +8,14 @@ from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from weakref import WeakSet
 
-import numpy as np
-
 from specdec.config import Limits
 from specdec.errors import InvalidRequestError, SpecdecError, UnavailableError
 from specdec.protocol.requests import TokenizedRequest
-from specdec.protocol.trees import DraftTree
 from specdec.runtime.matchers import Constraint, Matchers, Query
-from specdec.runtime.sequences import SequenceState
+from specdec.runtime.sequences import Sequence
+from specdec.runtime.trees import DraftTree
 from specdec.sandbox import CrashError, ForkServer, MemoryLimitError, Sandbox
 
-_PATIENCE_SECONDS = 0.03
 _MEMORY = 160 << 20
 _MEMORY_PER_CHOICE = 8 << 20
 _SHARED_MEMORY = 128 << 20
@@ -38,11 +35,10 @@ class _Grammar:
         self._uncompiled: str | None = text
         self._thread = ThreadPoolExecutor(1, "specdec-grammar")
 
-    def ask(self, queries: list[Query], seconds: float) -> Future[Answers]:
+    def ask(self, queries: list[Query], seconds: float) -> None:
         self.answers = self._thread.submit(self._call, self.released, queries, seconds)
         self.awaited = [query.sequence_id for query in queries]
         self.released = []
-        return self.answers
 
     def close(self) -> None:
         self._sandbox.close()
@@ -69,47 +65,46 @@ class Grammars:
     def __init__(self, model: str, vocab_size: int) -> None:
         self.server = ForkServer(Matchers, model, vocab_size, shared_memory=_SHARED_MEMORY)
         self.max_seconds = Limits().max_schema_seconds
-        self._vocab_size = vocab_size
         self._grammars: dict[TokenizedRequest, _Grammar] = {}
         self._answers: dict[int, Constraint | SpecdecError] = {}
         self._on_second_try = WeakSet[TokenizedRequest]()
+        self._late = WeakSet[Future[Answers]]()
 
-    def takes_a_draft(self, sequence: SequenceState) -> bool:
+    def takes_a_draft(self, sequence: Sequence) -> bool:
         """False while an earlier round's query is being answered, or its answer is unused."""
         grammar = self._grammars.get(sequence.request)
         return sequence.id not in self._answers and not (grammar and grammar.answers)
 
-    def ask(self, questions: Iterable[tuple[SequenceState, DraftTree, int, int]]) -> None:
+    def ask(self, questions: Iterable[tuple[Sequence, DraftTree, int, int]]) -> None:
         """Each sequence comes with its draft, and the most nodes and depth that this may have."""
         batches: dict[_Grammar, list[Query]] = {}
         for sequence, tree, max_nodes, max_depth in questions:
             if not self.takes_a_draft(sequence):
                 continue
             grammar = self._grammar_of(sequence)
-            new_token_ids = sequence.token_ids[grammar.num_sent.get(sequence.id, sequence.num_prompt_tokens) :]
-            grammar.num_sent[sequence.id] = len(sequence.token_ids)
+            new_token_ids = sequence.tokens(grammar.num_sent.get(sequence.id, len(sequence.prompt)), sequence.length)
+            grammar.num_sent[sequence.id] = sequence.length
             draft = (DraftTree(), 0, 0) if sequence.request in self._on_second_try else (tree, max_nodes, max_depth)
             batches.setdefault(grammar, []).append(Query(sequence.id, new_token_ids, *draft))
-        asked = [grammar.ask(queries, self.max_seconds) for grammar, queries in batches.items()]
-        wait(asked, _PATIENCE_SECONDS)
+        for grammar, queries in batches.items():
+            grammar.ask(queries, self.max_seconds)
+
+    def wait(self, seconds_for_one: float, seconds_for_all: float) -> None:
+        """Takes in the answers that come by then."""
+        pending = [grammar.answers for grammar in self._grammars.values() if grammar.answers]
+        wait(pending, 0 if self._answers else seconds_for_one, FIRST_COMPLETED)
+        wait([answers for answers in pending if answers not in self._late], seconds_for_all)
+        self._late = WeakSet(pending)  # so that a slow one holds up only a single round
         self._collect()
 
-    def answer(self, sequence: SequenceState) -> Constraint | SpecdecError | None:
+    def answer(self, sequence: Sequence) -> Constraint | SpecdecError | None:
         """It stands until the sequence moves on."""
         return self._answers.get(sequence.id)
 
-    def wait_for_any(self, seconds: float) -> None:
-        pending = [grammar.answers for grammar in self._grammars.values() if grammar.answers]
-        wait(pending, seconds, FIRST_COMPLETED)
+    def use_up(self, sequence: Sequence) -> None:
+        del self._answers[sequence.id]
 
-    def take_barred(self, sequence: SequenceState, num_paths: int) -> np.ndarray:
-        """Uses the answer up. For the root and the first nodes of its tree, which tokens are barred next."""
-        constraint = self._answers.pop(sequence.id)
-        assert isinstance(constraint, Constraint)
-        bitmasks = np.frombuffer(b"".join(constraint.bitmasks[:num_paths]), np.uint8).reshape(num_paths, -1)
-        return np.unpackbits(bitmasks, 1, self._vocab_size, "little") == 0
-
-    def release(self, sequence: SequenceState) -> None:
+    def release(self, sequence: Sequence) -> None:
         self._answers.pop(sequence.id, None)
         grammar = self._grammars.get(sequence.request)
         if not grammar or grammar.num_sent.pop(sequence.id, None) is None:
@@ -125,7 +120,7 @@ class Grammars:
             self._grammars.popitem()[1].close()
         self.server.close()
 
-    def _grammar_of(self, sequence: SequenceState) -> _Grammar:
+    def _grammar_of(self, sequence: Sequence) -> _Grammar:
         request = sequence.request
         if request not in self._grammars:
             sandbox = self.server.fork(_MEMORY + _MEMORY_PER_CHOICE * request.num_choices)

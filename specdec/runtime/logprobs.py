@@ -1,26 +1,25 @@
-"""Log-probabilities: computed on the device, then read from the arrays that one fetch brings back."""
-
-from collections.abc import Iterator
-from itertools import islice
+"""Log-probabilities: computed on the device, and read from the one array that brings them back."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from specdec.kernels.interface import Draw, Kernels
+from specdec.kernels.interface import Kernels
 from specdec.protocol.outputs import LogprobTable
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-def compute(kernels: Kernels, logits: Tensor, token_ids: Tensor, count: int) -> list[Tensor]:
-    """Three tensors, for each row's token in `token_ids` and its `count` best."""
+def compute(kernels: Kernels, logits: Tensor, token_ids: Tensor, count: int) -> Tensor:
+    """For each row, that of its token in `token_ids`, those of its `count` best, and the bits of their ids."""
     totals = kernels.log_sum_exp(logits)[:, None]
-    top_ids, top = kernels.top_tokens(logits, [Draw()] * len(logits), max(count, 1))
+    top_ids, top = kernels.top_tokens(logits, kernels.greedy(len(logits)), max(count, 1))
     chosen = logits.gather(1, token_ids.long().view(-1, 1))
-    return [chosen - totals, top_ids[:, :count], top[:, :count] - totals]
+    return torch.cat([chosen - totals, top[:, :count] - totals, top_ids[:, :count].view(torch.float32)], 1)
 
 
-def read(arrays: Iterator[np.ndarray]) -> LogprobTable:
-    """Takes the next three arrays."""
-    chosen, top_ids, top = islice(arrays, 3)
-    return LogprobTable(np.fmax(chosen.ravel(), _LOWEST_LOGPROB), top_ids, np.fmax(top, _LOWEST_LOGPROB))
+def read(array: np.ndarray, count: int) -> LogprobTable:
+    """With the first `count` of each row's best."""
+    first_id = (array.shape[1] + 1) // 2
+    values = np.fmax(array[:, : 1 + count], _LOWEST_LOGPROB)
+    return LogprobTable(values[:, 0], array[:, first_id : first_id + count].view(np.int32), values[:, 1:])

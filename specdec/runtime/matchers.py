@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from specdec.errors import InvalidRequestError
-from specdec.protocol.trees import ROOT, DraftTree
+from specdec.runtime.trees import ROOT, DraftTree
 from specdec.text.description import describe_model
 
 _FORCED_CHANCE = 0.98

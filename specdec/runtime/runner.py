@@ -1,231 +1,238 @@
-"""A loaded model and its pages: runs sequences' tokens and draft trees, for a verifier or a drafter."""
+"""A model and its cache, joined to the table of sequences: the steps of one pass, for a verifier or a drafter."""
 
-import math
 import socket
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
+from enum import IntEnum
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.kernels.interface import Draw
-from specdec.kernels.stopwatch import Stopwatch
-from specdec.models.batch import Segment, StateUpdate
-from specdec.models.decoder import Decoder
-from specdec.models.kv_cache import Move
+from specdec.kernels.interface import LANES
+from specdec.kernels.round.structs import MAX_NODES
+from specdec.kernels.waiting import Stopwatch
+from specdec.models.decoder import Decoder, Embeddings
+from specdec.models.kv_cache import move_rows
+from specdec.models.workspace import Scoring
 from specdec.protocol.costs import Timing
-from specdec.runtime import sampler
-from specdec.runtime.batch import BatchEntry
+from specdec.protocol.pages import PAGE_SIZE
 from specdec.runtime.pages import PageAllocator
-from specdec.runtime.penalties import Penalties
-from specdec.runtime.sequences import SequenceState
-from specdec.runtime.states import end_of_media
-from specdec.runtime.transfers import Transfers
+from specdec.runtime.records import Records
+from specdec.runtime.sequences import Sequence
+from specdec.runtime.table import SequenceTable
 
 if TYPE_CHECKING:
     from specdec.runtime.vision import Vision
 
-_GUESSES = 4  # that a drafter offers after each path
-_RIVALS = 16  # best tokens that share a drafter's confidence
+_OFFSETS = np.arange(PAGE_SIZE)
+_NOT_IN_THE_TABLES = 1 << 30  # as a shift, for positions whose three axes differ
 
-Guesses = list[tuple[int, float]]  # a drafter's best next tokens, each with its confidence
+Chunks = dict[int, int]  # by row, the tokens that a sequence reads in a pass. These come first in it, in this order.
+
+
+class Rows(IntEnum):
+    """As in kernels/round/layout.h."""
+
+    USUAL = 0
+    CONTEXT = 1
+    BLOCK = 2
 
 
 class ModelRunner:
-    block_size = 0  # of a drafter that guesses so many positions in one pass
-
     def __init__(
         self,
         decoder: Decoder,
         pages: PageAllocator,
-        transfers: Transfers,
-        verifier_vocab_size: int,
+        table: SequenceTable,
         vision: "Vision | None" = None,
+        **settings: object,
     ) -> None:
+        """`settings` are further fields of its `Model` in kernels/round/table.h."""
         self.decoder = decoder
+        self.pages = pages
+        self.table = table
         self.vision = vision
-        self.kernels = decoder.kernels
-        self.transfers = transfers
+        self.kernels = kernels = decoder.kernels
         self.max_rows = decoder.max_rows
         self.context_length = decoder.context_length
-        self.vocab_size = decoder.architecture.vocab_size
-        self.pages = pages
-        self._verifier_vocab_size = verifier_vocab_size
-        self._penalties = Penalties(self.kernels, transfers, self.max_rows)
+        self._graphs: dict[tuple[object, ...], Callable[[], None] | None] = {}
         self._timings: deque[tuple[Timing, Stopwatch]] = deque()
+        self._rope_shifts = np.zeros(table.size, np.int64)  # of the tokens after each prompt
+        self._first_shifted = np.zeros(table.size, np.int64)  # the position from which that holds
+        self.num_hidden = np.zeros(table.size, np.int64)  # the slots that pruning hides from a self-drafter
+
+        workspace = decoder.workspace
+        lists = workspace.slot_lists
+        self._cursors = Records(kernels, "Cursor", table.size)
+        self._moves = workspace.inputs.new_zeros(1 + 4 * MAX_NODES * table.size)
+        self._draws = kernels.greedy(workspace.max_rows)
+        names = "feature_rows", "hidden_rows", "feedback_rows", "last_tokens", "places", "nodes"
+        self._columns = dict(zip(names, workspace.inputs.new_zeros(len(names), workspace.max_rows), strict=True))
+        inputs = {
+            name: getattr(workspace, name) for name in ("token_ids", "positions", "row_offsets", "branch_offsets")
+        }
+        tensors = self._columns | inputs | {"moves": self._moves, "draws": self._draws}
+        model = Records(kernels, "Model")
+        record = model.blank(
+            **{name: tensor.data_ptr() for name, tensor in tensors.items()},
+            table=table.record,
+            cursors=self._cursors.address,
+            vocab_size=decoder.architecture.vocab_size,
+            context_length=self.context_length,
+            short_length=decoder.architecture.short_length,
+            first_list=lists.first_list,
+            list_size=lists.list_size,
+            states=[column.data_ptr() for column in workspace.states],
+            **settings,
+        )
+        for pool, slots in enumerate([lists.pools[0], lists.pools[-1]]):
+            columns = slots, workspace.write_slots[pool], workspace.slot_offsets[pool]
+            record["pools"][0, pool] = *(each.data_ptr() for each in columns), decoder.cache.spare_slot(bool(pool))
+        for index, columns_of_view in enumerate(zip(workspace.trunk_lengths, workspace.first_keys, strict=True)):
+            window, sees_whole_images = workspace.views[index % len(workspace.views)]
+            record["views"][0, index] = window or 0, sees_whole_images, *(each.data_ptr() for each in columns_of_view)
+        model.write(0, record)
+        self._model = model
+        self.address = model.address
 
     @property
     def hardware(self) -> str:
         device = self.kernels.device
         return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else socket.gethostname()
 
-    @property
-    def catch_up_share(self) -> float:
-        """What a row of `catch_up` costs, beside one of a usual pass."""
-        return 1
+    # Sequences.
 
-    @property
-    def skips_middles(self) -> bool:
-        """As a drafter. On a CPU, reading all of a long prompt would take longer than its drafts could save."""
-        return not self.kernels.is_asynchronous
+    def open(self, sequence: Sequence) -> None:
+        self.pages.open(sequence)
+        self._write_cursor(sequence, sequence.prompt.origins)
 
-    def chunk_end(self, sequence: SequenceState, start: int, stop: int) -> int:
-        """Where a verifier's chunk of a prompt has to end, if not at `stop`."""
-        prompt = sequence.prompt
-        border = end_of_media(sequence) if self.pages.states else 0
-        if border and start <= border < stop:
-            return border + 1  # a pass leaves one snapshot at most
-        if self.decoder.architecture.max_image_tokens:
-            for index in prompt.inputs_within(stop - 1, stop):
-                return prompt.encoder_inputs[index].stop
-        return stop
-
-    def forward(self, batch: Sequence[BatchEntry]) -> Tensor:
-        """Runs one pass, for which the pages must be reserved. The hidden states last until the next."""
-        token_ids: list[int] = []
-        for entry in batch:
-            entry.first_row = len(token_ids)
-            token_ids += entry.token_ids
-            entry.table.length += entry.num_tokens
-        embeddings = self._embeddings(batch)
-        media_token_id = self.decoder.architecture.media_token_id
-        if media_token_id is not None:
-            for row, values in embeddings:
-                token_ids[row : row + len(values)] = [media_token_id] * len(values)
-        with self._advancing_states(batch):
-            return self.decoder.forward(self._upload(token_ids), [entry.segment() for entry in batch], embeddings)
-
-    def _embeddings(self, batch: Sequence[BatchEntry]) -> list[tuple[int, Tensor]]:
-        embeddings = []
-        for entry in batch:
-            if self.vision and entry.has_media:
-                runs = self.vision.embeddings(entry.sequence, entry.start, entry.table.length)
-                embeddings += [(entry.first_row + offset, values) for offset, values in runs]
-        return embeddings
-
-    def _upload(self, token_ids: list[int]) -> Tensor:
-        """A drafter takes its last token for any that it lacks."""
-        uploaded = self.transfers.upload(token_ids)
-        return uploaded.clamp(max=self.vocab_size - 1) if self.vocab_size < self._verifier_vocab_size else uploaded
-
-    @contextmanager
-    def _advancing_states(self, batch: Sequence[BatchEntry]) -> Iterator[None]:
-        states = self.pages.states
-        if not states:
-            yield
-            return
-        for entry in batch:
-            entry.state = states.begin_pass(entry.sequence, entry.table, entry.table.length)
-        try:
-            yield
-        finally:  # after a failure nothing is published, and releasing the sequences must free these too
-            for entry in batch:
-                states.end_pass(entry.table, entry.state)
-
-    def logits(self, batch: Sequence[BatchEntry], hidden: Tensor) -> Tensor:
-        """A row for each path of these entries."""
-        return self.decoder.logits(self._after_paths(batch, hidden))
-
-    def _after_paths(self, batch: Sequence[BatchEntry], hidden: Tensor) -> Tensor:
-        wanted: list[int] = []
-        for entry in batch:
-            end = entry.first_row + len(entry.positions)
-            wanted += range(end - len(entry.paths), end)
-        if len(wanted) < len(hidden):
-            hidden = hidden.index_select(0, self.transfers.upload(wanted))
-        return hidden
-
-    def sample(self, batch: Sequence[BatchEntry], logits: Tensor, count: int = 1) -> tuple[Tensor, Tensor]:
-        """Each row's best tokens and their scores under its sequence's settings. Overwrites `logits`."""
-        vocab_size = logits.shape[1]
-        if vocab_size > self._verifier_vocab_size:
-            logits[:, self._verifier_vocab_size :] = -math.inf
-        draws: list[Draw] = []
-        constrained = []
-        for entry in batch:
-            rows = slice(len(draws), len(draws) + len(entry.paths))
-            if entry.paths and entry.sequence.sampling.logit_bias:
-                sampler.add_bias(logits[rows], entry.sequence, self.kernels)
-            if entry.paths and sampler.is_constrained(entry.sequence):
-                constrained.append((entry, logits[rows]))
-            draws += sampler.draws(entry.sequence, entry.paths)
-        self._penalties.apply(batch, logits)
-        for entry, own in constrained:
-            sampler.bar_early_stops(own, entry.sequence, entry.paths, self.transfers)
-            if entry.barred is not None:
-                own.masked_fill_(self.kernels.upload(entry.barred), -math.inf)
-            sampler.favour(own, entry.sequence, entry.favoured)
-        return self.kernels.top_tokens(logits, draws, min(count, vocab_size))
-
-    def catch_up(self, batch: Sequence[BatchEntry]) -> None:
-        """Has a drafter cache tokens after which it is not to guess."""
-        self.guess(batch)
-
-    def guess(self, batch: Sequence[BatchEntry]) -> list[Guesses]:
-        """Runs one pass, and guesses after each path."""
-        stopwatch = self.kernels.start_stopwatch()
-        hidden = self.forward(batch)
-        guesses = self.best_tokens(batch, self.logits(batch, hidden)) if any(entry.paths for entry in batch) else []
-        stopwatch.stop()
-        self.record_timing(batch, stopwatch)
-        return guesses
-
-    def best_tokens(self, batch: Sequence[BatchEntry], logits: Tensor) -> list[Guesses]:
-        """Where reading them would stall the device, they are placeholders, and the confidences say nothing."""
-        if self.kernels.is_asynchronous:
-            token_ids, _ = self.sample(batch, logits, _GUESSES)
-            held = [(placeholder, 1.0) for placeholder in self.transfers.hold(token_ids.flatten())]
-            count = token_ids.shape[1]
-            return [held[start : start + count] for start in range(0, len(held), count)]
-        token_ids, scores = self.sample(batch, logits, _RIVALS)
-        temperatures = [entry.sequence.sampling.temperature for entry in batch for _ in entry.paths]
-        rows = zip(token_ids.tolist(), scores.tolist(), temperatures, strict=True)
-        return [_confidences(*row)[:_GUESSES] for row in rows]
-
-    def claim_cached(self, sequences: Sequence[SequenceState]) -> list[Move]:
-        """Gives these sequences what the prefix cache holds of them. Returns the slots that it had to copy."""
-        # All claim their full pages before anyone takes a fresh one, which may evict them.
-        for sequence in sequences:
-            self.pages.claim_cached_pages(sequence)
-        moves = [move for sequence in sequences for move in self.pages.claim_end_of_prompt(sequence)]
-        self.decoder.move_slots(moves)
-        return moves
-
-    def commit(self, paths: Sequence[tuple[SequenceState, Sequence[int]]]) -> None:
-        """Keeps the keys of a path of tree nodes for each sequence, frees the rest, and shares its full pages."""
-        moves = []
-        window_moves = []
-        for sequence, nodes in paths:
-            table = self.pages.table(sequence)
-            for depth, node in enumerate(nodes):
-                source, target = table.length + node, table.length + depth
-                if source != target:
-                    moves.append((table.slots[source], table.slots[target]))
-                if source != target and self.pages.windows:
-                    window_moves.append((table.window.slots[source], table.window.slots[target]))
-        # If this fails, nothing has been published.
-        self.decoder.move_slots(moves, window_moves)
-        for sequence, nodes in paths:
-            table = self.pages.table(sequence)
-            table.length += len(nodes)
-            self.pages.reserve(table, table.length)
-            self.pages.publish(sequence)
-
-    def release(self, sequence_id: int) -> None:
-        self.pages.release(sequence_id)
+    def release(self, sequence: Sequence) -> None:
+        self.pages.release(sequence.row)
+        self.num_hidden[sequence.row] = 0
         if self.vision:
-            self.vision.release(sequence_id)
+            self.vision.release(sequence.id)
 
-    def record_timing(self, batch: Sequence[BatchEntry], stopwatch: Stopwatch) -> None:
-        if any(entry.has_media for entry in batch):
-            return
-        rows = sum(len(entry.positions) for entry in batch)
-        keys = sum(entry.num_attended_keys for entry in batch)
-        pairs = sum(len(entry.positions) * entry.num_attended_keys for entry in batch)
-        self._timings.append((Timing(rows, keys, pairs, 0), stopwatch))
+    def hide(self, sequence: Sequence, visible: np.ndarray) -> None:
+        """Gives a sequence a second list of slots, with only these of its prompt's."""
+        row, pages = sequence.row, self.pages.tables[sequence.row].pages
+        start = (self.table.size + row) * self.decoder.workspace.slot_lists.list_size
+        slots = np.array(pages)[visible // PAGE_SIZE] * PAGE_SIZE + visible % PAGE_SIZE
+        self.decoder.write_slots(0, start + np.arange(len(visible)), slots)
+        self.num_hidden[row] = len(sequence.prompt) - len(visible)
+        self.pages.note(0, row, pages, len(sequence.prompt) // PAGE_SIZE)
+        self.send_pages()
+
+    def claim_cached(self, rows: Collection[int]) -> None:
+        """Gives these sequences what the prefix cache holds of them."""
+        # All claim their full pages before anyone takes a fresh one, which may evict them.
+        for row in rows:
+            self.pages.claim_cached_pages(row)
+        if moves := [slot for row in rows for move in self.pages.claim_end_of_prompt(row) for slot in (*move, 0, 0)]:
+            self._moves[: 1 + len(moves)] = self.kernels.upload(np.array([len(moves) // 4, *moves], np.int32))
+            move_rows(self.kernels, self._moves, self.table.predictions)
+            self.move_slots()
+
+    def send_pages(self) -> None:
+        """Tells the device of the pages that sequences have taken."""
+        list_size = self.decoder.workspace.slot_lists.list_size
+        for pool, changes in enumerate(self.pages.changes):
+            if not changes:
+                continue
+            rows, indices = np.array(list(changes)).T
+            slots = (np.array(list(changes.values()))[:, None] * PAGE_SIZE + _OFFSETS).ravel()
+            positions = (indices[:, None] * PAGE_SIZE + _OFFSETS).ravel()
+            rows = rows.repeat(PAGE_SIZE)
+            places = rows * list_size + positions
+            if not pool and self.num_hidden.any():
+                again = (self.num_hidden[rows] > 0) & (positions >= self.table.prompt_lengths[rows])
+                second_places = places + self.table.size * list_size - self.num_hidden[rows]
+                places, slots = np.append(places, second_places[again]), np.append(slots, slots[again])
+            self.decoder.write_slots(pool, places, slots)
+            changes.clear()
+
+    # The steps of a pass.
+
+    def grant(self, rows: np.ndarray, num_tokens: np.ndarray, **fields: object) -> None:
+        """Makes these the batch. Each must have its pages, and reads at least so many tokens in the next pass."""
+        pages = self.pages
+        starts = pages.lengths[rows]
+        self.send_pages()
+        if pages.states and "states" not in fields:
+            fields["states"] = pages.states.advance(rows, starts + num_tokens, lambda row: pages.tables[row].sequence)
+        capacities = pages.capacities[rows]
+        shifts = self._shifts_for(rows, starts, num_tokens, capacities)
+        fields = {"start": starts, "num_tokens": num_tokens, "capacity": capacities, "rope_shift": shifts} | fields
+        self.table.grant(rows, **fields)
+
+    def lay_out(self, rows: int, logit_rows: int = 0, kind: Rows = Rows.USUAL) -> None:
+        """Fills the decoder's inputs with what the batch has offered, as far as it fits."""
+        self.kernels.launch("assign_rows", 1, self.address, rows, logit_rows)
+        self.kernels.launch("lay_out", rows, self.address, kind)
+
+    def forward(self, rows: int, chunks: Chunks | None = None) -> Tensor:
+        embeddings: list[tuple[int, Tensor]] = []
+        scorings = []
+        first_row = 0
+        for row, count in (chunks or {}).items():
+            sequence = self.pages.tables[row].sequence
+            start = int(self.pages.lengths[row])
+            if self.vision and sequence.prompt.encoder_inputs and start < len(sequence.prompt):
+                runs = self.vision.embeddings(sequence, start, start + count)
+                embeddings += [(first_row + offset, values) for offset, values in runs]
+            if scored := num_scored_rows(sequence, start, count):
+                first_slot = self.decoder.workspace.slot_lists.start(row)
+                own_rows = slice(first_row + count - scored, first_row + count)
+                scorings.append(Scoring(own_rows, slice(first_slot, first_slot + start + count)))
+            first_row += count
+        return self.decoder.forward(rows, embeddings or self._inputs_beside_tokens(rows), scorings)
+
+    def after_paths(self, hidden: Tensor, logit_rows: int) -> Tensor:
+        """The states of the roots and the nodes."""
+        self.kernels.launch("lay_out_logits", logit_rows, self.address)
+        return hidden.index_select(0, self._columns["hidden_rows"][:logit_rows])
+
+    def adjust(self, logits: Tensor) -> None:
+        """Applies each row's settings, in place."""
+        for operator in "add_biases", "penalise", "bar_tokens":
+            self.kernels.launch(operator, len(logits), self.address, logits.data_ptr(), logits.shape[1], lanes=LANES)
+
+    def best_tokens(self, logits: Tensor, count: int = 1) -> tuple[Tensor, Tensor]:
+        return self.kernels.top_tokens(logits, self._draws[: len(logits)], min(count, logits.shape[1]))
+
+    def move_slots(self) -> None:
+        """Makes the moves that the operators have listed."""
+        self.decoder.move_slots(self._moves)
+        self.forget_moves()
+
+    def forget_moves(self) -> None:
+        self._moves[:1].zero_()
+
+    def has_media(self, chunks: Chunks) -> bool:
+        prompts = {row: self.pages.tables[row].sequence.prompt for row in chunks}
+        return any(each.encoder_inputs and self.pages.lengths[row] < len(each) for row, each in prompts.items())
+
+    def finish_chunks(self, chunks: Chunks) -> None:
+        """Once their pass has been launched, whatever comes after it on the device may use their pages."""
+        for row, count in chunks.items():
+            self.pages.lengths[row] += count
+            self.pages.publish(row)
+
+    def replay(self, stage: Callable[..., None], *shape: int) -> None:
+        """Runs a stage that needs nothing of the host. A GPU keeps a graph of it for each shape."""
+        key = stage.__name__, *shape
+        if graph := self._graphs.get(key):
+            graph()
+        elif self.decoder.is_sharded:  # the other ranks have to be told of each pass
+            stage(*shape)
+        else:
+            self._graphs[key] = self.kernels.graph(partial(stage, *shape))
+
+    def record_timing(self, stopwatch: Stopwatch, rows: int, keys: int, pairs: float) -> None:
+        stopwatch.stop()
+        self._timings.append((Timing(rows, keys, int(pairs), 0), stopwatch))
 
     def take_timings(self) -> list[Timing]:
         """Of the passes that the device has finished."""
@@ -235,27 +242,52 @@ class ModelRunner:
             timings.append(timing._replace(seconds=stopwatch.seconds()))
         return timings
 
-    def warm_up(self) -> None:
-        """Runs one row, so that a machine that cannot run the model says so at start-up. The cache must be empty."""
-        logits = self.logits_of_sample_rows(1)
-        for count in 1, min(_GUESSES, logits.shape[1]):  # a GPU compiles a kernel for each
-            token_ids, _ = self.kernels.top_tokens(logits, [Draw()], count)
-            self.transfers.fetch(token_ids)
+    def _inputs_beside_tokens(self, rows: int) -> Embeddings:
+        return ()
 
-    def logits_of_sample_rows(self, rows: int) -> Tensor:
-        """Overwrites the first slots of the cache."""
-        segment = Segment(np.arange(rows, dtype=np.int32), range(rows), state=StateUpdate(target=1, store_length=1))
-        # Equal tokens would all go to the same experts.
-        token_ids = np.random.default_rng(0).integers(self.decoder.architecture.vocab_size, size=rows)
-        hidden = self.decoder.forward(self.transfers.upload(token_ids.tolist()), [segment])
-        return self.decoder.logits(hidden)
+    def _write_cursor(self, sequence: Sequence, origins: np.ndarray | None, num_hidden: int = 0) -> None:
+        """`origins` has the table's position of each of the prompt's tokens, if those are only some."""
+        prompt, row, workspace = sequence.prompt, sequence.row, self.decoder.workspace
+        arrays = {} if origins is None else {"origins": origins}
+        if prompt.encoder_inputs and any(view.sees_whole_images for view in workspace.views):
+            arrays["image_ends"] = np.zeros(len(prompt))
+            for _, own in prompt.inputs_among(0, len(prompt)):
+                arrays["image_ends"][own] = own.stop
+        tensors = {name: self.kernels.upload(values.astype(np.int32)) for name, values in arrays.items()}
+        sequence.memory += tensors.values()
+        cursor = self._cursors.blank(
+            **{name: tensor.data_ptr() for name, tensor in tensors.items()},
+            prompt_length=len(prompt),
+            list=row + (self.table.size if num_hidden else 0),
+            num_hidden=num_hidden,
+            long_shift=workspace.long_shift if prompt.is_long else 0,
+        )
+        self._cursors.write(row, cursor)
+
+        self._rope_shifts[row] = self._first_shifted[row] = 0
+        if (axes := prompt.axes_at(np.array([len(prompt)]))) is not None:
+            self._first_shifted[row] = len(prompt)
+            self._rope_shifts[row] = axes[0, 0] - len(prompt) if (axes == axes[0]).all() else _NOT_IN_THE_TABLES
+
+    def _shifts_for(self, rows: np.ndarray, starts: np.ndarray, counts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """After a prompt with M-RoPE, the three axes mostly count on together. Other positions get spare rows."""
+        shifts = self._rope_shifts[rows]
+        if not self._first_shifted.any():
+            return shifts
+        is_in_prompt = starts < self._first_shifted[rows]
+        spare_row = self.context_length
+        for place in np.flatnonzero(is_in_prompt | ((shifts > 0) & (ends + shifts > self.context_length))).tolist():
+            stop = starts[place] + counts[place] if is_in_prompt[place] else ends[place]
+            axes = self.pages.tables[rows[place]].sequence.prompt.axes_at(np.arange(starts[place], stop))
+            assert axes is not None
+            self.decoder.write_rotations(spare_row, axes)
+            shifts[place] = spare_row - starts[place]
+            spare_row += axes.shape[1]
+        return shifts
 
 
-def _confidences(token_ids: list[int], scores: list[float], temperature: float) -> Guesses:
-    """A softmax over the best scores, without the temperature: two models differ by about as much at any."""
-    scale = temperature or 1.0
-    weights = [math.exp((score - scores[0]) * scale) for score in scores]
-    total = sum(weights)
-    guesses = [(token_id, weight / total) for token_id, weight in zip(token_ids, weights, strict=True)]
-    # A comparison with NaN is false, so a row with no finite score gives no guess.
-    return [(token_id, confidence) for token_id, confidence in guesses if confidence > 0]
+def num_scored_rows(sequence: Sequence, start: int, count: int) -> int:
+    """Of a chunk, the last ones whose attention is measured for pruning."""
+    if sequence.scored_from is None or sequence.num_output_tokens:
+        return 0
+    return min(count, max(0, start + count - sequence.scored_from))

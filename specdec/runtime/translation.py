@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from specdec.runtime.batch import BatchEntry
-from specdec.runtime.runner import ModelRunner
+from specdec.runtime.drafters import DraftRunner
 
 
 class Translation(NamedTuple):
@@ -43,18 +42,17 @@ def token_texts(model: str, vocab_size: int) -> list[bytes]:
     return [tokenizer.token_bytes(token_id) for token_id in range(vocab_size)]
 
 
-class TranslatingRunner(ModelRunner):
-    def __init__(self, translation: Translation, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.vocab_size = self._verifier_vocab_size
-        self._to_drafter = self.kernels.upload(translation.to_drafter)
-        self._to_verifier = self.kernels.upload(translation.to_verifier).long()
+class TranslatingRunner(DraftRunner):
+    def __init__(self, translation: Translation, decoder: Any, *arguments: Any) -> None:
+        self._to_drafter = decoder.kernels.upload(translation.to_drafter)
+        self._to_verifier = decoder.kernels.upload(translation.to_verifier).long()
+        super().__init__(decoder, *arguments, token_map=self._to_drafter.data_ptr())
 
-    def logits(self, batch: Sequence[BatchEntry], hidden: Tensor) -> Tensor:
-        """The tokens that the verifier lacks go to a spare column, which `sample` rules out."""
-        own = super().logits(batch, hidden)
-        translated = own.new_full((len(own), self.vocab_size + 1), -math.inf)
-        return translated.index_copy_(1, self._to_verifier, own)
+    def _logits(self, hidden: Tensor) -> Tensor:
+        """The tokens that the verifier lacks go to a spare column, which `adjust` rules out."""
+        own = super()._logits(hidden)
+        return own.new_full((len(own), self.table.vocab_size + 1), -math.inf).index_copy_(1, self._to_verifier, own)
 
-    def _upload(self, token_ids: list[int]) -> Tensor:
-        return self._to_drafter[super()._upload(token_ids)]
+    @property
+    def _num_known_tokens(self) -> int:
+        return self.table.vocab_size

@@ -24,7 +24,7 @@ from specdec.progress import LoggedProgress
 from specdec.protocol.media import EarlyInput, EncoderInput
 from specdec.runtime.early_inputs import EarlyInputs
 from specdec.runtime.pausable import Pausable, pause_if_due
-from specdec.runtime.sequences import SequenceState
+from specdec.runtime.sequences import Sequence
 
 _CACHE_BYTES = 256 << 20
 
@@ -59,7 +59,7 @@ class Vision:
         if group:
             group.enrol(self)
 
-    def products(self, sequence: SequenceState) -> int:
+    def products(self, sequence: Sequence) -> int:
         """The multiplications that all its encoder inputs take."""
         return sum(self._tower.products(placed.content) for placed in sequence.prompt.encoder_inputs)
 
@@ -67,7 +67,7 @@ class Vision:
         """Has this rank encode the largest input that there can be."""
         self._run_tower([self._tower.largest_input()])
 
-    def encode_until(self, sequence: SequenceState, start: int, stop: int, deadline: float) -> int:
+    def encode_until(self, sequence: Sequence, start: int, stop: int, deadline: float) -> int:
         """Works on the inputs among these rows, and returns the row up to which they are ready."""
         for index, rows in sequence.prompt.inputs_among(start, stop):
             if not self._encode(sequence, index, deadline):
@@ -88,7 +88,7 @@ class Vision:
             waiting.popleft()
         return False
 
-    def embeddings(self, sequence: SequenceState, start: int, stop: int) -> list[tuple[int, Tensor]]:
+    def embeddings(self, sequence: Sequence, start: int, stop: int) -> list[tuple[int, Tensor]]:
         """The runs of visual rows among these of the sequence, each by its distance from `start`."""
         runs = []
         positions = sequence.prompt.original_positions(np.arange(start, stop))
@@ -140,7 +140,7 @@ class Vision:
     def _empty_rows(self, inputs: Iterable[EncoderInput]) -> list[Tensor]:
         return [torch.empty(content.num_tokens, self._width, device=self._kernels.device) for content in inputs]
 
-    def _encode(self, sequence: SequenceState, index: int, deadline: float) -> bool:
+    def _encode(self, sequence: Sequence, index: int, deadline: float) -> bool:
         upcoming = sequence.prompt.encoder_inputs[index : index + self._inputs_at_once]
         inputs = {_key(sequence, index + offset): placed.content for offset, placed in enumerate(upcoming)}
         return self._encode_first(inputs, sequence.id, deadline)
@@ -162,7 +162,7 @@ class Vision:
                 self._encoding = None
         return True
 
-    def _show_progress(self, sequence: SequenceState, num_done: int) -> None:
+    def _show_progress(self, sequence: Sequence, num_done: int) -> None:
         if sequence.id not in self._progress:
             total = len(sequence.prompt.encoder_inputs)
             self._progress[sequence.id] = LoggedProgress(total=total, desc="encoding media", unit="inputs", miniters=1)
@@ -175,5 +175,5 @@ class Vision:
             return self._tower.encode_all(inputs)
 
 
-def _key(sequence: SequenceState, index: int) -> Key:
+def _key(sequence: Sequence, index: int) -> Key:
     return sequence.prompt.tenant, sequence.prompt.encoder_inputs[index].content.digest

@@ -1,10 +1,18 @@
 """The pages of sliding and recurrent layers. A sequence holds only its latest, so its memory there stops growing."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from specdec.protocol.pages import PAGE_SIZE
-from specdec.runtime.page_table import WindowList
 from specdec.runtime.pool import Pool
+
+
+@dataclass
+class WindowList:
+    """The first `num_expired` pages lie behind the window. They keep their places, but belong to others by now."""
+
+    pages: list[int] = field(default_factory=list)
+    num_expired: int = 0
 
 
 class WindowPages:
@@ -16,15 +24,13 @@ class WindowPages:
         """The full pages that a sequence of this length looks back on, even if it has to run its last token again."""
         return range(max(0, length - self._window) // PAGE_SIZE, length // PAGE_SIZE)
 
-    def resize(self, own: WindowList, num_pages: int) -> None:
-        while len(own.pages) < num_pages:
-            own.append(self.pool.take())
+    def shrink(self, own: WindowList, num_pages: int) -> None:
         while len(own.pages) > max(num_pages, own.num_expired):
             self.pool.drop(own.pages.pop())
 
     def expire(self, own: WindowList, length: int) -> None:
-        while own.num_expired < self.needed_after(length).start:
-            self.pool.drop(own.pages[own.num_expired])
+        for index in range(own.num_expired, self.needed_after(length).start):
+            self.pool.drop(own.pages[index])
             own.num_expired += 1
 
     def publish(self, own: WindowList, hashes: Sequence[bytes], indices: range) -> None:
@@ -38,7 +44,4 @@ class WindowPages:
 
     def resume(self, hashes: Sequence[bytes]) -> WindowList:
         num_expired = self.needed_after(len(hashes) * PAGE_SIZE).start
-        own = WindowList(num_expired=num_expired)
-        for index, page_hash in enumerate(hashes):
-            own.append(0 if index < num_expired else self.pool.share(page_hash))
-        return own
+        return WindowList([0] * num_expired + list(map(self.pool.share, hashes[num_expired:])), num_expired)

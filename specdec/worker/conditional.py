@@ -1,15 +1,23 @@
-"""AASD's conditional verification: which token of the prompt a row favours."""
+"""AASD's conditional verification: a row takes its token from the prompt if that is likely enough for the entropy."""
 
-from specdec.runtime.sequences import SequenceState
-from specdec.worker.proposers.ngrams import NgramIndexes
+import math
 
-_MIN_MATCH = 2
+import torch
+from torch import Tensor
+
+from specdec.runtime.runner import ModelRunner
+from specdec.runtime.sequences import Sequence
 
 
-def favoured_token(ngrams: NgramIndexes, sequence: SequenceState, path: list[int]) -> int | None:
-    """What follows the longest match in the prompt: a function of the text alone, whatever was drafted."""
-    matches = ngrams.matches(sequence, path, in_prompt_only=True)
-    if not matches or matches[0].length < _MIN_MATCH:
-        return None
-    token_id = sequence.token_ids[matches[0].position]
-    return None if token_id in sequence.sampling.stop_token_ids else token_id
+def favour(runner: ModelRunner, logits: Tensor, place: int, sequence: Sequence, max_nodes: int) -> None:
+    """In place, for the sequence at this place in the batch. A row at a time, so that its sums keep their order."""
+    assert sequence.request.sampling.conditional
+    alpha, beta = sequence.request.sampling.conditional
+    rows, token_ids = torch.empty(2, 1 + max_nodes, 1, dtype=torch.int64, device=logits.device)
+    runner.kernels.launch("find_favoured", len(rows), runner.address, place, rows.data_ptr(), token_ids.data_ptr())
+    for row, token_id in zip(rows, token_ids, strict=True):
+        own, index = logits[row][0], token_id.clamp(min=0)
+        probabilities = own.double().softmax(0)
+        threshold = torch.minimum(alpha * torch.special.entr(probabilities).sum() + beta, probabilities.max())
+        is_taken = (token_id >= 0) & (probabilities[index] >= threshold)
+        logits[row] = own.masked_fill(is_taken, -math.inf).index_copy_(0, index, own[index])

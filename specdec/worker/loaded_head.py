@@ -8,11 +8,13 @@ import torch
 from specdec.architectures.architecture import Architecture
 from specdec.checkpoints.towers import text_tensors
 from specdec.config import ModelConfig, WorkerConfig
+from specdec.kernels.round.structs import MAX_RUN
 from specdec.models.aux_states import AuxStates
 from specdec.models.heads.decoders import ContextWriter, FeedbackDecoder, HeadDecoder
 from specdec.models.heads.weights import HeadWeights, Lender, load_head
 from specdec.precision import Precision
-from specdec.runtime.heads import ROWS_PER_DRAFT, BlockRunner, FeedbackRunner
+from specdec.runtime.drafters import DraftRunner
+from specdec.runtime.heads import BlockRunner, FeedbackRunner
 from specdec.runtime.runner import ModelRunner
 from specdec.worker.cache_sizes import CacheDemand
 from specdec.worker.loaded_model import LoadedModel, Room
@@ -40,21 +42,20 @@ class LoadedHead(LoadedModel):
         feature_bytes = self.architecture.hidden_size * self._dtype.itemsize
         return replace(super().cache_demand(config, verifier), other_bytes_per_slot=feature_bytes)
 
-    def runner(
+    def drafter(
         self, config: ModelConfig, room: Room, verifier: Architecture, beside: ModelRunner | None
-    ) -> ModelRunner:
+    ) -> DraftRunner:
         """Also has the verifier keep its auxiliary hidden states."""
         assert beside
-        num_rows = beside.decoder.cache.sizes.slots + room.max_sequences * ROWS_PER_DRAFT
+        num_rows = beside.decoder.cache.sizes.slots + 1 + room.max_sequences * MAX_RUN
         features = torch.empty(num_rows, self.architecture.hidden_size, dtype=self._dtype, device=self.kernels.device)
         beside.decoder.aux_states = AuxStates(self.weights.aux_states, self.kernels, features)
 
         parts = self.architecture, self.weights, self.kernels, room.cache
         sizes = self._sizes(config, room)
-        shared = room.pages, beside.transfers, verifier.vocab_size
         if self._spec.block_size:
-            return BlockRunner(ContextWriter(*parts, **sizes), beside, HeadDecoder(*parts, **sizes), *shared)
-        return FeedbackRunner(beside, FeedbackDecoder(*parts, **sizes), *shared)
+            return BlockRunner(ContextWriter(*parts, **sizes), HeadDecoder(*parts, **sizes), room.pages, beside)
+        return FeedbackRunner(FeedbackDecoder(*parts, **sizes), room.pages, beside)
 
     def _read(self, architecture: Architecture, precision: Precision) -> HeadWeights:
         logger.info("loading the %s head %s in %s", self._spec.kind, self.settings.checkpoint, precision)

@@ -18,12 +18,14 @@ from specdec.models.decoder import Decoder
 from specdec.models.kv_cache import KVCache
 from specdec.models.sharded_decoder import ShardedDecoder
 from specdec.models.weights import Weights, load_weights
+from specdec.models.workspace import SlotLists
 from specdec.parallel.group import RankGroup
 from specdec.parallel.sharding import WHOLE, Shard
 from specdec.precision import Precision
+from specdec.runtime.drafters import DraftRunner
 from specdec.runtime.pages import PageAllocator
 from specdec.runtime.runner import ModelRunner
-from specdec.runtime.transfers import Transfers
+from specdec.runtime.table import SequenceTable
 from specdec.runtime.translation import TranslatingRunner, match_tokens, token_texts
 from specdec.worker.cache_sizes import CacheDemand
 
@@ -94,22 +96,29 @@ class LoadedModel:
         max_rows = self.max_rows(config) + self.architecture.max_image_tokens
         return CacheDemand(layout, max_rows, context_length, self.kernels.cache_width)
 
-    def decoder(self, config: ModelConfig, weights: Weights, room: Room) -> Decoder:
+    def decoder(self, config: ModelConfig, weights: Weights, room: Room, lists: SlotLists | None = None) -> Decoder:
         build = partial(ShardedDecoder, self.group) if self.group else Decoder
-        return build(self.architecture, weights, self.kernels, room.cache, **self._sizes(config, room))
+        return build(
+            self.architecture, weights, self.kernels, room.cache, **self._sizes(config, room), slot_lists=lists
+        )
 
-    def runner(
-        self, config: ModelConfig, room: Room, verifier: Architecture, beside: ModelRunner | None
-    ) -> ModelRunner:
-        """`beside` is the verifier's, for a drafter on its device."""
-        transfers = beside.transfers if beside else Transfers(self.kernels)
+    def verifier(self, config: ModelConfig, room: Room) -> ModelRunner:
         decoder = self.decoder(config, self.weights, room)
+        table = SequenceTable(decoder, self.architecture.vocab_size, room.context_length, verifies=True)
+        return ModelRunner(decoder, room.pages, table, self.vision)
+
+    def drafter(
+        self, config: ModelConfig, room: Room, verifier: Architecture, beside: ModelRunner | None
+    ) -> DraftRunner:
+        """`beside` is the verifier's, for a drafter on its device."""
+        decoder = self.decoder(config, self.weights, room)
+        context_length = config.context_length or verifier.context_length
+        table = beside.table if beside else SequenceTable(decoder, verifier.vocab_size, context_length, verifies=False)
         if isinstance(self.settings, DrafterConfig) and self.settings.translate_tokens:
             verifier_texts = token_texts(config.verifier.checkpoint, verifier.vocab_size)
             own_texts = token_texts(self.settings.checkpoint, self.architecture.vocab_size)
-            translation = match_tokens(verifier_texts, own_texts)
-            return TranslatingRunner(translation, decoder, room.pages, transfers, verifier.vocab_size)
-        return ModelRunner(decoder, room.pages, transfers, verifier.vocab_size, self.vision)
+            return TranslatingRunner(match_tokens(verifier_texts, own_texts), decoder, room.pages, table)
+        return DraftRunner(decoder, room.pages, table, self.vision)
 
     def _sizes(self, config: ModelConfig, room: Room) -> dict[str, int]:
         return {

@@ -13,12 +13,9 @@ from specdec.kernels.machine import default_threads
 from specdec.kernels.selection import create_kernels
 from specdec.models.kv_cache import KVCache
 from specdec.parallel.group import RankGroup
-from specdec.precision import Precision
 from specdec.protocol.fingerprint import fingerprint, software
-from specdec.protocol.pages import PAGE_SIZE
+from specdec.runtime.drafters import DraftRunner, SelfDraftRunner
 from specdec.runtime.pages import PageAllocator
-from specdec.runtime.runner import ModelRunner
-from specdec.runtime.windows import WindowPages
 from specdec.text.description import describe_model
 from specdec.worker.cache_sizes import affordable_sequences, affordable_tokens
 from specdec.worker.drafter import Drafter
@@ -58,14 +55,21 @@ def verifier_of(
     """With its caches, and any colocated drafter."""
     drafter = config.drafter_at("colocated")
     is_leader = not model.group or model.group.rank == 0
+    draft_runner: DraftRunner | None = None
     if drafter and drafter.is_self:
-        runner, draft_runner = _self_drafting_runners(config, model, drafter.precision, memory_share)
-    elif drafter and (drafter.tensor_parallel > 1 or is_leader):
-        draft_model = _load_colocated(drafter, architectures, model)
-        runner, draft_runner = _runners(config, [model, draft_model], model.architecture, memory_share)
+        weights = model.drafting_weights(drafter.precision)
+        [room] = _rooms(config, [model], model.architecture, memory_share)
+        runner = model.verifier(config, room)
+        draft_runner = SelfDraftRunner(
+            model.decoder(config, weights, room, runner.decoder.workspace.slot_lists), runner
+        )
     else:
-        [runner] = _runners(config, [model], model.architecture, memory_share)
-        draft_runner = None
+        has_drafter = drafter and (drafter.tensor_parallel > 1 or is_leader)
+        models = [model, _load_colocated(drafter, architectures, model)] if drafter and has_drafter else [model]
+        rooms = _rooms(config, models, model.architecture, memory_share)
+        runner = model.verifier(config, rooms[0])
+        if has_drafter:
+            draft_runner = models[1].drafter(config, rooms[1], model.architecture, runner)
     return Verifier(
         runner,
         model=config.verifier.checkpoint,
@@ -83,8 +87,9 @@ def load_drafter(
 ) -> Drafter:
     assert config.drafter
     model = LoadedModel.load(config.drafter, architectures, kernels or worker_kernels(config.drafter), group)
-    [runner] = _runners(config, [model], architectures[config.verifier.checkpoint], memory_share)
-    return Drafter(runner)
+    verifier = architectures[config.verifier.checkpoint]
+    [room] = _rooms(config, [model], verifier, memory_share)
+    return Drafter(model.drafter(config, room, verifier, None))
 
 
 def _load_colocated(drafter: WorkerConfig, architectures: Architectures, verifier: LoadedModel) -> LoadedModel:
@@ -116,21 +121,8 @@ def _fingerprint(model: LoadedModel) -> str:
     )
 
 
-def _self_drafting_runners(
-    config: ModelConfig, model: LoadedModel, precision: Precision, memory_share: float
-) -> tuple[ModelRunner, ModelRunner | None]:
-    """The verifier's, and a drafter's on the same cache."""
-    weights = model.drafting_weights(precision)
-    [runner] = _runners(config, [model], model.architecture, memory_share)
-    room = Room(runner.decoder.cache, runner.pages, runner.context_length, runner.decoder.max_sequences)
-    decoder = model.decoder(config, weights, room)
-    return runner, ModelRunner(decoder, runner.pages, runner.transfers, model.architecture.vocab_size)
-
-
-def _runners(
-    config: ModelConfig, models: list[LoadedModel], verifier: Architecture, memory_share: float
-) -> list[ModelRunner]:
-    """Models that share a device. Their caches are sized from what the weights have left."""
+def _rooms(config: ModelConfig, models: list[LoadedModel], verifier: Architecture, memory_share: float) -> list[Room]:
+    """For models that share a device. Their caches are sized from what the weights have left."""
     kernels = models[0].kernels
     group = models[0].group
     demands = [model.cache_demand(config, verifier) for model in models]
@@ -150,7 +142,7 @@ def _runners(
     affordable = affordable_tokens(demands, budget, num_sequences)
     affordable = group.least(affordable) if group else affordable
 
-    runners: list[ModelRunner] = []
+    rooms = []
     for model, demand in zip(models, demands, strict=True):
         name = model.settings.model
         tokens = model.settings.cache_tokens or min(affordable, num_sequences * demand.context_length)
@@ -158,11 +150,9 @@ def _runners(
             raise ConfigError(f"{name}: the weights leave no memory for a KV cache")
         sizes = demand.layout.sizes(tokens, num_sequences, demand.max_rows)
         cache = KVCache(demand.layout, sizes, kernels)
-        window = demand.layout.window
-        windows = WindowPages(sizes.window_slots // PAGE_SIZE, window) if window else None
-        pages = PageAllocator(sizes.slots // PAGE_SIZE, windows, sizes.states)
+        pages = PageAllocator(demand.layout, sizes, num_sequences)
         room = Room(cache, pages, min(demand.context_length, sizes.slots), num_sequences)
-        runners.append(model.runner(config, room, verifier, runners[0] if runners else None))
+        rooms.append(room)
         summary = "loaded %s: a context of %d tokens, a cache of %d tokens, %d sequences at once"
         logger.info(summary, name, room.context_length, sizes.slots, num_sequences)
-    return runners
+    return rooms

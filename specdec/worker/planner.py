@@ -1,26 +1,36 @@
-"""Decides each round which sources draft and at what price, from measured costs and running acceptance."""
+"""Decides each round which sources draft and how much, from measured costs and running acceptance."""
 
+import math
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from specdec.protocol.costs import SHARED_STEP_SECONDS, CostModel, Timing
-from specdec.protocol.prices import Prices
-from specdec.protocol.steps import DrafterInfo, DraftPlan, DraftRequest
-from specdec.runtime.sequences import SequenceState
+from specdec.protocol.drafts import REQUEST, DraftCosts, DraftPlan
+from specdec.protocol.steps import DrafterInfo, Step
+from specdec.runtime.sequences import Sequence
+from specdec.runtime.table import SPECULATIONS, SequenceTable
 
+if TYPE_CHECKING:
+    from specdec.runtime.vision import Vision
+
+_OFF, _AUTO, _DRAFTER = SPECULATIONS["off"], SPECULATIONS["auto"], SPECULATIONS["drafter"]
 _MAX_NODES = 16
-_FORECAST_DEPTHS = (1, 2, 4)
+_FORECAST_DEPTHS = np.arange(1, 7)
+_CHILDREN = 4  # that a pass gives a node
 _HOPEFUL_ACCEPTANCE = 0.8
 _BEST_LOOKUP = 0.85  # about the chance of the surest retrieved token
 _EXPECTED_TOKENS = 128  # still to come, plus as many as have come, unless `max_tokens` says fewer
 _LOOKUP_YIELD = 1.3  # tokens a pass that a drafter has to beat
 _PROBE_SHARE = 0.01  # of the time may go to retrying a drafter that does not pay
-_MARGIN = 1.1  # on every price: of many estimates, those that look best are the likeliest to be too high
+_MARGIN = 1.1  # on every cost: of many estimates, those that look best are the likeliest to be too high
+_NEARLY_FREE = 0.02  # tokens for each sequence
 _RATE = 0.05
 _PROBE_RATE = 0.25  # probes are rare, so each has to count
 _CATCH_UP_PASSES = 8  # in one round, while no other client waits for it
-_REMEMBERED_HOPS = 8
+_REMEMBERED_TIMES = 8
 
 
 @dataclass(frozen=True)
@@ -28,11 +38,11 @@ class RoundReport:
     """What came of a round."""
 
     seconds: float  # since the round before it ended
+    plain_seconds: float | None  # that it would have taken without drafts, if it drafted and had no prefill
     verifier_timings: list[Timing]
     drafter_timings: list[Timing]
-    model_hits: list[bool]  # for each tree that the draft model grew, whether a token of its own was accepted
-    num_tokens: list[int]  # that each sequence gained
-    num_drafted: list[int]
+    model_hits: np.ndarray  # for each tree that the draft model grew, whether a token of its own was accepted
+    reports: np.ndarray  # of the sequences that gained tokens
 
 
 @dataclass
@@ -40,232 +50,269 @@ class _Average:
     value: float
     count: int = 3  # samples so far; the first value stands for a few
 
-    def add(self, sample: float, rate: float = _RATE) -> None:
-        self.count += 1
-        self.value += max(rate, 1 / self.count) * (sample - self.value)
+    def add(self, mean: float, count: int = 1, rate: float = _RATE) -> None:
+        self.count += count
+        self.value += max(1 - (1 - rate) ** count, count / self.count) * (mean - self.value)
 
 
-@dataclass
-class _Backlog:
-    """What a drafter has to do for a sequence before its next draft."""
+class _Least(deque[float]):
+    """Of the latest times, so that a stall is forgotten with the first that goes well."""
 
-    num_seen_tokens: int = 0
-    tower_products: int = 0
+    def __init__(self) -> None:
+        super().__init__([0.0], _REMEMBERED_TIMES)
+
+    @property
+    def seconds(self) -> float:
+        return min(self)
 
 
 class Planner:
-    """Prices are in tokens: a draft is worth its time if it yields more than that time yields on average."""
+    """Costs are in tokens: a draft is worth its time if it yields more than that time yields on average."""
 
-    def __init__(self, costs: CostModel, max_rows: int, context_length: int) -> None:
+    costs: CostModel
+
+    def __init__(self, table: SequenceTable, max_rows: int, *, overlaps: bool) -> None:
+        """`overlaps` says whether the host works while the device does."""
         self.drafter: DrafterInfo | None = None
-        self._costs = costs
+        self.pass_seconds = 0.0  # of the latest plan's round, without drafts
+        self._table = table
         self._max_rows = max_rows
-        self._context_length = context_length
-        self._backlogs: dict[int, _Backlog] = {}
+        self._overlaps = overlaps
+        # By row: what a drafter has seen, what it never reads, and what its tower has yet to do.
+        self._num_seen, self._num_pruned, self._num_in_middle = np.zeros((3, table.size), np.int64)
+        self._tower_products = np.zeros(table.size)
         self._acceptance = _Average(_HOPEFUL_ACCEPTANCE)  # how often the drafter is right where lookups are not
-        self._hops = deque([0.0], _REMEMBERED_HOPS)
+        self._hop, self._host_round, self._host_pass = _Least(), _Least(), _Least()
         self._yield = _Average(1)  # a drafting round's tokens, and its time, over a plain round's
         self._slowdown = _Average(1)
         self._drafting_seconds = _Average(0)
         self._rows_per_sequence = _Average(1)
+        self._paying_nodes = _Average(_MAX_NODES / 4)  # for each sequence that drafts
         self._probe_credit_seconds = 0.0
         self._is_probing = False
-        self._plain_seconds: float | None = None  # of the round in progress, if it drafts and has no prefill
-
-    @property
-    def hop_seconds(self) -> float:
-        """The least of the latest, so that a stall is forgotten with the first call that goes well."""
-        return min(self._hops)
 
     def plan(
-        self,
-        decoding: Sequence[SequenceState],
-        rows: int,
-        *,
-        model_requests: Sequence[DraftRequest] | None = None,
-        is_shared: bool = False,
+        self, decoding: np.ndarray, prefill_rows: int, step: Step, answered: np.ndarray | None
     ) -> DraftPlan | None:
-        """The drafts to ask for, in a round whose `rows` include one for each decoding sequence.
-
-        `model_requests` are those that a draft model has answered already, if it cannot be asked for more.
-        """
-        self._plain_seconds = None
-        willing = [s for s in decoding if s.drafting.speculation != "off" and self._tokens_left(s) > 1]
-        if not willing:
+        """`answered` holds the requests that a draft model has met already, if it cannot be asked for more."""
+        table = self._table
+        lengths = table.lengths(decoding)
+        keys = int(lengths.sum())
+        self.pass_seconds = self._with_host(self.costs.seconds(max(1, len(decoding)), keys, keys), self._host_round)
+        rows = decoding[(table.speculations[decoding] != _OFF) & (table.max_lengths[decoding] - lengths > 1)]
+        if not len(rows):
             return None
-        keys = sum(len(sequence.token_ids) for sequence in decoding)
-        plain_seconds = self._costs.seconds(len(decoding), keys, keys)
-        plain_rate = _MARGIN * len(decoding) / plain_seconds
-        prices = self._prices_in_seconds(decoding, rows, keys).times(plain_rate)
-        has_prefill = rows > len(decoding)
+        plain_rate = _MARGIN * len(decoding) / self.pass_seconds
+        costs = self._costs_in_seconds(decoding, len(decoding) + prefill_rows, keys).times(plain_rate)
 
-        if model_requests is None:
-            model_requests = self._ask_drafter(willing, prices, plain_rate, has_prefill)
-        answered = {request.sequence_id: request for request in model_requests}
-        requests = []
-        for sequence in willing:
-            speculation = sequence.drafting.speculation
-            if sequence.id in answered:
-                requests.append(answered[sequence.id])
-            # A lookup costs next to nothing, so `auto` asks whenever one of its tokens could pay for a row.
-            elif speculation != "auto" or prices.cheapest_row < _BEST_LOOKUP:
-                requests.append(self._request(sequence, uses_model=False))
-        if not requests:
+        requests = self._requests(rows)
+        depth = 0
+        if answered is None and self.drafter:
+            depth = self._ask_drafter(requests, costs, plain_rate, prefill_rows > 0)
+        elif answered is not None and len(answered):
+            _, ours, theirs = np.intersect1d(rows, answered["row"], assume_unique=True, return_indices=True)
+            requests[ours] = answered[theirs]
+        # A lookup costs next to nothing, so `auto` asks whenever one of its tokens could pay for a row.
+        if costs.cheapest_row >= _BEST_LOOKUP:
+            requests = requests[requests["uses_model"] | (table.speculations[rows] != _AUTO)]
+        spare_rows = min(step.spare_rows, self._max_rows - len(decoding) - prefill_rows)
+        requests = _within(requests, spare_rows)
+        if not len(requests):
             return None
-
-        self._plain_seconds = None if has_prefill else plain_seconds
         speed_up = max(1, self._yield.value / self._slowdown.value)
-        return DraftPlan(requests, prices.times(speed_up), self._max_catch_up_rows(willing, is_shared))
+        return DraftPlan(requests, costs.times(speed_up), self._max_catch_up_rows(rows, step.is_shared), depth)
 
-    def prefers_halves(self, decoding: Sequence[SequenceState]) -> bool:
+    def expected_nodes(self, costs: DraftCosts, min_nodes: np.ndarray, max_nodes: np.ndarray) -> int:
+        """The rows for drafts that the host has not seen: as many as have paid lately, or as cost next to nothing."""
+        count = np.count_nonzero(max_nodes)
+        nearly_free = int(costs.verifier_rows.searchsorted(_NEARLY_FREE * count, "right")) - 1
+        wanted = max(round(count * self._paying_nodes.value), nearly_free, int(min_nodes.sum()))
+        return min(wanted, int(max_nodes.sum()))
+
+    def prefers_halves(self, is_decoding: np.ndarray) -> bool:
         """Whether two half batches, each drafted while the other is verified, beat one whole batch in turn."""
+        decoding = np.flatnonzero(is_decoding)
         rows = len(decoding) * self._rows_per_sequence.value
-        keys = sum(len(sequence.token_ids) for sequence in decoding)
-        whole = self._costs.seconds(rows, keys)
-        half = self._costs.seconds(rows / 2, keys / 2)
-        drafting = self._drafting_seconds.value + self.hop_seconds
+        keys = int(self._table.lengths(decoding).sum())
+        whole = self.costs.seconds(rows, keys)
+        half = self.costs.seconds(rows / 2, keys / 2)
+        drafting = self._drafting_seconds.value + self._hop.seconds
         return len(decoding) > 1 and 2 * max(half, drafting) < whole + drafting
 
-    def observe(self, report: RoundReport) -> None:
+    def observe(self, report: RoundReport, costs: DraftCosts | None = None) -> None:
+        """`costs` are those that the round was planned with."""
         for timing in report.verifier_timings:
-            self._costs.observe(timing)
+            self.costs.observe(timing)
         if self.drafter:
             for timing in report.drafter_timings:
                 self.drafter.costs.observe(timing)
-        for is_hit in report.model_hits:
-            self._acceptance.add(is_hit, _PROBE_RATE if self._is_probing else _RATE)
-        self._is_probing = False
-        if not report.num_tokens:
+        if hits := len(report.model_hits):
+            share = np.count_nonzero(report.model_hits) / hits
+            self._acceptance.add(share, hits, _PROBE_RATE if self._is_probing else _RATE)
+            self._is_probing = False
+        reports, count = report.reports, len(report.reports)
+        if not count:
             return
         self._probe_credit_seconds += _PROBE_SHARE * report.seconds
+        if costs and self._overlaps:
+            self._paying_nodes.add(costs.best_budget(reports["probabilities"]).num_nodes / count)
 
         # A round in which the drafter reads a prompt says nothing about the usual one.
-        num_sequences = len(report.num_tokens)
         usual_rows = max(_MAX_NODES, self.drafter.block_size if self.drafter else 0)
-        is_usual = all(timing.rows <= usual_rows * num_sequences for timing in report.drafter_timings)
-        if self._plain_seconds and is_usual:
-            self._yield.add(sum(report.num_tokens) / num_sequences)
-            self._slowdown.add(report.seconds / self._plain_seconds)
+        is_usual = all(timing.rows <= usual_rows * count for timing in report.drafter_timings)
+        if report.plain_seconds and is_usual:
+            self._yield.add(reports["num_tokens"].sum() / count)
+            self._slowdown.add(report.seconds / report.plain_seconds)
             self._drafting_seconds.add(sum(timing.seconds for timing in report.drafter_timings))
-            self._rows_per_sequence.add(1 + sum(report.num_drafted) / num_sequences)
+            self._rows_per_sequence.add(1 + reports["num_drafted"].sum() / count)
+
+    def observe_host(
+        self, round_seconds: float | None, drafting_seconds: float, passes: int, report: RoundReport
+    ) -> None:
+        """Learns the host's own time: for a round without its drafter, and for each of that one's passes."""
+        if round_seconds is None:
+            return
+        if not self._overlaps:  # the passes ran within those times
+            round_seconds -= sum(timing.seconds for timing in report.verifier_timings)
+            drafting_seconds -= sum(timing.seconds for timing in report.drafter_timings)
+        self._host_round.append(max(0, round_seconds))
+        if passes:
+            self._host_pass.append(max(0, drafting_seconds) / passes)
 
     def observe_hop(self, seconds: float) -> None:
         """Learns what a call to the drafter's replica costs beyond its own work."""
-        self._hops.append(seconds)
+        self._hop.append(seconds)
 
-    def observe_prefill(self, sequence: SequenceState, num_cached_tokens: int, tower_products: int) -> None:
+    def observe_prefill(self, row: int, num_cached_tokens: int, vision: "Vision | None") -> None:
+        sequence = self._table.by_row[row]
         # What the verifier had cached, the drafter has most likely seen too.
-        num_seen_tokens = 0 if sequence.prompt.encoder_inputs else num_cached_tokens
-        self._backlogs[sequence.id] = _Backlog(num_seen_tokens, tower_products)
+        self._num_seen[row] = 0 if sequence.prompt.encoder_inputs else num_cached_tokens
+        self._num_in_middle[row] = len(sequence.prompt.middle)
+        self._tower_products[row] = vision.products(sequence) if vision else 0
+        self.observe_pruning(sequence)
 
-    def release(self, sequence_id: int) -> None:
-        self._backlogs.pop(sequence_id, None)
+    def observe_pruning(self, sequence: Sequence) -> None:
+        self._num_pruned[sequence.row] = 0 if sequence.visible is None else len(sequence.prompt) - len(sequence.visible)
 
-    def _prices_in_seconds(self, decoding: Sequence[SequenceState], rows: int, keys: int) -> Prices:
+    def _with_host(self, device_seconds: float, host: _Least) -> float:
+        return max(device_seconds, host.seconds) if self._overlaps else device_seconds + host.seconds
+
+    def _costs_in_seconds(self, decoding: np.ndarray, rows: int, keys: int) -> DraftCosts:
         most_rows = max(rows, min(self._max_rows, rows + _MAX_NODES * len(decoding)))
-        verifier_rows = self._costs.added_seconds(rows, most_rows, keys / len(decoding))
+        verifier_rows = self.costs.added_seconds(rows, most_rows, keys / len(decoding))
         if not self.drafter:
-            return Prices(verifier_rows)
-        keys -= sum(map(self._num_skipped_tokens, decoding))
+            return DraftCosts(verifier_rows)
+        keys -= int(self._num_skipped(decoding).sum())
         costs = self.drafter.costs
         rows_each = self.drafter.block_size or 1
-        return Prices(verifier_rows, costs.seconds(rows_each, keys, rows_each * keys), rows_each * costs.row_seconds())
+        pass_seconds = self._with_host(costs.seconds(rows_each, keys, rows_each * keys), self._host_pass)
+        return DraftCosts(verifier_rows, pass_seconds, rows_each * costs.row_seconds())
 
-    def _ask_drafter(
-        self, willing: list[SequenceState], prices: Prices, plain_rate: float, has_prefill: bool
-    ) -> list[DraftRequest]:
-        if not self.drafter:
-            return []
-        chosen = [sequence for sequence in willing if sequence.drafting.speculation == "drafter"]
-        automatic = [sequence for sequence in willing if sequence.drafting.speculation == "auto"]
-        paying = self._worth_drafting(automatic, prices, plain_rate, has_prefill) if automatic else []
-        requests = [self._request(sequence, uses_model=True) for sequence in chosen + paying]
-        if paying:
-            self._probe_credit_seconds = 0
-        elif automatic and (probed := self._worth_probing(automatic, prices, plain_rate)):
-            self._probe_credit_seconds = 0
-            self._is_probing = True
-            chosen.append(probed)
-            requests.append(DraftRequest(probed.id, max_nodes=1, max_depth=1, min_nodes=1))
-        # Once it has begun to catch up, it may as well go on.
-        self._backlogs |= {sequence.id: _Backlog(len(sequence.token_ids)) for sequence in chosen + paying}
+    def _requests(self, rows: np.ndarray) -> np.ndarray:
+        table = self._table
+        fixed, speculations = table.draft_tokens[rows], table.speculations[rows]
+        # The verifier adds a token of its own.
+        fixed = np.where(table.is_chain[rows], np.minimum(fixed, self._tokens_left(rows) - 1), fixed)
+        requests = np.zeros(len(rows), REQUEST)
+        requests["id"], requests["row"] = table.ids[rows], rows
+        requests["min_nodes"] = np.where(fixed, fixed, speculations != _AUTO)
+        requests["max_nodes"] = np.where(fixed, fixed, _MAX_NODES)
+        requests["uses_lookups"] = speculations != _DRAFTER
         return requests
 
-    def _worth_drafting(
-        self, sequences: list[SequenceState], prices: Prices, plain_rate: float, has_prefill: bool
-    ) -> list[SequenceState]:
-        """Those whose remaining tokens repay the drafter's catching up."""
-        gain = self._forecast(prices, len(sequences), self._acceptance.value) - self.hop_seconds * plain_rate
-        gain_each = max(0, gain) / len(sequences)
+    def _ask_drafter(self, requests: np.ndarray, costs: DraftCosts, plain_rate: float, has_prefill: bool) -> int:
+        """Marks the requests that are to use it, and returns the passes that it is likely to need."""
+        table, rows = self._table, requests["row"]
+        # Only with its first token does the host learn what pruning keeps of a prompt.
+        speculations = np.where(table.num_outputs[rows], table.speculations[rows], _OFF)
+        uses_model, automatic = speculations == _DRAFTER, np.flatnonzero(speculations == _AUTO)
+        is_fixed = table.draft_tokens[rows] > 0
+        gain, depth = 0.0, 1
+        if len(automatic) or not table.is_chain[rows].all():
+            gain, depth = self._forecast(costs, len(automatic) or len(rows), self._acceptance.value)
+        if len(automatic):
+            catch_up_seconds = self._catch_up_seconds(rows[automatic])
+            uses_model[automatic] = self._is_repaid(rows[automatic], gain, catch_up_seconds, plain_rate, has_prefill)
+            nearest = catch_up_seconds.argmin()
+            if uses_model[automatic].any():
+                self._probe_credit_seconds = 0
+            elif self._is_worth_probing(len(automatic), catch_up_seconds[nearest], costs, plain_rate):
+                self._probe_credit_seconds = 0
+                self._is_probing = uses_model[automatic[nearest]] = True
+                requests[["min_nodes", "max_nodes", "uses_lookups"]][automatic[nearest]] = 1, 1, False
+        requests["uses_model"] = uses_model
+        # Once it has begun to catch up, it may as well go on.
+        self._num_seen[rows[uses_model]] = table.lengths(rows[uses_model])
+        self._tower_products[rows[uses_model]] = 0
+
+        min_nodes, max_nodes = requests["min_nodes"], requests["max_nodes"]
+        tree_depths = np.maximum(np.minimum(depth, max_nodes), is_fixed * -(-min_nodes // _CHILDREN))
+        return int(np.where(table.is_chain[rows], max_nodes, tree_depths)[uses_model].max(initial=0))
+
+    def _is_repaid(
+        self, rows: np.ndarray, gain: float, catch_up_seconds: np.ndarray, plain_rate: float, has_prefill: bool
+    ) -> np.ndarray:
+        """Whether each one's remaining tokens repay the drafter's catching up."""
+        gain_each = max(0, gain - self._hop.seconds * plain_rate) / len(rows)
         saved_rounds = 1 / _LOOKUP_YIELD - 1 / (_LOOKUP_YIELD + gain_each)  # for each token to come
-        paying = []
-        for sequence in sequences:
-            # While prompts are being read, the batch is about to grow, and today's gain says little of the reply's.
-            expected_tokens = 1 if has_prefill else _EXPECTED_TOKENS + sequence.num_output_tokens
-            horizon = min(expected_tokens, self._tokens_left(sequence))
-            if self._catch_up_seconds(sequence) * plain_rate < saved_rounds * horizon:
-                paying.append(sequence)
-        return paying
+        # While prompts are being read, the batch is about to grow, and today's gain says little of the reply's.
+        expected_tokens = 1 if has_prefill else _EXPECTED_TOKENS + self._table.num_outputs[rows]
+        return catch_up_seconds * plain_rate < saved_rounds * np.minimum(expected_tokens, self._tokens_left(rows))
 
-    def _worth_probing(self, sequences: list[SequenceState], prices: Prices, plain_rate: float) -> SequenceState | None:
-        """The text may have become easier, or the drafter quicker to answer, and only a try can tell."""
-        nearest = min(sequences, key=self._catch_up_seconds)
-        passes_price = prices.drafter_pass + sum(prices.verifier_rows[:2])
-        seconds = self.hop_seconds + self._catch_up_seconds(nearest) + passes_price / plain_rate
-        if seconds > self._probe_credit_seconds or self._forecast(prices, len(sequences), _HOPEFUL_ACCEPTANCE) <= 0:
-            return None
-        return nearest
+    def _is_worth_probing(self, count: int, catch_up_seconds: float, costs: DraftCosts, plain_rate: float) -> bool:
+        """The text may have become easier, or the drafter or the host quicker, and only a try can tell."""
+        passes_cost = costs.drafter_pass + costs.verifier_rows[:2].sum()
+        seconds = self._hop.seconds + catch_up_seconds + passes_cost / plain_rate
+        if seconds > self._probe_credit_seconds:
+            return False
+        hoped = replace(costs, drafter_pass=max(0, costs.drafter_pass - self._host_pass.seconds * plain_rate))
+        return self._forecast(hoped, count, _HOPEFUL_ACCEPTANCE)[0] > 0
 
-    def _forecast(self, prices: Prices, num_sequences: int, acceptance: float) -> float:
-        """The tokens that a round gains with chains of the best depth."""
+    def _forecast(self, costs: DraftCosts, num_sequences: int, acceptance: float) -> tuple[float, int]:
+        """The tokens that a round gains with chains of the best depth, and that depth."""
         assert self.drafter
-        pass_price = prices.drafter_pass + (num_sequences - 1) * prices.drafter_row
-        gains = []
-        for depth in _FORECAST_DEPTHS:
-            chain = [acceptance**level for level in range(1, depth + 1)]
-            num_passes = 1 if self.drafter.block_size else depth
-            gains.append(prices.best_deal(chain * num_sequences).gain - num_passes * pass_price)
-        return max(gains)
+        depths = _FORECAST_DEPTHS.repeat(num_sequences)[: len(costs.verifier_rows) - 1]
+        if not len(depths):
+            return -math.inf, 1
+        pass_cost = costs.drafter_pass + (num_sequences - 1) * costs.drafter_row
+        passes_costs = pass_cost * (1 if self.drafter.block_size else depths)
+        gains = (acceptance**depths).cumsum() - costs.verifier_rows[1 : len(depths) + 1] - passes_costs
+        return float(gains.max()), int(depths[gains.argmax()])
 
-    def _catch_up_seconds(self, sequence: SequenceState) -> float:
+    def _catch_up_seconds(self, rows: np.ndarray) -> np.ndarray:
         assert self.drafter
         costs = self.drafter.costs
         if self.drafter.shares_cache:
-            return costs.row_seconds()
-        backlog = self._backlogs.get(sequence.id, _Backlog())
-        lag = len(sequence.token_ids) - max(backlog.num_seen_tokens, self._num_skipped_tokens(sequence))
-        tower_products = backlog.tower_products if self.drafter.has_tower else 0
-        return lag * self.drafter.catch_up_share * costs.row_seconds() + tower_products * costs.product_seconds
+            return np.full(len(rows), costs.row_seconds())
+        lags = self._table.lengths(rows) - np.maximum(self._num_seen[rows], self._num_skipped(rows))
+        tower_seconds = self._tower_products[rows] * (costs.product_seconds * self.drafter.has_tower)
+        return lags * (self.drafter.catch_up_share * costs.row_seconds()) + tower_seconds
 
-    def _max_catch_up_rows(self, sequences: list[SequenceState], is_shared: bool) -> int:
+    def _max_catch_up_rows(self, rows: np.ndarray, is_shared: bool) -> int:
         most_rows = _CATCH_UP_PASSES * self._max_rows
         if not (is_shared and self.drafter):
             return most_rows
-        longest = max(len(sequence.token_ids) - self._num_skipped_tokens(sequence) for sequence in sequences)
+        longest = int((self._table.lengths(rows) - self._num_skipped(rows)).max())
         affordable = int(SHARED_STEP_SECONDS / self.drafter.costs.row_seconds(longest) / self.drafter.catch_up_share)
         return min(most_rows, max(2 * _MAX_NODES, affordable))
 
-    def _num_skipped_tokens(self, sequence: SequenceState) -> int:
-        """Of its prompt, that the drafter never reads."""
+    def _num_skipped(self, rows: np.ndarray) -> np.ndarray:
+        """Of each prompt, the tokens that the drafter never reads."""
         assert self.drafter
-        return sequence.num_pruned_tokens + (len(sequence.prompt.middle) if self.drafter.skips_middles else 0)
+        return self._num_pruned[rows] + self._num_in_middle[rows] * self.drafter.skips_middles
 
-    def _tokens_left(self, sequence: SequenceState) -> int:
-        return min(sequence.max_length, self._context_length) - len(sequence.token_ids)
+    def _tokens_left(self, rows: np.ndarray) -> np.ndarray:
+        return self._table.max_lengths[rows] - self._table.lengths(rows)
 
-    def _request(self, sequence: SequenceState, *, uses_model: bool) -> DraftRequest:
-        settings = sequence.drafting
-        request = DraftRequest(
-            sequence.id,
-            max_nodes=_MAX_NODES,
-            max_depth=self._tokens_left(sequence) - 1,  # the verifier adds a token of its own
-            min_nodes=0 if settings.speculation == "auto" else 1,
-            uses_model=uses_model,
-            uses_lookups=settings.speculation != "drafter",
-        )
-        if not settings.draft_tokens:
-            return request
-        if settings.draft_shape == "tree":
-            return replace(request, max_nodes=settings.draft_tokens, min_nodes=settings.draft_tokens)
-        length = min(settings.draft_tokens, request.max_depth)
-        return replace(request, max_nodes=length, min_nodes=length, max_depth=length, is_chain=True)
+
+def _within(requests: np.ndarray, spare_rows: int) -> np.ndarray:
+    """Gives each request a fair share of the rows, and what the modest ones leave to the others."""
+    wanted = requests["max_nodes"]
+    if wanted.sum() <= spare_rows:
+        return requests
+    totals = np.minimum(wanted[:, None], np.arange(wanted.max() + 1)).sum(0)  # with each limit for one request
+    limit = max(0, int(totals.searchsorted(spare_rows, "right")) - 1)
+    is_cut = wanted > limit
+    requests["max_nodes"] = np.minimum(wanted, limit + (is_cut.cumsum() <= spare_rows - totals[limit]))
+    requests["min_nodes"] = np.minimum(requests["min_nodes"], requests["max_nodes"])
+    return requests[requests["max_nodes"] > 0]

@@ -1,120 +1,171 @@
-"""What a verifier takes from a prompt's rows besides their keys: predictions, logprobs and attention scores."""
+"""The prompts that a verifier is reading, and what it takes from their rows: predictions, logprobs and attention."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
 from specdec.architectures.specs import AttentionSpec
-from specdec.kernels.interface import Draw
-from specdec.models.kv_cache import Move
+from specdec.kernels.round.structs import NUM_PREDICTIONS
+from specdec.kernels.waiting import Download
+from specdec.protocol.costs import SHARED_STEP_SECONDS
 from specdec.protocol.outputs import PrefillResult
+from specdec.protocol.steps import StepResult
 from specdec.runtime import logprobs
-from specdec.runtime.batch import BatchEntry
-from specdec.runtime.runner import ModelRunner
-from specdec.runtime.sequences import SequenceState
+from specdec.runtime.runner import Chunks, ModelRunner, num_scored_rows
+from specdec.runtime.sequences import Sequence
+from specdec.runtime.states import end_of_media
 from specdec.worker.prompt_logprobs import PromptLogprobs
+from specdec.worker.results import Results
 
-_KEPT_PREDICTIONS = 3
 _ROWS_AT_ONCE = 256  # a row of logits may take over half a megabyte
-_UNKNOWN = -1
 
 
 @dataclass
-class _Notes:
-    attention: np.ndarray
+class _Prefill:
+    """It lasts until the host has read the token that follows it."""
+
+    sequence: Sequence
+    unread: deque[tuple[Download, Callable[[np.ndarray], None]]]
+    num_cached_tokens: int = 0
+    attention: np.ndarray | None = None
     num_scored_rows: int = 0
 
 
-class PrefillReader:
+class Prefills:
     def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
-        self._count = min(_KEPT_PREDICTIONS, runner.decoder.architecture.vocab_size)
-        # By cache slot, so that a cached prefix keeps them.
-        self._predictions = np.empty((runner.decoder.cache.sizes.slots, self._count), np.int32)
-        self._notes: dict[int, _Notes] = {}
+        self._prefills: dict[int, _Prefill] = {}  # by row
         self._logprobs = PromptLogprobs()
 
-    def recall(self, sequences: Sequence[SequenceState]) -> None:
-        """Lets a prompt that is being scored take from the prefix cache as much as has been scored before."""
-        for sequence in sequences:
-            if sequence.wants_prompt_logprobs:
-                sequence.num_scored_tokens = self._logprobs.recall(sequence)
+    def admit(self, sequence: Sequence) -> None:
+        self._prefills[sequence.row] = _Prefill(sequence, deque())
 
-    def compute(self, batch: Sequence[BatchEntry], hidden: Tensor) -> list[Tensor]:
-        """The tensors that `read` wants back as arrays."""
-        decoder = self._runner.decoder
-        tensors = []
-        for entry, positions in _blocks(batch):
-            sequence = entry.sequence
-            first_row = entry.first_row + positions.start - entry.start
-            logits = decoder.logits(hidden[first_row : first_row + len(positions)])
-            predicted, _ = decoder.kernels.top_tokens(logits, [Draw()] * len(logits), self._count)
-            tensors.append(predicted)
-            if sequence.wants_prompt_logprobs:
-                following = self._runner.transfers.upload(sequence.token_ids[positions.start + 1 : positions.stop + 1])
-                tensors += logprobs.compute(decoder.kernels, logits, following, sequence.sampling.top_logprobs or 0)
-        if any(entry.scored_rows for entry in batch):
-            tensors += decoder.attention_sums
-        return tensors
+    def release(self, sequence: Sequence) -> None:
+        self._prefills.pop(sequence.row, None)
+        self._logprobs.take(sequence.id)
 
-    def read(self, batch: Sequence[BatchEntry], arrays: Iterator[np.ndarray]) -> None:
-        for entry in batch:
-            self._predictions[entry.table.slots[entry.start : entry.num_keys]] = _UNKNOWN
-        for entry, positions in _blocks(batch):
-            self._predictions[entry.table.slots[positions]] = next(arrays)
-            if entry.sequence.wants_prompt_logprobs:
-                self._logprobs.add(entry.sequence, positions.start, logprobs.read(arrays))
-        for entry in batch:
-            if entry.scored_rows:
-                notes = self._notes_on(entry.sequence)
-                sums = next(arrays)[: entry.sequence.num_prompt_tokens]
-                notes.attention[: len(sums)] += sums
-                notes.num_scored_rows += len(entry.scored_rows)
+    def claim_cached(self, is_decoding: np.ndarray) -> list[Sequence]:
+        """Before each chunk, since another prefill may have got further with the same text. Returns the unfinished."""
+        lengths = self._runner.pages.lengths
+        unfinished = {row: each for row, each in self._prefills.items() if not is_decoding[row]}
+        for row, prefill in unfinished.items():
+            prefill.num_cached_tokens -= int(lengths[row])
+            # A prompt that is being scored takes from the prefix cache only as much as has been scored before.
+            if prefill.sequence.wants_prompt_logprobs and not prefill.unread:
+                prefill.sequence.num_scored_tokens = self._logprobs.recall(prefill.sequence)
+        self._runner.claim_cached(unfinished)
+        for row, prefill in unfinished.items():
+            prefill.num_cached_tokens += int(lengths[row])
+        return [prefill.sequence for prefill in unfinished.values()]
 
-    def finish(self, sequence: SequenceState) -> PrefillResult | None:
-        """What there is to say with the sequence's first token."""
-        notes = self._notes.pop(sequence.id, None)
-        table = self._logprobs.take(sequence.id)
-        if not notes:
-            return PrefillResult(table) if table else None
+    def with_room(self, chunks: Chunks) -> Chunks:
+        """Those that have their pages, even if they have to go on to the end of an image."""
+        pages, most_added = self._runner.pages, self._runner.decoder.architecture.max_image_tokens
+        return {
+            row: count
+            for row, count in chunks.items()
+            if pages.reserve(
+                row, min(int(pages.lengths[row]) + count + most_added, self._prefills[row].sequence.length)
+            )
+        }
+
+    def cut(self, chunks: Chunks, may_choose: np.ndarray) -> Chunks:
+        """As far as their media are encoded. A prompt keeps its last token back until it may choose the next."""
+        runner = self._runner
+        tower_deadline = time.perf_counter() + SHARED_STEP_SECONDS
+        spare_rows = runner.decoder.architecture.max_image_tokens  # beyond the router's grant
+        cut = {}
+        for row, count in chunks.items():
+            sequence, start = self._prefills[row].sequence, int(runner.pages.lengths[row])
+            stop = min(start + count, sequence.length - (not may_choose[row]))
+            if runner.vision and start < min(stop, len(sequence.prompt)):
+                end = self._chunk_end(sequence, start, stop)
+                if end - stop > spare_rows:
+                    continue  # the rest of its image has to wait for a later pass
+                spare_rows -= max(0, end - stop)
+                stop = runner.vision.encode_until(sequence, start, end, tower_deadline)
+            if stop > start:
+                cut[row] = stop - start
+        return cut
+
+    def are_plain(self, chunks: Chunks) -> bool:
+        """Whether their pass takes as long as any other of its size."""
+        sequences = [self._prefills[row].sequence for row in chunks]
+        return not self._runner.has_media(chunks) and not any(map(_needs_logits, sequences))
+
+    def compute(self, chunks: Chunks, hidden: Tensor) -> None:
+        """After their pass."""
+        runner, kernels = self._runner, self._runner.kernels
+        sums = iter(runner.decoder.workspace.attention_sums)
+        first_row = 0
+        for row, count in chunks.items():
+            prefill, start = self._prefills[row], int(runner.pages.lengths[row])
+            sequence = prefill.sequence
+            for first, stop in _blocks(sequence, start, start + count):
+                logits = runner.decoder.logits(hidden[first_row + first - start : first_row + stop - start])
+                best, _ = kernels.top_tokens(logits, kernels.greedy(len(logits)), NUM_PREDICTIONS)
+                runner.table.predictions[runner.table.verifier_slots[row, first:stop]] = best
+                if sequence.wants_prompt_logprobs:
+                    following = kernels.upload(np.array(sequence.tokens(first + 1, stop + 1), np.int32))
+                    scores = logprobs.compute(kernels, logits, following, sequence.request.sampling.top_logprobs or 0)
+                    prefill.unread.append((kernels.download(scores), partial(self._add_logprobs, sequence, first)))
+            if num_rows := num_scored_rows(sequence, start, count):
+                prefill.unread.append((kernels.download(next(sums)), partial(_add_attention, prefill, num_rows)))
+            first_row += count
+
+    def read(self, gainers: np.ndarray, results: Results) -> Iterator[tuple[int, int]]:
+        """Finishes the prefills of those rows that have got their first token, and yields each with its cached tokens."""
+        for row, prefill in list(self._prefills.items()):
+            is_finished = row in gainers
+            while prefill.unread and (is_finished or prefill.unread[0][0].has_arrived()):
+                download, use = prefill.unread.popleft()
+                use(download.result())
+            if is_finished:
+                results.is_urgent = True
+                self._finish(self._prefills.pop(row), results.result)
+                yield row, prefill.num_cached_tokens
+
+    def _finish(self, prefill: _Prefill, result: StepResult) -> None:
         attentions = self._runner.decoder.architecture.blocks(AttentionSpec)
-        num_heads = sum(spec.num_heads for spec in attentions if spec.window is None)
-        num_terms = notes.num_scored_rows * max(1, num_heads)
-        return PrefillResult(table, notes.attention / num_terms if num_terms else None)
+        num_terms = prefill.num_scored_rows * max(1, sum(spec.num_heads for spec in attentions if spec.window is None))
+        scores = None if prefill.attention is None else prefill.attention / num_terms
+        table = self._logprobs.take(prefill.sequence.id)
+        result.prefills[prefill.sequence.id] = PrefillResult(prefill.num_cached_tokens, table, scores)
 
-    def move(self, moves: Sequence[Move]) -> None:
-        """Follows keys that were copied to other slots."""
-        if moves:
-            sources, targets = np.array(moves).T
-            self._predictions[targets] = self._predictions[sources]
+    def _add_logprobs(self, sequence: Sequence, start: int, scores: np.ndarray) -> None:
+        self._logprobs.add(sequence, start, logprobs.read(scores, sequence.request.sampling.top_logprobs or 0))
 
-    def release(self, sequence_id: int) -> None:
-        self._notes.pop(sequence_id, None)
-        self._logprobs.take(sequence_id)
-
-    def predictions(self, sequence: SequenceState, position: int) -> list[int]:
-        """The model's best tokens for this position, if its prefill kept them."""
-        slot = self._runner.pages.table(sequence).slots[position - 1]
-        predicted = self._predictions[slot].tolist()
-        return [] if predicted[0] == _UNKNOWN else predicted
-
-    def _notes_on(self, sequence: SequenceState) -> _Notes:
-        if sequence.id not in self._notes:
-            self._notes[sequence.id] = _Notes(np.zeros(sequence.num_prompt_tokens, np.float32))
-        return self._notes[sequence.id]
+    def _chunk_end(self, sequence: Sequence, start: int, stop: int) -> int:
+        """Where a chunk of a prompt has to end, if not at `stop`."""
+        prompt = sequence.prompt
+        border = end_of_media(sequence) if self._runner.pages.states else 0
+        if border and start <= border < stop:
+            return border + 1  # a pass leaves one snapshot at most
+        if self._runner.decoder.architecture.max_image_tokens:
+            for index in prompt.inputs_within(stop - 1, stop):
+                return prompt.encoder_inputs[index].stop
+        return stop
 
 
-def _blocks(batch: Sequence[BatchEntry]) -> Iterator[tuple[BatchEntry, range]]:
-    """The positions whose logits are wanted although a prompt token follows."""
-    for entry in batch:
-        sequence = entry.sequence
-        if not (sequence.drafting.aligns or sequence.wants_prompt_logprobs):
-            continue
-        # Retrieval has no use for what follows a visual token.
-        inputs = sequence.prompt.encoder_inputs
-        first = max(entry.start, inputs[-1].stop if inputs else 0)
-        stop = min(entry.start + entry.num_tokens, sequence.num_prompt_tokens - 1)
-        for start in range(first, stop, _ROWS_AT_ONCE):
-            yield entry, range(start, min(start + _ROWS_AT_ONCE, stop))
+def _needs_logits(sequence: Sequence) -> bool:
+    return sequence.request.drafting.aligns or sequence.wants_prompt_logprobs
+
+
+def _blocks(sequence: Sequence, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """The positions of a chunk whose logits are wanted although a prompt token follows."""
+    inputs = sequence.prompt.encoder_inputs  # retrieval has no use for what follows a visual token
+    stop = min(stop, len(sequence.prompt) - 1) if _needs_logits(sequence) else 0
+    for first in range(max(start, inputs[-1].stop if inputs else 0), stop, _ROWS_AT_ONCE):
+        yield first, min(first + _ROWS_AT_ONCE, stop)
+
+
+def _add_attention(prefill: _Prefill, num_rows: int, sums: np.ndarray) -> None:
+    if prefill.attention is None:
+        prefill.attention = np.zeros(len(prefill.sequence.prompt), np.float32)
+    prefill.attention[: len(sums)] += sums
+    prefill.num_scored_rows += num_rows

@@ -2,9 +2,13 @@
 
 import time
 
+import numpy as np
+
 from specdec.models.blocks.attention import Attention
+from specdec.models.segments import Segment, StateUpdate, load_pass
 from specdec.protocol.costs import CostModel
 from specdec.protocol.steps import DrafterInfo
+from specdec.runtime.drafters import DraftRunner
 from specdec.runtime.runner import ModelRunner
 
 _ROW_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -15,10 +19,11 @@ _SAMPLES_PER_POINT = 5
 _USUAL_CONTEXT = 2048  # tokens, of which a sliding layer is taken to read its window's share
 
 
-def describe_drafter(runner: ModelRunner) -> DrafterInfo:
+def describe_drafter(runner: DraftRunner) -> DrafterInfo:
     return DrafterInfo(
         measure_costs(runner),
         runner.hardware,
+        shares_cache=runner.shares_cache,
         has_tower=runner.vision is not None,
         block_size=runner.block_size,
         catch_up_share=runner.catch_up_share,
@@ -30,7 +35,7 @@ def measure_costs(runner: ModelRunner) -> CostModel:
     """Overwrites the first slots of the cache, so it must be empty."""
     largest = min(runner.max_rows, runner.context_length, runner.decoder.cache.sizes.slots)
     rows = [count for count in _ROW_COUNTS if count <= largest]
-    runner.warm_up()
+    _time_pass(runner, 1)  # the first is slow
     one_row = _fastest_pass(runner, 1)
     weights = runner.decoder.weights
     # With experts, more rows read more weights.
@@ -45,7 +50,7 @@ def measure_costs(runner: ModelRunner) -> CostModel:
         for count in rows:
             _time_pass(runner, count)  # compiles and captures
 
-    # Attention is priced by its bytes and multiplications, at the rates that the weights showed.
+    # Attention is costed by its bytes and multiplications, at the rates that the weights showed.
     key_bytes, pair_products = _attention_work(runner)
     key_seconds = one_row * key_bytes / weights.bytes_read(1)
     product_seconds = row_seconds / weights.num_products
@@ -77,7 +82,11 @@ def _fastest_pass(runner: ModelRunner, rows: int) -> float:
 
 
 def _time_pass(runner: ModelRunner, rows: int) -> float:
+    decoder = runner.decoder
+    segment = Segment(np.arange(rows, dtype=np.int32), range(rows), state=StateUpdate(target=1, store_length=1))
+    # Equal tokens would all go to the same experts.
+    token_ids = np.random.default_rng(0).integers(decoder.architecture.vocab_size, size=rows).tolist()
+    padded_rows = load_pass(decoder, token_ids, [segment])
     started = time.perf_counter()
-    logits = runner.logits_of_sample_rows(rows)
-    runner.transfers.fetch(logits[0, :1])
+    runner.kernels.download(decoder.logits(decoder.forward(padded_rows)[:rows])[0, :1]).result()
     return time.perf_counter() - started

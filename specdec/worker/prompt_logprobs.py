@@ -7,7 +7,7 @@ from cachetools import LRUCache
 
 from specdec.protocol.outputs import LogprobTable
 from specdec.protocol.pages import PAGE_SIZE, prompt_page_hashes
-from specdec.runtime.sequences import SequenceState
+from specdec.runtime.sequences import Sequence
 
 _REMEMBERED_PAGES = 8192  # of at most 3 KB
 
@@ -27,7 +27,7 @@ class PromptLogprobs:
         self._pages = LRUCache[Key, LogprobTable](_REMEMBERED_PAGES)
         self._scorings: dict[int, _Scoring] = {}
 
-    def recall(self, sequence: SequenceState) -> int:
+    def recall(self, sequence: Sequence) -> int:
         """Takes over what others have scored. Returns how many leading tokens need not run."""
         scoring = self._scoring(sequence)
         while scoring.num_pages < len(scoring.keys) and (page := self._pages.get(scoring.keys[scoring.num_pages])):
@@ -35,7 +35,7 @@ class PromptLogprobs:
             scoring.num_pages += 1
         return scoring.num_pages * PAGE_SIZE
 
-    def add(self, sequence: SequenceState, start: int, rows: LogprobTable) -> None:
+    def add(self, sequence: Sequence, start: int, rows: LogprobTable) -> None:
         """All the rows before `start` must have been added or recalled."""
         scoring = self._scoring(sequence)
         _write(scoring.table, start, rows)
@@ -48,10 +48,10 @@ class PromptLogprobs:
         scoring = self._scorings.pop(sequence_id, None)
         return scoring.table if scoring and len(scoring.table.chosen) else None
 
-    def _scoring(self, sequence: SequenceState) -> _Scoring:
+    def _scoring(self, sequence: Sequence) -> _Scoring:
         if sequence.id not in self._scorings:
-            count = sequence.sampling.top_logprobs or 0
-            shape = (sequence.num_prompt_tokens - 1, count)
+            count = sequence.request.sampling.top_logprobs or 0
+            shape = (len(sequence.prompt) - 1, count)
             table = LogprobTable(np.empty(shape[0], np.float32), np.empty(shape, np.int32), np.empty(shape, np.float32))
             next_token_ids = sequence.prompt.token_ids[PAGE_SIZE::PAGE_SIZE]
             pages = zip(prompt_page_hashes(sequence.prompt), next_token_ids, strict=False)

@@ -116,3 +116,16 @@ def test_preemption_changes_nothing(start, plain, monkeypatch):
 def test_the_thread_count_changes_nothing(start, plain):
     with start(placement=None, worker={"threads": 5}) as engine:
         assert list(map(content, run_all(engine, REQUESTS))) == plain
+
+
+@pytest.mark.parametrize("start", [("llama", "bf16", BEST), *CASES[-3:]], indirect=True, ids="-".join)
+@pytest.mark.parametrize("placement", ["replica", "colocated", "self"])
+def test_a_host_that_is_a_round_behind_changes_nothing(start, plain, like_a_gpu, placement):
+    """With graphs and padded passes, prompts in chunks beside the drafts, and too few pages."""
+    drafting = {"placement": "colocated", "drafter": "self"} if placement == "self" else {"placement": placement}
+    ways = cycle([{"speculation": "off"}, {"draft_tokens": 3}, {"draft_tokens": 9, "draft_shape": "tree"}, {}, {}])
+    requests = [each | {"speculation": "drafter"} | way for each, way in zip(REQUESTS, ways, strict=False)]
+    with start(**drafting, worker={"cache_tokens": 480}, max_rows=40) as engine:
+        replies = run_all(engine, requests)
+    assert list(map(content, replies)) == plain
+    assert accepted(replies) > 40

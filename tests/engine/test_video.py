@@ -21,7 +21,7 @@ from specdec.models.decoder import Decoder
 from specdec.models.vision.layers import PackedLinear
 from specdec.models.vision.tower import VisionTower
 from specdec.router import pruning, scheduler
-from specdec.worker import verifier as verifier_module
+from specdec.worker import prefill
 from specdec.worker.verifier import Verifier
 from tests.replies import accepted, content, run_all
 from tests.servers import write_config
@@ -137,9 +137,9 @@ def test_two_ranks_give_what_one_does_for_a_batch_of_clips_and_images(engines, v
 def test_a_self_drafter_attends_to_the_kept_slots_alone(engine, monkeypatch):
     keys, forward = {}, Decoder.forward
 
-    def watch(self, token_ids, segments, embeddings=()):
-        keys.setdefault(self, []).append(len(segments[0].slots) - len(segments[0].parents))
-        return forward(self, token_ids, segments, embeddings)
+    def watch(self, rows, *arguments):
+        keys.setdefault(self, []).append(int(self.workspace.trunk_lengths[0, 0]))
+        return forward(self, rows, *arguments)
 
     monkeypatch.setattr(Decoder, "forward", watch)
     video = ask(engine, speculation="drafter", draft_tokens=1, max_tokens=3).specdec.video
@@ -205,7 +205,7 @@ def test_the_tower_pauses_for_a_running_stream_and_changes_no_bit(video_model, e
     clip = ("video", make_clip(4, seed=9))
     with Engine({"model": video_model("smolvlm"), "tensor_parallel": ranks}) as engine:
         unpaused = ask(engine, clip, max_tokens=2)
-        monkeypatch.setattr(verifier_module, "SHARED_STEP_SECONDS", 0.025)
+        monkeypatch.setattr(prefill, "SHARED_STEP_SECONDS", 0.025)
         monkeypatch.setattr(scheduler, "SLICE_SECONDS", 0)
         monkeypatch.setattr(Verifier, "step", watch)
         monkeypatch.setattr(PackedLinear, "forward", slow_product)
@@ -229,7 +229,7 @@ def test_a_cancelled_clip_stops_its_tower_and_harms_no_later_one(video_model, mo
     with Engine(video_model("smolvlm")) as engine:
         expected = ask(engine, prompt_cache_key="alone")
         with monkeypatch.context() as patch:
-            patch.setattr(verifier_module, "SHARED_STEP_SECONDS", 0.01)
+            patch.setattr(prefill, "SHARED_STEP_SECONDS", 0.01)
             patch.setattr(PackedLinear, "forward", slow_product)
             cancelled = engine._submit(engine._generate(make_request(question(), {})))
             assert has_begun.wait(30)

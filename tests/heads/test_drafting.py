@@ -9,9 +9,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from specdec import Engine
-from specdec.kernels.cpu.backend import CpuKernels
 from specdec.precision import Precision
-from specdec.runtime.transfers import Transfers
 from tests.engine.test_promise import REQUESTS
 from tests.heads.conftest import ONE_OF_EACH
 from tests.replies import accepted, content, run_all
@@ -37,17 +35,19 @@ def test_a_head_changes_nothing(head_of, free_drafts, name, precision):
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
-def test_where_results_are_unreadable_a_round_waits_once(head_of, monkeypatch, name):
+def test_a_head_drafts_as_well_where_the_host_is_a_round_behind(head_of, request, name):
     _, verifier, head = head_of(name)
-    monkeypatch.setattr(CpuKernels, "is_asynchronous", True)
-    waits = []
-    fetch = Transfers.fetch
-    with Engine(verifier, head) as engine:
-        plain = engine.generate(**NARROWED[3], speculation="off")
-        monkeypatch.setattr(Transfers, "fetch", lambda *each: waits.append(1) or fetch(*each))
-        drafted = engine.generate(**NARROWED[3], speculation="drafter", draft_tokens=8, draft_shape="tree")
-    assert content(drafted) == content(plain)
-    assert len(waits) == drafted.specdec.verifier_passes < len(plain.token_ids)
+
+    def replies():
+        with Engine(verifier, head) as engine:
+            ways = [WAYS[0], {"speculation": "drafter", "draft_tokens": 8, "draft_shape": "tree"}]
+            return [run_all(engine, [each | {"max_tokens": 60} for each in NARROWED[:4]], **way) for way in ways]
+
+    expected = replies()
+    request.getfixturevalue("like_a_gpu")
+    for late, prompt in zip(replies(), expected, strict=True):
+        assert list(map(content, late)) == list(map(content, prompt))
+        assert accepted(late) > 0.8 * accepted(prompt) > 0
 
 
 @pytest.fixture(scope="module")

@@ -35,16 +35,22 @@ class Guess(NamedTuple):
 def guesses(monkeypatch, free_drafts):
     """Every row that a head has computed, with all the tokens before it."""
     guesses = []
-    sample = HeadRunner.sample
+    adjust = HeadRunner.adjust
 
-    def recording(runner, batch, logits, *arguments):
-        rows = iter(logits.clone())
-        for entry in batch:
-            sequence, _ = runner._followed[entry.sequence.id]
-            guesses.extend(Guess(sequence.token_ids.copy(), path, next(rows)) for path in entry.paths)
-        return sample(runner, batch, logits, *arguments)
+    def recording(runner, logits):
+        table = runner.table
+        grants, shares = table.grants.read(0, table.size), table.shares.read(0, table.size)
+        places, nodes = (runner._columns[name].tolist() for name in ("places", "nodes"))
+        for row, place, node in zip(logits.clone(), places, nodes, strict=False):
+            sequence = table.by_row[grants[place]["row"]]
+            path = []
+            while node:
+                path.insert(0, int(shares[place]["nodes"][node]["token"]))
+                node = shares[place]["nodes"][node]["parent"]
+            guesses.append(Guess(sequence.tokens(0, sequence.length), path, row))
+        adjust(runner, logits)
 
-    monkeypatch.setattr(HeadRunner, "sample", recording)
+    monkeypatch.setattr(HeadRunner, "adjust", recording)
     return guesses
 
 
@@ -125,8 +131,8 @@ def test_a_flat_dflash_heads_windows_causality_and_cap(head_of, guesses, tmp_pat
 
 def test_dsparks_confidence(head_of, guesses, monkeypatch):
     chances = []
-    correct = BlockRunner.correct
-    monkeypatch.setattr(BlockRunner, "correct", lambda *each: chances.append(correct(*each)) or chances[-1])
+    correct = BlockRunner._correct
+    monkeypatch.setattr(BlockRunner, "_correct", lambda *each: chances.append(correct(*each)) or chances[-1])
     for name in "DSpark", "SpecForge DSpark":
         outside, verifier, head = head_of(name)
         with start(verifier, head) as engine:

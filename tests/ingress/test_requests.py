@@ -72,7 +72,7 @@ def test_the_models_own_defaults_apply_unless_a_request_says_otherwise(verifier,
 
 @pytest.mark.parametrize("speculation", ["auto", "drafter", "retrieval"])
 def test_json_fits_its_schema_and_equals_plain_decoding(engine, speculation, free_drafts):
-    requests = [with_schema(SCHEMA) | {"seed": seed, "token_origins": True} for seed in range(6)]
+    requests = [with_schema(SCHEMA) | {"seed": seed, "token_origins": True, "draft_from_history": False} for seed in range(6)]
     replies = run_all(engine, requests, speculation=speculation)
     assert list(map(content, replies)) == list(map(content, run_all(engine, requests, speculation="off")))
     for reply in replies:
@@ -132,7 +132,7 @@ def test_choices_run_and_score_their_prompt_once(verifier, monkeypatch, prefix_c
         alone = engine.generate(**request, prompt_cache_key="alone")
         drafted = engine.generate(**request, n=20, speculation="retrieval", prompt_cache_key="drafted")
         monkeypatch.setattr(
-            Decoder, "forward", lambda self, ids, *rest: rows.append(len(ids)) or forward(self, ids, *rest)
+            Decoder, "forward", lambda self, count, *rest: rows.append(count) or forward(self, count, *rest)
         )
         reply = engine.generate(**request, n=20, speculation="off")
         assert 'specdec_prompt_tokens_total{model="' + verifier + '"} 210.0' in engine.metrics()

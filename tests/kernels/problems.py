@@ -10,7 +10,8 @@ from specdec.doctor.random_formats import STYLES, random_coded
 from specdec.kernels.activation import GELU_TANH, SILU, Activation, Weighting
 from specdec.kernels.cpu.packing import CompressedMatrix
 from specdec.kernels.interface import DeltaRule, Draw, Experts, Heads, Norm, StateBatch
-from specdec.models.batch import Segment, StateUpdate, View, flatten, flatten_states, view_batch
+from specdec.kernels.reference import ReferenceKernels
+from specdec.models.segments import Segment, StateUpdate, View, flatten, flatten_states, view_batch
 from specdec.precision import Precision
 
 TABLE_STYLES = [style for style in STYLES if style not in ("act-order", "codebook")]
@@ -199,7 +200,10 @@ def mixed_draws(count):
         {"temperature": 2.0, "top_k": 40, "top_p": 0.5, "min_p": 0.01},
         {"temperature": 1.0, "top_k": 10**6, "top_p": 1e-6},
     ]
-    return [Draw(**settings[row % len(settings)], noise_key=row * 0x9E3779B97F4A7C15 % 2**64) for row in range(count)]
+    keys = [row * 0x9E3779B97F4A7C15 % 2**64 for row in range(count)]
+    return ReferenceKernels().draws(
+        [Draw(**settings[row % len(settings)], noise_key=key) for row, key in enumerate(keys)]
+    )
 
 
 def uncompressed_bytes(matrix):

@@ -7,10 +7,9 @@ from specdec.errors import ConfigError
 from specdec.kernels.activation import Weighting
 from specdec.kernels.cpu.backend import CpuKernels
 from specdec.kernels.formats import INT8
-from specdec.kernels.interface import Draw
 from specdec.kernels.quantization import quantize_weights, round_activations
 from specdec.kernels.reference import ReferenceKernels
-from specdec.models.batch import Segment
+from specdec.models.segments import Segment
 from specdec.precision import Precision
 from tests.kernels.problems import (
     ATTENTION_TOLERANCES,
@@ -269,7 +268,7 @@ def test_sampling_matches_the_reference(cpu_kernels, vocab_size, count):
 def test_a_tie_goes_to_the_lowest_id(cpu_kernels):
     logits = torch.zeros(1, 100)
     logits[0, [83, 37, 99]] = 1
-    assert cpu_kernels.top_tokens(logits, [Draw()], 4)[0].tolist() == [[37, 83, 99, 0]]
+    assert cpu_kernels.top_tokens(logits, cpu_kernels.greedy(1), 4)[0].tolist() == [[37, 83, 99, 0]]
 
 
 def test_a_captured_pass_sees_its_buffers_change(cpu_kernels):

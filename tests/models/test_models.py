@@ -14,7 +14,7 @@ from specdec.kernels.cpu.backend import CpuKernels
 from specdec.kernels.formats import INTEGERS, format_of
 from specdec.kernels.quantization import quantize_weights, rotate
 from specdec.kernels.reference import ReferenceKernels
-from specdec.models.batch import Segment
+from specdec.models.segments import Segment, run_segments
 from specdec.plan.checks import read_architectures
 from specdec.precision import Precision
 from specdec.worker.loading import load_verifier
@@ -42,8 +42,10 @@ TOKEN_IDS = torch.randint(VOCAB_SIZE, (90,), generator=torch.Generator().manual_
 def our_logits(folder, kernels, precision="fp32", **settings):
     config = ModelConfig(name="model", verifier={"model": folder, "precision": precision, **settings})
     decoder = load_verifier(config, read_architectures(config), kernels=kernels).runner.decoder
-    segment = Segment(np.arange(len(TOKEN_IDS), dtype=np.int32), range(len(TOKEN_IDS)), is_long=True)
-    return decoder.logits(decoder.forward(TOKEN_IDS.int(), [segment]))
+    shift, short_length = decoder.workspace.long_shift, decoder.architecture.short_length  # of LongRoPE
+    positions = [position + shift * (position < short_length) for position in range(len(TOKEN_IDS))]
+    segment = Segment(np.arange(len(TOKEN_IDS), dtype=np.int32), positions)
+    return decoder.logits(run_segments(decoder, TOKEN_IDS.tolist(), [segment]))
 
 
 def their_logits(folder):

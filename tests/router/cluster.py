@@ -27,6 +27,7 @@ class Worker:
         self.fault = None  # an exception, or "hang"
         self.is_listed = True
         self.admitted = []
+        self._first_tokens = {}
         self.is_busy = False
 
     async def connect(self):
@@ -42,7 +43,8 @@ class Worker:
             raise self.fault
         self.is_busy = False
         result = self.worker.step(step)
-        self.admitted += [self.worker.sequences[new.id].token_ids[0] for new in step.admitted]
+        self._first_tokens |= {new.request_id: new.request.prompt.token_ids[0] for new in step.admitted if new.request}
+        self.admitted += [self._first_tokens[new.request_id] for new in step.admitted]
         return result
 
     async def wait_closed(self):

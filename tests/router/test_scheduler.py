@@ -7,15 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from specdec.models.cache_layout import CacheLayout, CacheSizes
 from specdec.protocol.costs import CostModel
-from specdec.protocol.outputs import Output
-from specdec.protocol.pages import PAGE_SIZE, pages_for
+from specdec.protocol.outputs import PrefillResult
+from specdec.protocol.pages import PAGE_SIZE
 from specdec.protocol.steps import StepResult, VerifierInfo
 from specdec.router.jobs import Job, Sequence
 from specdec.router.pruning import Pruning, new_score_memory
 from specdec.router.scheduler import Scheduler
+from specdec.runtime import sequences
 from specdec.runtime.pages import PageAllocator
-from specdec.runtime.sequences import Sequences
 from tests.requests import tokenized
 
 IDS = count()
@@ -24,67 +25,80 @@ IDS = count()
 class CountingVerifier:
     """A reply's token is its position plus 1000 times its choice. A slot holds its token."""
 
-    def __init__(self, num_pages, random=None):
-        self.pages = PageAllocator(num_pages)
+    def __init__(self, num_pages, max_sequences, random=None):
+        self.pages = PageAllocator(CacheLayout({}, {}, None), CacheSizes(num_pages * PAGE_SIZE, 0, 0), max_sequences)
         self.memory = np.zeros(num_pages * PAGE_SIZE, int)
-        self.sequences = Sequences()
+        self.num_outputs = np.zeros(max_sequences, int)
+        self.requests = {}
+        self.sequences = {}
         self.prefilling = set()
         self.random = random
         self.num_rows = 0
 
     def step(self, step):
         for sequence_id in step.released:
-            del self.sequences[sequence_id]
             self.prefilling.discard(sequence_id)
-            self.pages.release(sequence_id)
+            self.pages.release(self.sequences.pop(sequence_id).row)
         for new in step.admitted:
-            assert new.id not in self.sequences
-            self.prefilling.add(self.sequences.admit(new).id)
+            self._admit(new)
         prefilling = [self.sequences[sequence_id] for sequence_id in self.prefilling]
         for sequence in prefilling:
-            self.pages.claim_cached_pages(sequence)
-        if moves := [move for sequence in prefilling for move in self.pages.claim_end_of_prompt(sequence)]:
-            sources, targets = np.array(moves).T
-            self.memory[targets] = self.memory[sources]
+            self.pages.claim_cached_pages(sequence.row)
+        for source, target in [move for each in prefilling for move in self.pages.claim_end_of_prompt(each.row)]:
+            self.memory[target] = self.memory[source]
 
         result = StepResult()
-        spare_pages = step.spare_pages
-        for sequence_id, rows in step.rows.items():
+        step.rows = dict.fromkeys(self.sequences.keys() - self.prefilling - set(step.resting), 1) | step.prefills
+        for sequence_id, rows in step.rows.items():  # the router has left room for these, but for no draft
             sequence = self.sequences[sequence_id]
-            length = len(sequence.token_ids)
-            room = (pages_for(length) + spare_pages) * PAGE_SIZE - length
-            most = min(room, sequence.request.max_length - length - 1)
-            num_drafted = self.random.randint(0, most) if self.random and sequence_id not in self.prefilling else 0
-            spare_pages -= pages_for(length + num_drafted) - pages_for(length)
-            if output := self._run(sequence, rows, num_drafted):
-                result.outputs[sequence_id] = output
-                self.prefilling.discard(sequence_id)
-        result.num_computed_tokens = {sequence.id: self.pages.table(sequence).length for sequence in prefilling}
-        result.num_cached_tokens = dict.fromkeys(result.num_computed_tokens, 0)
-        held = {page for sequence in self.sequences.values() for page in self.pages.table(sequence).pages}
+            assert self.pages.reserve(sequence.row, min(self.pages.lengths[sequence.row] + rows, sequence.length))
+        for sequence_id, rows in step.rows.items():
+            if token_ids := self._run(self.sequences[sequence_id], rows):
+                result.outputs.ids.append(sequence_id)
+                result.outputs.token_ids += token_ids
+                result.outputs.offsets.append(len(result.outputs.token_ids))
+                if sequence_id in self.prefilling:
+                    self.prefilling.remove(sequence_id)
+                    result.prefills[sequence_id] = PrefillResult(0)
+        result.num_computed_tokens = {each.id: self.pages.lengths[each.row] for each in prefilling}
+        held = {page for table in self.pages.tables.values() for page in table.pages}
         assert len(held) == self.pages.num_pages - self.pages.num_free_pages
         return result
 
-    def _run(self, sequence, rows, num_drafted):
-        table = self.pages.table(sequence)
-        start = table.length
-        length = len(sequence.token_ids)
-        table.length = min(start + rows, length)
-        self.num_rows += table.length - start
-        following = reply_tokens(sequence.choice, length, length + num_drafted + 1)
-        stop = table.length + num_drafted
-        assert self.pages.reserve(table, stop)
-        self.memory[table.slots[start:stop]] = (sequence.token_ids + following)[start:stop]
-        output = None
-        if table.length == length:
+    def _admit(self, new):
+        assert new.id not in self.sequences
+        request = self.requests[new.request_id] = new.request or self.requests[new.request_id]
+        row = min(set(range(len(self.num_outputs))) - self.pages.tables.keys())
+        outputs = np.array(reply_tokens(new.choice, len(request.prompt), request.max_length))
+        assert new.output_token_ids == outputs[: len(new.output_token_ids)].tolist()
+        self.num_outputs[row] = len(new.output_token_ids)
+        self.sequences[new.id] = sequences.Sequence(
+            new.id, row, request, request.prompt, outputs, self.num_outputs, [], request.num_choices
+        )
+        self.pages.open(self.sequences[new.id])
+        self.prefilling.add(new.id)
+
+    def _run(self, sequence, rows):
+        row, length = sequence.row, sequence.length
+        start = self.pages.lengths[row]
+        stop = min(start + rows, length)
+        self.num_rows += stop - start
+        is_drafted = self.random and sequence.id not in self.prefilling
+        num_drafted = self.random.randint(0, sequence.request.max_length - length - 1) if is_drafted else 0
+        num_drafted *= self.pages.reserve(row, stop + num_drafted)
+        slots = (np.array(self.pages.tables[row].pages)[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()
+        self.memory[slots[start:stop]] = sequence.tokens(start, stop)
+        self.memory[slots[stop : stop + num_drafted]] = -1
+        if stop == length:
             num_accepted = self.random.randint(0, num_drafted) if num_drafted else 0
-            table.length += num_accepted
-            output = Output(following[: num_accepted + 1])
-            sequence.token_ids += output.token_ids
-        assert self.memory[table.slots[: table.length]].tolist() == sequence.token_ids[: table.length]
-        self.pages.reserve(table, table.length)
-        self.pages.publish(sequence)
-        return output
+            self.memory[slots[stop : stop + num_accepted]] = sequence.tokens(stop, stop + num_accepted)
+            stop += num_accepted
+            self.num_outputs[row] += num_accepted + 1
+        assert self.memory[slots[:stop]].tolist() == sequence.tokens(0, stop)
+        self.pages.lengths[row] = stop
+        self.pages.shrink(row, stop)
+        self.pages.publish(row)
+        return sequence.tokens(length, sequence.length)
 
 
 def reply_tokens(choice, start, stop):
@@ -96,7 +110,7 @@ class Bench:
         costs = costs or CostModel([1, 128], [1e-3, 1e-3], 0, 0)
         self.scheduler = Scheduler(VerifierInfo("", "", 0, num_pages, max_rows, max_sequences, costs))
         self.queues = self.scheduler.queues
-        self.verifier = CountingVerifier(num_pages, random)
+        self.verifier = CountingVerifier(num_pages, max_sequences, random)
         self.live = []
 
     def submit(self, prompt_length, max_tokens, n=1, client=None, first_token=None, cache_key=b"key"):

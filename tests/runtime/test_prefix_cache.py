@@ -16,9 +16,9 @@ def ask(engine, token_ids, **fields):
 def test_a_second_turn_runs_only_its_new_tokens_in_both_models(verifier, drafter, placement, monkeypatch):
     fresh, forward = {}, ModelRunner.forward
 
-    def watch(self, batch):
-        fresh[self] = min(fresh.get(self, 999), *(entry.start for entry in batch))
-        return forward(self, batch)
+    def watch(self, *arguments):
+        fresh[self] = min(fresh.get(self, 999), int(self.decoder.workspace.positions[0]))
+        return forward(self, *arguments)
 
     with Engine(verifier, {"model": drafter, "placement": placement}, speculation="drafter") as engine:
         second_turn = PROMPT + ask(engine, PROMPT).token_ids + [7, 8, 9]

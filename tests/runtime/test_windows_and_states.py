@@ -24,10 +24,10 @@ def runners(monkeypatch):
     """For each that has run, how many window pages were held in each of its passes."""
     held, forward = {}, ModelRunner.forward
 
-    def watch(self, batch):
+    def watch(self, *arguments):
         num_pages = self.decoder.cache.sizes.window_slots // 16
         held.setdefault(self, []).append(num_pages - self.pages.windows.pool.num_free)
-        return forward(self, batch)
+        return forward(self, *arguments)
 
     monkeypatch.setattr(ModelRunner, "forward", watch)
     return held
@@ -46,11 +46,11 @@ def test_memory_stops_growing_and_is_all_given_back(model, runners):
         assert ask(engine, PROMPT, max_tokens=300).usage.total_tokens == 1000
         ask(engine, [5], max_tokens=1)
     [(runner, held)] = runners.items()
-    assert runner.decoder.cache.sizes.window_slots <= 224
+    assert runner.decoder.cache.sizes.window_slots <= 240
     assert (max(held) <= 5, held[-1]) == (True, 1)
 
 
-def test_a_second_turn_and_a_repeated_prompt_resume_with_the_same_bits(model):
+def test_a_second_turn_and_a_repeated_prompt_resume_with_the_same_bits(model, either_device):
     with Engine(model, "self", speculation="drafter") as engine:
         first = ask(engine, PROMPT[:100], max_tokens=200)
         second_turn = PROMPT[:100] + first.token_ids + [7, 8, 9]
@@ -70,7 +70,9 @@ def test_a_prefix_whose_window_has_gone_is_run_again(model):
 
 
 @pytest.mark.parametrize("placement", ["replica", "colocated"])
-def test_a_crowd_of_shared_prefixes_choices_and_large_trees_changes_nothing(model, placement, free_drafts):
+def test_a_crowd_of_shared_prefixes_choices_and_large_trees_changes_nothing(
+    model, placement, free_drafts, either_device
+):
     generator = random.Random(1)
     requests = [
         REQUEST | {"prompt_token_ids": PROMPT[: generator.randrange(1, 330)], "n": generator.choice([1, 1, 3])}

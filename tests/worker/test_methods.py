@@ -10,18 +10,10 @@ from specdec import Engine
 from specdec.config import ModelConfig
 from specdec.errors import ConfigError, InvalidRequestError
 from specdec.plan.checks import read_architectures
-from specdec.protocol.prices import Prices
-from specdec.protocol.steps import DraftPlan, DraftRequest
-from specdec.protocol.trees import DraftTree
+from specdec.runtime.table import SequenceTable
 from specdec.worker.loading import load_verifier
-from specdec.worker.proposers.builder import TreeBuilder
-from specdec.worker.proposers.interface import Resources
-from specdec.worker.proposers.ngrams import NgramIndexes
-from specdec.worker.proposers.retrieval import RetrievalProposer
 from tests.replies import accepted, content
-from tests.requests import new_sequence
 
-FREE = Prices([0] * 20)
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": True}
 # Few distinct tokens, so that every ending has occurred before.
 ECHOING = {"prompt_token_ids": random.Random(0).choices(range(10, 18), k=120), "max_tokens": 60, **GREEDY}
@@ -77,66 +69,21 @@ def test_a_self_drafter_cannot_be_wider_than_4_bit_weights(verifier):
         Engine({"model": verifier, "precision": "w4a16"}, {"model": "self", "precision": "w8a8"})
 
 
-def test_the_index_finds_the_longest_match_as_a_search_would():
-    generator = random.Random(0)
-    sequence = new_sequence([generator.randrange(20) for _ in range(40)])
-    token_ids = sequence.token_ids
-    indexes = NgramIndexes()
-    for _ in range(150):
-        start = generator.randrange(len(token_ids))
-        token_ids += [*token_ids[start : start + generator.randrange(4)], generator.randrange(400)]
-        start = generator.randrange(len(token_ids))
-        text = token_ids + (path := token_ids[start : start + generator.randrange(1, 6)])
-        found = [
-            (n, p) for p in range(len(token_ids)) for n in range(1, min(p, 12) + 1) if text[p - n : p] == text[-n:]
-        ]
-        matches = indexes.matches(sequence, path)
-        assert set(matches) <= set(found)
-        assert bool(matches) == bool(found)
-        assert not found or matches[0].length > max(found)[0] // 2
-
-
-def propose(token_ids, predictions=None, **request):
-    request = DraftRequest(0, **{"max_nodes": 16, "max_depth": 2, "uses_lookups": True} | request)
-    builder = TreeBuilder(Resources(predictions=predictions))
-    tree = builder.build(DraftPlan([request], FREE, 0), {0: new_sequence(token_ids, aligns=True)})[0]
-    return {tuple(tree.path(node)): tree.sources[node] for node in range(len(tree))}
-
-
-def test_retrieval_drafts_each_continuation_the_longest_match_first():
-    token_ids = [1, 2, 3, 4, 9, 2, 5, 6, 1, 2]
-    assert next(iter(propose(token_ids))) == (3,)
-    assert set(propose(token_ids)) == {(3,), (3, 4), (5,), (5, 6)}
-    assert set(propose(token_ids, is_chain=True, min_nodes=2)) == {(3,), (3, 4)}
-
-
-@pytest.mark.parametrize(("ranked", "siblings"), [([3, 7, 8], []), ([7, 3, 8], [7]), ([7, 8, 9], [7, 8])])
-def test_alignment_adds_up_to_two_tokens_that_the_model_ranked_higher(ranked, siblings):
-    tree = propose([1, 2, 3, 4, 1, 2], lambda _, position: ranked if position == 2 else [], max_depth=1)
-    assert tree == {(3,): "retrieval"} | {(token_id,): "alignment" for token_id in siblings}
-
-
-def test_of_twins_the_longer_way_is_accepted():
-    tree = DraftTree([5, 5, 6, 7], [-1, -1, 1, 0], [1] * 4, ["drafter"] * 4)
-    assert tree.accepted_nodes([5, 6, 6, 0, 0]) == [1, 2]
-
-
 def test_alignment_holds_the_prefills_predictions_even_on_a_cache_hit(verifier, monkeypatch):
-    seen, preferred = {}, RetrievalProposer._preferred
+    def watch(table, sequence):
+        slots = table.verifier_slots[sequence.row, : sequence.length - 1]
+        seen.append(table.predictions[slots].tolist())
+        release(table, sequence)
 
-    def watch(self, sequence, position):
-        seen.setdefault(sequence.id, {})[position] = self.resources.predictions(sequence, position)
-        return preferred(self, sequence, position)
-
-    monkeypatch.setattr(RetrievalProposer, "_preferred", watch)
+    seen, release = [], SequenceTable.release
+    monkeypatch.setattr(SequenceTable, "release", watch)
     with Engine({"model": verifier, "precision": "fp32"}, max_rows=50) as engine:
         first, second = (engine.generate(**ECHOING, speculation="retrieval") for _ in range(2))
     assert (first.specdec.cached_tokens, second.specdec.cached_tokens) == (0, 112)
     prompt = torch.tensor([ECHOING["prompt_token_ids"]])
     expected = AutoModelForCausalLM.from_pretrained(verifier)(prompt).logits[0].topk(3).indices.tolist()
-    for lookups in seen.values():
-        assert len(lookups) > 20
-        assert lookups == {position: expected[position - 1] if position < 120 else [] for position in lookups}
+    assert [predictions[:119] for predictions in seen] == [expected[:119]] * 2
+    assert {best for predictions in seen for best, _, _ in predictions[119:]} == {-1}
 
 
 def test_a_verifier_alone_speculates_and_says_where_tokens_came_from(verifier, free_drafts):
@@ -155,7 +102,7 @@ def test_the_drafters_and_retrievals_guesses_share_a_tree(verifier, drafter, fre
     assert content(reply) == content(plain)
 
 
-def test_conditional_verification_follows_its_rule_whatever_is_drafted(verifier):
+def test_conditional_verification_follows_its_rule_whatever_is_drafted(verifier, either_device):
     alpha, beta, prompt = 0.05, 0.02, ECHOING["prompt_token_ids"]
     with Engine(
         {"model": verifier, "precision": "fp32"}, conditional_threshold={"alpha": alpha, "beta": beta}
@@ -169,9 +116,12 @@ def test_conditional_verification_follows_its_rule_whatever_is_drafted(verifier)
     assert accepted([reply]) > 0
     assert reply.token_ids != exact.token_ids
 
-    text, index = prompt + reply.token_ids, NgramIndexes()
+    text = prompt + reply.token_ids
     rows = AutoModelForCausalLM.from_pretrained(verifier)(torch.tensor([text])).logits[0, 119:-1, 10:18].softmax(1)
     for count, p in enumerate(rows.detach()):
-        length, position = index.matches(new_sequence(prompt), reply.token_ids[:count], in_prompt_only=True)[0]
+        ending = text[: 120 + count]
+        length, position = max(
+            (n, p) for p in range(120) for n in range(1, min(p, 12) + 1) if prompt[p - n : p] == ending[-n:]
+        )
         is_taken = length >= 2 and p[prompt[position] - 10] >= min(alpha * -(p * p.log()).sum() + beta, p.max())
         assert reply.token_ids[count] == (prompt[position] if is_taken else 10 + p.argmax())

@@ -1,102 +1,129 @@
 """`auto` on a simulated machine, so that no result depends on a clock."""
 
-import random
-
+import numpy as np
 import pytest
 
-from specdec.protocol.costs import CostModel
-from specdec.protocol.steps import DrafterInfo
+from specdec.protocol.costs import CostModel, Timing
+from specdec.protocol.steps import DrafterInfo, Step
 from specdec.worker.planner import Planner, RoundReport
-from tests.requests import new_sequence
+from tests.requests import admit, new_table
 
+PASS_SECONDS = 0.1
 DRAFT_SECONDS = 0.005
 
 
-def simulate(planner, sequences, acceptance, rounds, hop_seconds=0):
-    """Which of the rounds used the drafter."""
-    generator = random.Random(0)
-    used = []
-    for _ in range(rounds):
-        plan = planner.plan(sequences, len(sequences))
-        drafted = [request.sequence_id for request in plan.requests if request.uses_model] if plan else []
-        hits = {sequence_id: generator.random() < acceptance for sequence_id in drafted}
-        gains = [2 if hits.get(sequence.id) else 1 for sequence in sequences]
-        for sequence, gain in zip(sequences, gains, strict=True):
-            sequence.token_ids += [0] * gain
-        seconds = 0.1
-        if drafted:
-            planner.observe_hop(hop_seconds)
-            seconds += DRAFT_SECONDS + hop_seconds
-        planner.observe(RoundReport(seconds, [], [], list(hits.values()), gains, [1] * len(drafted)))
-        used.append(bool(drafted))
-    return used
-
-
-def machine(streams, free_rows):
+class Machine:
     """A verifier whose first rows are free, and a drafter that costs a twentieth of it."""
-    planner = Planner(CostModel([1, free_rows], [0.1, 0.1], 0, 0), max_rows=256, context_length=10**6)
-    planner.drafter = DrafterInfo(CostModel([1, free_rows], [DRAFT_SECONDS] * 2, 0, 0), "here")
-    return planner, [automatic(20, sequence_id=index) for index in range(streams)]
 
+    def __init__(self, streams, free_rows, overlaps=False):
+        self.table = new_table(context_length=10_000)
+        self.planner = Planner(self.table, max_rows=256, overlaps=overlaps)
+        self.planner.costs = CostModel([1, free_rows], [PASS_SECONDS] * 2, 0, 0)
+        self.planner.drafter = DrafterInfo(CostModel([1, free_rows], [DRAFT_SECONDS] * 2, 0, 0), "here")
+        self.overlaps = overlaps
+        self.start(20, streams=streams)
 
-def automatic(length, room=10**5, sequence_id=0):
-    return new_sequence([0] * length, sequence_id, length + room, speculation="auto")
+    def start(self, length, room=9000, streams=1):
+        self.table.admissions[:] = 0
+        sequences = [
+            admit(self.table, [0] * (length - 1), length + room, [0], speculation="auto") for _ in range(streams)
+        ]
+        self.rows = np.array([sequence.row for sequence in sequences])
+        for row in self.rows:
+            self.planner.observe_prefill(row, 0, None)
+        return self
+
+    def plan(self, prefill_rows=0, is_shared=False):
+        return self.planner.plan(self.rows, prefill_rows, Step(spare_rows=256, is_shared=is_shared), None)
+
+    def simulate(self, acceptance, rounds, hop_seconds=0, host_seconds=0):
+        """Which of the rounds used the drafter. `host_seconds` is the host's for each of its passes."""
+        generator = np.random.default_rng(0)
+        used = []
+        for _ in range(rounds):
+            plan = self.plan()
+            drafted = np.isin(self.rows, plan.requests["row"][plan.requests["uses_model"]] if plan else [])
+            hits = drafted & (generator.random(len(drafted)) < acceptance)
+            self.table.num_outputs[self.rows] += 1 + hits
+            passes = int(drafted.any())
+            if passes:
+                self.planner.observe_hop(hop_seconds)
+            launching = passes * (host_seconds + (0 if self.overlaps else DRAFT_SECONDS))
+            seconds = PASS_SECONDS + passes * (DRAFT_SECONDS + hop_seconds + host_seconds)
+            reports = self.table.reports.blank(len(hits), num_tokens=1 + hits, num_drafted=drafted)
+            timings = [Timing(1, 0, 0, DRAFT_SECONDS)] * passes
+            report = RoundReport(seconds, PASS_SECONDS if plan else None, [], timings, hits[drafted], reports)
+            self.planner.observe(report)
+            self.planner.observe_host(0, launching, passes, report)
+            used.append(bool(passes))
+        return used
 
 
 @pytest.mark.parametrize("streams", [1, 4, 8, 32])
 def test_a_useless_drafter_is_dropped_retried_and_taken_back(streams):
-    planner, sequences = machine(streams, free_rows=128)
-    assert 2 <= sum(simulate(planner, sequences, acceptance=0, rounds=400)[100:]) <= 60
-    assert all(simulate(planner, sequences, acceptance=0.8, rounds=200)[100:])
+    machine = Machine(streams, free_rows=128)
+    assert 2 <= sum(machine.simulate(acceptance=0, rounds=400)[100:]) <= 60
+    assert all(machine.simulate(acceptance=0.8, rounds=200)[100:])
 
 
 def test_a_drafter_that_gains_too_little_to_catch_up_is_still_retried():
-    planner, _ = machine(streams=1, free_rows=8)
-    planner._acceptance.value = 0.1
-    replies = [automatic(2000, room=100, sequence_id=index) for index in range(20)]
-    assert any(any(simulate(planner, [reply], acceptance=0.8, rounds=90)) for reply in replies)
+    machine = Machine(streams=1, free_rows=8)
+    machine.planner._acceptance.value = 0.1
+    assert any(any(machine.start(2000, room=100).simulate(acceptance=0.8, rounds=90)) for _ in range(20))
 
 
 def test_one_slow_call_is_not_held_against_the_drafter():
-    planner, sequences = machine(streams=1, free_rows=8)
-    assert simulate(planner, sequences, acceptance=0.8, rounds=1, hop_seconds=4) == [True]
-    assert all(simulate(planner, sequences, acceptance=0.8, rounds=50))
+    machine = Machine(streams=1, free_rows=8)
+    assert machine.simulate(acceptance=0.8, rounds=1, hop_seconds=4) == [True]
+    assert all(machine.simulate(acceptance=0.8, rounds=50))
 
 
 def test_a_drafter_whose_calls_stay_slow_is_dropped_and_comes_back_with_them():
-    planner, sequences = machine(streams=1, free_rows=8)
-    assert sum(simulate(planner, sequences, acceptance=0.8, rounds=200, hop_seconds=0.5)[20:]) <= 1
-    assert all(simulate(planner, sequences, acceptance=0.8, rounds=1500)[-100:])
+    machine = Machine(streams=1, free_rows=8)
+    assert sum(machine.simulate(acceptance=0.8, rounds=200, hop_seconds=0.5)[20:]) <= 1
+    assert all(machine.simulate(acceptance=0.8, rounds=1500)[-100:])
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_drafter_that_the_host_is_too_slow_for_is_dropped(overlaps):
+    machine = Machine(streams=1, free_rows=8, overlaps=overlaps)
+    assert all(machine.simulate(acceptance=0.8, rounds=50, host_seconds=DRAFT_SECONDS))
+    assert sum(machine.simulate(acceptance=0.8, rounds=200, host_seconds=PASS_SECONDS)[20:]) <= 1
+    assert all(machine.simulate(acceptance=0.8, rounds=1500)[-100:])
 
 
 def test_the_drafter_reads_no_prompt_while_the_batch_is_about_to_grow():
-    planner, _ = machine(streams=1, free_rows=8)
-    sequence = automatic(200, room=800)
-    assert [planner.plan([sequence], rows).requests[0].uses_model for rows in (100, 1)] == [False, True]
+    machine = Machine(streams=1, free_rows=8).start(200, room=800)
+    assert [machine.plan(prefill_rows).requests["uses_model"][0] for prefill_rows in (99, 0)] == [False, True]
 
 
 def test_nothing_is_drafted_when_no_row_is_cheap():
-    planner, sequences = machine(streams=32, free_rows=8)
-    assert not any(simulate(planner, sequences, acceptance=0.8, rounds=100))
-    assert planner.plan(sequences, 32) is None
+    machine = Machine(streams=32, free_rows=8)
+    assert not any(machine.simulate(acceptance=0.8, rounds=100))
+    assert machine.plan() is None
 
 
 @pytest.mark.parametrize(("room", "uses_model"), [(4, False), (400, True)])
 def test_the_drafter_does_not_read_a_long_prompt_for_a_short_reply(room, uses_model):
-    planner, _ = machine(streams=1, free_rows=8)
-    [request] = planner.plan([automatic(1500, room)], 1).requests
-    assert (request.uses_model, request.uses_lookups) == (uses_model, True)
+    [request] = Machine(streams=1, free_rows=8).start(1500, room).plan().requests
+    assert (request["uses_model"], request["uses_lookups"]) == (uses_model, True)
 
 
 def test_the_drafter_catches_up_in_smaller_parts_while_another_client_streams():
-    planner, sequences = machine(streams=1, free_rows=8)
-    alone, shared = (planner.plan(sequences, 1, is_shared=is_shared).max_catch_up_rows for is_shared in (False, True))
+    machine = Machine(streams=1, free_rows=8)
+    alone, shared = (machine.plan(is_shared=is_shared).max_catch_up_rows for is_shared in (False, True))
     assert (alone, shared) == (2048, 400)  # a row takes it 1/1600 s
 
 
 @pytest.mark.parametrize(("streams", "expected"), [(2, False), (64, True)])
 def test_halves_overlap_only_when_a_half_is_verified_sooner(streams, expected):
-    planner, sequences = machine(streams, free_rows=8)
+    machine = Machine(streams, free_rows=8)
     for _ in range(50):
-        planner.observe_hop(0.05)
-    assert planner.prefers_halves(sequences) == expected
+        machine.planner.observe_hop(0.05)
+    assert machine.planner.prefers_halves(machine.table.admissions > 0) == expected
+
+
+def test_scarce_rows_are_shared_out_evenly():
+    machine = Machine(streams=5, free_rows=128)
+    plan = machine.planner.plan(machine.rows, 0, Step(spare_rows=13), None)
+    assert plan.requests["max_nodes"].tolist() == [3, 3, 3, 2, 2]

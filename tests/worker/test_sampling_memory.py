@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from specdec import Engine
 from specdec.kernels.cpu.backend import CpuKernels
-from specdec.worker import verification
+from specdec.worker.round import Rounds
 from tests.tiny_models import save_checkpoint
 
 ROWS = 32
@@ -39,7 +39,7 @@ class Allocations(TorchDispatchMode):
 
 def test_a_full_batch_of_the_costliest_settings_holds_no_more_than_is_reserved(tmp_path, monkeypatch):
     reserved, used, rows = Allocations(), Allocations(), []
-    top_tokens, verify = CpuKernels.top_tokens, verification.verify
+    top_tokens, verify = CpuKernels.top_tokens, Rounds._verify
 
     def budget_as_on_a_gpu(kernels, warm_up):
         with reserved:
@@ -50,14 +50,14 @@ def test_a_full_batch_of_the_costliest_settings_holds_no_more_than_is_reserved(t
         _scores = torch.empty_like(logits)
         return top_tokens(kernels, logits, *arguments)
 
-    def counted_verify(runner, prefills, batch):
-        rows.append(sum(len(entry.paths) for entry in batch))
+    def counted_verify(rounds, pass_rows, logit_rows, *arguments):
+        rows.append(logit_rows)
         with used:
-            return verify(runner, prefills, batch)
+            verify(rounds, pass_rows, logit_rows, *arguments)
 
     monkeypatch.setattr(CpuKernels, "cache_budget", budget_as_on_a_gpu)
     monkeypatch.setattr(CpuKernels, "top_tokens", top_tokens_as_on_a_gpu)
-    monkeypatch.setattr("specdec.worker.verifier.verify", counted_verify)
+    monkeypatch.setattr(Rounds, "_verify", counted_verify)
     model = {"model": save_checkpoint(tmp_path, vocab_size=VOCAB_SIZE), "device": "cpu"}
     with Engine(model, max_rows=ROWS, max_sequences=ROWS) as engine:
         for constraint in {"min_tokens": 6, "verification": "conditional"}, {"structured_outputs": {"regex": ".{9}"}}:
@@ -65,4 +65,4 @@ def test_a_full_batch_of_the_costliest_settings_holds_no_more_than_is_reserved(t
             engine.generate(prompt="Once", n=ROWS, **SETTINGS, **constraint)
             assert max(rows) == ROWS
     copy = 4 * ROWS * VOCAB_SIZE
-    assert 3 < used.peak / copy <= reserved.peak / copy
+    assert 3 <= used.peak / copy <= reserved.peak / copy

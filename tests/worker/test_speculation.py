@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM
 
 from specdec import Engine
 from specdec.errors import ConfigError
-from specdec.kernels.cpu.backend import CpuKernels
 from specdec.models.decoder import Decoder
 from specdec.worker.drafter import Drafter
 from specdec.worker.verifier import Verifier
@@ -155,15 +154,16 @@ def test_decoding_goes_on_past_the_drafters_room(verifier, tmp_path, prompt_leng
     assert prompt_length < 32 or reply.specdec.drafted_tokens == 0
 
 
-def test_drafts_that_stay_on_the_device_are_as_good(engine, verifier, drafter, monkeypatch):
-    request = GREEDY | DRAFTING | {"max_tokens": 40, "ignore_eos": True, "frequency_penalty": 0.5}
-    expected = engine.generate(**request, seed=0, prompt_cache_key="cold")
-    monkeypatch.setattr(CpuKernels, "is_asynchronous", True)
+def test_drafts_are_as_good_where_the_host_is_a_round_behind(engine, verifier, drafter, request):
+    fields = GREEDY | DRAFTING | {"max_tokens": 40, "ignore_eos": True, "frequency_penalty": 0.5, "seed": 0}
+    expected = engine.generate(**fields, prompt_cache_key="cold")
+    request.getfixturevalue("like_a_gpu")
     for placement in "replica", "colocated":
-        with Engine(
-            {"model": verifier, "device": "cpu"}, {"model": drafter, "placement": placement}, name="tiny"
-        ) as other:
-            assert other.generate(**request, seed=0) == expected
+        settings = {"model": drafter, "placement": placement}
+        with Engine({"model": verifier, "device": "cpu"}, settings, name="tiny") as other:
+            reply = other.generate(**fields)
+        assert content(reply) == content(expected)
+        assert reply.specdec.verifier_passes <= expected.specdec.verifier_passes + 1  # its first draft is a round later
 
 
 def fail_once(monkeypatch, worker, after):

@@ -25,7 +25,7 @@ from specdec.kernels.cpu.packing import (
 )
 from specdec.kernels.formats import FACTOR_TYPES, Layout, WeightFormat
 from specdec.kernels.fusion import fused_shape
-from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
+from specdec.kernels.interface import AttentionBatch, DeltaRule, Experts, Heads, Kernels, Matrix, Norm, StateBatch
 from specdec.precision import GROUP_SIZE
 
 _BY_CHANNEL = (Layout.FP16, Layout.FP8)
@@ -154,7 +154,7 @@ class CpuKernels(Kernels):
         with self._program() as program:
             program.delta_rule(x, cache, states, batch, state_batch, rule, out)
 
-    def top_tokens(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
+    def top_tokens(self, logits: Tensor, draws: Tensor, count: int = 1) -> tuple[Tensor, Tensor]:
         tokens = torch.empty(len(logits), count, dtype=torch.int32)
         scores = torch.empty(len(logits), count)
         self._processor.top_tokens(logits, draws, tokens, scores)

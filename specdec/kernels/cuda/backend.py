@@ -3,7 +3,7 @@
 import gc
 import hashlib
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
@@ -24,12 +24,12 @@ from specdec.kernels.cuda.experts import run_experts
 from specdec.kernels.cuda.graphs import GraphPool
 from specdec.kernels.cuda.linear import COUNTERS, Epilogue, linear
 from specdec.kernels.cuda.numerics import INTERPRETED
+from specdec.kernels.cuda.nvrtc import SOURCES, RoundOperators
 from specdec.kernels.cuda.rotation import SCALE_BYTES
 from specdec.kernels.formats import FP8, FP8_BY_FP8, WeightFormat
-from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
-from specdec.kernels.stopwatch import GpuStopwatch, Stopwatch
+from specdec.kernels.interface import AttentionBatch, DeltaRule, Experts, Heads, Kernels, Matrix, Norm, StateBatch
+from specdec.kernels.waiting import Download, GpuDownload, GpuStopwatch, Stopwatch
 
-_ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 _USABLE_SHARE = 0.9  # the rest is for graphs, remembered embeddings and the allocator's waste
 _INTERPRETING = threading.Lock()
 
@@ -66,9 +66,10 @@ class TritonKernels(Kernels):
                 raise ConfigError(f"the {gpu.name} has no bf16 tensor cores; set the device to cpu")
             self.name, self._programs = gpu.name, 2 * gpu.multi_processor_count
             self._capability = gpu.major, gpu.minor
-        sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+        sources = b"".join(path.read_bytes() for path in [*sorted(Path(__file__).parent.glob("*.py")), *SOURCES])
         self.build = f"triton {triton.__version__} torch {torch.__version__} {hashlib.sha256(sources).hexdigest()}"
         self._pads_rows = graphs
+        self._operators = None if INTERPRETED else RoundOperators(self.device)
         self._graphs = GraphPool() if graphs and not INTERPRETED else None
         self._counters = torch.zeros(COUNTERS, dtype=torch.int32, device=self.device)
 
@@ -151,8 +152,8 @@ class TritonKernels(Kernels):
         run_delta_rule(x, cache, states, batch, state_batch, rule, out)
 
     @_in_turn
-    def top_tokens(self, logits: Tensor, draws: Sequence[Draw], count: int = 1) -> tuple[Tensor, Tensor]:
-        return sampling.top_tokens(logits, self.upload(sampling.encode_draws(draws, logits.shape[1])), count)
+    def top_tokens(self, logits: Tensor, draws: Tensor, count: int = 1) -> tuple[Tensor, Tensor]:
+        return sampling.top_tokens(logits, draws.view(torch.int32), count)
 
     @_in_turn
     def log_sum_exp(self, logits: Tensor) -> Tensor:
@@ -191,11 +192,25 @@ class TritonKernels(Kernels):
         # PyTorch hands the pinned block out again only once the copy has run.
         return host.pin_memory().to(self.device, non_blocking=True)
 
+    def download(self, tensor: Tensor) -> Download:
+        return GpuDownload(tensor) if self.device.type == "cuda" else super().download(tensor)
+
+    def launch(self, name: str, items: int, *arguments: int, lanes: int = 1) -> None:
+        if self._operators:
+            self._operators.launch(name, items, lanes, arguments)
+        else:
+            super().launch(name, items, *arguments, lanes=lanes)
+
     def start_stopwatch(self) -> Stopwatch:
         return GpuStopwatch() if self.device.type == "cuda" else Stopwatch()
 
     def padded_rows(self, rows: int) -> int:
-        return next((bucket for bucket in _ROW_BUCKETS if bucket >= rows), rows) if self._pads_rows else rows
+        """Powers of two up to 32. Each doubling then has two sizes, and from 256 on four."""
+        step = 1 << max(0, (rows - 1).bit_length() - (1 if rows <= 32 else 2 if rows <= 256 else 3))
+        return -(-rows // step) * step if self._pads_rows else rows
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         return self._graphs.capture(run) if self._graphs else run
+
+    def graph(self, run: Callable[[], None]) -> Callable[[], None] | None:
+        return self._graphs.capture(run) if self._graphs else super().graph(run)

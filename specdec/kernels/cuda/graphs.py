@@ -1,4 +1,4 @@
-"""Captures passes as CUDA graphs."""
+"""Captures passes and the stages of a round as CUDA graphs."""
 
 import gc
 import threading
@@ -28,7 +28,8 @@ class GraphPool:
             finally:
                 graph.capture_end()
         self._first = self._first or graph
-        return graph.replay
+        # One graph cannot launch another, so a pass within a round's graph is captured again.
+        return lambda: run() if torch.cuda.is_current_stream_capturing() else graph.replay()
 
 
 @contextmanager

@@ -1,35 +1,15 @@
 # mypy: allow-untyped-defs
-"""Position-keyed sampling, one program for each row of logits. kernels/noise.py defines the noise."""
+"""Sampling, one program for each row of logits. kernels/noise.py defines the noise."""
 
-import math
-from collections.abc import Sequence
-
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from specdec.kernels.cuda.numerics import EXACT, aligned
-from specdec.kernels.interface import Draw
 
-_DRAW_WORDS = tl.constexpr(6)
+_DRAW_WORDS = tl.constexpr(6)  # temperature, top-k, top-p, min-p, and the noise key's halves
 _INFINITY_BITS = tl.constexpr(0x7F800000)
-
-
-def encode_draws(draws: Sequence[Draw], vocab_size: int) -> np.ndarray:
-    """int32 [rows, 6]: temperature, top-k, top-p and min-p's widest gap as fp32, then the noise key's halves."""
-    settings = [
-        (
-            draw.temperature,
-            draw.top_k if draw.top_k < vocab_size else 0,
-            draw.top_p,
-            abs(math.log(draw.min_p)) if draw.min_p > 0 else math.inf,
-        )
-        for draw in draws
-    ]
-    keys = np.array([draw.noise_key for draw in draws], "<u8")
-    return np.hstack([np.array(settings, np.float32).reshape(-1, 4).view(np.int32), keys.view(np.int32).reshape(-1, 2)])
 
 
 def top_tokens(logits: Tensor, draws: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -114,14 +94,16 @@ def _write_scores(logits, draw, scratch, size, temperature, block: tl.constexpr)
         tl.store(scratch + tokens, tl.abs(gap), tokens < size)
     tl.debug_barrier()
 
-    top_k, top_p = tl.load(draw + 1).to(tl.float32, bitcast=True), tl.load(draw + 2).to(tl.float32, bitcast=True)
+    top_k, top_p = tl.load(draw + 1), tl.load(draw + 2).to(tl.float32, bitcast=True)
     limit = tl.full((), _INFINITY_BITS, tl.int32)
-    if top_k > 0:
-        limit = _limit_reaching(scratch, size, limit, top_k, False, block)
+    if (top_k > 0) & (top_k < size):
+        limit = _limit_reaching(scratch, size, limit, top_k.to(tl.float32), False, block)
     if top_p < 1:
         mass, widest, _ = _survey(scratch, size, limit, True, block)
         limit = _limit_reaching(scratch, size, widest, top_p * mass, True, block)
-    widest_gap = tl.minimum(limit, tl.load(draw + 3)).to(tl.float32, bitcast=True)
+    widest_gap, min_p = limit.to(tl.float32, bitcast=True), tl.load(draw + 3).to(tl.float32, bitcast=True)
+    if min_p > 0:
+        widest_gap = tl.minimum(widest_gap, -tl.log(min_p))
 
     key_low, key_high = tl.load(draw + 4).to(tl.uint32, bitcast=True), tl.load(draw + 5).to(tl.uint32, bitcast=True)
     for start in range(0, size, block):

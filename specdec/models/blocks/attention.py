@@ -9,10 +9,9 @@ from torch import Tensor
 from specdec.architectures.specs import AttentionSpec
 from specdec.checkpoints.reader import Channels, Linear, Projection, Reader
 from specdec.kernels.interface import Heads, Norm
-from specdec.models.batch import View
 from specdec.models.program import Program, Target
 from specdec.models.scores import attention_received
-from specdec.models.workspace import Workspace
+from specdec.models.workspace import View, Workspace
 from specdec.parallel.sharding import scaled, width
 
 
@@ -72,13 +71,9 @@ class Attention:
         program.finish(attended, self.out, target)
 
     def _score(self, workspace: Workspace, queries: Tensor, keys: Tensor, rotation: Tensor | None) -> None:
-        sums = iter(workspace.attention_sums)
-        first_row = 0
-        for segment in workspace.segments:
-            own_queries = queries[first_row : first_row + len(segment.positions)]
-            if segment.scored_rows:
-                next(sums).add_(attention_received(own_queries, keys, segment, rotation, self.heads))
-            first_row += len(segment.positions)
+        for (rows, slots), sums in zip(workspace.scorings, workspace.attention_sums, strict=True):
+            angles = None if rotation is None else rotation[workspace.positions[rows]]
+            sums += attention_received(queries[rows], keys, workspace.slot_lists.pools[0][slots], angles, self.heads)
 
 
 def _projections(spec: AttentionSpec, reader: Reader) -> list[Projection]:

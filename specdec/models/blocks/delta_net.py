@@ -8,8 +8,8 @@ from specdec.architectures.specs import DeltaNetSpec
 from specdec.checkpoints.reader import Channels, Linear, Reader
 from specdec.kernels.activation import SILU
 from specdec.kernels.interface import DeltaRule, Norm
-from specdec.models.batch import View
 from specdec.models.program import Program, Target
+from specdec.models.workspace import View
 from specdec.parallel.sharding import scaled, width
 
 

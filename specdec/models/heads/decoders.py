@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specdec.models.batch import View
 from specdec.models.blocks.attention import Attention
 from specdec.models.decoder import Decoder, Embeddings
 from specdec.models.heads.weights import HeadWeights
 from specdec.models.program import Program
+from specdec.models.workspace import View
 
 
 class HeadDecoder(Decoder):
@@ -75,7 +75,7 @@ class ContextWriter(HeadDecoder):
     """A block head's other pass. Features, which come as embeddings, become keys and values in every layer."""
 
     def _record(self, rows: int) -> Program:
-        program = Program(self._workspace, rows)
+        program = Program(self.workspace, rows)
         assert self.weights.context
         for layer, keys_and_values in zip(self.weights.layers, self.weights.context, strict=True):
             block = layer.residuals[0].branches[0].block
@@ -84,8 +84,8 @@ class ContextWriter(HeadDecoder):
             width = keys_and_values.outputs // 2
             qkv = program.buffer("context", 3 * width)
             program.multiply(program.hidden, keys_and_values, qkv[:, width:], norm=self.weights.state_norm)
-            batch = self._workspace.batch(View(block.spec.window), rows)
-            rotation = self._workspace.rotations[block.spec.rope]
+            batch = self.workspace.batch(View(block.spec.window, block.spec.sees_whole_images), rows)
+            rotation = self.workspace.rotations[block.spec.rope]
             cache = self.cache.layers[block.cache_layer]
             unread = program.buffer("unread", width)
             program.call(self.kernels.attention, qkv, cache, batch, rotation, unread, block.heads)

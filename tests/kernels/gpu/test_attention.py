@@ -9,8 +9,8 @@ from specdec.kernels.cache_rows import encode
 from specdec.kernels.cuda import attention, trials
 from specdec.kernels.reference import ReferenceKernels
 from specdec.kernels.selection import create_kernels
-from specdec.models.batch import Segment
 from specdec.models.cache_layout import MAX_TREE_SIZE
+from specdec.models.segments import Segment
 from tests.kernels.problems import ATTENTION_TOLERANCES, AttentionProblem, path_to, randn, tree_segment
 
 pytestmark = pytest.mark.usefixtures("interpreter")

@@ -18,11 +18,11 @@ from specdec.kernels.cuda.backend import TritonKernels
 from specdec.kernels.cuda.linear import COUNTERS
 from specdec.kernels.cuda.packing import empty_matrix, with_factors
 from specdec.kernels.formats import FP16, format_of
-from specdec.kernels.interface import DeltaRule, Draw, Experts, Heads, Norm, StateBatch
-from specdec.models.batch import Segment, view_batch
+from specdec.kernels.interface import DeltaRule, Experts, Heads, Norm, StateBatch
 from specdec.models.cache_layout import CacheLayout
 from specdec.models.decoder import Decoder
 from specdec.models.kv_cache import KVCache
+from specdec.models.segments import Segment, view_batch
 from specdec.models.weights import load_weights
 from specdec.parallel.sharding import WHOLE
 from specdec.precision import Precision
@@ -150,7 +150,7 @@ def test_sampling_compiles_once_for_every_row_count(capability):
     with compiled_for(capability) as binaries:
         for rows in (1, 3, 16):
             logits = torch.empty(rows, REAL.model.vocab_size, device=META)
-            kernels.top_tokens(logits, [Draw()] * rows, count=rows)
+            kernels.top_tokens(logits, kernels.greedy(rows), count=rows)
             kernels.log_sum_exp(logits)
     assert sorted(binary.name for binary in binaries) == ["_log_sum_exp", "_top_tokens"]
     assert not any(binary.spilled_bytes for binary in binaries)

@@ -19,7 +19,7 @@ REQUESTS = [
     COMMON | {"prompt_token_ids": [5, 6, 7], "temperature": 0},
     COMMON | {"prompt_token_ids": [8], "top_k": 9, "repetition_penalty": 1.2, "logit_bias": {3: 1}, "min_tokens": 2},
 ]
-HOST_READS = ("cpu", "tolist", "item", "nonzero", "__bool__", "__int__", "__float__", "__index__")
+HOST_READS = ("cpu", "numpy", "tolist", "item", "nonzero", "__bool__", "__int__", "__float__", "__index__")
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def host_reads():
         yield readers
 
 
-def test_speculation_changes_nothing_and_waits_once_a_round(tmp_path):
+def test_speculation_changes_nothing_and_the_host_reads_only_downloads(tmp_path):
     verifier = {"model": save_checkpoint(tmp_path, "qwen3", head_dim=16, **SHAPE), "precision": "w4a16"}
     with Engine(verifier | {"device": "cuda"}, {"model": "self", "precision": "w4a4"}, max_rows=5) as engine:
         plain = [engine.generate(**request, speculation="off") for request in REQUESTS]
@@ -52,7 +52,7 @@ def test_speculation_changes_nothing_and_waits_once_a_round(tmp_path):
     drafted = [*batched, chained]
     assert list(map(content, drafted)) == list(map(content, [*plain, plain[1]]))
     assert 0 < accepted(drafted) < sum(reply.specdec.drafted_tokens for reply in drafted)
-    assert readers == ["fetch"] * chained.specdec.verifier_passes
+    assert set(readers) == {"download"}
 
     with Engine(verifier | {"device": "cpu"}) as engine:
         on_cpu = engine.generate(**REQUESTS[0])
@@ -86,13 +86,17 @@ def test_a_head_guesses_what_it_does_on_the_cpu(tmp_path, monkeypatch, kind):
     verifier = save_checkpoint(tmp_path / "verifier", **SHAPE)
     settings = {"block_size": 3, "markov_rank": 32} if kind == "dspark" else {}
     head = Head(kind, verifier, (0, 1), layer=SHAPE, known_tokens=range(40), **settings).save(tmp_path / "head")
-    sample = HeadRunner.sample
-    logits = []
-    monkeypatch.setattr(HeadRunner, "sample", lambda *each: logits.append(each[2].clone()) or sample(*each))
+    adjust = HeadRunner.adjust
+    logits, first_token = [], None
+    monkeypatch.setattr(HeadRunner, "adjust", lambda *each: logits[-1].append(each[1][:1].clone()) or adjust(*each))
     for device in "cuda", "cpu":
+        logits.append([])
         worker = {"model": verifier, "precision": "fp32", "device": device}
-        with Engine(worker, {"model": head, "precision": "fp32"}, max_rows=3) as engine:
-            engine.generate(**REQUESTS[0] | {"max_tokens": 4}, speculation="drafter", draft_tokens=2)
-    on_gpu, on_cpu = torch.cat(logits).chunk(2)
-    assert len(on_gpu) == 3
+        with Engine(worker, {"model": head, "precision": "fp32"}, max_rows=4) as engine:
+            # On a GPU the first draft comes a round later, so there the head is given a prompt that is a token shorter.
+            request = REQUESTS[0] | {"max_tokens": 5, "speculation": "drafter", "draft_tokens": 2}
+            if device == "cpu":
+                request["prompt_token_ids"] = [*request["prompt_token_ids"], first_token]
+            first_token = engine.generate(**request).token_ids[0]
+    on_gpu, on_cpu = (torch.cat(each[:2]) for each in logits)
     torch.testing.assert_close(on_gpu, on_cpu, atol=1e-3, rtol=1e-3)

@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from specdec.kernels.interface import Draw
 from specdec.kernels.reference import ReferenceKernels
 from specdec.kernels.selection import create_kernels
 from tests.kernels.problems import mixed_draws, randn
@@ -25,7 +24,7 @@ def test_sampling_is_row_invariant():
     together = (*kernels.top_tokens(logits, draws, 2), kernels.log_sum_exp(logits))
     for row in range(7):
         alone = (
-            *kernels.top_tokens(logits[row : row + 1], [draws[row]], 2),
+            *kernels.top_tokens(logits[row : row + 1], draws[row : row + 1], 2),
             kernels.log_sum_exp(logits[row : row + 1]),
         )
         assert all(torch.equal(one[0], many[row]) for one, many in zip(alone, together, strict=True))
@@ -34,7 +33,7 @@ def test_sampling_is_row_invariant():
 def test_a_tie_goes_to_the_lowest_id():
     logits = torch.zeros(1, 9000)
     logits[0, [8229, 37, 99]] = 1
-    assert create_kernels("cuda").top_tokens(logits, [Draw()], 4)[0].tolist() == [[37, 99, 8229, 0]]
+    assert create_kernels("cuda").top_tokens(logits, REFERENCE.greedy(1), 4)[0].tolist() == [[37, 99, 8229, 0]]
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])

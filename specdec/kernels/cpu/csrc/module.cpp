@@ -11,8 +11,10 @@
 #include <bit>
 #include <cmath>
 #include <functional>
+#include <map>
 #include <stdexcept>
 
+#include "../../round/operators.h"
 #include "dispatch.h"
 #include "ops.h"
 
@@ -46,7 +48,6 @@ using HeadsArg = std::tuple<int, float, NormArg, NormArg, NormArg, VectorArg>;
 using RuleArg = std::tuple<int, int, int, int, Rows, Floats, Floats>;
 using BatchArg = std::tuple<Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints>;
 using StateBatchArg = std::tuple<Ints, Ints, Ints, Ints>;
-using DrawArg = std::tuple<float, int, float, float, uint64_t>;
 
 void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
@@ -268,13 +269,13 @@ class Processor {
     return nb::bytes(joined.data(), joined.size() * sizeof(uint32_t));
   }
 
-  void top_tokens(const Rows& logits, const std::vector<DrawArg>& draws, const Array<int32_t, nb::ndim<2>>& tokens,
+  void top_tokens(const Rows& logits, const Array<uint8_t, nb::ndim<2>>& draws, const Array<int32_t, nb::ndim<2>>& tokens,
             const Rows& scores) {
-    require(draws.size() == logits.shape(0) && draws.size() == tokens.shape(0) && tokens.size() == scores.size() &&
-                tokens.shape(1) <= logits.shape(1),
+    require(draws.shape(0) == logits.shape(0) && draws.shape(1) == sizeof(rounds::Draw) && draws.shape(0) == tokens.shape(0) &&
+                tokens.size() == scores.size() && tokens.shape(1) <= logits.shape(1),
             "top_tokens: the shapes do not match");
     for_each_row(logits, [&](int row, const float* values, int size, Scratch& scratch) {
-      const auto [temperature, top_k, top_p, min_p, noise_key] = draws[row];
+      const auto [temperature, top_k, top_p, min_p, noise_key] = reinterpret_cast<const rounds::Draw*>(draws.data())[row];
       const Ranking ranking{&tokens(row, 0), &scores(row, 0), int(tokens.shape(1))};
       set_.top_tokens(values, size, {temperature, top_p, min_p, top_k, noise_key}, ranking, scratch);
     });
@@ -307,6 +308,19 @@ class Processor {
   std::mutex busy_;
 };
 
+// On the calling thread: they take microseconds. Lanes run last to first, as they may on a GPU.
+void launch(const std::string& name, int items, int lanes, const std::vector<int64_t>& values) {
+  using namespace rounds;
+#define SPECDEC_ENTRY(name) {#name, [](Thread thread, const Arguments& arguments) { call(rounds::name, thread, arguments); }},
+  static const std::map<std::string, void (*)(Thread, const Arguments&)> operators{SPECDEC_OPERATORS(SPECDEC_ENTRY)};
+  const auto run = operators.at(name);
+  Arguments arguments{};
+  require(values.size() <= std::size(arguments.values), "launch: there are too many arguments");
+  std::ranges::copy(values, arguments.values);
+  for (int item = 0; item < items; ++item)
+    for (int lane = lanes - 1; lane >= 0; --lane) run({item, lane, lanes}, arguments);
+}
+
 }  // namespace
 }  // namespace specdec
 
@@ -320,6 +334,7 @@ NB_MODULE(_specdec_cpu, module) {
     return names;
   });
   module.def("prefers_one_stream", &prefers_one_stream);
+  module.def("launch", &launch);
 
   // No conversion: a program bound to a silent copy of a buffer would never see it change.
   nb::class_<Program>(module, "Program")

@@ -1,15 +1,15 @@
-"""Costs and prices, on a simulated machine."""
+"""Costs and draft budgets, on a simulated machine."""
 
 import numpy as np
 import pytest
 
 from specdec.protocol.costs import CostModel, Timing
-from specdec.protocol.prices import Prices
+from specdec.protocol.drafts import DraftCosts
 
 
-def test_the_best_deal_stops_where_a_row_costs_more_than_it_yields():
-    prices = Prices([0, 0, 0, 0.3, 0.6, 0.9], drafter_pass=0, drafter_row=0)
-    assert prices.best_deal([0.1, 0.9, 0.35, 0.5, 0.2]) == (3, pytest.approx(1.45))
+def test_the_best_budget_stops_where_a_row_costs_more_than_it_yields():
+    draft_costs = DraftCosts(np.array([0, 0, 0, 0.3, 0.6, 0.9]))
+    assert draft_costs.best_budget(np.array([0.1, 0.9, 0.35, 0.5, 0.2])) == (3, pytest.approx(1.45), 0.35)
 
 
 def test_a_row_count_that_was_mismeasured_is_not_shunned_for_ever():
@@ -44,6 +44,6 @@ def test_costs_follow_what_is_observed():
 
 def test_the_glossarys_example():
     costs = CostModel([1, 4, 8], [0.1, 0.1, 0.2], 0, 0)
-    prices = Prices(costs.added_seconds(1, 6, 0)).times(20)
-    assert prices.verifier_rows == pytest.approx([0, 0, 0, 0, 0.5, 1])
-    assert prices.best_deal([0.9, 0.7, 0.6, 0.55, 0.3]) == (4, pytest.approx(2.25))
+    draft_costs = DraftCosts(costs.added_seconds(1, 6, 0)).times(20)
+    assert draft_costs.verifier_rows == pytest.approx([0, 0, 0, 0, 0.5, 1])
+    assert draft_costs.best_budget(np.array([0.9, 0.7, 0.6, 0.55, 0.3])) == (4, pytest.approx(2.25), 0.55)

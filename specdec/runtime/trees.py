@@ -1,4 +1,4 @@
-"""Draft trees."""
+"""A draft as its grammar sees it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -40,18 +40,6 @@ class DraftTree:
     def children(self, parent: int) -> list[int]:
         return [node for node, its_parent in enumerate(self.parents) if its_parent == parent]
 
-    def accepted_nodes(self, chosen: Sequence[int]) -> list[int]:
-        """Decodes as usual: while the token just chosen is a child in the tree, its row is already there.
-
-        `chosen` holds the token that follows the root, then each node. Siblings may be twins, if one was
-        drafted on a device, unseen; the longer way wins.
-        """
-        ways: dict[int, list[int]] = {ROOT: []}
-        for node, parent in enumerate(self.parents):
-            if parent in ways and self.token_ids[node] == chosen[parent + 1]:
-                ways[node] = [*ways[parent], node]
-        return max(ways.values(), key=len)
-
     def likeliest_first(self) -> list[int]:
         """The nodes in an order that still has parents before their children."""
         return sorted(range(len(self.parents)), key=self.probabilities.__getitem__, reverse=True)
@@ -63,6 +51,3 @@ class DraftTree:
             parent = renumbered[self.parents[node]]
             renumbered[node] = tree.add(self.token_ids[node], parent, self.sources[node], self.probabilities[node])
         return tree
-
-    def first(self, count: int) -> "DraftTree":
-        return DraftTree(self.token_ids[:count], self.parents[:count], self.probabilities[:count], self.sources[:count])

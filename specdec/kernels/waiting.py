@@ -1,7 +1,8 @@
-"""Times a device's work without waiting for it."""
+"""Times a device's work and fetches its results, without waiting for it until they are needed."""
 
 import time
 
+import numpy as np
 import torch
 
 
@@ -38,3 +39,29 @@ class GpuStopwatch(Stopwatch):
     def seconds(self) -> float:
         self._end.synchronize()
         return self._start.elapsed_time(self._end) / 1000
+
+
+class Download:
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+
+    def has_arrived(self) -> bool:
+        return True
+
+    def result(self) -> np.ndarray:
+        return self._array
+
+
+class GpuDownload(Download):
+    def __init__(self, tensor: torch.Tensor) -> None:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        super().__init__(pinned.copy_(tensor, non_blocking=True).numpy())
+        self._copied = torch.cuda.Event()
+        self._copied.record()
+
+    def has_arrived(self) -> bool:
+        return self._copied.query()
+
+    def result(self) -> np.ndarray:
+        self._copied.synchronize()
+        return self._array
