@@ -83,7 +83,9 @@ class LoadedModel:
 
     def drafting_weights(self, precision: Precision) -> Weights:
         if self.sharing is not Sharing.OWN_COPY:
-            return self.weights.for_drafting(precision)
+            weights = self.weights.for_drafting(precision)
+            weights.tune(self.kernels)
+            return weights
         # As if the checkpoint were dense, so that quantised matrices are rounded anew too.
         return self._read(replace(self.architecture, quantization=None), precision)
 
