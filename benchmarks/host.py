@@ -1,8 +1,8 @@
 """The host's own work for a round on a GPU, from the router inwards, beside a simulated device.
 
 Run as `python -m benchmarks.host`. The real router and verifier run on one thread, one round a step, with every message
-pickled and read back. The model's kernels are stubs. The clock is that thread's processor time, without what a GPU would
-do: replaying a graph, and running an operator. Launching either counts as 10 µs.
+pickled and read back. The model's kernels are stubs. The clock is that thread's processor time, without what a GPU
+would do: replaying a graph, and running an operator. Launching either counts as 10 µs.
 """
 
 import asyncio

@@ -17,10 +17,10 @@ from specdec.architectures.specs import DeltaNetSpec
 from specdec.config import ModelConfig
 from specdec.doctor.decoders import logits_of
 from specdec.kernels.cache_rows import encode
-from specdec.models.batch import Segment
 from specdec.models.cache_layout import CacheLayout
 from specdec.models.decoder import Decoder
 from specdec.models.kv_cache import KVCache
+from specdec.models.segments import Segment
 from specdec.parallel.sharding import WHOLE
 from specdec.plan.checks import read_architectures
 from specdec.precision import CachePrecision, Precision
@@ -33,8 +33,8 @@ def filled_decoder(model: LoadedModel, cache_precision: CachePrecision, length: 
     cache = KVCache(layout, layout.sizes(length, 1, length), model.kernels)
     for shape, layers in cache.groups.items():
         layers[:] = encode(torch.randn(*layers.shape[1:-1], shape.size, device=layers.device), layers)
-    sizes = {"max_rows": rows, "max_sequences": 1, "context_length": length}
-    return Decoder(model.architecture, model.weights, model.kernels, cache, **sizes)
+    parts = model.architecture, model.weights, model.kernels, cache
+    return Decoder(*parts, max_rows=rows, max_sequences=1, context_length=length)
 
 
 def run_pass(decoder: Decoder, context: int, rows: int) -> None:

@@ -20,7 +20,7 @@ from specdec.api.reply import Reply, join
 from specdec.checkpoints.files import model_folder
 from specdec.config import ClipSettings
 from specdec.engine.engine import Engine
-from specdec.models.vision.families import load_adapter
+from specdec.models.vision.families import load_family
 from specdec.plan.config_file import find_model, read_config
 from specdec.protocol.media import Media, MediaLimits, MediaRequest
 from specdec.video.decoding import decode
@@ -30,7 +30,7 @@ QUESTIONS = (
     "What objects can you see, and how do they move? Explain at length.",
     "Write a short story that is inspired by this video.",
 )
-_adapter = cache(load_adapter)
+_vision = cache(load_family)
 _ONE_DRAFT = {"speculation": "drafter", "draft_tokens": 1}  # so that acceptance is that of a first token
 # Each way of decoding: its request fields, and its `video` fields.
 _SIDES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
@@ -122,7 +122,7 @@ def _time_sides(engine: Engine, clip: bytes, question: str, fields: dict[str, An
 
 def read_clip(model: str, clip: bytes, frames: int) -> Media:
     request = MediaRequest(True, ClipSettings(max_frames=frames), 10**6, 10**6)
-    return decode(clip, request, _adapter(model), MediaLimits())
+    return decode(clip, request, _vision(model), MediaLimits())
 
 
 def transformers_model(model: str, dtype: str) -> Any:
@@ -139,7 +139,7 @@ def transformers_inputs(model: str, clip: bytes, frames: int) -> Any:
         duration=media.duration,
         frames_indices=[round(1000 * t) for t in media.timestamps],
     )
-    processor = _adapter(model).processor
+    processor = _vision(model).processor
     messages = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": QUESTIONS[0]}]}]
     text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     return processor(

@@ -15,7 +15,7 @@ from specdec import Engine
 from specdec.cli import main
 from specdec.ingress.media_decoder import MediaDecoder
 from specdec.kernels.cpu.backend import CpuKernels, instruction_sets
-from specdec.models.vision.families import load_adapter
+from specdec.models.vision.families import load_family
 from specdec.protocol.drafts import DraftCosts
 from specdec.router import scheduler
 from specdec.sandbox import SandboxPool
@@ -159,8 +159,8 @@ def video_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def adapter_of(video_model):
-    return cache(lambda family: load_adapter(video_model(family)))
+def vision_of(video_model):
+    return cache(lambda family: load_family(video_model(family)))
 
 
 @pytest.fixture(params=FAMILIES)

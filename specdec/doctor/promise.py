@@ -121,18 +121,18 @@ def check_replies(kernels: Kernels, sizes: Sizes) -> Iterator[Check]:
 
 
 def _check_waits(engine: "specdec.Engine", request: dict[str, Any]) -> Check:
-    for _ in range(2):  # a capture waits too, and a prompt that is cached takes other row counts
+    for _ in range(2):  # the first of each shape is captured, and a prompt that is cached takes other row counts
         engine.generate(**request)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            statistics = engine.generate(**request).specdec
+            engine.generate(**request)
         finally:
             torch.cuda.set_sync_debug_mode("default")
+    # Waiting for a round's reports is no such call, since it waits for their event and not for all that is launched.
     waits = sum("called a synchronizing" in str(warning.message) for warning in caught)
-    rounds = statistics.verifier_passes if statistics else 0
-    return Check("the host waits once a round", 0 < waits <= rounds, f"{waits} waits in {rounds} rounds")
+    return Check("the host never waits for the GPU to run dry", not waits, f"{waits} waits")
 
 
 def _spoil_cache(decoder: Decoder) -> None:

@@ -20,7 +20,7 @@ class MediaDecoder:
 
     def decode(self, data: bytes, request: MediaRequest, limits: MediaLimits) -> Media:
         """Reports a clip's encoder inputs as they are made."""
-        return self._decode(data, request, self._prompts.adapter, limits, report)
+        return self._decode(data, request, self._prompts.vision, limits, report)
 
     def build_prompt(self, chat: Chat, media: list[Media]) -> MediaPrompt:
         return self._prompts.build(chat, media)

@@ -1,7 +1,7 @@
 """Gumbel noise as a pure function of a key and the token.
 
 round/tokens.h makes the key of the seed and the text so far. The drafter sees the verifier's noise, so it tends to
-draw the same token (Daliri et al., arXiv 2408.07978), and no random state exists for batching or speculation to disturb.
+draw the same token (Daliri et al., arXiv 2408.07978). No random state exists for batching or speculation to disturb.
 """
 
 import numpy as np

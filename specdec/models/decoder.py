@@ -50,7 +50,7 @@ class Decoder:
         self._programs: dict[int, Program] = {}
 
     def forward(self, rows: int, embeddings: Embeddings = (), scorings: Sequence[Scoring] = ()) -> Tensor:
-        """Runs the rows that lie in the workspace, and caches their keys. The hidden states last until the next pass."""
+        """Runs the rows that lie in the workspace, and caches their keys. The result lasts until the next pass."""
         if rows not in self._programs:
             program = self._record(rows)
             program.compile(captures=True, with_collectives=self._captures_collectives)

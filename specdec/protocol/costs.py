@@ -14,7 +14,7 @@ _MEMORY_BOUND = 1.25  # a pass's time over that of its multiplications
 _DOUBT = 0.97
 _LARGEST_SURPRISE = 1.5  # one stall says little about the next pass
 
-# What one long job may add to the wait between another client's tokens, unless passes are slow anyway.
+# What one long request may add to the wait between another client's tokens, unless passes are slow anyway.
 SHARED_STEP_SECONDS = 0.25
 
 

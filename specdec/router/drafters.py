@@ -11,8 +11,8 @@ import numpy as np
 from specdec.config import Limits
 from specdec.protocol.drafts import DraftPlan, RemoteDrafts
 from specdec.protocol.steps import DrafterInfo, DraftStep
-from specdec.router.jobs import Job, Sequence
 from specdec.router.membership import Member, Membership
+from specdec.router.sequences import Sequence, SequenceGroup
 
 _PATIENCE_SECONDS = 5
 
@@ -23,7 +23,7 @@ DraftCall = asyncio.Task[RemoteDrafts]
 class _Replica:
     member: Member
     num_sent: dict[int, int] = field(default_factory=dict)  # tokens of each sequence that it holds
-    num_choices: Counter[Job] = field(default_factory=Counter)  # that it holds of each prompt
+    num_choices: Counter[SequenceGroup] = field(default_factory=Counter)  # that it holds of each prompt
     released: list[int] = field(default_factory=list)
     limits: Limits | None = None  # that it has been told
     overdue: set[DraftCall] = field(default_factory=set)  # it is left alone until they end
@@ -61,7 +61,7 @@ class DrafterPool:
         for replica in self._replicas.values():
             if replica.num_sent.pop(sequence.id, None) is not None:
                 replica.released.append(sequence.id)
-                replica.num_choices -= Counter([sequence.job])
+                replica.num_choices -= Counter([sequence.group])
                 if not replica.num_sent:
                     self._send(replica, None, {})
 
@@ -103,8 +103,8 @@ class DrafterPool:
         for sequence_id in plan.requests["id"].tolist() if plan else ():
             sequence = sequences[sequence_id]
             if sequence_id not in replica.num_sent:
-                admitted.append(sequence.for_worker(has_sibling_there=sequence.job in replica.num_choices))
-                replica.num_choices[sequence.job] += 1
+                admitted.append(sequence.for_worker(has_sibling_there=sequence.group in replica.num_choices))
+                replica.num_choices[sequence.group] += 1
                 replica.num_sent[sequence_id] = sequence.length
             num_new = sequence.length - replica.num_sent[sequence_id]
             new_token_ids += [sequence.output_token_ids[-num_new:] if num_new else []]

@@ -14,9 +14,9 @@ from specdec.protocol.drafts import DraftPlan, RemoteDrafts
 from specdec.protocol.media import EarlyInput
 from specdec.protocol.steps import Step, StepResult, VerifierInfo
 from specdec.router.drafters import DraftCall, DrafterPool
-from specdec.router.jobs import Job
 from specdec.router.membership import Member
 from specdec.router.scheduler import Scheduler
+from specdec.router.sequences import SequenceGroup
 
 _MAX_EARLY_INPUTS = 32  # that wait here for the next step
 _REMEMBERED_EARLY_INPUTS = 1024
@@ -54,8 +54,8 @@ class VerifierLoop:
         self._sent_limits: Limits | None = None
         self._has_sent_drafter = False
 
-    def add(self, job: Job) -> None:
-        for sequence in job.sequences:
+    def add(self, group: SequenceGroup) -> None:
+        for sequence in group.sequences:
             self.queues.add(sequence)
         self._has_work.set()
 
@@ -113,7 +113,7 @@ class VerifierLoop:
         for sequence_id, prefill in result.prefills.items():
             sequence = self.queues.running.get(sequence_id)
             if sequence and prefill.scores is not None:
-                self._pruned[sequence_id] = sequence.job.pruning.use_scores(prefill.scores)
+                self._pruned[sequence_id] = sequence.group.pruning.use_scores(prefill.scores)
 
     def _start_drafting(self, plan: DraftPlan, prefers_halves: bool) -> None:
         """Where that is faster, half of the streams are drafted while the other half is verified."""

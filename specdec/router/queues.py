@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from specdec.protocol.pages import PAGE_SIZE, pages_for
 from specdec.protocol.steps import NewSequence
-from specdec.router.jobs import Client, Job, Sequence
+from specdec.router.sequences import Client, Sequence, SequenceGroup
 
 
 @dataclass
@@ -26,8 +26,8 @@ class SequenceQueues:
         self._max_sequences = max_sequences
         self._num_pages = num_pages
         self._shares: dict[Client, _Share] = {}  # oldest first
-        self._num_running: Counter[Job] = Counter()
-        self._prefilled: set[Job] = set()
+        self._num_running: Counter[SequenceGroup] = Counter()
+        self._prefilled: set[SequenceGroup] = set()
 
     @property
     def num_clients(self) -> int:
@@ -51,25 +51,25 @@ class SequenceQueues:
         return self._num_pages - _pages_of(list(self.running.values()))
 
     def add(self, sequence: Sequence) -> None:
-        self._shares.setdefault(sequence.job.client, _Share()).waiting.append(sequence)
+        self._shares.setdefault(sequence.group.client, _Share()).waiting.append(sequence)
         self.num_waiting += 1
 
     def remove(self, sequence: Sequence) -> None:
         """Takes out a finished or cancelled sequence, even in the middle of a step."""
-        share = self._shares[sequence.job.client]
+        share = self._shares[sequence.group.client]
         if sequence.id in self.running:
             self._stop(share, sequence)
         else:
             share.waiting.remove(sequence)
             self.num_waiting -= 1
-        if not any(other.job is sequence.job for other in (*share.running, *share.waiting)):
-            self._prefilled.discard(sequence.job)
+        if not any(other.group is sequence.group for other in (*share.running, *share.waiting)):
+            self._prefilled.discard(sequence.group)
         if not (share.running or share.waiting):
-            del self._shares[sequence.job.client]
+            del self._shares[sequence.group.client]
 
-    def mark_prefilled(self, job: Job) -> None:
+    def mark_prefilled(self, group: SequenceGroup) -> None:
         """From now on its other choices find the prompt in the verifier's cache."""
-        self._prefilled.add(job)
+        self._prefilled.add(group)
 
     def assign(self) -> list[NewSequence]:
         """Preempts until the running sequences fit the cache, then starts what there is room for."""
@@ -78,7 +78,7 @@ class SequenceQueues:
             free_pages += self._preempt()
         admitted: list[NewSequence] = []
         while self.num_waiting and (sequence := self._next_in_line()):
-            share = self._shares[sequence.job.client]
+            share = self._shares[sequence.group.client]
             pages = pages_for(sequence.length)
             if not share.running and self._could_make_room(pages):
                 while len(self.running) >= self._max_sequences or free_pages < pages:
@@ -95,7 +95,7 @@ class SequenceQueues:
         for share in sorted(self._shares.values(), key=lambda share: len(share.running)):
             for sequence in share.waiting:
                 # Until one choice has run the prompt, the others wait for it.
-                if sequence.job in self._prefilled or sequence.job not in self._num_running:
+                if sequence.group in self._prefilled or sequence.group not in self._num_running:
                     return sequence
         return None
 
@@ -105,20 +105,20 @@ class SequenceQueues:
         return len(firsts) < self._max_sequences and _pages_of(firsts) + pages <= self._num_pages
 
     def _start(self, share: _Share, sequence: Sequence) -> NewSequence:
-        admission = sequence.for_worker(has_sibling_there=sequence.job in self._num_running)
+        admission = sequence.for_worker(has_sibling_there=sequence.group in self._num_running)
         share.waiting.remove(sequence)
         share.running.append(sequence)
         self.num_waiting -= 1
         self.running[sequence.id] = sequence
-        self._num_running[sequence.job] += 1
+        self._num_running[sequence.group] += 1
         return admission
 
     def _stop(self, share: _Share, sequence: Sequence) -> None:
         share.running.remove(sequence)
         del self.running[sequence.id]
-        self._num_running[sequence.job] -= 1
-        if not self._num_running[sequence.job]:
-            del self._num_running[sequence.job]
+        self._num_running[sequence.group] -= 1
+        if not self._num_running[sequence.group]:
+            del self._num_running[sequence.group]
         self.released.append(sequence.id)
 
     def _preempt(self) -> int:

@@ -55,7 +55,7 @@ class Router:
             await model.start()
         for each in memberships:
             self._spawn(self._stop_when_superseded(each))
-        self._spawn(self._expire_stranded_jobs())
+        self._spawn(self._expire_stranded_groups())
 
     def stop(self) -> None:
         """Its ingress replicas find their connections closed, and look for its successor."""
@@ -123,7 +123,7 @@ class Router:
         submissions = self._submissions[channel]
         submission = Submission(message, model, channel, on_end=submissions.pop)
         submissions[message.id] = submission
-        model.placement.submit(submission.jobs)
+        model.placement.submit(submission.groups)
 
     def _status(self) -> Status:
         return Status(self._config, {name: model.status() for name, model in self.models.items()})
@@ -137,7 +137,7 @@ class Router:
         await replicas.reconcile_forever()
         self.stop()
 
-    async def _expire_stranded_jobs(self) -> None:
+    async def _expire_stranded_groups(self) -> None:
         while True:
             await asyncio.sleep(membership.MEMBERSHIP_CHECK_SECONDS)
             for model in self.models.values():

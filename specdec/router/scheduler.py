@@ -5,8 +5,8 @@ from operator import attrgetter
 
 from specdec.protocol.costs import SHARED_STEP_SECONDS
 from specdec.protocol.steps import Step, StepResult, VerifierInfo
-from specdec.router.jobs import Client, Sequence
 from specdec.router.queues import SequenceQueues
+from specdec.router.sequences import Client, Sequence
 
 SLICE_SECONDS = 0.04
 _SLICE_PASSES = 2.5
@@ -79,7 +79,7 @@ class Scheduler:
                 sequence.num_computed_tokens = num_computed_tokens
                 sequence.is_decoding = num_computed_tokens == sequence.length
         for sequence_id in result.prefills.keys() & running.keys():
-            self.queues.mark_prefilled(running[sequence_id].job)
+            self.queues.mark_prefilled(running[sequence_id].group)
         outputs = result.outputs
         for sequence_id, start, stop in zip(outputs.ids, outputs.offsets, outputs.offsets[1:], strict=False):
             if sequence_id in running:
@@ -123,8 +123,8 @@ def _first_of_each_client(sequences: list[Sequence]) -> tuple[list[Sequence], li
     firsts: dict[Client, Sequence] = {}
     others = []
     for sequence in sequences:
-        if sequence.job.client in firsts:
+        if sequence.group.client in firsts:
             others.append(sequence)
         else:
-            firsts[sequence.job.client] = sequence
+            firsts[sequence.group.client] = sequence
     return list(firsts.values()), others

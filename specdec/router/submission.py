@@ -1,4 +1,4 @@
-"""One call of the API in the router: its jobs, and the way back to its ingress."""
+"""One request in the router: its groups, and the way back to its ingress."""
 
 import itertools
 import time
@@ -8,9 +8,9 @@ from specdec.errors import SpecdecError
 from specdec.protocol.channel import Channel
 from specdec.protocol.outputs import PrefillResult
 from specdec.protocol.submissions import Failed, Started, Submit, SubmittedPrompt
-from specdec.router.jobs import Job, Sequence
 from specdec.router.model import RoutedModel
 from specdec.router.pruning import Pruning
+from specdec.router.sequences import Sequence, SequenceGroup
 
 _ids = itertools.count()
 
@@ -23,20 +23,22 @@ class Submission:
         self._on_end = on_end
         self._arrived = time.monotonic() - message.waited_seconds
         self._open: dict[int, Sequence] = {}  # by index
-        self.jobs = [self._make_job(number, prompt) for number, prompt in enumerate(message.prompts) if prompt.outputs]
+        self.groups = [
+            self._make_group(number, prompt) for number, prompt in enumerate(message.prompts) if prompt.outputs
+        ]
 
     def start(self, sequence: Sequence, prefill: PrefillResult) -> None:
         if sequence.last_token_time:  # it has only moved
             return
-        job = sequence.job
+        group = sequence.group
         metrics = self._model.metrics
         metrics.first_token.observe(time.monotonic() - self._arrived)
         if sequence.choice == 0:
-            metrics.prompt_tokens.inc(len(job.request.prompt))
+            metrics.prompt_tokens.inc(len(group.request.prompt))
             metrics.cached_tokens.inc(prefill.num_cached_tokens)
-        assert job.fingerprint
-        counts = prefill.num_cached_tokens, job.pruning.num_pruned_tokens
-        self.channel.send(Started(self.id, sequence.index, job.fingerprint, *counts, prefill.logprobs))
+        assert group.fingerprint
+        counts = prefill.num_cached_tokens, group.pruning.num_pruned_tokens
+        self.channel.send(Started(self.id, sequence.index, group.fingerprint, *counts, prefill.logprobs))
 
     def finish(self, sequence: Sequence) -> None:
         self._close(sequence.index)
@@ -52,10 +54,10 @@ class Submission:
                 self._model.placement.remove(self._close(open_index))
         self._model.placement.dispatch()
 
-    def _make_job(self, number: int, prompt: SubmittedPrompt) -> Job:
+    def _make_group(self, number: int, prompt: SubmittedPrompt) -> SequenceGroup:
         request = prompt.request
         pruning = Pruning(request, self._model.scores, has_output=prompt.fingerprint is not None)
-        job = Job(
+        group = SequenceGroup(
             id=next(_ids),
             client=self,
             request=request,
@@ -67,10 +69,10 @@ class Submission:
         for choice, token_ids in prompt.outputs.items():
             index = number * request.num_choices + choice
             self._open[index] = Sequence(
-                next(_ids), job, choice, index, time.monotonic() if token_ids else 0, [*token_ids]
+                next(_ids), group, choice, index, time.monotonic() if token_ids else 0, [*token_ids]
             )
-            job.sequences.append(self._open[index])
-        return job
+            group.sequences.append(self._open[index])
+        return group
 
     def _close(self, index: int) -> Sequence:
         sequence = self._open.pop(index)

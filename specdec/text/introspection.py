@@ -27,20 +27,20 @@ def introspect(model: str) -> ModelDescription:
         return ModelDescription(architecture, tokenizer, defaults, json_digest(text_settings), suppressed)
 
     # Imported here: transformers' vision code takes seconds more, which a text model need not wait.
-    from specdec.models.vision.families import load_adapter
+    from specdec.models.vision.families import load_family
 
-    adapter = load_adapter(model)
-    markers = tuple(sorted(set(adapter.markers)))
-    processor_settings = json.loads(adapter.processor.to_json_string())
+    vision = load_family(model)
+    markers = tuple(sorted(set(vision.markers)))
+    processor_settings = json.loads(vision.processor.to_json_string())
     return ModelDescription(
         architecture,
         tokenizer,
         defaults,
-        digest=json_digest([text_settings, markers, processor_settings, adapter.video_template]),
+        digest=json_digest([text_settings, markers, processor_settings, vision.video_template]),
         suppressed_token_ids=suppressed,
         markers=markers,
-        input_shape=json.dumps(adapter.input_shape),
-        num_tower_weights=adapter.skeleton().num_parameters(),
+        input_shape=json.dumps(vision.input_shape),
+        num_tower_weights=vision.skeleton().num_parameters(),
     )
 
 

@@ -11,7 +11,7 @@ from transformers.video_utils import VideoMetadata
 
 from specdec.config import ClipSettings
 from specdec.errors import InvalidRequestError
-from specdec.models.vision.adapter import Adapter
+from specdec.models.vision.family import VisionFamily
 from specdec.protocol.media import EncoderInput, Media, MediaLimits, MediaRequest
 from specdec.video.budget import fit_budget
 from specdec.video.clip import CannotSkimError, Clip, SkimmedClip
@@ -24,35 +24,35 @@ OnInput = Callable[[EncoderInput], None]
 
 
 def decode(
-    data: bytes, request: MediaRequest, adapter: Adapter, limits: MediaLimits, on_input: OnInput | None = None
+    data: bytes, request: MediaRequest, vision: VisionFamily, limits: MediaLimits, on_input: OnInput | None = None
 ) -> Media:
     """`on_input` gets a clip's encoder inputs as they are made, but for the last. Some may go unused."""
     if not data:
         raise InvalidRequestError(f"{request.kind}: the file is empty")
     if not request.is_video:
         with _processing(request):
-            image = adapter.cut_image(_channels_first(show_image(data, limits.max_pixels)))
+            image = vision.cut_image(_channels_first(show_image(data, limits.max_pixels)))
         request.check_tokens(image.min_tokens)
         return image
     if is_webp(data):
-        return _decode_clip(WebpClip(data, limits), request, adapter, limits, on_input)
+        return _decode_clip(WebpClip(data, limits), request, vision, limits, on_input)
     try:
-        return _decode_clip(SkimmedClip(data, limits), request, adapter, limits, on_input)
+        return _decode_clip(SkimmedClip(data, limits), request, vision, limits, on_input)
     except CannotSkimError:
         pass  # leaving this block frees the frames taken so far
-    return _decode_clip(Clip(data, limits), request, adapter, limits, on_input)
+    return _decode_clip(Clip(data, limits), request, vision, limits, on_input)
 
 
 def _decode_clip(
-    clip: Clip | WebpClip, request: MediaRequest, adapter: Adapter, limits: MediaLimits, on_input: OnInput | None
+    clip: Clip | WebpClip, request: MediaRequest, vision: VisionFamily, limits: MediaLimits, on_input: OnInput | None
 ) -> Media:
     settings = request.settings
     offset, timeline = _excerpt(clip.timeline, settings)
-    indices = _choose_frames(timeline, settings, adapter, limits)
+    indices = _choose_frames(timeline, settings, vision, limits)
     pictures = _pictures(clip, offset + indices, limits)
     first_picture = next(pictures)
     with _processing(request):
-        fit = fit_budget(adapter, first_picture, len(indices), request)
+        fit = fit_budget(vision, first_picture, len(indices), request)
     request.check_tokens(fit.num_tokens, fit.num_frames)
     if fit.num_frames < len(indices):
         indices = timeline.thin(indices, fit.num_frames)
@@ -70,14 +70,14 @@ def _decode_clip(
         if settings.skip_static and kept and _difference(resized, kept[-1]) < settings.skip_static:
             skipped_timestamps.append(timestamp)
             continue
-        if len(kept) == adapter.frames_per_input:
-            encoder_inputs.append(adapter.video_input(kept, is_last=False))
+        if len(kept) == vision.frames_per_input:
+            encoder_inputs.append(vision.video_input(kept, is_last=False))
             kept = []
             if on_input:
                 on_input(encoder_inputs[-1])
         kept.append(resized)
         timestamps.append(timestamp)
-    encoder_inputs.append(adapter.video_input(kept, is_last=True))
+    encoder_inputs.append(vision.video_input(kept, is_last=True))
     _, height, width = first_picture.shape
     return Media(True, encoder_inputs, timestamps, width, height, timeline.duration, skipped_timestamps)
 
@@ -102,9 +102,9 @@ def _difference(frame: np.ndarray, other: np.ndarray) -> float:
     return int(distances.sum(dtype=np.int64)) / (255 * distances.size)
 
 
-def _choose_frames(timeline: Timeline, settings: ClipSettings, adapter: Adapter, limits: MediaLimits) -> np.ndarray:
+def _choose_frames(timeline: Timeline, settings: ClipSettings, vision: VisionFamily, limits: MediaLimits) -> np.ndarray:
     if settings.fps is None and settings.max_frames is None:
-        usual = timeline.at_rate(adapter.default_fps) if adapter.default_fps else _processor_frames(timeline, adapter)
+        usual = timeline.at_rate(vision.default_fps) if vision.default_fps else _processor_frames(timeline, vision)
         return timeline.thin(usual, limits.max_frames)
     frames = np.arange(len(timeline.times)) if settings.fps is None else timeline.at_rate(settings.fps)
     frames = timeline.thin(frames, settings.max_frames or len(frames))
@@ -116,15 +116,15 @@ def _choose_frames(timeline: Timeline, settings: ClipSettings, adapter: Adapter,
     return frames
 
 
-def _processor_frames(timeline: Timeline, adapter: Adapter) -> np.ndarray:
+def _processor_frames(timeline: Timeline, vision: VisionFamily) -> np.ndarray:
     """The frames that the model's own processor would take."""
     count = len(timeline.times)
-    if not adapter.samples_frames or count <= adapter.frames_per_input:
+    if not vision.samples_frames or count <= vision.frames_per_input:
         return np.arange(count)
     rate = count / timeline.duration
     metadata = VideoMetadata(count, rate, duration=timeline.duration)
     try:
-        indices = np.asarray(adapter.processor.video_processor.sample_frames(metadata))
+        indices = np.asarray(vision.processor.video_processor.sample_frames(metadata))
     except ValueError:  # it wants more frames than there are
         return np.arange(count)
     # The processor assumes a steady rate, so its indices stand for moments.

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from specdec.errors import ConfigError, InvalidRequestError
-from specdec.models.vision.adapter import Placed
-from specdec.models.vision.families import load_adapter
+from specdec.models.vision.families import load_family
+from specdec.models.vision.family import Placed
 from specdec.protocol.media import Media, MediaPrompt
 from specdec.text.chat import Chat
 from specdec.text.tokenizer import ModelTokenizer
@@ -14,12 +14,12 @@ from specdec.text.tokenizer import ModelTokenizer
 
 class PromptBuilder:
     def __init__(self, model: str, tokenizer: ModelTokenizer) -> None:
-        adapter = load_adapter(model)
-        self.adapter = adapter
+        vision = load_family(model)
+        self.vision = vision
         self._tokenizer = tokenizer
-        self._is_video = adapter.template_markers
+        self._is_video = vision.template_markers
         self._marker = re.compile("|".join(map(re.escape, self._is_video)))
-        placeholders = {adapter.placeholder(is_video=False), adapter.placeholder(is_video=True)}
+        placeholders = {vision.placeholder(is_video=False), vision.placeholder(is_video=True)}
         if missing := placeholders - tokenizer.token_map.keys():
             raise ConfigError(f"{model}: the tokenizer lacks the token {min(missing)}")
         self._placeholder_ids = {tokenizer.token_map[placeholder] for placeholder in placeholders}
@@ -31,7 +31,7 @@ class PromptBuilder:
         if len(images) > 1:
             images = [replace(image, encoder_inputs=image.compact_inputs or image.encoder_inputs) for image in images]
         ordered: list[Media] = []  # a template may put a message's images before its videos
-        if self.adapter.shows_clips_as_images:
+        if self.vision.shows_clips_as_images:
             chat = replace(chat, messages=list(map(_with_images_for_videos, chat.messages)))
             images, videos = media, []
 
@@ -46,14 +46,14 @@ class PromptBuilder:
             next_videos = iter(videos)
             for is_video in kinds:
                 ordered.append(next(next_videos if is_video else next_images))
-            spellings = map(self.adapter.spell, ordered)
+            spellings = map(self.vision.spell, ordered)
             return self._marker.sub(lambda _: next(spellings), text)
 
-        template = self.adapter.video_template if videos and not self._tokenizer.has_own_template else None
+        template = self.vision.video_template if videos and not self._tokenizer.has_own_template else None
         short_ids = self._tokenizer.encode_escaped(chat, template, expand)
         token_ids, placed = self._expand_placeholders(short_ids, ordered)
         encoder_inputs = [encoder_input for _, own_inputs in placed for encoder_input in own_inputs]
-        return MediaPrompt(token_ids, encoder_inputs, self.adapter.positions(len(token_ids), placed))
+        return MediaPrompt(token_ids, encoder_inputs, self.vision.positions(len(token_ids), placed))
 
     def _expand_placeholders(self, short_ids: list[int], media: list[Media]) -> tuple[list[int], list[Placed]]:
         """Repeats each encoder input's one placeholder for all its tokens."""

@@ -1,5 +1,7 @@
 """Carries drafts from the device to their sequences' grammars, and back with the tokens that each node allows."""
 
+import time
+
 import numpy as np
 from torch import Tensor
 
@@ -26,7 +28,7 @@ class Constraints:
         self._errors: list[tuple[int, SpecdecError]] = []
 
     def free_of(self, decoding: np.ndarray, chunks: Chunks, unread: np.ndarray) -> np.ndarray:
-        """By row, which sequences may have a new draft. A grammar needs all the tokens so far, and takes one at a time."""
+        """By row, which may have a new draft. A grammar needs all tokens so far, and takes one at a time."""
         is_free = ~self._table.has_grammar
         for row in self._with_grammars(decoding, chunks):
             is_idle = not unread[row] and row not in self._unasked
@@ -34,14 +36,14 @@ class Constraints:
         return is_free
 
     def apply(
-        self, decoding: np.ndarray, chunks: Chunks, is_free: np.ndarray, max_nodes: np.ndarray, pass_seconds: float
-    ) -> np.ndarray:
-        """By row, the address of the masks of each sequence that can choose its tokens in this round."""
-        table = self._table
-        addresses = np.zeros(table.size, np.int64)
+        self, decoding: np.ndarray, chunks: Chunks, is_free: np.ndarray, grants: np.ndarray, pass_seconds: float
+    ) -> float:
+        """Puts the address of its masks into the grant of each that has an answer. Returns the seconds that it took."""
+        table, max_nodes = self._table, grants["max_nodes"]
         rows = self._with_grammars(decoding, chunks)
         if not rows:
-            return addresses
+            return 0
+        started = time.perf_counter()
         for row in rows:
             if is_free[row]:
                 self._unasked[row] = (
@@ -59,8 +61,8 @@ class Constraints:
             if isinstance(answer, SpecdecError):
                 self._errors.append((row, answer))
             elif answer:
-                addresses[row] = self._upload(sequence, answer)
-        return addresses
+                grants["masks"][row] = self._upload(sequence, answer)
+        return time.perf_counter() - started
 
     def use_up(self, rows: np.ndarray) -> None:
         """These sequences have chosen their tokens."""

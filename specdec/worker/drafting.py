@@ -170,7 +170,7 @@ class Drafting:
         return np.where(is_unsure, 1, known), np.where(is_unsure, after_draft, known + unread)
 
     def _catch_up(self, runner: DraftRunner, requests: np.ndarray, unread: np.ndarray, max_rows: int) -> np.ndarray:
-        """Reads at most `max_rows`. Returns which sequences have their pages, and little enough left for the first pass."""
+        """Reads at most `max_rows`. Returns which have their pages, and little enough left for the first pass."""
         table, pages = self._table, runner.pages
         rows = requests["row"]
         for row in rows[~(runner.is_open[rows] | self._is_too_long[rows])].tolist():

@@ -119,7 +119,7 @@ class Prefills:
             first_row += count
 
     def read(self, gainers: np.ndarray, results: Results) -> Iterator[tuple[int, int]]:
-        """Finishes the prefills of those rows that have got their first token, and yields each with its cached tokens."""
+        """Finishes the prefills of the rows that have got their first token. It yields each, and its cached tokens."""
         for row, prefill in list(self._prefills.items()):
             is_finished = row in gainers
             while prefill.unread and (is_finished or prefill.unread[0][0].has_arrived()):

@@ -33,7 +33,7 @@ class Results:
     def add(
         self, rows: np.ndarray, reports: np.ndarray, has_drafted: np.ndarray, scores: Download | None
     ) -> np.ndarray:
-        """Also notes the tokens in the table. For each draft of a model, returns whether one of its guesses was right."""
+        """Also notes the tokens in the table. For each draft of a model, returns whether a guess of it was right."""
         table, outputs, statistics = self._table, self.result.outputs, self.statistics
         counts, ids = reports["num_tokens"], table.ids[rows]
         places, steps = np.nonzero(np.arange(counts.max(initial=0)) < counts[:, None])

@@ -24,6 +24,8 @@ from specdec.worker.prefill import Prefills
 from specdec.worker.results import Results
 
 _MAX_TOP_LOGPROBS = 20
+# What the drafting leaves for the verifier's pass, by row.
+_GRANT = np.dtype([("min_nodes", "i4"), ("max_nodes", "i4"), ("masks", "i8")])
 
 
 @dataclass
@@ -32,7 +34,7 @@ class _Launched:
 
     rows: np.ndarray
     admissions: np.ndarray
-    max_nodes: np.ndarray
+    has_draft: np.ndarray
     most_tokens: np.ndarray
     reports: Download
     logprobs: Download | None
@@ -60,82 +62,109 @@ class Rounds:
     def run(self, step: Step, answered: np.ndarray | None) -> None:
         """`answered` holds the requests that a drafter's replica has met. It is None if the drafter is here."""
         started = time.perf_counter()
-        runner, table = self._runner, self.table
         decoding, chunks = self._make_room(step)
-
-        # Draft.
         plan = self._planner.plan(decoding, sum(chunks.values()), step, answered)
-        min_nodes, max_nodes = np.zeros((2, table.size), np.int64)
-        free = self._constraints.free_of(decoding, chunks, self._unread)
-        drafting_seconds = 0.0
-        if plan:
-            requests = plan.requests
-            rows = requests["row"]
-            min_nodes[rows], max_nodes[rows] = requests["min_nodes"], requests["max_nodes"]
-            runner.pages.reserve_all(rows, self._longest(rows) + max_nodes[rows])  # a draft makes do with what it gets
-            is_due = free[rows] if answered is None else free[rows] & ~requests["uses_model"]
-            drafting_seconds = self._drafting.draft(plan, requests[is_due], self._unread)
+        grants = np.zeros(self.table.size, _GRANT)
+        is_free = self._constraints.free_of(decoding, chunks, self._unread)
+        drafting_seconds = self._draft(plan, grants, is_free, has_model=answered is None) if plan else 0
 
         # A grammar has to see its sequence's draft. Until it has answered, that sequence sits out.
-        waiting_started = time.perf_counter()
-        masks = self._constraints.apply(decoding, chunks, free, max_nodes, self._planner.pass_seconds)
+        started += self._constraints.apply(decoding, chunks, is_free, grants, self._planner.pass_seconds)
         for row, error in self._constraints.take_errors():
             self.results.fail(row, error)
             self.is_decoding[row] = False
-        started += time.perf_counter() - waiting_started
-        may_choose = ~table.has_grammar | (masks != 0)
-        decoding = decoding[may_choose[decoding]]
-        chunks = self._prefills.cut(chunks, may_choose)
+        may_choose = ~self.table.has_grammar | (grants["masks"] != 0)
+        decoding, chunks = decoding[may_choose[decoding]], self._prefills.cut(chunks, may_choose)
         if not (chunks or len(decoding)):
-            return self.finish()
+            self.finish()
+            return
 
-        # Verify.
-        stopwatch = runner.kernels.start_stopwatch()
-        rows = np.concatenate([np.array(list(chunks), np.int64), decoding])
-        num_tokens = np.concatenate([np.array(list(chunks.values()), np.int64), np.ones_like(decoding)])
-        min_nodes, max_nodes = min_nodes[rows], max_nodes[rows]
-        chooses = self.is_decoding[rows] | (runner.pages.lengths[rows] + num_tokens == table.lengths(rows))
-        runner.grant(rows, num_tokens, min_nodes=min_nodes, max_nodes=max_nodes, masks=masks[rows])
+        launched: _Launched | None = self._launch(decoding, chunks, plan, grants)
+        host_seconds = None if chunks else time.perf_counter() - started - drafting_seconds
+        if self._runner.kernels.is_asynchronous:
+            launched, self._launched = self._launched, launched
+        if launched:
+            self._read(launched, host_seconds, drafting_seconds)
+
+    def _make_room(self, step: Step) -> tuple[np.ndarray, Chunks]:
+        """The rows that decode, and the prompts' chunks, as far as they have their pages."""
+        pages = self._runner.pages
+        chunks = {self.table.by_id[sequence_id].row: count for sequence_id, count in step.prefills.items()}
+        for is_last_try in False, True:
+            decoding = self._decoding(step)
+            has_room = pages.reserve_all(decoding, self._longest(decoding))
+            fitting = self._prefills.with_room(chunks)
+            if has_room.all() and len(fitting) == len(chunks):
+                break
+            self.results.is_urgent = True  # only the router can preempt
+            if not is_last_try:  # pages that were reserved ahead, or for drafts, have to give way
+                self.finish()
+                for row, sequence in self.table.by_row.items():
+                    pages.shrink(row, sequence.length if self.is_decoding[row] else pages.lengths[row])
+                    pages.publish(row)
+        return decoding[has_room], fitting
+
+    def _draft(self, plan: DraftPlan, grants: np.ndarray, is_free: np.ndarray, *, has_model: bool) -> float:
+        """Leaves the drafts in the table. Returns the seconds that launching the draft model took."""
+        requests = plan.requests
+        rows, max_nodes = requests["row"], requests["max_nodes"]
+        grants["min_nodes"][rows], grants["max_nodes"][rows] = requests["min_nodes"], max_nodes
+        self._runner.pages.reserve_all(rows, self._longest(rows) + max_nodes)  # a draft makes do with what it gets
+        is_due = is_free[rows] if has_model else is_free[rows] & ~requests["uses_model"]
+        return self._drafting.draft(plan, requests[is_due], self._unread)
+
+    def _launch(self, decoding: np.ndarray, chunks: Chunks, plan: DraftPlan | None, grants: np.ndarray) -> _Launched:
+        """Settles the shape of the verifier's pass, and starts it."""
+        runner, table, kernels = self._runner, self.table, self._runner.kernels
+        stopwatch = kernels.start_stopwatch()
+        rows = np.array([*chunks, *decoding.tolist()]) if chunks else decoding
+        num_tokens = np.array([*chunks.values(), *[1] * len(decoding)])
+        stops = runner.pages.lengths[rows] + num_tokens
+        chooses = stops >= table.lengths(rows)
+        choosing, grants = rows[chooses], grants[rows]
+        max_nodes = grants["max_nodes"]
+        runner.grant(rows, num_tokens, min_nodes=grants["min_nodes"], max_nodes=max_nodes, masks=grants["masks"])
         table.launch("offer_drafts", runner.address)
-        num_nodes = self._count_nodes(plan, min_nodes, max_nodes)
-        pass_rows = runner.kernels.padded_rows(int(num_tokens.sum()) + num_nodes)
-        logit_rows = int(chooses.sum()) + num_nodes if chunks else pass_rows
-        top_logprobs = int(table.top_logprobs[rows[chooses]].max(initial=-1))
-        shape = pass_rows, logit_rows, top_logprobs, bool(max_nodes.any())
-        conditional = np.flatnonzero(table.is_conditional[rows] & chooses).tolist()
-        if chunks or conditional:
-            self._verify(
-                *shape, chunks, [(at, table.by_row[rows[at]], min(max_nodes[at], num_nodes)) for at in conditional]
-            )
+
+        num_nodes = self._count_nodes(plan, grants) if plan else 0
+        pass_rows = kernels.padded_rows(sum(chunks.values()) + len(decoding) + num_nodes)
+        logit_rows = len(choosing) + num_nodes if chunks else pass_rows
+        top_logprobs = int(table.top_logprobs[choosing].max(initial=-1))
+        shape = pass_rows, logit_rows, top_logprobs, plan is not None
+        places = (table.is_conditional[rows] & chooses).nonzero()[0].tolist()
+        if chunks or places:
+            most = logit_rows - len(choosing)
+            self._verify(*shape, chunks, [(at, table.by_row[rows[at]], min(max_nodes[at], most)) for at in places])
         else:
             runner.replay(self._verify, *shape)
         if logit_rows and self._prefills.are_plain(chunks):
-            keys = runner.pages.lengths[rows] + num_tokens
-            runner.record_timing(stopwatch, pass_rows, int(keys.sum()), keys @ num_tokens + num_nodes * keys.mean())
-        runner.finish_chunks(chunks)
-        self._constraints.use_up(rows[chooses])
+            keys = int(stops.sum())
+            runner.record_timing(stopwatch, pass_rows, keys, stops @ num_tokens + num_nodes * keys / len(rows))
 
-        # Read: this round on a CPU, and on a GPU the one before.
-        self.is_decoding[rows[chooses]] = True
+        runner.finish_chunks(chunks)
+        self._constraints.use_up(choosing)
+        self.is_decoding[choosing] = True
         most_tokens = chooses + np.minimum(max_nodes, pass_rows - len(rows))
         self._unread[rows] += most_tokens
+        self.results.statistics.batches.append((len(rows), pass_rows))
         width = 1 + 2 * top_logprobs
-        launched = _Launched(
+        return _Launched(
             rows,
             table.admissions[rows],
-            max_nodes,
+            max_nodes > 0,
             most_tokens,
             table.reports.download(0, len(rows)),
-            runner.kernels.download(self._logprobs[: logit_rows * width].view(-1, width)) if width > 0 else None,
+            kernels.download(self._logprobs[: logit_rows * width].view(-1, width)) if width > 0 else None,
             plan.costs if plan else None,
             self._planner.pass_seconds if plan and not chunks else None,
         )
-        self.results.statistics.batches.append((len(rows), pass_rows))
-        host_seconds = None if chunks else time.perf_counter() - started - drafting_seconds
-        if runner.kernels.is_asynchronous:
-            previous, self._launched = self._launched, launched
-            return self._read(previous, host_seconds, drafting_seconds) if previous else None
-        return self._read(launched, host_seconds, drafting_seconds)
+
+    def _count_nodes(self, plan: DraftPlan, grants: np.ndarray) -> int:
+        """The rows that the drafts get. The device gives them to the likeliest nodes."""
+        if self._runner.kernels.is_asynchronous:
+            return self._planner.expected_nodes(plan.costs, grants["min_nodes"], grants["max_nodes"])
+        shares = self.table.shares.read(0, len(grants))
+        return int(np.count_nonzero(shares["worth"] >= plan.costs.best_budget(shares["probabilities"]).least_likely))
 
     def _verify(
         self,
@@ -176,11 +205,11 @@ class Rounds:
         is_held = table.admissions[launched.rows] == launched.admissions
         self._unread[launched.rows[is_held]] -= launched.most_tokens[is_held]
         has_gained = is_held & (reports["num_tokens"] > 0)
-        rows, reports, max_nodes = launched.rows[has_gained], reports[has_gained], launched.max_nodes[has_gained]
+        rows, reports, has_draft = launched.rows[has_gained], reports[has_gained], launched.has_draft[has_gained]
 
         for row, num_cached_tokens in self._prefills.read(rows, self.results):
             self._planner.observe_prefill(row, num_cached_tokens, runner.vision)
-        model_hits = self.results.add(rows, reports, max_nodes > 0, launched.logprobs)
+        model_hits = self.results.add(rows, reports, has_draft, launched.logprobs)
         self.is_decoding[rows[reports["finish"] > 0]] = False
         runner.pages.advance(rows, table.lengths(rows) - 1)
         self._drafting.observe(rows, reports)
@@ -192,7 +221,7 @@ class Rounds:
         if host_seconds is not None:
             host_seconds += time.perf_counter() - started
         report = RoundReport(seconds, launched.plain_seconds, verifier_timings, drafter_timings, model_hits, reports)
-        self._planner.observe(report, launched.costs if max_nodes.any() else None)
+        self._planner.observe(report, launched.costs)
         self._planner.observe_host(host_seconds, drafting_seconds, self._drafting.take_num_passes(), report)
 
     def finish(self) -> None:
@@ -238,30 +267,3 @@ class Rounds:
     def _longest(self, rows: np.ndarray) -> np.ndarray:
         """That these sequences may be on the device."""
         return np.minimum(self.table.lengths(rows) + self._unread[rows], self.table.max_lengths[rows])
-
-    def _make_room(self, step: Step) -> tuple[np.ndarray, Chunks]:
-        """The sequences that decode, and the prompts' chunks, as far as they have their pages."""
-        pages = self._runner.pages
-        chunks = {self.table.by_id[sequence_id].row: count for sequence_id, count in step.prefills.items()}
-        for is_last_try in False, True:
-            decoding = self._decoding(step)
-            has_room = pages.reserve_all(decoding, self._longest(decoding))
-            fitting = self._prefills.with_room(chunks)
-            if has_room.all() and len(fitting) == len(chunks):
-                break
-            self.results.is_urgent = True  # only the router can preempt
-            if not is_last_try:  # pages that were reserved ahead, or for drafts, have to give way
-                self.finish()
-                for row, sequence in self.table.by_row.items():
-                    pages.shrink(row, sequence.length if self.is_decoding[row] else pages.lengths[row])
-                    pages.publish(row)
-        return decoding[has_room], fitting
-
-    def _count_nodes(self, plan: DraftPlan | None, min_nodes: np.ndarray, max_nodes: np.ndarray) -> int:
-        """The rows that the drafts get. The device gives them to the likeliest nodes."""
-        if not plan:
-            return 0
-        if self._runner.kernels.is_asynchronous:
-            return self._planner.expected_nodes(plan.costs, min_nodes, max_nodes)
-        shares = self.table.shares.read(0, len(max_nodes))
-        return int(np.count_nonzero(shares["worth"] >= plan.costs.best_budget(shares["probabilities"]).least_likely))

@@ -5,7 +5,6 @@ from specdec import Engine
 from specdec.errors import SpecdecError
 from specdec.kernels.cache_rows import encode
 from specdec.kernels.interface import Heads
-from specdec.models.batch import Segment
 from specdec.models.scores import attention_received
 from tests.engine.test_promise import REQUESTS
 from tests.kernels.problems import randn
@@ -41,9 +40,8 @@ def test_a_self_drafter_has_no_cache_precision_of_its_own(verifier):
 
 def test_pruning_scores_an_int8_caches_keys():
     queries, entries = randn(0, 3, 4 * 32), randn(1, 2, 2, 20, 32)
-    segment = Segment(torch.arange(20).numpy(), range(17, 20), scored_rows=[1, 2])
     rounded = encode(entries, torch.empty(0, 36, dtype=torch.int8))
     actual, expected = (
-        attention_received(queries, each[0], segment, None, Heads(32, 0.2)) for each in (rounded, entries)
+        attention_received(queries, each[0], torch.arange(20), None, Heads(32, 0.2)) for each in (rounded, entries)
     )
     torch.testing.assert_close(actual, expected, atol=0.02, rtol=0)

@@ -72,7 +72,9 @@ def test_the_models_own_defaults_apply_unless_a_request_says_otherwise(verifier,
 
 @pytest.mark.parametrize("speculation", ["auto", "drafter", "retrieval"])
 def test_json_fits_its_schema_and_equals_plain_decoding(engine, speculation, free_drafts):
-    requests = [with_schema(SCHEMA) | {"seed": seed, "token_origins": True, "draft_from_history": False} for seed in range(6)]
+    requests = [
+        with_schema(SCHEMA) | {"seed": seed, "token_origins": True, "draft_from_history": False} for seed in range(6)
+    ]
     replies = run_all(engine, requests, speculation=speculation)
     assert list(map(content, replies)) == list(map(content, run_all(engine, requests, speculation="off")))
     for reply in replies:

@@ -12,9 +12,9 @@ from specdec.protocol.costs import CostModel
 from specdec.protocol.outputs import PrefillResult
 from specdec.protocol.pages import PAGE_SIZE
 from specdec.protocol.steps import StepResult, VerifierInfo
-from specdec.router.jobs import Job, Sequence
 from specdec.router.pruning import Pruning, new_score_memory
 from specdec.router.scheduler import Scheduler
+from specdec.router.sequences import Sequence, SequenceGroup
 from specdec.runtime import sequences
 from specdec.runtime.pages import PageAllocator
 from tests.requests import tokenized
@@ -117,20 +117,20 @@ class Bench:
         first_token = next(IDS) if first_token is None else first_token
         prompt = [first_token, *range(1, prompt_length)]
         request = tokenized(prompt, prompt_length + max_tokens, n=n, cache_key=cache_key)
-        job = Job(next(IDS), client or object(), request, Pruning(request, new_score_memory()))
-        job.sequences += [Sequence(next(IDS), job, choice) for choice in range(n)]
-        for sequence in job.sequences:
+        group = SequenceGroup(next(IDS), client or object(), request, Pruning(request, new_score_memory()))
+        group.sequences += [Sequence(next(IDS), group, choice) for choice in range(n)]
+        for sequence in group.sequences:
             self.queues.add(sequence)
-        self.live += job.sequences
-        return job.sequences
+        self.live += group.sequences
+        return group.sequences
 
     def step(self, meanwhile=lambda: None):
         step = self.scheduler.schedule()
         result = self.verifier.step(step)
         meanwhile()
         self.scheduler.commit(result)
-        for sequence in [sequence for sequence in self.live if sequence.length >= sequence.job.request.max_length]:
-            request = sequence.job.request
+        for sequence in [sequence for sequence in self.live if sequence.length >= sequence.group.request.max_length]:
+            request = sequence.group.request
             assert sequence.output_token_ids == reply_tokens(sequence.choice, len(request.prompt), request.max_length)
             self.remove(sequence)
         return step

@@ -38,8 +38,8 @@ def test_the_stages_are_sorted_and_disjoint(scores, ratio):
     assert prune(np.array(scores), 1).indices.tolist() == list(range(len(scores)))
 
 
-def test_the_picture_shows_each_stages_tokens(adapter_of, family, tmp_path):
-    media = read_clip(adapter_of(family), make_clip(np.full((3, 48, 64, 3), 200, np.uint8), kind="lossless"), fps=4)
+def test_the_picture_shows_each_stages_tokens(vision_of, family, tmp_path):
+    media = read_clip(vision_of(family), make_clip(np.full((3, 48, 64, 3), 200, np.uint8), kind="lossless"), fps=4)
 
     def draw(by_score, by_spread):
         draw_kept(media, Kept(np.array(by_score, int), np.array(by_spread, int)), tmp_path / "kept.png")

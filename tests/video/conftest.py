@@ -2,5 +2,5 @@ import pytest
 
 
 @pytest.fixture
-def adapter(adapter_of):
-    return adapter_of("smolvlm")
+def vision(vision_of):
+    return vision_of("smolvlm")

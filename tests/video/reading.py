@@ -5,9 +5,9 @@ from specdec.protocol.media import MediaLimits, MediaRequest
 from specdec.video.decoding import decode
 
 
-def read_clip(adapter, data, *, room=10**6, limits=None, **settings):
-    return decode(data, MediaRequest(True, ClipSettings(**settings), 10**6, room), adapter, limits or MediaLimits())
+def read_clip(vision, data, *, room=10**6, limits=None, **settings):
+    return decode(data, MediaRequest(True, ClipSettings(**settings), 10**6, room), vision, limits or MediaLimits())
 
 
-def read_image(adapter, data, *, room=10**6, limits=None):
-    return decode(data, MediaRequest(False, ClipSettings(), 0, room), adapter, limits or MediaLimits())
+def read_image(vision, data, *, room=10**6, limits=None):
+    return decode(data, MediaRequest(False, ClipSettings(), 0, room), vision, limits or MediaLimits())

@@ -11,7 +11,7 @@ from specdec.api.protobuf import decode_request, encode_request
 from specdec.api.request import make_request
 from specdec.config import ClipSettings
 from specdec.errors import InvalidRequestError
-from specdec.models.vision.families import load_adapter
+from specdec.models.vision.families import load_family
 from tests.video.clips import make_clip, make_frames
 from tests.video.reading import read_clip
 from tests.video.test_decoding import numbers
@@ -23,30 +23,30 @@ def digests(media):
     return [encoder_input.digest for encoder_input in media.encoder_inputs]
 
 
-def test_a_clip_keeps_to_any_budget_and_uses_much_of_it(adapter_of, any_family):
-    adapter = adapter_of(any_family)
-    whole = read_clip(adapter, CLIP, fps=4)
-    assert digests(read_clip(adapter, CLIP, fps=4, max_tokens=whole.min_tokens)) == digests(whole)
-    least = read_clip(adapter, CLIP, max_frames=1).min_tokens
+def test_a_clip_keeps_to_any_budget_and_uses_much_of_it(vision_of, any_family):
+    vision = vision_of(any_family)
+    whole = read_clip(vision, CLIP, fps=4)
+    assert digests(read_clip(vision, CLIP, fps=4, max_tokens=whole.min_tokens)) == digests(whole)
+    least = read_clip(vision, CLIP, max_frames=1).min_tokens
     for budget in np.linspace(least, whole.min_tokens - 1, 6, dtype=int).tolist():
-        media = read_clip(adapter, CLIP, fps=4, max_tokens=budget)
+        media = read_clip(vision, CLIP, fps=4, max_tokens=budget)
         assert budget / 2 <= media.min_tokens <= budget
         assert [number / 4 for number in numbers(media)] == media.timestamps
         assert len(media.timestamps) == 1 or (media.timestamps[0], media.timestamps[-1]) == (0, 3.75)
 
 
-def test_a_budget_below_one_frame_is_named(adapter):
+def test_a_budget_below_one_frame_is_named(vision):
     with pytest.raises(InvalidRequestError, match="one frame takes 16 tokens, but the clip's budget is 15"):
-        read_clip(adapter, CLIP, max_tokens=15)
+        read_clip(vision, CLIP, max_tokens=15)
 
 
 @pytest.fixture(scope="module")
 def qwen(video_model):
     """Its processor caps nothing, like the published ones."""
-    adapter = load_adapter(video_model("qwen2_5_vl"))
-    adapter.processor.video_processor.size.longest_edge = 10**8
-    adapter.processor.video_processor.cap_pixels_per_frame = False
-    return adapter
+    vision = load_family(video_model("qwen2_5_vl"))
+    vision.processor.video_processor.size.longest_edge = 10**8
+    vision.processor.video_processor.cap_pixels_per_frame = False
+    return vision
 
 
 def test_qwens_frames_shrink_before_any_is_left_out(qwen):
@@ -84,8 +84,8 @@ def test_a_frame_of_any_shape_shrinks_to_its_share(qwen, height, width, max_toke
     ],
 )
 @pytest.mark.parametrize("kind", ["mp4", "webm"])
-def test_an_excerpt_is_what_a_player_shows_meanwhile(adapter, excerpt, expected, kind):
-    media = read_clip(adapter, make_clip(16, kind=kind), **{"max_frames": 99} | excerpt)
+def test_an_excerpt_is_what_a_player_shows_meanwhile(vision, excerpt, expected, kind):
+    media = read_clip(vision, make_clip(16, kind=kind), **{"max_frames": 99} | excerpt)
     assert (numbers(media), media.timestamps) == (expected, [number / 4 for number in expected])
 
 
@@ -97,23 +97,23 @@ def test_an_excerpt_has_the_positions_of_a_clip_of_its_own(qwen):
     np.testing.assert_array_equal(positions(excerpt), positions(read_clip(qwen, make_clip(8))))
 
 
-def test_a_start_past_the_end_is_named(adapter):
+def test_a_start_past_the_end_is_named(vision):
     with pytest.raises(InvalidRequestError, match="start is 4, but the clip lasts only 4 seconds"):
-        read_clip(adapter, CLIP, start=4)
+        read_clip(vision, CLIP, start=4)
 
 
-def test_static_frames_are_skipped(adapter_of, family):
+def test_static_frames_are_skipped(vision_of, family):
     clip = make_clip(make_frames(3)[[0, 0, 0, 1, 1, 2, 2, 0]])
-    media = read_clip(adapter_of(family), clip, fps=4, skip_static=0.03)
+    media = read_clip(vision_of(family), clip, fps=4, skip_static=0.03)
     assert (numbers(media), media.timestamps) == ([0, 1, 2, 0], [0, 0.75, 1.25, 1.75])
     assert media.skipped_timestamps == [0.25, 0.5, 1, 1.5]
-    assert len(read_clip(adapter_of(family), clip, fps=4, skip_static=0).timestamps) == 8
-    assert read_clip(adapter_of(family), clip, fps=4, skip_static=1).timestamps == [0]
+    assert len(read_clip(vision_of(family), clip, fps=4, skip_static=0).timestamps) == 8
+    assert read_clip(vision_of(family), clip, fps=4, skip_static=1).timestamps == [0]
 
 
-def test_a_slow_change_adds_up(adapter):
+def test_a_slow_change_adds_up(vision):
     fade = np.broadcast_to(np.arange(0, 200, 20, np.uint8)[:, None, None, None], (10, 48, 64, 3)).copy()
-    assert read_clip(adapter, make_clip(fade, fps=1), fps=1, skip_static=0.2).timestamps == [0, 3, 6, 9]
+    assert read_clip(vision, make_clip(fade, fps=1), fps=1, skip_static=0.2).timestamps == [0, 3, 6, 9]
 
 
 def test_every_setting_travels_over_grpc():

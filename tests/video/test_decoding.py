@@ -49,13 +49,13 @@ def first_picture(data):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
-def test_every_format_gives_the_same_moments(adapter, kind):
+def test_every_format_gives_the_same_moments(vision, kind):
     options = {"live": "1"} if kind == "webm" else None
     data = make_clip(100, fps=10, height=64, kind=kind, options=options)
     if kind == "webm":
         with av.open(io.BytesIO(data)) as container:
             assert not container.duration and not container.streams.video[0].frames
-    media = read_clip(adapter, data, fps=1 / 2.3)
+    media = read_clip(vision, data, fps=1 / 2.3)
     assert numbers(media) == [0, 23, 46, 69, 92]
     assert media.timestamps == pytest.approx([0, 2.3, 4.6, 6.9, 9.2], abs=0.1)
     assert (media.width, media.height, media.duration) == (64, 64, pytest.approx(10, abs=0.1))
@@ -74,34 +74,34 @@ def test_skimming_skips_packets_and_changes_no_pixel(kind, monkeypatch):
 
 @pytest.mark.parametrize("count", [1, 3, 9])
 @pytest.mark.parametrize("size", [(16, 16), (33, 17), (31, 639)])
-def test_short_and_odd_clips_use_what_exists(adapter_of, family, count, size):
+def test_short_and_odd_clips_use_what_exists(vision_of, family, count, size):
     data = make_clip(count, width=size[0], height=size[1])
     for settings in ({"max_frames": 16}, {"fps": 100.0, "max_frames": 16}):
-        media = read_clip(adapter_of(family), data, **settings)
+        media = read_clip(vision_of(family), data, **settings)
         assert (media.timestamps, (media.width, media.height)) == ([index / 4 for index in range(count)], size)
-    assert read_clip(adapter_of(family), data).timestamps[0] == 0
+    assert read_clip(vision_of(family), data).timestamps[0] == 0
 
 
 @pytest.mark.parametrize(("count", "fps"), [(1, 4), (20, 4), (61, 30), (200, 5), (250, Fraction(30000, 1001))])
-def test_without_settings_the_processor_chooses(adapter, count, fps):
+def test_without_settings_the_processor_chooses(vision, count, fps):
     metadata = VideoMetadata(count, float(fps), duration=float(count / fps))
-    expected = adapter.processor.video_processor.sample_frames(metadata).tolist()
-    assert numbers(read_clip(adapter, make_clip(count, fps=fps))) == expected
+    expected = vision.processor.video_processor.sample_frames(metadata).tolist()
+    assert numbers(read_clip(vision, make_clip(count, fps=fps))) == expected
 
 
 @pytest.mark.parametrize("family", ["llava_onevision", "qwen2_5_vl"])
-def test_processors_that_do_not_sample_take_every_frame_up_to_the_limit(adapter_of, family):
-    assert numbers(read_clip(adapter_of(family), make_clip(9))) == list(range(9))
-    assert numbers(read_clip(adapter_of(family), make_clip(9), limits=MediaLimits(max_frames=3))) == [0, 4, 8]
+def test_processors_that_do_not_sample_take_every_frame_up_to_the_limit(vision_of, family):
+    assert numbers(read_clip(vision_of(family), make_clip(9))) == list(range(9))
+    assert numbers(read_clip(vision_of(family), make_clip(9), limits=MediaLimits(max_frames=3))) == [0, 4, 8]
 
 
-def test_frames_are_taken_at_fps_and_then_thinned(adapter):
+def test_frames_are_taken_at_fps_and_then_thinned(vision):
     data = make_clip(91, fps=30, kind="mkv")
-    assert numbers(read_clip(adapter, data, fps=3)) == list(range(0, 91, 10))
-    assert numbers(read_clip(adapter, data, fps=3, max_frames=4)) == [0, 30, 60, 90]
-    assert numbers(read_clip(adapter, data, max_frames=3)) == [0, 45, 90]
-    assert numbers(read_clip(adapter, data, fps=1e-6)) == numbers(read_clip(adapter, data, max_frames=1)) == [0]
-    assert len(read_clip(adapter, data, fps=1000).encoder_inputs) == 91
+    assert numbers(read_clip(vision, data, fps=3)) == list(range(0, 91, 10))
+    assert numbers(read_clip(vision, data, fps=3, max_frames=4)) == [0, 30, 60, 90]
+    assert numbers(read_clip(vision, data, max_frames=3)) == [0, 45, 90]
+    assert numbers(read_clip(vision, data, fps=1e-6)) == numbers(read_clip(vision, data, max_frames=1)) == [0]
+    assert len(read_clip(vision, data, fps=1000).encoder_inputs) == 91
 
 
 @given(st.lists(st.floats(1e-4, 100), min_size=1, max_size=40), st.integers(1, 50))
@@ -114,21 +114,21 @@ def test_thinning_gives_exactly_as_many_distinct_frames_as_it_can(lengths, count
 
 @pytest.mark.parametrize("kind", ["mp4", "webm", "ts"])
 @pytest.mark.parametrize("offset", [0, 1000])
-def test_a_variable_rate_and_a_late_start(adapter, kind, offset):
+def test_a_variable_rate_and_a_late_start(vision, kind, offset):
     times = offset + np.array([0, 0.1, 0.2, 0.3, 0.9, 1.5, 4, 4.1, 5, 5.1])
-    media = read_clip(adapter, make_clip(10, fps=10, times=times, kind=kind), fps=1)
+    media = read_clip(vision, make_clip(10, fps=10, times=times, kind=kind), fps=1)
     assert numbers(media) == [0, 4, 5, 6, 8]
     assert media.timestamps == pytest.approx([0, 0.9, 1.5, 4, 5])
 
 
-def test_frames_that_an_edit_list_hides_stay_hidden(adapter):
-    media = read_clip(adapter, make_clip(20, fps=10, times=np.arange(-5, 15) / 10), fps=2)
+def test_frames_that_an_edit_list_hides_stay_hidden(vision):
+    media = read_clip(vision, make_clip(20, fps=10, times=np.arange(-5, 15) / 10), fps=2)
     assert (numbers(media), media.timestamps) == ([5, 10, 15], [0, 0.5, 1])
 
 
-def test_joined_streams_play_in_turn_at_the_first_size(adapter):
+def test_joined_streams_play_in_turn_at_the_first_size(vision):
     parts = make_frames(24)[:12], make_frames(24, 128, 96)[12:]
-    media = read_clip(adapter, b"".join(make_clip(part, kind="ts") for part in parts), fps=1)
+    media = read_clip(vision, b"".join(make_clip(part, kind="ts") for part in parts), fps=1)
     assert (numbers(media), media.width, media.height) == ([0, 4, 8, 12, 16, 20], 64, 48)
 
 
@@ -163,12 +163,12 @@ def test_rotation_and_mirroring(degrees, is_mirrored):
     np.testing.assert_array_equal(turned, expected[:, ::-1] if is_mirrored else expected)
 
 
-def test_pixels_are_made_square_before_turning(adapter):
+def test_pixels_are_made_square_before_turning(vision):
     def setup(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(2)
         stream.set_display_rotation(90)
 
-    media = read_clip(adapter, make_clip(1, setup=setup))
+    media = read_clip(vision, make_clip(1, setup=setup))
     assert (media.width, media.height) == (48, 128)
 
 
@@ -202,7 +202,7 @@ def test_transparent_frames_lie_on_white():
 
 
 @pytest.mark.parametrize("kind", ALPHA_FORMATS)
-def test_a_clip_with_alpha_lies_on_white(adapter, kind):
+def test_a_clip_with_alpha_lies_on_white(vision, kind):
     frames = np.zeros((30, 48, 64, 4), np.uint8)
     frames[..., 0] = 255
     frames[:, :, 16:32, 3] = 128
@@ -212,7 +212,7 @@ def test_a_clip_with_alpha_lies_on_white(adapter, kind):
     white, pink, red = (255, 255, 255), (255, 127, 127), (255, 0, 0)
     expected = [[white, pink, red, white], [white, pink, red, red]]
     np.testing.assert_allclose(pictures(data)[[0, -1], 24, 8::16], expected, atol=5)
-    last = read_clip(adapter, data, max_frames=2).encoder_inputs[-1].pixels[0]
+    last = read_clip(vision, data, max_frames=2).encoder_inputs[-1].pixels[0]
     np.testing.assert_allclose(last[:, 0, [0, -1]].T, [white, red], atol=5)
 
 
@@ -228,35 +228,35 @@ def test_a_clip_with_alpha_lies_on_white(adapter, kind):
     ],
     ids=["empty", "random", "audio", "bare audio", "image", "cut before its index"],
 )
-def test_unusable_files_are_refused_by_cause(adapter, data, cause):
+def test_unusable_files_are_refused_by_cause(vision, data, cause):
     with pytest.raises(InvalidRequestError, match=cause):
-        read_clip(adapter, data)
+        read_clip(vision, data)
 
 
 @pytest.mark.parametrize("kind", ["mp4", "mkv", "webm", "ts", "gif", "avi"])
-def test_a_cut_off_file_gives_the_frames_that_decode(adapter, kind):
+def test_a_cut_off_file_gives_the_frames_that_decode(vision, kind):
     data = make_clip(100, fps=10, kind=kind, options={"movflags": "frag_keyframe"} if kind == "mp4" else None)
-    media = read_clip(adapter, data[: len(data) // 2], fps=1)
+    media = read_clip(vision, data[: len(data) // 2], fps=1)
     assert 3 < media.duration < 7
     assert numbers(media)[:4] == [0, 10, 20, 30]
 
 
-def test_an_index_of_frames_that_do_not_decode_is_not_believed(adapter):
+def test_an_index_of_frames_that_do_not_decode_is_not_believed(vision):
     data = make_clip(96, fps=12)
     middle, index_start = len(data) // 2, data.rindex(b"moov") - 4
-    media = read_clip(adapter, data[:middle] + bytes(index_start - middle) + data[index_start:], max_frames=4)
+    media = read_clip(vision, data[:middle] + bytes(index_start - middle) + data[index_start:], max_frames=4)
     assert len(media.encoder_inputs) == 4
     assert 3 < media.duration < 5
 
 
 @pytest.mark.parametrize("kind", ["mp4", "mkv", "ts", "gif", "avi"])
-def test_damage_anywhere_gives_frames_or_a_refusal(adapter, kind):
+def test_damage_anywhere_gives_frames_or_a_refusal(vision, kind):
     intact, random, num_read = np.frombuffer(make_clip(30, kind=kind), np.uint8), np.random.default_rng(0), 0
     for _ in range(25):
         data = intact.copy()
         data[random.integers(0, len(data), 20)] = random.integers(0, 256, 20)
         try:
-            media = read_clip(adapter, data.tobytes(), max_frames=4)
+            media = read_clip(vision, data.tobytes(), max_frames=4)
         except InvalidRequestError:
             continue
         assert len(media.encoder_inputs) == len(media.timestamps) > 0
@@ -264,7 +264,7 @@ def test_damage_anywhere_gives_frames_or_a_refusal(adapter, kind):
     assert num_read > 0
 
 
-def test_playlists_and_urls_open_nothing(adapter, tmp_path, monkeypatch):
+def test_playlists_and_urls_open_nothing(vision, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "secret.ts").write_bytes(make_clip(kind="ts"))
     with socket.create_server(("127.0.0.1", 0)) as mock:
@@ -273,13 +273,13 @@ def test_playlists_and_urls_open_nothing(adapter, tmp_path, monkeypatch):
             hls = f"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\n{target}\n#EXT-X-ENDLIST\n"
             for text in (target, hls, f"ffconcat version 1.0\nfile '{target}'\n"):
                 with pytest.raises(InvalidRequestError, match="none of the formats"):
-                    read_clip(adapter, text.encode())
+                    read_clip(vision, text.encode())
         with pytest.raises(BlockingIOError):
             mock.accept()
 
 
 @pytest.mark.parametrize("kind", ["mp4", "avi"], ids=["skimmed", "fully decoded"])
-def test_memory_follows_the_frames_taken(adapter, monkeypatch, kind):
+def test_memory_follows_the_frames_taken(vision, monkeypatch, kind):
     def peak(seconds):
         data, frames, alive = make_clip(seconds, fps=1, kind=kind), [], []
 
@@ -291,7 +291,7 @@ def test_memory_follows_the_frames_taken(adapter, monkeypatch, kind):
 
         monkeypatch.setattr(FrameDecoder, "decode", watch)
         tracemalloc.start()
-        assert len(read_clip(adapter, data, max_frames=8).encoder_inputs) == 8
+        assert len(read_clip(vision, data, max_frames=8).encoder_inputs) == 8
         traced = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return traced + max(alive) * 64 * 48 * 3  # FFmpeg's buffers are not traced
@@ -309,28 +309,28 @@ def test_memory_follows_the_frames_taken(adapter, monkeypatch, kind):
         ({"room": 127, "fps": 4}, "8 frames take 128 tokens, but the context has room for 127"),
     ],
 )
-def test_limits_are_named_with_their_numbers(adapter, settings, message):
+def test_limits_are_named_with_their_numbers(vision, settings, message):
     with pytest.raises(InvalidRequestError, match=message):
-        read_clip(adapter, make_clip(8), **settings)
+        read_clip(vision, make_clip(8), **settings)
 
 
-def test_a_clip_exactly_at_the_limits_is_read(adapter_of, family):
-    tokens = read_clip(adapter_of(family), make_clip(7), fps=4).min_tokens
+def test_a_clip_exactly_at_the_limits_is_read(vision_of, family):
+    tokens = read_clip(vision_of(family), make_clip(7), fps=4).min_tokens
     limits = MediaLimits(max_pixels=3072, max_seconds=1.75, max_frames=7)
-    assert len(read_clip(adapter_of(family), make_clip(7), fps=4, room=tokens, limits=limits).timestamps) == 7
+    assert len(read_clip(vision_of(family), make_clip(7), fps=4, room=tokens, limits=limits).timestamps) == 7
     with pytest.raises(InvalidRequestError, match=f"{tokens} tokens"):
-        read_clip(adapter_of(family), make_clip(7), fps=4, room=tokens - 1)
+        read_clip(vision_of(family), make_clip(7), fps=4, room=tokens - 1)
 
 
-def test_a_frame_far_past_the_limit_is_named(adapter):
+def test_a_frame_far_past_the_limit_is_named(vision):
     data = make_clip(np.zeros((1, 1200, 1600, 3), np.uint8))
     with pytest.raises(InvalidRequestError, match="1600x1200"):
-        read_clip(adapter, data, limits=MediaLimits(max_pixels=100))
+        read_clip(vision, data, limits=MediaLimits(max_pixels=100))
 
 
-def test_digests_tell_frames_apart(adapter_of, family):
+def test_digests_tell_frames_apart(vision_of, family):
     def digests(count, seed):
-        media = read_clip(adapter_of(family), make_clip(make_frames(4, seed=seed)[:count], kind="lossless"), fps=4)
+        media = read_clip(vision_of(family), make_clip(make_frames(4, seed=seed)[:count], kind="lossless"), fps=4)
         return [encoder_input.digest for encoder_input in media.encoder_inputs]
 
     assert digests(4, 0) == digests(4, 0)

@@ -64,15 +64,15 @@ def test_tiffs_of_every_colour_mode(mode):
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF"])
-def test_image_formats(adapter, kind):
-    media = read_image(adapter, make_image(make_frames(78)[77], kind=kind))
+def test_image_formats(vision, kind):
+    media = read_image(vision, make_image(make_frames(78)[77], kind=kind))
     assert (media.is_video, media.width, media.height) == (False, 64, 48)
     assert frame_number(media.encoder_inputs[-1].pixels[0]) == 77
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (2, 300), (20_000, 100)])
-def test_images_of_odd_sizes(adapter_of, family, size):
-    media = read_image(adapter_of(family), make_image(np.full((size[1], size[0], 3), 200, np.uint8)))
+def test_images_of_odd_sizes(vision_of, family, size):
+    media = read_image(vision_of(family), make_image(np.full((size[1], size[0], 3), 200, np.uint8)))
     assert (media.width, media.height) == size
     assert media.min_tokens > 0
     assert media.encoder_inputs[0].pixels.max() == 200
@@ -92,6 +92,6 @@ def test_images_of_odd_sizes(adapter_of, family, size):
     ],
     ids=["empty", "other format", "float colour", "no numbers", "cut off", "pixels", "tokens", "thin"],
 )
-def test_unusable_images_are_refused_by_cause(adapter_of, data, settings, message):
+def test_unusable_images_are_refused_by_cause(vision_of, data, settings, message):
     with pytest.raises(InvalidRequestError, match=message):
-        read_image(adapter_of("qwen2_5_vl"), data, **settings)
+        read_image(vision_of("qwen2_5_vl"), data, **settings)

@@ -61,12 +61,12 @@ def test_48_megapixels_are_within_the_default_limit_but_not_a_configured_one():
         show_image(photo, 10**6)
 
 
-def test_an_animated_webp_is_a_clip(adapter_of):
+def test_an_animated_webp_is_a_clip(vision_of):
     first, *others = [Image.new("RGB", (48, 32), (level,) * 3) for level in (0, 100, 200)]
     data = saved(first, "WEBP", save_all=True, append_images=others, duration=[500, 1500, 1000], lossless=True)
     request = MediaRequest(True, ClipSettings(max_frames=8), 10**6, 10**6)
-    media = decode(data, request, adapter_of("smolvlm"), MediaLimits())
+    media = decode(data, request, vision_of("smolvlm"), MediaLimits())
     assert (media.timestamps, media.duration) == ([0, 0.5, 2], 3)
     assert [int(each.pixels.mean()) for each in media.encoder_inputs] == [0, 100, 200]
     with pytest.raises(InvalidRequestError, match="damaged or cut off"):
-        decode(data[:-9], request, adapter_of("smolvlm"), MediaLimits())
+        decode(data[:-9], request, vision_of("smolvlm"), MediaLimits())

@@ -1,10 +1,10 @@
-"""Picks a model's adapter."""
+"""Picks a model's vision family."""
 
 from transformers import AutoConfig
 
 from specdec.checkpoints.files import model_folder
 from specdec.errors import ConfigError
-from specdec.models.vision.adapter import Adapter
+from specdec.models.vision.family import VisionFamily
 from specdec.models.vision.gemma3 import Gemma3
 from specdec.models.vision.gemma4 import Gemma4
 from specdec.models.vision.llava_onevision import LlavaOnevision
@@ -12,7 +12,7 @@ from specdec.models.vision.qwen2_5_vl import QwenVl
 from specdec.models.vision.qwen3_vl import Qwen3Vl
 from specdec.models.vision.smolvlm import SmolVlm
 
-_ADAPTERS: dict[str, type[Adapter]] = {
+_FAMILIES: dict[str, type[VisionFamily]] = {
     "smolvlm": SmolVlm,
     "llava_onevision": LlavaOnevision,
     "qwen2_5_vl": QwenVl,
@@ -25,8 +25,8 @@ _ADAPTERS: dict[str, type[Adapter]] = {
 }
 
 
-def load_adapter(model: str) -> Adapter:
+def load_family(model: str) -> VisionFamily:
     config = AutoConfig.from_pretrained(model_folder(model), trust_remote_code=False)
-    if config.model_type not in _ADAPTERS:
+    if config.model_type not in _FAMILIES:
         raise ConfigError(f"{model} is not a video model")
-    return _ADAPTERS[config.model_type](model, config)
+    return _FAMILIES[config.model_type](model, config)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from specdec.models.vision.adapter import Adapter, clock_time
+from specdec.models.vision.family import VisionFamily, clock_time
 from specdec.protocol.media import EncoderInput, Media
 
 
-class Gemma3(Adapter):
+class Gemma3(VisionFamily):
     shows_clips_as_images = True
     default_fps = 1
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.models.vision.adapter import Adapter, clock_time
+from specdec.models.vision.family import VisionFamily, clock_time
 from specdec.protocol.media import EncoderInput, Media
 
 
-class Gemma4(Adapter):
+class Gemma4(VisionFamily):
     unused_modules = ("audio_tower", "embed_audio")
 
     @property

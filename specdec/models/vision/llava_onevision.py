@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from transformers.image_utils import SizeDict
 
-from specdec.models.vision.adapter import RESIZE_ONLY, Adapter
+from specdec.models.vision.family import RESIZE_ONLY, VisionFamily
 from specdec.protocol.media import EncoderInput, Media
 
 _MAX_SQUARE_SIDE = 8192
 
 
-class LlavaOnevision(Adapter):
+class LlavaOnevision(VisionFamily):
     batches_frames = True
     closing_tokens = 1
 

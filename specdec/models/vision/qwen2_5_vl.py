@@ -10,11 +10,11 @@ from torch import Tensor
 from transformers.image_processing_backends import TorchvisionBackend
 from transformers.image_utils import SizeDict
 
-from specdec.models.vision.adapter import Adapter, Placed
+from specdec.models.vision.family import Placed, VisionFamily
 from specdec.protocol.media import EncoderInput, Media
 
 
-class QwenVl(Adapter):
+class QwenVl(VisionFamily):
     advised_tokens: int | None = 24_576  # as in Qwen's own evaluations
     least_input_tokens = 128
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.models.vision.adapter import Placed
+from specdec.models.vision.family import Placed
 from specdec.models.vision.qwen2_5_vl import QwenVl
 from specdec.protocol.media import EncoderInput, Media
 

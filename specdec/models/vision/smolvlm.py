@@ -11,13 +11,13 @@ from torch import Tensor
 from transformers.image_utils import SizeDict
 from transformers.models.smolvlm import processing_smolvlm as wording
 
-from specdec.models.vision.adapter import RESIZE_ONLY, Adapter, clock_time
+from specdec.models.vision.family import RESIZE_ONLY, VisionFamily, clock_time
 from specdec.protocol.media import EncoderInput, Media
 
 _MAX_TILES_PER_SIDE = 16
 
 
-class SmolVlm(Adapter):
+class SmolVlm(VisionFamily):
     decoder_module = "text_model"
     batches_frames = True
     video_template = wording.DEFAULT_CHAT_TEMPLATE  # the published template drops videos

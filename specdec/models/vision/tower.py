@@ -14,8 +14,8 @@ from specdec.checkpoints.tensors import TensorSource
 from specdec.checkpoints.towers import tower_tensors
 from specdec.errors import ConfigError
 from specdec.kernels.interface import Kernels
-from specdec.models.vision.adapter import Adapter
-from specdec.models.vision.families import load_adapter
+from specdec.models.vision.families import load_family
+from specdec.models.vision.family import VisionFamily
 from specdec.models.vision.layers import (
     PackedLinear,
     PackedPatches,
@@ -38,8 +38,8 @@ _UNUSED_TENSOR = re.compile(r".*\.(position_ids|inv_freq)|vision_tower\.head\..*
 class VisionTower:
     frames_at_once = 1
 
-    def __init__(self, adapter: Adapter, model: nn.Module, device: torch.device) -> None:
-        self._adapter = adapter
+    def __init__(self, vision: VisionFamily, model: nn.Module, device: torch.device) -> None:
+        self._vision = vision
         self._model = model
         self._device = device
         self.matrices = [module.matrix for module in model.modules() if isinstance(module, PackedLinear)]
@@ -48,26 +48,26 @@ class VisionTower:
     def encode(self, encoder_input: EncoderInput) -> Tensor:
         """fp32 [tokens, hidden], whose bits depend on the encoder input alone."""
         with one_torch_thread(), torch.inference_mode():
-            pixels = self._adapter.normalize(encoder_input, self._device)
-            return self._adapter.embed(self._model, pixels, encoder_input).contiguous()
+            pixels = self._vision.normalize(encoder_input, self._device)
+            return self._vision.embed(self._model, pixels, encoder_input).contiguous()
 
     def encode_all(self, encoder_inputs: Sequence[EncoderInput]) -> list[Tensor]:
         """The same bits as `encode` gives each."""
-        are_frames = self._adapter.batches_frames and all(each.is_video for each in encoder_inputs)
+        are_frames = self._vision.batches_frames and all(each.is_video for each in encoder_inputs)
         if len(encoder_inputs) == 1 or not are_frames:
             return list(map(self.encode, encoder_inputs))
         with one_torch_thread(), torch.inference_mode():
-            pixels = torch.cat([self._adapter.normalize(each, self._device) for each in encoder_inputs])
-            return [rows.clone() for rows in self._adapter.embed_frames(self._model, pixels, encoder_inputs)]
+            pixels = torch.cat([self._vision.normalize(each, self._device) for each in encoder_inputs])
+            return [rows.clone() for rows in self._vision.embed_frames(self._model, pixels, encoder_inputs)]
 
     def batch_frames(self) -> None:
         """Raises `frames_at_once`, unless a trial shows that PyTorch's operators round differently in a batch here."""
-        adapter = self._adapter
-        if not adapter.batches_frames:
+        vision = self._vision
+        if not vision.batches_frames:
             return
         generator = torch.Generator().manual_seed(0)
         noise = torch.randint(256, (_FRAMES_AT_ONCE, 3, _PROBE_SIDE, _PROBE_SIDE), generator=generator).byte()
-        inputs = [adapter.video_input([adapter.resize_frame(frame, len(noise))], is_last=False) for frame in noise]
+        inputs = [vision.video_input([vision.resize_frame(frame, len(noise))], is_last=False) for frame in noise]
         alone = torch.cat([self.encode(each) for each in inputs])
         for count in range(2, len(inputs) + 1):
             together = torch.cat(self.encode_all(inputs[:count]))
@@ -77,7 +77,7 @@ class VisionTower:
 
     def largest_input(self) -> EncoderInput:
         """A photo has more pixels than a frame, and every family scales one of this size down."""
-        photo = self._adapter.cut_image(torch.zeros(3, _LARGE_SIDE, _LARGE_SIDE, dtype=torch.uint8))
+        photo = self._vision.cut_image(torch.zeros(3, _LARGE_SIDE, _LARGE_SIDE, dtype=torch.uint8))
         return max(photo.encoder_inputs, key=lambda encoder_input: encoder_input.pixels.size)
 
     def before_each_product(self, callback: Callable[[], None]) -> None:
@@ -88,15 +88,15 @@ class VisionTower:
 
     def products(self, encoder_input: EncoderInput) -> int:
         """Roughly how many multiplications `encode` takes."""
-        vision = self._adapter.config.vision_config
-        patches, keys = self._adapter.patches(encoder_input)
+        vision = self._vision.config.vision_config
+        patches, keys = self._vision.patches(encoder_input)
         num_layers = getattr(vision, "depth", None) or vision.num_hidden_layers
         return int(patches * (self._num_weights + 2 * keys * vision.hidden_size * num_layers))
 
 
 def load_tower(model: str, source: TensorSource, kernels: Kernels, precision: Precision) -> VisionTower:
     """`source` holds the whole checkpoint."""
-    adapter = load_adapter(model)
+    vision = load_family(model)
     tensors = tower_tensors(source)
     unread = {name for name in tensors.names() if not _UNUSED_TENSOR.fullmatch(name)}
 
@@ -130,9 +130,9 @@ def load_tower(model: str, source: TensorSource, kernels: Kernels, precision: Pr
         return WindowAttention(module) if isinstance(module, Qwen2_5_VLVisionAttention) else module
 
     AttentionInterface.register(_ATTENTION, attend)
-    skeleton = adapter.skeleton(attn_implementation=_ATTENTION)
-    _ = adapter.processor  # fails now rather than on a request
-    tower = VisionTower(adapter, fill(skeleton, "").eval(), kernels.device)
+    skeleton = vision.skeleton(attn_implementation=_ATTENTION)
+    _ = vision.processor  # fails now rather than on a request
+    tower = VisionTower(vision, fill(skeleton, "").eval(), kernels.device)
     if unread:
         raise ConfigError(f"{source.name}: the vision tower has no use for the tensor {min(unread)}")
     kernels.tune(tower.matrices)

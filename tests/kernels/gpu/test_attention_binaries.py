@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from specdec.kernels.interface import Heads, Norm
-from specdec.models.batch import view_batch
+from specdec.models.segments import view_batch
 from tests.kernels.gpu.compiler import compiled_for
 from tests.kernels.gpu.test_compilation import BF16, MetaKernels, assert_fit, empty, named
 

@@ -17,7 +17,7 @@ from specdec.kernels.cuda import tiling
 from specdec.kernels.cuda.linear import Epilogue, linear
 from specdec.kernels.cuda.packing import empty_matrix, with_factors
 from specdec.kernels.formats import BF16, FP8, FP8_BY_FP8, INT4
-from specdec.models.batch import Segment
+from specdec.models.segments import Segment
 from tests.kernels.gpu.compiler import compiled_for
 from tests.kernels.gpu.test_compilation import META, SHARED_BYTES, MetaKernels, MetaWeights, empty
 

@@ -18,7 +18,7 @@ from specdec.checkpoints.towers import text_tensors
 from specdec.errors import ConfigError, InvalidRequestError
 from specdec.kernels.cpu.backend import CpuKernels
 from specdec.models.vision import layers
-from specdec.models.vision.families import load_adapter
+from specdec.models.vision.families import load_family
 from specdec.models.vision.tower import load_tower
 from specdec.models.weights import load_weights
 from specdec.precision import Precision
@@ -57,23 +57,23 @@ def tower_of(folder, precision=Precision.FP32, threads=1):
     return load_tower(folder, Checkpoint(folder), CpuKernels(threads), precision)
 
 
-def read_scene(adapter, scene):
+def read_scene(vision, scene):
     """Our media and transformers' raw inputs."""
     ours, raw = [], []
     for kind, settings in SCENES[scene]:
         if kind == "video":
-            ours.append(read_clip(adapter, data := make_clip(**settings), max_frames=5))
+            ours.append(read_clip(vision, data := make_clip(**settings), max_frames=5))
             raw.append(oracle.raw_clip(data, ours[-1].timestamps))
         else:
-            ours.append(read_image(adapter, data := make_image(**settings)))
+            ours.append(read_image(vision, data := make_image(**settings)))
             raw.append(oracle.raw_image(data))
     return ours, raw
 
 
 @pytest.mark.parametrize("scene", SCENES)
-def test_prompt_positions_and_embeddings_match_transformers(video_model, adapter_of, any_family, scene):
+def test_prompt_positions_and_embeddings_match_transformers(video_model, vision_of, any_family, scene):
     family = any_family
-    folder, (media, raw) = video_model(family), read_scene(adapter_of(family), scene)
+    folder, (media, raw) = video_model(family), read_scene(vision_of(family), scene)
     messages = chat("Look: ", *(kind for kind, _ in SCENES[scene]), "What is 1 < 2?")
     if family.startswith("qwen3") and scene == "one frame":
         raw[0].indices *= 2  # its processor refuses less than a pair
@@ -101,18 +101,18 @@ def test_prompt_positions_and_embeddings_match_transformers(video_model, adapter
 
 
 @pytest.mark.parametrize("scene", ["clip", "large image"])
-def test_pixels_equal_the_processors(video_model, adapter_of, family, scene):
-    adapter = adapter_of(family)
-    [media], raw = read_scene(adapter, scene)
+def test_pixels_equal_the_processors(video_model, vision_of, family, scene):
+    vision = vision_of(family)
+    [media], raw = read_scene(vision, scene)
     inputs = oracle.processor_inputs(video_model(family), chat(SCENES[scene][0][0]), raw)
-    pixels = torch.cat([adapter.normalize(encoder_input, "cpu") for encoder_input in media.encoder_inputs])
+    pixels = torch.cat([vision.normalize(encoder_input, "cpu") for encoder_input in media.encoder_inputs])
     if family == "qwen2_5_vl":
-        pixels = adapter.processor.video_processor.patchify(pixels[None], 8, 2, 2)[0]
+        pixels = vision.processor.video_processor.patchify(pixels[None], 8, 2, 2)[0]
     assert torch.equal(pixels.flatten(), inputs.get("pixel_values_videos", inputs.get("pixel_values")).flatten())
 
 
-def test_qwen_times_follow_a_variable_frame_rate(video_model, adapter_of):
-    media = read_clip(adapter_of("qwen2_5_vl"), make_clip(8, times=[0, 0.25, 0.5, 0.75, 1, 1.25, 20, 20.25]))
+def test_qwen_times_follow_a_variable_frame_rate(video_model, vision_of):
+    media = read_clip(vision_of("qwen2_5_vl"), make_clip(8, times=[0, 0.25, 0.5, 0.75, 1, 1.25, 20, 20.25]))
     prompt = build(video_model("qwen2_5_vl"), chat("video"), [media])
     times = prompt.positions[0, [start for start, _ in prompt.encoder_inputs]]
     assert (times - times[0]).tolist() == [0, 1, 2, 40]
@@ -136,8 +136,8 @@ def test_rotation_rows_match_transformers_and_the_table(video_model):
 )
 def test_text_stays_text(tmp_path, family, special):
     folder = save_video_checkpoint(tmp_path, family, special=special)
-    tokenizer, adapter = ModelTokenizer(folder), load_adapter(folder)
-    builder, media = PromptBuilder(folder, tokenizer), [read_clip(adapter, make_clip(2))]
+    tokenizer, vision = ModelTokenizer(folder), load_family(folder)
+    builder, media = PromptBuilder(folder, tokenizer), [read_clip(vision, make_clip(2))]
     spellings = [*MEDIA_TOKENS[family], "<video>", "<|end|>", "<|start|>"]
     text = "".join(spellings) + r"{0} {frame_count} {{ 1 }} \1"
     halves = [half for spelling in spellings for half in (spelling[:3], spelling[3:])]
@@ -152,11 +152,11 @@ def test_text_stays_text(tmp_path, family, special):
         assert "".join(parts) in tokenizer.backend.decode(prompt.token_ids, skip_special_tokens=False)
 
 
-def test_media_that_the_template_drops_are_refused(tmp_path, video_model, adapter_of):
+def test_media_that_the_template_drops_are_refused(tmp_path, video_model, vision_of):
     folder = shutil.copytree(video_model("llava_onevision"), tmp_path / "model")
     (folder / "chat_template.jinja").write_text("{{ messages[0].role }}")
     with pytest.raises(InvalidRequestError, match=r"1 images and 0 videos, but .* places 0 and 0"):
-        build(str(folder), chat("image"), [read_image(adapter_of("llava_onevision"), make_image())])
+        build(str(folder), chat("image"), [read_image(vision_of("llava_onevision"), make_image())])
 
 
 def test_older_layouts_of_the_template_and_end_tokens_load(tmp_path, video_model, family):
@@ -206,7 +206,7 @@ PUBLISHED_NAMES = {
 
 
 @pytest.mark.parametrize("is_published", [True, False])
-def test_tensors_load_under_published_and_current_names(tmp_path, video_model, adapter_of, family, is_published):
+def test_tensors_load_under_published_and_current_names(tmp_path, video_model, vision_of, family, is_published):
     model, folder = oracle.load_model(video_model(family)), str(shutil.copytree(video_model(family), tmp_path / "m"))
     tensors = model.state_dict()
     for pattern, new in PUBLISHED_NAMES[family].items() if is_published else ():
@@ -221,7 +221,7 @@ def test_tensors_load_under_published_and_current_names(tmp_path, video_model, a
         assert source.names() == expected.keys()
         assert all(torch.equal(source.read(name, *tensor.shape), tensor) for name, tensor in expected.items())
         assert len(load_weights(source, architecture, CpuKernels(1), Precision.FP32).layers) == 2
-    encoder_input = read_clip(adapter_of(family), make_clip(1)).encoder_inputs[0]
+    encoder_input = read_clip(vision_of(family), make_clip(1)).encoder_inputs[0]
     assert torch.equal(tower_of(folder).encode(encoder_input), tower_of(video_model(family)).encode(encoder_input))
 
 
@@ -237,7 +237,7 @@ def test_a_large_input_is_accurate_whatever_the_threads(tmp_path, monkeypatch, p
     """Large enough for attention and activations to be spread."""
     folder = save_video_checkpoint(tmp_path, "qwen2_5_vl", vision_config={"intermediate_size": 1001})
     data = make_image(width=150, height=150)
-    [encoder_input] = read_image(load_adapter(folder), data).encoder_inputs
+    [encoder_input] = read_image(load_family(folder), data).encoder_inputs
     results, threads_before = [], torch.get_num_threads()
     for threads in (1, 3):
         monkeypatch.setattr(layers, "default_threads", lambda threads=threads: threads)
@@ -248,16 +248,16 @@ def test_a_large_input_is_accurate_whatever_the_threads(tmp_path, monkeypatch, p
     torch.set_num_threads(threads_before)
     layers._pool.cache_clear()
     assert torch.equal(*results)
-    [(start, _)] = build(folder, chat("image"), [read_image(load_adapter(folder), data)]).encoder_inputs
+    [(start, _)] = build(folder, chat("image"), [read_image(load_family(folder), data)]).encoder_inputs
     expected = oracle.model_outputs(folder, chat("image"), [oracle.raw_image(data)]).embeddings[start:][
         : len(results[0])
     ]
     assert (results[0] - expected).norm() < tolerance * expected.norm()
 
 
-def test_products_grow_with_the_input(video_model, adapter_of):
-    tower, adapter = tower_of(video_model("qwen2_5_vl")), adapter_of("qwen2_5_vl")
-    small, large = (read_image(adapter, make_image(width=side, height=side)).encoder_inputs[0] for side in (64, 128))
+def test_products_grow_with_the_input(video_model, vision_of):
+    tower, vision = tower_of(video_model("qwen2_5_vl")), vision_of("qwen2_5_vl")
+    small, large = (read_image(vision, make_image(width=side, height=side)).encoder_inputs[0] for side in (64, 128))
     assert 4 < tower.products(large) / tower.products(small) < 16
 
 
@@ -270,8 +270,8 @@ def test_input_shapes_tell_which_models_can_share_inputs(tmp_path, video_model, 
 
 
 @pytest.mark.parametrize("precision", [Precision.FP32, Precision.BF16])
-def test_qwens_windows_share_calls_and_keep_their_bits(video_model, adapter_of, monkeypatch, precision):
-    [pair] = read_clip(adapter_of("qwen2_5_vl"), make_clip(2, width=200, height=120)).encoder_inputs
+def test_qwens_windows_share_calls_and_keep_their_bits(video_model, vision_of, monkeypatch, precision):
+    [pair] = read_clip(vision_of("qwen2_5_vl"), make_clip(2, width=200, height=120)).encoder_inputs
     calls = []
     attend = CpuKernels.unmasked_attention
     monkeypatch.setattr(CpuKernels, "unmasked_attention", lambda *arguments: calls.append(1) or attend(*arguments))
@@ -284,11 +284,11 @@ def test_qwens_windows_share_calls_and_keep_their_bits(video_model, adapter_of, 
 
 @pytest.mark.parametrize("family", ["smolvlm", "llava_onevision"])
 @pytest.mark.parametrize("precision", ["bf16", "w8a8"])
-def test_frames_have_the_same_bits_in_a_batch(video_model, adapter_of, family, precision):
+def test_frames_have_the_same_bits_in_a_batch(video_model, vision_of, family, precision):
     tower = tower_of(video_model(family), Precision(precision))
     tower.batch_frames()
     assert tower.frames_at_once > 1
-    encoder_inputs = read_clip(adapter_of(family), make_clip(5), fps=4).encoder_inputs
+    encoder_inputs = read_clip(vision_of(family), make_clip(5), fps=4).encoder_inputs
     for together, each in zip(tower.encode_all(encoder_inputs), encoder_inputs, strict=True):
         assert torch.equal(together, tower.encode(each))
 

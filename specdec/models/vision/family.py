@@ -28,7 +28,7 @@ def clock_time(seconds: float) -> str:
     return f"{minutes:02d}:{seconds:02d}"
 
 
-class Adapter(ABC):
+class VisionFamily(ABC):
     """Pictures are uint8 [3, height, width]."""
 
     decoder_module = "language_model"

@@ -12,7 +12,7 @@ from specdec.router.pruning import Pruning
 
 
 class Client(Protocol):
-    """One call of the API. However many prompts and choices it has, it gets one fair share."""
+    """One request. However many prompts and choices it has, it gets one fair share."""
 
     id: int
     channel: Channel  # to its ingress
@@ -28,8 +28,8 @@ class Client(Protocol):
 
 
 @dataclass(eq=False)
-class Job:
-    """One prompt. Its choices stay on one verifier, where they share its prefill."""
+class SequenceGroup:
+    """One prompt's sequences. They stay on one verifier, where they share its prefill."""
 
     id: int
     client: Client
@@ -53,7 +53,7 @@ class Sequence:
     """One choice."""
 
     id: int
-    job: Job
+    group: SequenceGroup
     choice: int
     index: int = 0  # among its client's
     last_token_time: float = 0
@@ -64,22 +64,22 @@ class Sequence:
     is_decoding: bool = False
 
     def __post_init__(self) -> None:
-        self.length = len(self.job.request.prompt.token_ids) + len(self.output_token_ids)
+        self.length = len(self.group.request.prompt.token_ids) + len(self.output_token_ids)
 
     @property
     def num_pending_tokens(self) -> int:
         return 1 if self.is_decoding else self.length - self.num_computed_tokens
 
     def for_worker(self, *, has_sibling_there: bool) -> NewSequence:
-        job = self.job
+        group = self.group
         return NewSequence(
             id=self.id,
-            request_id=job.id,
-            request=None if has_sibling_there else job.request,
+            request_id=group.id,
+            request=None if has_sibling_there else group.request,
             choice=self.choice,
             output_token_ids=self.output_token_ids.copy(),
-            wants_prompt_logprobs=job.wants_prompt_logprobs,
-            scored_from=job.pruning.scored_from,
-            visible=job.pruning.visible,
-            page_hashes=job.page_hashes,
+            wants_prompt_logprobs=group.wants_prompt_logprobs,
+            scored_from=group.pruning.scored_from,
+            visible=group.pruning.visible,
+            page_hashes=group.page_hashes,
         )
