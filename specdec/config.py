@@ -18,6 +18,8 @@ Seconds = Annotated[float, Field(gt=0)]
 FrameRate = Annotated[float, Field(ge=1e-6, le=1000)]
 FrameCount = Annotated[int, Field(ge=1)]
 
+WITH_ADAPTER = " with the adapter "
+
 # What `user_config` may change in a running server, besides the limits.
 _LIVE_SETTINGS = {
     "speculation",
@@ -87,9 +89,13 @@ class WorkerConfig(Schema):
     cpus: Annotated[float, Field(gt=0)] = 0.05  # that Ray sets aside for each rank; it places and scales by them
 
     @property
-    def checkpoint(self) -> str:
-        """What its files are found by."""
+    def base(self) -> str:
         return f"{self.model}@{self.revision}" if self.revision else self.model
+
+    @property
+    def checkpoint(self) -> str:
+        """What its files are found by. An adapter may bring a tokenizer and a vocabulary of its own."""
+        return f"{self.base}{WITH_ADAPTER}{self.adapter}" if self.adapter else self.base
 
     def precision_of_tower(self, of_decoder: Precision) -> Precision:
         return Precision(self.tower_precision) if self.tower_precision else of_decoder.for_vocabulary

@@ -23,6 +23,8 @@ _QWEN3_5 = {
     "linear_value_head_dim": 16,
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 1.5e5, "factor": 4.0, "original_max_position_embeddings": 64}
+_MINISTRAL_ROPE = _YARN | {"original_max_position_embeddings": 2048, "llama_4_scaling_beta": 0.5, "mscale": 1.0}
+_MINISTRAL_ROPE |= {"mscale_all_dim": 1.0}
 
 # By name: the `model_type`, and the config.
 FAMILIES = {
@@ -34,6 +36,7 @@ FAMILIES = {
     "qwen3, some layers with experts": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": False, "mlp_only_layers": [0]}),
     "mistral": ("mistral", {"head_dim": 32, "sliding_window": 25}),
     "ministral": ("ministral", {"head_dim": 16, "sliding_window": 25, "layer_types": _ALTERNATING}),
+    "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": _MINISTRAL_ROPE, "max_position_embeddings": 8192}),
     "phi3": ("phi3", {"sliding_window": 47, "pad_token_id": None}),
     "phi4": ("phi3", {"rope_parameters": _PHI_ROPE, "original_max_position_embeddings": 64, "pad_token_id": None}),
     "gemma3": (
@@ -75,6 +78,10 @@ FAMILIES = {
             "top_k_experts": 2,
             "moe_intermediate_size": 40,
         },
+    ),
+    "gemma4, unified": (
+        "gemma4_unified_text",
+        _GEMMA4 | {"layer_types": _ALTERNATING, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
     "qwen3_5": ("qwen3_5_text", _QWEN3_5),
     "qwen3_5, experts": ("qwen3_5_moe_text", _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 72}),

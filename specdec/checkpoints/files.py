@@ -1,6 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub. Code and pickled weights are never fetched.
 
-A name on the hub may end in `@REVISION`.
+A name on the hub may end in `@REVISION`. An adapter may follow it, as in `WorkerConfig.checkpoint`.
 """
 
 import glob
@@ -14,10 +14,21 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from huggingface_hub import get_token, hf_hub_download, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    IncompleteSnapshotError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 
+from specdec.architectures.keys import require_one_of
+from specdec.checkpoints.added_tokens import with_added_tokens
 from specdec.checkpoints.disk_cache import cached_folder
+from specdec.checkpoints.formats.gguf.index import CODE_BITS
 from specdec.checkpoints.lora_config import LoraSettings
+from specdec.config import WITH_ADAPTER
 from specdec.errors import ConfigError
 from specdec.progress import LoggedProgress
 
@@ -26,13 +37,29 @@ ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_FILE = "adapter_model.safetensors"
 _REPO_AND_QUANT = re.compile(r"([\w.-]+/[\w.-]+):([\w.-]+)(@.+)?")
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+# Those among them that a reply may depend on. A cache that another program filled lacks the others.
+_DECIDING_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "*processor_config.json",
+    ADAPTER_CONFIG,
+]
+_GGUF_TYPE = re.compile(r"[IT]?Q\d_(0_\d_\d|\d|[A-Z]+)|(MX|NV)FP4")  # within a mix's name, such as UD-Q3_K_XL
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _HOW_TO_LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 
 def model_folder(model: str, *, with_weights: bool = False) -> Path:
-    """Downloads what is missing. A GGUF model's is a folder in the cache, with what its header says."""
+    """Downloads what is missing.
+
+    A GGUF model's is a folder in the cache, with what its header says. So is that of one whose adapter adds tokens.
+    """
+    model, _, adapter = model.partition(WITH_ADAPTER)
     if is_gguf(model):
         return _gguf_folder(gguf_files(model))
     folder = _small_files_folder(model)
@@ -41,11 +68,19 @@ def model_folder(model: str, *, with_weights: bool = False) -> Path:
         raise ConfigError(f"{model} is an adapter alone: give it as the `adapter`, and {base} as the model")
     if with_weights and not _is_local(model):
         _download_weights(model, folder)
+    if adapter and not with_weights:
+        adapter_settings(adapter)  # refuses what cannot be merged, before its weights are fetched
+        weights = adapter_weights(adapter)
+        return with_added_tokens(small_files(folder), small_files(weights.parent), weights) or folder
     return folder
 
 
 def is_gguf(model: str) -> bool:
-    """A file, or REPO:QUANT."""
+    """A file, whatever its name, or REPO:QUANT."""
+    model, _, _ = model.partition(WITH_ADAPTER)
+    if (path := Path(model).expanduser()).is_file() and path.suffix.lower() != ".gguf":
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF"
     return not _is_local(model) and (model.lower().endswith(".gguf") or bool(_REPO_AND_QUANT.fullmatch(model)))
 
 
@@ -93,7 +128,7 @@ def adapter_settings(adapter: str) -> LoraSettings:
 def adapter_weights(adapter: str) -> Path:
     folder = _small_files_folder(adapter)
     if not _is_local(adapter):
-        _download(adapter, revision=folder.name, allow_patterns=[ADAPTER_CONFIG, _ADAPTER_FILE])
+        _download(adapter, [_ADAPTER_FILE], revision=folder.name, allow_patterns=[ADAPTER_CONFIG, _ADAPTER_FILE])
     if not (folder / _ADAPTER_FILE).is_file():
         raise ConfigError(f"the adapter {adapter} has no {_ADAPTER_FILE}; pickled weights are never loaded")
     return folder / _ADAPTER_FILE
@@ -187,7 +222,8 @@ def _checked_name(name: object, source: Path, *suffixes: str) -> str:
 
 @cache
 def _download_small_files(model: str) -> Path:
-    return _download(model, revision=_served_revision(model), allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"])
+    revision = _served_revision(model)
+    return _download(model, _DECIDING_FILES, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"])
 
 
 def _served_revision(model: str) -> str | None:
@@ -202,7 +238,8 @@ def _served_revision(model: str) -> str | None:
 def _download_weights(model: str, snapshot: Path) -> None:
     def fetch(names: list[str]) -> None:
         # From the commit that the small files came from. With config.json something matches, or the hub would warn.
-        _download(model, revision=snapshot.name, allow_patterns=["config.json", *map(glob.escape, names)])
+        patterns = ["config.json", *map(glob.escape, names)]
+        _download(model, patterns, revision=snapshot.name, allow_patterns=patterns)
 
     # Which shards count, if any, shows only once the preferred file is here or known to be absent.
     fetch([_configured_weights(snapshot) or _SINGLE_FILE])
@@ -211,9 +248,13 @@ def _download_weights(model: str, snapshot: Path) -> None:
 
 @cache
 def _download_gguf(repository: str, quant: str) -> Path:
+    if kind := _GGUF_TYPE.search(quant.upper()):
+        require_one_of(f"{repository}: the GGUF type", kind[0], *CODE_BITS)
     any_case = "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in quant)
     patterns = [f"*[-./]{any_case}.gguf", f"*[-./]{any_case}-?????-of-?????.gguf"]
-    snapshot = _download(repository, allow_patterns=[*patterns, ".gitattributes"], ignore_patterns=["*mmproj*"])
+    snapshot = _download(
+        repository, patterns, allow_patterns=[*patterns, ".gitattributes"], ignore_patterns=["*mmproj*"]
+    )
     files = [path for path in sorted(snapshot.rglob("*.gguf")) if "mmproj" not in path.name]
     for path in files:
         if any(fnmatchcase(str(path), pattern) for pattern in patterns):
@@ -221,7 +262,9 @@ def _download_gguf(repository: str, quant: str) -> Path:
     raise ConfigError(f"{repository} has no GGUF file whose name ends in {quant}")
 
 
-def _download(model: str, **options: Any) -> Path:
+def _download(model: str, needed: list[str], **options: Any) -> Path:
+    """Offline, the cache need only hold the `needed` files among those that `options` ask for."""
+
     class Download(LoggedProgress):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs | {"desc": f"downloading {repository}"})
@@ -231,7 +274,17 @@ def _download(model: str, **options: Any) -> Path:
     repository, _, revision = model.partition("@")
     options.setdefault("revision", revision or None)
     with _explained_hub_errors(model):
-        return Path(snapshot_download(repository, tqdm_class=Download, **options))
+        try:
+            return Path(snapshot_download(repository, tqdm_class=Download, **options))
+        except LocalEntryNotFoundError as unreachable:
+            options["allow_patterns"] = needed
+            try:
+                return Path(snapshot_download(repository, local_files_only=True, **options))
+            except IncompleteSnapshotError as error:
+                missing, _, _ = str(error).partition("). ")
+                raise ConfigError(f"the hub cannot be reached. {missing})") from unreachable
+            except LocalEntryNotFoundError:
+                raise unreachable from None
 
 
 @contextmanager

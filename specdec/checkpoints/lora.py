@@ -3,6 +3,7 @@
 import math
 import re
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -27,8 +28,11 @@ _ROLES = {
     "lora_embedding_A": ("weight", "embedding down"),
     "lora_embedding_B": ("weight", "embedding up"),
     "lora_magnitude_vector": ("weight", "magnitude"),
+    "token_adapter.trainable_tokens_delta": ("weight", "rows"),
+    "token_adapter.base_layer.weight": ("weight", "replacement"),
     "base_layer.weight": ("weight", "replacement"),
     "base_layer.bias": ("bias", "replacement"),
+    "modules_to_save.weight": ("weight", "replacement"),
     "weight": ("weight", "replacement"),
     "bias": ("bias", "replacement"),
 }
@@ -46,6 +50,8 @@ class Adapted(TensorSource):
         by_canonical_name = {canonical_name(name): name for name in base.names()}
         changes = _group_changes(self._path)
         if ties_embeddings and changes.keys() & _TABLES:
+            if rows := changes.get(_EMBEDDING, {}).get("rows"):  # PEFT saves only one set, if both tables take it
+                changes[_HEAD].setdefault("rows", rows)
             if self._settings.keeps_tables_tied and not changes.keys() >= _TABLES:
                 raise ConfigError(f"{self.name}: the adapter sets ensure_weight_tying, but changes only one table")
             _share_base_table(changes)
@@ -60,19 +66,19 @@ class Adapted(TensorSource):
         return set(self._stored_names)
 
     def read(self, name: str, *shape: int) -> Part:
-        part = self._base.read(self._stored_names.get(name, name), *shape)
+        read_base = partial(self._base.read, self._stored_names.get(name, name), *shape)
         if name not in self._changes:
-            return part
+            return read_base()
         stored_names = self._changes[name]
         tensors = {role: map_tensor(self._path, stored).float() for role, stored in stored_names.items()}
-        weight = tensors.pop("replacement") if "replacement" in tensors else dense(part).float()
+        weight = tensors.pop("replacement") if "replacement" in tensors else dense(read_base()).float()
         self.check_shape(name, tuple(weight.shape), shape)
         if not tensors:
             return weight
         module, _ = _module(stored_names[next(iter(tensors))])  # they all belong to one
         try:
             return self._merge(weight, tensors, module)
-        except (KeyError, RuntimeError, ValueError) as error:
+        except (KeyError, IndexError, RuntimeError, TypeError, ValueError) as error:
             shapes = ", ".join(f"{stored_names[role]} {tuple(tensor.shape)}" for role, tensor in tensors.items())
             raise ConfigError(f"{self.name}: {shapes} do not fit {name} {shape}: {error}") from error
 
@@ -88,6 +94,8 @@ class Adapted(TensorSource):
         return self._base.digest() + contents_digest([self._path, self._path.with_name(ADAPTER_CONFIG)])
 
     def _merge(self, weight: Tensor, tensors: dict[str, Tensor], module: str) -> Tensor:
+        if "rows" in tensors:
+            return weight.index_copy(0, torch.tensor(self._settings.trained_tokens(module)).long(), tensors["rows"])
         is_embedding = "embedding down" in tensors
         down, up = (tensors[f"embedding {role}" if is_embedding else role] for role in ("down", "up"))
         if not self._settings.adapts(module):
@@ -143,6 +151,8 @@ def _group_changes(path: Path) -> dict[str, dict[str, str]]:
     """By the canonical name of each changed tensor, the adapter's tensors by their roles."""
     changes: dict[str, dict[str, str]] = defaultdict(dict)
     for stored_name in tensor_names(path):
+        if ".original_module." in stored_name:  # beside a resized table in `modules_to_save`, which replaces it
+            continue
         module, ending = _module(stored_name)
         kind, role = _ROLES[ending]
         changes[canonical_name(f"{module}.{kind}")][role] = stored_name

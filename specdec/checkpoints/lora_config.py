@@ -38,6 +38,7 @@ class LoraSettings:
         self._layers = config.get("layers_to_transform")
         self._layer_lists = config.get("layers_pattern") or r"[^.]*"
         self.keeps_tables_tied = bool(config.get("ensure_weight_tying"))
+        self._tokens = config.get("trainable_token_indices")
         config.refuse_unread(f"the adapter {adapter}", _INERT)
 
     def rank(self, module: str) -> int:
@@ -46,6 +47,12 @@ class LoraSettings:
     def scale(self, module: str) -> float:
         rank = self.rank(module)
         return _setting(module, *self._alphas) / (math.sqrt(rank) if self._is_rank_stabilized else rank)
+
+    def trained_tokens(self, module: str) -> list[int]:
+        """The rows of a table that it replaces."""
+        if not isinstance(self._tokens, dict):
+            return self._tokens or []
+        return next((tokens for name, tokens in self._tokens.items() if _is_among(module, [name])), [])
 
     def adapts(self, module: str) -> bool:
         """Whether PEFT would use a pair of matrices that was saved for it."""

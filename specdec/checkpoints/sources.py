@@ -1,18 +1,24 @@
 """Opens a model's tensors, whatever holds them."""
 
 from specdec.architectures.architecture import Architecture
+from specdec.architectures.specs import ExpertsSpec
+from specdec.checkpoints.experts import SeparateExperts
 from specdec.checkpoints.files import find_adapter, is_gguf
 from specdec.checkpoints.gguf_tensors import GgufCheckpoint
 from specdec.checkpoints.lora import Adapted
 from specdec.checkpoints.tensors import Checkpoint, Renamed, TensorSource
 from specdec.checkpoints.towers import canonical_name
+from specdec.config import WITH_ADAPTER
 
 
-def open_tensors(model: str, architecture: Architecture, adapter: str | None = None) -> TensorSource:
+def open_tensors(checkpoint: str, architecture: Architecture, adapter: str | None = None) -> TensorSource:
+    model, _, named_adapter = checkpoint.partition(WITH_ADAPTER)
     base: TensorSource = GgufCheckpoint(model) if is_gguf(model) else Checkpoint(model)
+    if experts := architecture.blocks(ExpertsSpec):
+        base = SeparateExperts(base, is_interleaved=experts[0].is_interleaved)
     if architecture.ties_embeddings:
         base = _with_embedding(base)
-    adapter = find_adapter(model, adapter)
+    adapter = find_adapter(model, adapter or named_adapter)
     return Adapted(base, adapter, ties_embeddings=architecture.ties_embeddings) if adapter else base
 
 

@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -23,7 +24,10 @@ _PART_OF_A_WEIGHT = re.compile(
     r"(.+?)\.(weight\..+|weight_(?:packed|scale|scale_inv|shape|zero_point|g_idx)|qweight|qzeros|scales|g_idx)"
 )
 # Activations are scaled as they come, and the KV cache is not quantised.
-_ACTIVATION_SCALE = re.compile(r".+\.(input|output|activation|q|k|v|kv)_(scale|zero_point|scale_ub)")
+_ACTIVATION_SCALE = re.compile(r".+(\.|_proj_)(input|output|activation|q|k|v|kv)_(scale|zero_point|scale_ub)")
+# By the ending of the stack of gates and ups, that of the downs.
+_STACKS = {"experts.gate_up_proj": "experts.down_proj", "input_linear.weight": "output_linear.weight"}
+_SCALES_OF_A_STACK = re.compile(rf"(.+)\.({'|'.join(_STACKS)})(_scale|_scale_inv)")
 
 
 class TensorSource(ABC):
@@ -71,9 +75,12 @@ class Checkpoint(TensorSource):
         self._files = {name: path for path in self.paths for name in tensor_names(path)}
         config = model_folder(model) / "config.json"
         self._settings = find_settings(read_json(config) if config.is_file() else {})
+        self._in_stacks: dict[str, tuple[str, int, bool]] = {}  # the stack, the expert, and whether it lies by input
+        matches = filter(None, map(_SCALES_OF_A_STACK.fullmatch, self._files))
+        stacks = {name for match in matches for name in self._unstack(*match.groups())}
         self._plain: set[str] = set()
         self._quantized: dict[str, list[str]] = {}  # by a weight's name, the last names of the tensors that hold it
-        for name in self._files:
+        for name in self._files.keys() - stacks | self._in_stacks.keys():
             if match := _PART_OF_A_WEIGHT.fullmatch(name):
                 self._quantized.setdefault(f"{match[1]}.weight", []).append(match[2])
             elif not (self._settings and _ACTIVATION_SCALE.fullmatch(name)):
@@ -119,8 +126,24 @@ class Checkpoint(TensorSource):
                 raise ConfigError(f"{self.name}: its quantisation method has no use for {module}.{last_name}")
         return part
 
+    def _unstack(self, block: str, first_stack: str, scales: str) -> list[str]:
+        """Shows a layer's FP8 stacks as a quantised module for each expert. Returns the tensors that those replace."""
+        stacks = {"gate_up_proj": f"{block}.{first_stack}", "down_proj": f"{block}.{_STACKS[first_stack]}"}
+        gate_up, down = map(self.shape, stacks.values())
+        for stack in stacks.values():
+            if len(self.shape(stack)) != 3 or self.shape(stack + scales)[:1] != gate_up[:1]:
+                raise ConfigError(f"{self.name}: {stack} and {stack}{scales} must each hold all of a layer's experts")
+        is_by_input = gate_up[1:] != (2 * down[2], down[1])
+        for (module, stack), expert, ending in product(stacks.items(), range(gate_up[0]), ("", scales)):
+            self._in_stacks[f"{block}.experts.{expert}.{module}.weight{ending}"] = stack + ending, expert, is_by_input
+        return [stack + ending for stack in stacks.values() for ending in ("", scales)]
+
     def _map(self, name: str) -> Tensor:
-        return map_tensor(self._files[name], name)
+        if name not in self._in_stacks:
+            return map_tensor(self._files[name], name)
+        stack, expert, is_by_input = self._in_stacks[name]
+        tensor = self._map(stack)[expert]
+        return tensor.mT if is_by_input and tensor.ndim == 2 else tensor
 
 
 class Renamed(TensorSource):

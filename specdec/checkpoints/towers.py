@@ -11,7 +11,7 @@ from specdec.checkpoints.tensors import Renamed, TensorSource
 from specdec.errors import ConfigError
 
 _TOWER = re.compile(
-    r"(model\.)?(vision_model|connector|vision_tower|multi_modal_projector|image_newline|visual|embed_vision)\b"
+    r"(model\.)?(vision_(model|tower|embedder)|connector|multi_modal_projector|image_newline|visual|embed_vision)\b"
 )
 _UNUSED = re.compile(r"(model\.)?(audio_tower|embed_audio|mtp)\b")  # the last is a head that drafts
 _DECODER_PREFIX = re.compile(r"^((model|language_model|text_model)\.)+")
@@ -26,7 +26,8 @@ _ENDINGS = {
 def canonical_name(stored_name: str) -> str:
     """The one name that `text_tensors` or `tower_tensors` gives a tensor."""
     if _TOWER.match(stored_name):
-        return stored_name.removeprefix("model.").replace("tower.vision_model", "tower")
+        name = stored_name.removeprefix("model.").replace("tower.vision_model", "tower")
+        return name.replace("vision_embedder", "embed_vision").replace(".multimodal_embedder", "")
     bare_name = _DECODER_PREFIX.sub("", stored_name)
     for ending, usual_ending in _ENDINGS.items():
         bare_name = bare_name.replace(ending, usual_ending)
@@ -41,7 +42,12 @@ def text_tensors(source: TensorSource, architecture: Architecture) -> TensorSour
 
 def tower_tensors(source: TensorSource) -> TensorSource:
     """The tower's tensors, under their names in transformers' model without a head."""
-    return _under_canonical_names(source, filter(_TOWER.match, source.names()))
+    tensors = _under_canonical_names(source, filter(_TOWER.match, source.names()))
+    if "embed_vision.patch_dense.weight" not in tensors:
+        return tensors
+    # The unified Gemma 4 has its last projection one level deeper than its checkpoints do.
+    deeper = "multimodal_embedder.embedding_projection"
+    return Renamed(tensors, {name.replace("embedding_projection", deeper): name for name in tensors.names()})
 
 
 def _under_canonical_names(source: TensorSource, names: Iterable[str]) -> TensorSource:

@@ -113,7 +113,7 @@ def _tokens(description: ModelDescription) -> set[tuple[int, str]]:
 
 def _check_weights(settings: WorkerConfig, architecture: Architecture) -> None:
     """With the adapter and the tower. A quantised checkpoint is never rounded again, so its bits must suit."""
-    find_adapter(settings.checkpoint, settings.adapter)
+    find_adapter(settings.base, settings.adapter)
     if settings.tower_precision and not architecture.vision_family:
         raise ConfigError(f"{settings.model} has no vision tower, so leave out `tower_precision`")
     saved_as = architecture.quantization

@@ -87,8 +87,8 @@ def _describe_weights(settings: WorkerConfig, config: ModelConfig) -> str:
         assert spec
         layers = ", ".join(map(str, spec.aux_states.layers))
         return f"{settings.checkpoint} in {settings.precision}: {spec.kind} head, which taps before layers {layers}"
-    adapter = find_adapter(settings.checkpoint, settings.adapter)
-    text = f"{settings.checkpoint} in {read_architecture(settings.checkpoint).label(settings.precision)}"
+    adapter = find_adapter(settings.base, settings.adapter)
+    text = f"{settings.base} in {read_architecture(settings.checkpoint).label(settings.precision)}"
     return f"{text}, with the adapter {adapter}" if adapter else text
 
 
@@ -97,9 +97,9 @@ def weight_bytes(settings: WorkerConfig) -> int:
     precision = architecture.precision(settings.precision)
     saved_as = None
     if architecture.quantization and architecture.weight_bits(precision) == architecture.quantization.bits <= 8:
-        if find_adapter(settings.checkpoint, settings.adapter):
+        if find_adapter(settings.base, settings.adapter):
             precision = precision.for_vocabulary  # at the most, since only the matrices that it changes become dense
-        elif precision is Precision.BF16 and (size := stored_bytes(settings.checkpoint)):
+        elif precision is Precision.BF16 and (size := stored_bytes(settings.base)):
             return size // settings.tensor_parallel
         else:
             saved_as = architecture.quantization

@@ -58,7 +58,7 @@ def _pin_worker(settings: Worker) -> Worker:
     pinned = {}
     if is_on_the_hub(settings.model):
         pinned["model"] = settings.model.partition("@")[0]
-        pinned["revision"] = hub_commit(settings.checkpoint)
+        pinned["revision"] = hub_commit(settings.base)
     if settings.adapter and is_on_the_hub(settings.adapter):
         pinned["adapter"] = f"{settings.adapter.partition('@')[0]}@{hub_commit(settings.adapter)}"
     return settings.model_copy(update=pinned)

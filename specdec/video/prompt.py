@@ -64,7 +64,7 @@ class PromptBuilder:
             if token_id in self._placeholder_ids:
                 encoder_input, own_inputs = next(waiting)
                 own_inputs.append((len(token_ids), encoder_input))
-                token_ids += [token_id] * encoder_input.num_tokens
+                token_ids += self.vision.token_ids(token_id, encoder_input)
             else:
                 token_ids.append(token_id)
         return token_ids, placed

@@ -48,7 +48,7 @@ LABELS = {
 def read(tmp_path):
     def read(family, changes=(), part=None):
         """The architecture of a family's default config, with changes to it or to one of its parts."""
-        needed = {"vision_config": {}} if family == "gemma4" else {}
+        needed = {"vision_config": {}} if family in ("gemma4", "gemma4_unified") else {}
         config = json.loads(AutoConfig.for_model(family, **needed).to_json_string())
         (config[part] if part else config).update(changes)
         (tmp_path / "config.json").write_text(json.dumps(config))

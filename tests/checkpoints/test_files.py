@@ -204,6 +204,15 @@ def test_only_the_weights_that_count_are_downloaded(hub, folder, drafter, layout
     assert fetch(hub, HF_HUB_OFFLINE="1").stdout == online.stdout
 
 
+def test_offline_only_the_files_that_count_must_be_there(hub, folder):
+    (folder / "trainer_state.json").write_text("{}")
+    online = fetch(hub).stdout
+    next((folder.parent / "hub").rglob("snapshots/*/trainer_state.json")).unlink()
+    assert fetch(hub, HF_HUB_OFFLINE="1").stdout == online != ""
+    next((folder.parent / "hub").rglob("snapshots/*/generation_config.json")).unlink()
+    assert "missing (generation_config.json)" in fetch(hub, HF_HUB_OFFLINE="1").stderr
+
+
 def test_a_mirror_may_name_a_commit_that_it_cannot_list(hub, folder):
     hub.misnamed_commit = "dead" * 10
     assert fetch(hub).stdout.split() == fetch(hub, HF_HUB_OFFLINE="1").stdout.split() == shards(folder)
@@ -238,10 +247,21 @@ def test_a_gguf_file_is_picked_by_its_quant(hub, folder):
         return result.stdout.split() or result.stderr
 
     parts = ["tiny-Q8_0-00001-of-00002.gguf", "tiny-Q8_0-00002-of-00002.gguf"]
-    for name in "tiny.f16.gguf", "tiny-BF16.gguf", "mmproj-tiny-F16.gguf", *parts:
+    for name in (
+        "tiny.f16.gguf",
+        "tiny-BF16.gguf",
+        "mmproj-tiny-F16.gguf",
+        "tiny-UD-Q2_K_XL.gguf",
+        ".gitattributes",
+        *parts,
+    ):
         (folder / name).write_text(name)
     assert files_of("F16") == files_of("F16", HF_HUB_OFFLINE="1") == ["tiny.f16.gguf"]
-    assert hub.requested == {"tiny.f16.gguf"}
+    assert hub.requested == {"tiny.f16.gguf", ".gitattributes"}
+    next((folder.parent / "hub").rglob(".gitattributes")).unlink()  # which llama.cpp does not download
+    assert files_of("F16", HF_HUB_OFFLINE="1") == ["tiny.f16.gguf"]
+    assert "the GGUF type 'Q2_K' is not supported" in files_of("ud-q2_k_xl")
+    assert "tiny-UD-Q2_K_XL.gguf" not in hub.requested
     assert files_of("q8_0") == parts
     assert "owner/tiny has no GGUF file whose name ends in Q4_K_M" in files_of("Q4_K_M")
 

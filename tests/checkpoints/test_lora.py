@@ -19,8 +19,9 @@ from tests.checkpoints.formats.test_bitsandbytes import distance
 from tests.checkpoints.formats.writers import save_dense, save_packed
 from tests.models.test_models import TOKEN_IDS, our_logits, their_logits
 from tests.replies import content
-from tests.tiny_models import edit_json, save_checkpoint
+from tests.tiny_models import VOCAB_SIZE, byte_tokenizer, edit_json, save_checkpoint
 
+TRAINED = TOKEN_IDS[[3, 1]].tolist()
 FORMS = {
     "queries and values": {"target_modules": ["q_proj", "v_proj"]},
     "all, rank-stabilised": {"target_modules": "all-linear", "use_rslora": True},
@@ -34,6 +35,11 @@ FORMS = {
     "embedding": {"target_modules": ["embed_tokens", "k_proj"]},
     "output layer": {"target_modules": ["lm_head"]},
     "whole modules and biases": {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "norm"], "bias": "all"},
+    "some tokens": {"target_modules": ["q_proj"], "trainable_token_indices": TRAINED},
+    "other tokens in each table": {
+        "target_modules": ["q_proj"],
+        "trainable_token_indices": {"embed_tokens": TRAINED, "lm_head": [7]},
+    },
     "embedding, kept tied": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
     "whole embedding, kept tied": {
         "target_modules": ["q_proj"],
@@ -43,8 +49,14 @@ FORMS = {
 }
 
 
-def save_adapter(base, folder, model_class=AutoModelForCausalLM, r=4, **settings):
-    model = get_peft_model(model_class.from_pretrained(base), LoraConfig(r=r, lora_alpha=6, **settings))
+def resized(model, rows):
+    if rows:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    return model
+
+
+def save_adapter(base, folder, model_class=AutoModelForCausalLM, r=4, rows=None, **settings):
+    model = get_peft_model(resized(model_class.from_pretrained(base), rows), LoraConfig(r=r, lora_alpha=6, **settings))
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -117,6 +129,38 @@ def test_the_table_that_it_brings_replaces_both_of_a_tied_model(tmp_path):
         our_logits(base, CpuKernels(1), adapter=adapter)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("base_rows", "rows", "is_tied", "form"),
+    [
+        (VOCAB_SIZE, VOCAB_SIZE + 2, False, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (VOCAB_SIZE, VOCAB_SIZE + 6, True, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (VOCAB_SIZE, VOCAB_SIZE + 2, True, {"trainable_token_indices": [VOCAB_SIZE, VOCAB_SIZE + 1]}),
+        (VOCAB_SIZE + 30, VOCAB_SIZE + 2, False, {}),
+        (VOCAB_SIZE + 30, None, False, {"trainable_token_indices": [VOCAB_SIZE, VOCAB_SIZE + 1]}),
+    ],
+)
+def test_added_tokens_come_with_its_tokenizer(tmp_path, base_rows, rows, is_tied, form):
+    base = save_checkpoint(tmp_path / "base", vocab_size=base_rows, tie_word_embeddings=is_tied)
+    adapter = save_adapter(base, tmp_path / "adapter", rows=rows, target_modules=["q_proj"], **form)
+    settings = {"model": base, "adapter": adapter, "precision": "fp32"}
+    if rows and rows > base_rows:
+        with pytest.raises(ConfigError, match=f"adds {rows - base_rows} tokens, but no tokenizer.json"):
+            Engine(settings)
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<red>", "<blue>"])
+    tokenizer.save_pretrained(adapter)
+
+    prompt = "A <red> and a <blue> one"
+    token_ids = torch.tensor(tokenizer.encode(prompt))
+    model = PeftModel.from_pretrained(resized(AutoModelForCausalLM.from_pretrained(base), rows), adapter)
+    expected = model(token_ids[None]).logits[0, :-1].log_softmax(1).gather(1, token_ids[1:, None]).flatten()
+    with Engine(settings, base) as engine:
+        reply = engine.generate(prompt=prompt, max_tokens=3, echo=True, logprobs=True, logit_bias={VOCAB_SIZE: 100})
+    assert reply.text.endswith("<red><red><red>")
+    assert [entry.logprob for entry in reply.prompt_logprobs[1:]] == pytest.approx(expected.tolist(), abs=3e-4)
+
+
 def test_one_in_the_models_folder_is_applied(copy, verifier, adapter):
     shutil.copytree(adapter, copy, dirs_exist_ok=True)
     torch.testing.assert_close(our_logits(str(copy), CpuKernels(1)), their_logits(copy), atol=3e-4, rtol=0)
@@ -161,7 +205,6 @@ def test_the_promise_holds_and_the_fingerprint_tells(verifier, adapter, run):
         ({"init_lora_weights": "astra"}, "'astra', which may have changed the base model's weights"),
         ({"init_lora_weights": "a later method"}, "init_lora_weights 'a later method'"),
         ({"target_parameters": ["up_proj"]}, "target_parameters"),
-        ({"trainable_token_indices": [0]}, "trainable_token_indices"),
         ({"kasa_config": {"beta": 0.1}}, "kasa_config"),
         ({"use_qalora": True}, "use_qalora"),
         ({"lora_gain": 2}, "sets lora_gain to 2"),

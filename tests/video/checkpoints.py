@@ -19,6 +19,8 @@ _CURRENT = {
     "gemma3": "gemma3",
     "gemma4": "gemma4, small",
     "gemma4, large": "gemma4, large",
+    "gemma4_unified": "gemma4, unified",
+    "mistral3": "ministral3",
 }
 CURRENT_FAMILIES = tuple(_CURRENT)
 TILE_TOKENS = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
@@ -26,6 +28,7 @@ MEDIA_TOKENS = {
     "smolvlm": ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *TILE_TOKENS],
     "llava_onevision": ["<image>", "<video>"],
     "qwen2_5_vl": ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"],
+    "mistral3": ["[IMG]", "[IMG_BREAK]", "[IMG_END]"],
     "gemma3": ["<start_of_image>", "<image_soft_token>", "<end_of_image>"],
     "gemma4": ["<|image>", "<|image|>", "<image|>", "<|video|>", "<|audio>", "<|audio|>", "<audio|>"],
 }
@@ -58,7 +61,8 @@ def save_video_checkpoint(folder, family, *, seed=0, jitter=0.0, special=True, v
     text |= (DECODERS[_CURRENT[family]][1] if family in _CURRENT else {}) | text_config
     model_type = family.partition(",")[0]
     describers = {"smolvlm": _smolvlm, "llava_onevision": _llava_onevision, "qwen2_5_vl": _qwen}
-    describe = (describers | {"gemma3": _gemma3, "gemma4": _gemma4}).get(model_type, _qwen3)
+    describers |= {"gemma3": _gemma3, "gemma4": _gemma4, "gemma4_unified": _gemma4_unified, "mistral3": _mistral3}
+    describe = describers.get(model_type, _qwen3)
     config, processor = describe(tokenizer, text, tokenizer.convert_tokens_to_ids(MEDIA_TOKENS[family]))
     config["vision_config"] |= vision_config or {}
     config = AutoConfig.for_model(model_type, tie_word_embeddings=text["tie_word_embeddings"], **config)
@@ -195,15 +199,19 @@ def _gemma3(tokenizer, text, token_ids):
     )
 
 
-def _gemma4(tokenizer, text, token_ids):
+def _gemma4_tokens(tokenizer, token_ids):
     kinds = ["boi", "image", "eoi", "video", "boa", "audio", "eoa"]
     _name_tokens(tokenizer, token_ids, [f"{kind}_token" for kind in kinds])
     tokenizer.pad_token = tokenizer.eos_token  # its processor always pads
+    return {f"{kind}_token_id": token_ids[kinds.index(kind)] for kind in ("boi", "image", "eoi", "video", "audio")}
+
+
+def _gemma4(tokenizer, text, token_ids):
     is_small = text["hidden_size_per_layer_input"] > 0
     vision = _SIGLIP | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256}
     geometry = {"patch_size": 4, "pooling_kernel_size": 2}
     config = {
-        **{f"{kind}_token_id": token_ids[kinds.index(kind)] for kind in ("boi", "image", "eoi", "video", "audio")},
+        **_gemma4_tokens(tokenizer, token_ids),
         "text_config": text | {"pad_token_id": 5, "vocab_size_per_layer_input": text["vocab_size"]},
         "vision_config": vision | geometry | {"use_clipped_linears": is_small, "standardize": not is_small},
         "audio_config": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2} if is_small else None,
@@ -214,4 +222,36 @@ def _gemma4(tokenizer, text, token_ids):
         tokenizer,
         transformers.Gemma4VideoProcessor(max_soft_tokens=70, num_frames=4, **geometry),
         chat_template=_template({"image": "<|image|>", "video": "<|video|>", "text": "{{ part.text }}"}),
+    )
+
+
+def _gemma4_unified(tokenizer, text, token_ids):
+    geometry = {"patch_size": 4, "pooling_kernel_size": 2}
+    config = {
+        **_gemma4_tokens(tokenizer, token_ids),
+        "text_config": text | {"pad_token_id": 5, "sliding_window": 140},  # as published, no shorter than an image
+        "vision_config": geometry | {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 256},
+        "audio_config": {"audio_embed_dim": 16},
+    }
+    return config, transformers.Gemma4UnifiedProcessor(
+        transformers.Gemma4UnifiedAudioFeatureExtractor(),
+        transformers.Gemma4UnifiedImageProcessor(max_soft_tokens=140, **geometry),
+        tokenizer,
+        transformers.Gemma4UnifiedVideoProcessor(max_soft_tokens=70, num_frames=4, **geometry),
+        chat_template=_template({"image": "<|image|>", "video": "<|video|>", "text": "{{ part.text }}"}),
+    )
+
+
+def _mistral3(tokenizer, text, token_ids):
+    config = {
+        "text_config": text | {"model_type": "ministral3"},
+        "vision_config": _SIGLIP | {"model_type": "pixtral", "image_size": 96, "patch_size": 6},
+        "image_token_index": token_ids[0],
+    }
+    return config, transformers.PixtralProcessor(
+        transformers.PixtralImageProcessor(size={"longest_edge": 96}, patch_size=6),
+        tokenizer,
+        patch_size=6,
+        spatial_merge_size=2,
+        chat_template=_template({"image": "[IMG]", "text": "{{ part.text }}"}),
     )

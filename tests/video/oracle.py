@@ -51,7 +51,7 @@ def load_model(folder):
 
 
 def _as_images(messages, media):
-    """Gemma 3 knows no video, so each frame becomes an image after its time."""
+    """Gemma 3 and Mistral 3 know no video, so each frame becomes an image after its time."""
     [message], items, parts, images = messages, iter(media), [], []
     for part in message["content"]:
         if part["type"] == "video":

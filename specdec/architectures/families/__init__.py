@@ -13,6 +13,7 @@ TEXT_FAMILIES = {
     "llama": llama.llama,
     "mistral": llama.mistral,
     "ministral": llama.mistral,
+    "ministral3": llama.ministral3,
     "qwen2": llama.qwen2,
     "smollm3": llama.smollm3,
     "phi3": llama.phi3,
@@ -24,6 +25,7 @@ TEXT_FAMILIES = {
     "qwen3_5_moe_text": qwen3_5.qwen3_5,
     "gemma3_text": gemma3.gemma3,
     "gemma4_text": gemma4.gemma4,
+    "gemma4_unified_text": gemma4.gemma4,
     "gpt_oss": gpt_oss.gpt_oss,
 }
 VIDEO_FAMILIES = {
@@ -36,6 +38,8 @@ VIDEO_FAMILIES = {
     "qwen3_5_moe": video.qwen3_5,
     "gemma3": video.gemma3,
     "gemma4": video.gemma4,
+    "gemma4_unified": video.gemma4,
+    "mistral3": video.mistral3,
 }
 # With those that exist only within a video model.
 _DECODERS = TEXT_FAMILIES | {

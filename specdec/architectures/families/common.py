@@ -82,7 +82,7 @@ def windows(config: Any) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
-def rope(config: Any, layer_type: str | None = None, *, may_be_partial: bool = False) -> Rope:
+def rope(config: Any, layer_type: str | None = None, *, may_be_partial: bool = False, also_read: str = "") -> Rope:
     """In torch, to have transformers' bits."""
     import torch
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -92,7 +92,7 @@ def rope(config: Any, layer_type: str | None = None, *, may_be_partial: bool = F
     share = parameters.get("partial_rotary_factor", 1)
     require_one_of("rope_type", kind, *_ROPE_KEYS)
     neutral = dict.fromkeys(("factor", "attention_factor", "attn_factor"), 1)
-    parameters.refuse_unread("its rope_parameters", f"{_KEYS_OF_ANY_ROPE} {_ROPE_KEYS[kind]}", neutral)
+    parameters.refuse_unread("its rope_parameters", f"{_KEYS_OF_ANY_ROPE} {_ROPE_KEYS[kind]} {also_read}", neutral)
     if layer_type:
         by_layer_type = Keys(config.rope_parameters)
         by_layer_type.refuse_unread("its rope_parameters", "full_attention sliding_attention", {"rope_type": "default"})

@@ -20,7 +20,7 @@ _FOLDED_FIELDS = """
 # A vision tower is transformers' own, and is built from these.
 _TOWER_FIELDS = """
     vision_config scale_factor image_grid_pinpoints vision_aspect_ratio vision_feature_layer projector_hidden_act
-    multimodal_projector_bias
+    multimodal_projector_bias spatial_merge_size
 """
 # Undeclared keys of published models: read elsewhere, said again by a declared field, or left over from an ancestor.
 _INERT_KEYS = """
@@ -29,7 +29,7 @@ _INERT_KEYS = """
     intermediate_size perceiver_config pixel_shuffle_factor vision_soft_tokens_per_image
 """
 _INERT_TOWER_KEYS = """
-    tie_word_embeddings size max_image_size use_base_siglip vision_use_head projection_dim num_image_tokens
+    tie_word_embeddings size max_image_size use_base_siglip vision_use_head projection_dim num_image_tokens vocab_size
 """
 _PLAIN_DECODER = {
     "is_causal": True,
@@ -84,6 +84,7 @@ class DeclaredConfig:
         tower = vars(self._config.vision_config)
         fixed = {"in_chans": 3, "spatial_patch_size": tower.get("patch_size"), "global_head_dim": tower.get("head_dim")}
         keys = _undeclared(self._config.vision_config)
+        keys.get("head_dim")  # which Pixtral's config sets by itself
         keys.refuse_unread("its vision_config", _INERT_TOWER_KEYS, fixed, has_labels=True)
 
     def _refuse_unread_fields(self, where: str) -> None:

@@ -18,6 +18,7 @@ def granite_moe(config: Any) -> Architecture:
         config.intermediate_size,
         activation=activation(config),
         router="block_sparse_moe.router.layer",
+        each_expert="block_sparse_moe.experts.{}",
         stacks=("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
     )
     return _with_factors(config, experts)

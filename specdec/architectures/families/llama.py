@@ -1,5 +1,6 @@
 """Llama, and the families that differ from it in a line."""
 
+from dataclasses import replace
 from typing import Any
 
 from specdec.architectures.architecture import Architecture
@@ -13,6 +14,17 @@ def llama(config: Any) -> Architecture:
 def mistral(config: Any, **particulars: Any) -> Architecture:
     layers = [layer(attention(config, window=window), mlp(config)) for window in windows(config)]
     return architecture(config, layers, **particulars)
+
+
+def ministral3(config: Any) -> Architecture:
+    """Past its original length its queries grow with their position. No kernel does that, so its context ends there."""
+    rotation = rope(config, also_read="llama_4_scaling_beta max_position_embeddings")
+    layers = [layer(attention(config, rope=rotation, window=window), mlp(config)) for window in windows(config)]
+    whole = architecture(config, layers)
+    if not config.rope_parameters["llama_4_scaling_beta"]:
+        return whole
+    original_length = config.rope_parameters["original_max_position_embeddings"]
+    return replace(whole, context_length=min(whole.context_length, original_length))
 
 
 def qwen2(config: Any) -> Architecture:

@@ -13,7 +13,7 @@ _GEMMA4_MAX_IMAGE_TOKENS = 1120  # the most that its processor can be set to
 
 def smolvlm(config: Any, decoder: Architecture) -> Architecture:
     """It has an output layer of its own, without the factors and caps that these decoders put around theirs."""
-    if config.text_config.model_type in ("granite", "granitemoe", "gemma4_text"):
+    if config.text_config.model_type in ("granite", "granitemoe", "gemma4_text", "gemma4_unified_text"):
         raise unsupported("its text_config", "model_type", config.text_config.model_type)
     return decoder
 
@@ -21,6 +21,12 @@ def smolvlm(config: Any, decoder: Architecture) -> Architecture:
 def llava_onevision(config: Any, decoder: Architecture) -> Architecture:
     require_one_of("vision_feature_select_strategy", config.vision_feature_select_strategy, "full")
     require_one_of("vision_config.model_type", config.vision_config.model_type, "siglip_vision_model")
+    return smolvlm(config, decoder)
+
+
+def mistral3(config: Any, decoder: Architecture) -> Architecture:
+    require_one_of("vision_feature_layer", config.vision_feature_layer, -1)
+    require_one_of("vision_config.model_type", config.vision_config.model_type, "pixtral")
     return smolvlm(config, decoder)
 
 

@@ -23,8 +23,9 @@ def measure(architecture: Architecture, quantization: Quantization, bits_of: Mod
     decoders = _VIDEO_DECODERS if architecture.vision_family else ("model",)
 
     def block_bits(layer: int, block: BlockSpec, module: str) -> float | None:
-        if isinstance(block, ExpertsSpec) and (block.stacks != ExpertsSpec.stacks or block.is_interleaved):
-            return None  # these families hold their experts only in stacks, which no quantiser takes for matrices
+        is_stacked = isinstance(block, ExpertsSpec) and (block.stacks != ExpertsSpec.stacks or block.is_interleaved)
+        if is_stacked and quantization.name in ("nf4", "fp4"):
+            return None  # these families' originals hold stacks, which bitsandbytes does not take for matrices
         modules = map(module.format, range(block.count)) if isinstance(block, ExpertsSpec) else [module]
         widths = [bits_of([f"{decoder}.layers.{layer}.{name}" for decoder in decoders]) for name in modules]
         return max(filter(None, widths)) if all(widths) else None  # a layer's experts are loaded as one matrix

@@ -7,7 +7,9 @@ from specdec.errors import ConfigError
 from specdec.models.vision.family import VisionFamily
 from specdec.models.vision.gemma3 import Gemma3
 from specdec.models.vision.gemma4 import Gemma4
+from specdec.models.vision.gemma4_unified import Gemma4Unified
 from specdec.models.vision.llava_onevision import LlavaOnevision
+from specdec.models.vision.mistral3 import Mistral3
 from specdec.models.vision.qwen2_5_vl import QwenVl
 from specdec.models.vision.qwen3_vl import Qwen3Vl
 from specdec.models.vision.smolvlm import SmolVlm
@@ -22,6 +24,8 @@ _FAMILIES: dict[str, type[VisionFamily]] = {
     "qwen3_5_moe": Qwen3Vl,
     "gemma3": Gemma3,
     "gemma4": Gemma4,
+    "gemma4_unified": Gemma4Unified,
+    "mistral3": Mistral3,
 }
 
 

@@ -124,6 +124,10 @@ class VisionFamily(ABC):
         """What the template's marker for `media` becomes, with one placeholder for each encoder input."""
         return self.placeholder(media.is_video) * len(media.encoder_inputs)
 
+    def token_ids(self, placeholder_id: int, encoder_input: EncoderInput) -> list[int]:
+        """What its one placeholder becomes."""
+        return [placeholder_id] * encoder_input.num_tokens
+
     def positions(self, num_tokens: int, placed: Sequence[Placed]) -> np.ndarray | None:
         """None where tokens are simply counted."""
         return None

@@ -12,7 +12,7 @@ from specdec.protocol.media import EncoderInput, Media
 
 
 class Gemma4(VisionFamily):
-    unused_modules = ("audio_tower", "embed_audio")
+    unused_modules: tuple[str, ...] = ("audio_tower", "embed_audio")
 
     @property
     def input_shape(self) -> Hashable:

@@ -51,6 +51,7 @@ WRITERS = {
     "GGUF Q4_0": as_gguf("Q4_0", ffn_down="Q4_1", attn_v="Q5_0", attn_output="Q5_1"),
     "GGUF Q4_K_M": as_gguf("Q4_K", attn_v="Q6_K", ffn_down="Q6_K", output="Q6_K"),
     "GGUF Q5_K": as_gguf("Q5_K", ffn_up="Q4_K"),
+    "GGUF IQ4_XS": as_gguf("IQ4_XS", ffn_down="IQ4_NL", attn_v="Q5_K", token_embd="Q4_K", output="Q6_K"),
     "W4A16": as_compressed(num_bits=4, group_size=128),
     "W4A16 with zero points": as_compressed(num_bits=4, group_size=64, symmetric=False),
     "W8A8": as_compressed({"strategy": "token", "dynamic": True}, num_bits=8, strategy="channel"),

@@ -52,6 +52,12 @@ def test_a_file_of_floats_answers_as_its_folder_does(verifier, tmp_path, run, mo
     assert "on the high nibbles" in plan
 
 
+def test_a_file_is_known_by_its_first_bytes(verifier, tmp_path, run):
+    blob = save(verifier, tmp_path / f"sha256-{'ab' * 32}")  # as Ollama stores it
+    assert torch.equal(our_logits(blob, CpuKernels(1)), our_logits(verifier, CpuKernels(1)))
+    assert "is valid" in run("plan", blob)[1]
+
+
 def test_a_replaced_file_is_read_anew(verifier, tmp_path):
     path = save(verifier, tmp_path / "tiny.gguf", metadata={"general.sampling.temp": 0.6})
     assert describe_model(path).generation_defaults == {"temperature": 0.6}

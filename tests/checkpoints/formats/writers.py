@@ -18,6 +18,7 @@ from tests.tiny_models import CHAT_TEMPLATE, CONTROL_TOKENS, edit_json
 Type = gguf.GGMLQuantizationType
 # The gguf package reads K-quants but does not make them. Any bytes will do, except where the fp16 factors lie.
 _FP16_PLACES = {Type.Q4_K: slice(0, 4), Type.Q5_K: slice(0, 4), Type.Q6_K: slice(208, 210), Type.Q2_K: slice(80, 84)}
+_FP16_PLACES |= dict.fromkeys((Type.IQ4_NL, Type.IQ4_XS), slice(0, 2))
 
 
 def save_dense(original, folder, weights):
@@ -79,8 +80,9 @@ def _to_blocks(weight, kind):
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     generator = np.random.default_rng(int(1e6 * abs(weight[0, 0])))
     blocks = generator.integers(256, size=(weight.size // block_size, block_bytes), dtype=np.uint8)
-    sizes = {Type.Q4_K: [2e-4, 1.5e-3], Type.Q5_K: [1e-4, 1.5e-3], Type.Q6_K: [4e-5], Type.Q2_K: [1, 1]}[kind]
-    factors = sizes * generator.uniform(0.5, 1, (len(blocks), 1))
+    sizes = {Type.Q4_K: [2e-4, 1.5e-3], Type.Q5_K: [1e-4, 1.5e-3], Type.Q6_K: [4e-5], Type.Q2_K: [1, 1]}
+    sizes |= {Type.IQ4_NL: [1e-3], Type.IQ4_XS: [5e-5]}
+    factors = sizes[kind] * generator.uniform(0.5, 1, (len(blocks), 1))
     blocks[:, _FP16_PLACES[kind]] = factors.astype(np.float16).view(np.uint8)
     return blocks.reshape(len(weight), -1)
 
@@ -120,7 +122,7 @@ def save_packed(original, folder, method, bits=4, group_size=64, **settings):
     shutil.copytree(original, folder)
     tensors = {name: tensor.half() for name, tensor in load_file(folder / "model.safetensors").items()}
     weights = dict(tensors)
-    for name in [name for name in tensors if name.endswith("proj.weight")]:
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
         weight, module = tensors.pop(name).float(), name.removesuffix(".weight")
         generator = torch.Generator().manual_seed(0)
         channels = torch.randperm(weight.shape[1], generator=generator)

@@ -5,16 +5,17 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from gguf.quants import IQ4_NL
 from torch import Tensor
 
 from specdec.kernels.coded import Coded, Factor, signed, unpack_bits
-from specdec.kernels.formats import INT4, INT5, INT6, INT8, UINT4, UINT5
+from specdec.kernels.formats import INT4, INT5, INT6, INT8, UINT4, UINT5, Layout, WeightFormat
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_IQ4 = WeightFormat("iq4", Layout.NIBBLES, 4, codebook=IQ4_NL.kvalues)
 
 
 class BlockType(NamedTuple):
-    bits: int  # of a code
     block_bytes: int
     decode: Callable[[Tensor], Coded]
 
@@ -62,6 +63,19 @@ def _q6_k(blocks: Tensor) -> Coded:
     return Coded(INT6, signed(codes, 6), {"scale": _fp16(scales, 256), "subscale": _int8(subscales, 16)})
 
 
+def _iq4_nl(blocks: Tensor) -> Coded:
+    scales, nibbles = blocks.split([2, 16], -1)
+    return Coded(_IQ4, signed(_bit_planes(nibbles, 4, run=16), 4), {"scale": _fp16(scales, 32)})
+
+
+def _iq4_xs(blocks: Tensor) -> Coded:
+    """256 channels, and for every 32 of them a signed scale of six bits."""
+    scales, high_pairs, low_nibbles, nibbles = blocks.split([2, 2, 4, 128], -1)
+    subscales = signed(unpack_bits(low_nibbles, 4) | unpack_bits(high_pairs, 2) << 4, 6)
+    factors = {"scale": _fp16(scales, 256), "subscale": _int8(subscales, 32)}
+    return Coded(_IQ4, signed(_bit_planes(nibbles, 4, run=16), 4), factors)
+
+
 def _bit_planes(packed: Tensor, bits: int, run: int) -> Tensor:
     """A run of bytes holds as many channels in its lowest bits, the next as many in the bits above, and so on."""
     runs = packed.unflatten(-1, (-1, run))
@@ -78,12 +92,14 @@ def _int8(values: Tensor, span: int) -> Factor:
 
 # Where a row is no multiple of 256, the K-quants' mixes fall back on Q5_0, Q5_1 and Q8_0.
 BLOCK_TYPES = {
-    "Q4_0": BlockType(4, 18, partial(_plain_blocks, bits=4, has_minimum=False)),
-    "Q4_1": BlockType(4, 20, partial(_plain_blocks, bits=4, has_minimum=True)),
-    "Q5_0": BlockType(5, 22, partial(_plain_blocks, bits=5, has_minimum=False)),
-    "Q5_1": BlockType(5, 24, partial(_plain_blocks, bits=5, has_minimum=True)),
-    "Q8_0": BlockType(8, 34, _q8_0),
-    "Q4_K": BlockType(4, 144, partial(_k_blocks, bits=4)),
-    "Q5_K": BlockType(5, 176, partial(_k_blocks, bits=5)),
-    "Q6_K": BlockType(6, 210, _q6_k),
+    "Q4_0": BlockType(18, partial(_plain_blocks, bits=4, has_minimum=False)),
+    "Q4_1": BlockType(20, partial(_plain_blocks, bits=4, has_minimum=True)),
+    "Q5_0": BlockType(22, partial(_plain_blocks, bits=5, has_minimum=False)),
+    "Q5_1": BlockType(24, partial(_plain_blocks, bits=5, has_minimum=True)),
+    "Q8_0": BlockType(34, _q8_0),
+    "Q4_K": BlockType(144, partial(_k_blocks, bits=4)),
+    "Q5_K": BlockType(176, partial(_k_blocks, bits=5)),
+    "Q6_K": BlockType(210, _q6_k),
+    "IQ4_NL": BlockType(18, _iq4_nl),
+    "IQ4_XS": BlockType(136, _iq4_xs),
 }

@@ -13,9 +13,9 @@ from gguf import GGUFEndian, GGUFReader, GGUFValueType, ReaderField, ReaderTenso
 
 from specdec.architectures.architecture import Quantization
 from specdec.architectures.keys import require_one_of
-from specdec.checkpoints.formats.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
+from specdec.checkpoints.formats.gguf.blocks import FLOAT_TYPES
 from specdec.checkpoints.formats.gguf.families import FAMILIES, ROPE_TENSORS, Config, Family
-from specdec.checkpoints.formats.gguf.index import GGUF_INDEX, GGUF_SCORES, Entry
+from specdec.checkpoints.formats.gguf.index import CODE_BITS, GGUF_INDEX, GGUF_SCORES, Entry
 from specdec.checkpoints.formats.gguf.metadata import Metadata
 from specdec.checkpoints.formats.gguf.tokenizer import build_tokenizer, scores_beyond_merges, tokenizer_config
 from specdec.checkpoints.formats.gguf.vocabulary import Vocabulary
@@ -69,7 +69,7 @@ def _small_files(readers: dict[Path, GGUFReader]) -> dict[str, str]:
     for path, reader in readers.items():
         for tensor in reader.tensors:
             is_rope = tensor.name in ROPE_TENSORS
-            types = ["F32"] if is_rope else [*FLOAT_TYPES, *BLOCK_TYPES]
+            types = ["F32"] if is_rope else [*FLOAT_TYPES, *CODE_BITS]
             require_one_of(f"{tensor.name}'s type", tensor.tensor_type.name, *types)
             if is_rope:
                 values[f"{architecture}.{tensor.name}"] = tensor.data.tolist()
@@ -139,6 +139,5 @@ def _quantization(index: dict[str, Entry]) -> Quantization:
     for entry in matrices:
         counts[entry.type] += math.prod(entry.shape)
     [(main_type, _)] = counts.most_common(1)
-    bits = BLOCK_TYPES[main_type].bits if main_type in BLOCK_TYPES else 16
     bits_per_weight = 8 * sum(entry.num_bytes for entry in matrices) / counts.total()
-    return Quantization(f"GGUF {main_type}", bits, bits_per_weight)
+    return Quantization(f"GGUF {main_type}", CODE_BITS.get(main_type, 16), bits_per_weight)
