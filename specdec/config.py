@@ -1,5 +1,6 @@
 """The `args` of a Serve config, which are also the settings of `specdec.Engine`."""
 
+import re
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -50,6 +51,12 @@ def check_template_variables(variables: dict[str, Any]) -> dict[str, Any]:
     if reserved := variables.keys() & _RESERVED_VARIABLES:
         raise ValueError(f"{min(reserved)} cannot be set here")
     return variables
+
+
+def _check_host(host: str) -> str:
+    if not re.fullmatch(r"([\w.-]+|\[[\da-f:.]+\])(:\d{1,5})?", host.lower()):
+        raise ValueError("expected HOST or HOST:PORT, without a scheme, a path or a wildcard")
+    return host.lower()
 
 
 class Autoscaling(Schema):
@@ -155,6 +162,7 @@ class ClipSettings(Schema):
     fps: FrameRate | None = None
     max_frames: FrameCount | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_pixels: Annotated[int, Field(ge=1)] | None = None  # of a frame, as the model sees it
     start: Annotated[float, Field(ge=0)] | None = None  # in seconds, as is the end
     end: Seconds | None = None
     skip_static: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -252,6 +260,7 @@ class Limits(Schema):
     max_image_pixels: Count = 64 << 20  # enough for a phone's photo
     max_video_seconds: Seconds = 7200
     max_video_frames: Count = 768
+    max_fetch_seconds: Seconds = 30  # for all of a request's URLs
     max_decode_seconds: Seconds = 300
     max_schema_seconds: Seconds = 20  # to compile a schema, or to find the tokens that it allows in one round
     max_step_seconds: Seconds = 120  # after which a verifier counts as hung
@@ -273,6 +282,7 @@ class ServerConfig(Schema):
     ingress: IngressConfig = IngressConfig()
     limits: Limits = Limits()
     cors: CorsConfig = CorsConfig()
+    media_hosts: list[Annotated[str, AfterValidator(_check_host)]] = Field([])  # whose URLs ingress may fetch
     allow_remote_clients_without_api_key: bool = False
     cluster_autoscales: bool = False  # so a worker that finds no room waits for a node
 

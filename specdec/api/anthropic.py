@@ -200,6 +200,10 @@ def _part(place: str, block: Json) -> Json:
             return {"type": "text", "text": text}
         case {"type": "image" | "video" as kind, "source": {"type": "base64", "data": str(data)}}:
             return {"type": f"{kind}_url", f"{kind}_url": f"data:;base64,{data}"}
+        case {"type": "image" | "video" as kind, "source": {"type": "url", "url": url}}:
+            return {"type": f"{kind}_url", f"{kind}_url": url}
         case {"type": "image" | "video"}:
-            raise InvalidRequestError(f"{place}: the source must hold the file itself, in base64; nothing is fetched")
+            raise InvalidRequestError(
+                f"{place}: the source must be of the type base64 or url; this server stores no files"
+            )
     raise InvalidRequestError(f"{place}: blocks of the type {quote(block.get('type'))} are not supported")

@@ -7,26 +7,42 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Part(_message.Message):
-    __slots__ = ("text", "image", "video", "fps", "max_frames", "max_tokens", "start", "end", "skip_static")
+    __slots__ = ("text", "image", "video", "image_url", "video_url", "frames", "fps", "max_frames", "max_tokens", "start", "end", "skip_static", "max_pixels", "detail")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     VIDEO_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_URL_FIELD_NUMBER: _ClassVar[int]
+    VIDEO_URL_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
     FPS_FIELD_NUMBER: _ClassVar[int]
     MAX_FRAMES_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     SKIP_STATIC_FIELD_NUMBER: _ClassVar[int]
+    MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
     text: str
     image: bytes
     video: bytes
+    image_url: str
+    video_url: str
+    frames: Frames
     fps: float
     max_frames: int
     max_tokens: int
     start: float
     end: float
     skip_static: float
-    def __init__(self, text: _Optional[str] = ..., image: _Optional[bytes] = ..., video: _Optional[bytes] = ..., fps: _Optional[float] = ..., max_frames: _Optional[int] = ..., max_tokens: _Optional[int] = ..., start: _Optional[float] = ..., end: _Optional[float] = ..., skip_static: _Optional[float] = ...) -> None: ...
+    max_pixels: int
+    detail: str
+    def __init__(self, text: _Optional[str] = ..., image: _Optional[bytes] = ..., video: _Optional[bytes] = ..., image_url: _Optional[str] = ..., video_url: _Optional[str] = ..., frames: _Optional[_Union[Frames, _Mapping]] = ..., fps: _Optional[float] = ..., max_frames: _Optional[int] = ..., max_tokens: _Optional[int] = ..., start: _Optional[float] = ..., end: _Optional[float] = ..., skip_static: _Optional[float] = ..., max_pixels: _Optional[int] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class Frames(_message.Message):
+    __slots__ = ("images",)
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    images: _containers.RepeatedCompositeFieldContainer[Part]
+    def __init__(self, images: _Optional[_Iterable[_Union[Part, _Mapping]]] = ...) -> None: ...
 
 class Message(_message.Message):
     __slots__ = ("role", "parts", "name", "reasoning_content", "tool_calls", "tool_call_id")
@@ -91,7 +107,7 @@ class StructuredOutputs(_message.Message):
     def __init__(self, json: _Optional[str] = ..., json_object: _Optional[bool] = ..., regex: _Optional[str] = ..., choice: _Optional[_Iterable[str]] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class VideoSettings(_message.Message):
-    __slots__ = ("fps", "max_frames", "keep_ratio", "guided", "max_tokens", "start", "end", "skip_static")
+    __slots__ = ("fps", "max_frames", "keep_ratio", "guided", "max_tokens", "start", "end", "skip_static", "max_pixels")
     FPS_FIELD_NUMBER: _ClassVar[int]
     MAX_FRAMES_FIELD_NUMBER: _ClassVar[int]
     KEEP_RATIO_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +116,7 @@ class VideoSettings(_message.Message):
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     SKIP_STATIC_FIELD_NUMBER: _ClassVar[int]
+    MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
     fps: float
     max_frames: int
     keep_ratio: float
@@ -108,7 +125,8 @@ class VideoSettings(_message.Message):
     start: float
     end: float
     skip_static: float
-    def __init__(self, fps: _Optional[float] = ..., max_frames: _Optional[int] = ..., keep_ratio: _Optional[float] = ..., guided: _Optional[bool] = ..., max_tokens: _Optional[int] = ..., start: _Optional[float] = ..., end: _Optional[float] = ..., skip_static: _Optional[float] = ...) -> None: ...
+    max_pixels: int
+    def __init__(self, fps: _Optional[float] = ..., max_frames: _Optional[int] = ..., keep_ratio: _Optional[float] = ..., guided: _Optional[bool] = ..., max_tokens: _Optional[int] = ..., start: _Optional[float] = ..., end: _Optional[float] = ..., skip_static: _Optional[float] = ..., max_pixels: _Optional[int] = ...) -> None: ...
 
 class JsonSchema(_message.Message):
     __slots__ = ("schema", "name", "description", "strict")

@@ -1,21 +1,17 @@
-"""Chat messages and their parts. Media arrive as bytes or data URLs: nothing that a request names is opened."""
+"""Chat messages and their parts."""
 
-import base64
-import re
 from dataclasses import asdict
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from specdec.api.media import MediaPart
 from specdec.api.reply import ToolCall
 from specdec.api.tools import EarlierCall
 from specdec.api.values import Text
-from specdec.config import ClipSettings
 from specdec.validation import Annotatable
 
-# That clients put on a media part.
-_INERT_OPTIONS = {"cache_control", "detail", "format", "id", "mime_type", "prompt_cache_breakpoint", "uuid"}
 # Keys of a message that would change the reply elsewhere, so dropping them would mislead.
 _UNSUPPORTED_KEYS = {
     "audio": "audio is not supported",
@@ -25,56 +21,11 @@ _UNSUPPORTED_KEYS = {
     "prefix": "send continue_final_message instead",
     "tools": "send them beside the messages",
 }
-_DATA_URL = re.compile(r"data:[^,]{0,200}(,[^,]{0,100}){0,3};base64,", re.IGNORECASE)
 
 
 class TextPart(Annotatable):
     type: Literal["text"]
     text: Text
-
-
-class MediaPart(ClipSettings):
-    """From `{type: video, video: bytes}`, or OpenAI's `{type: video_url, video_url: {url}}`; likewise an image.
-
-    Its settings hold for this clip alone, in place of the request's `video`.
-    """
-
-    type: Literal["image", "video", "image_url", "video_url"]
-    data: bytes = Field(strict=True, repr=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_either_form(cls, part: Any) -> Any:
-        if not isinstance(part, dict):
-            return part
-        options = dict(part)
-        form = options.pop("type")
-        source = options.pop(form, None)
-        if form.endswith("_url") and isinstance(source, dict):
-            options |= source
-            source = options.pop("url", None)
-        kind = form.removesuffix("_url")
-        data = _from_data_url(source, kind) if form.endswith("_url") else source
-        # What is left is a field or gets refused: ignoring it could silently change the reply.
-        options = {key: value for key, value in options.items() if key not in _INERT_OPTIONS}
-        return options | {"type": kind, "data": data}
-
-    @model_validator(mode="after")
-    def _frames_are_a_videos(self) -> Self:
-        if self.type == "image" and (settings := self.given()):
-            raise ValueError(f"{min(settings)} is for a video")
-        return self
-
-
-def _from_data_url(url: Any, kind: str) -> bytes:
-    header = _DATA_URL.match(url) if isinstance(url, str) else None
-    if not header:
-        raise ValueError(f"the url must hold the file itself, as data:{kind}/...;base64,...; nothing is fetched")
-    digits = "".join(url[header.end() :].split()).rstrip("=")
-    try:
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
-    except ValueError as error:
-        raise ValueError(f"the url's base64 is damaged: {error}") from None
 
 
 def _as_part(part: Any) -> Any:

@@ -11,8 +11,9 @@ from pydantic import TypeAdapter
 
 from specdec import errors
 from specdec.api import inference_pb2 as pb
-from specdec.api.messages import MediaPart, TextPart
+from specdec.api.media import MediaPart, Source
 from specdec.api.messages import Message as ChatMessage
+from specdec.api.messages import TextPart
 from specdec.api.reply import Reply, TokenLogprob
 from specdec.api.request import Request
 from specdec.jsonl import parse_object
@@ -26,6 +27,7 @@ STATUS_CODES: dict[type[Exception], grpc.StatusCode] = {
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
 }
 _REPLY = TypeAdapter(Reply)
+_PART_TYPES = ("text", "image", "video", "image_url", "video_url")
 _MAX_PARTS = 100_000
 _MAX_REPEATS = 1 << 21
 
@@ -63,8 +65,7 @@ def decode_request(data: bytes) -> Request:
             raise errors.InvalidRequestError(f"{field.name}: it has more than {_MAX_REPEATS} items")
     fields = _as_dict(request, with_defaults=False)
     for message in fields.get("messages", ()):
-        # A part's first key is its type.
-        message["content"] = [{"type": next(iter(part), None), **part} for part in message.pop("parts", ())]
+        message["content"] = list(map(_decode_part, message.pop("parts", ())))
     if request.tool_choice.startswith("{"):
         fields["tool_choice"] = parse_object(request.tool_choice.encode())
     return Request.parse(fields)
@@ -116,7 +117,20 @@ def _encode_message(message: ChatMessage) -> dict[str, Any]:
 def _encode_part(part: TextPart | MediaPart) -> dict[str, Any]:
     if isinstance(part, TextPart):
         return {"text": part.text}
-    return {part.type: part.data, **part.given()}
+    settings = part.given() | part.model_dump(include={"detail"}, exclude_defaults=True)
+    if isinstance(part.data, list):
+        return {"frames": {"images": [_encode_source("image", frame) for frame in part.data]}, **settings}
+    return _encode_source(part.type, part.data) | settings
+
+
+def _encode_source(kind: str, source: Source) -> dict[str, Any]:
+    return {kind if isinstance(source, bytes) else f"{kind}_url": source}
+
+
+def _decode_part(part: dict[str, Any]) -> dict[str, Any]:
+    if "frames" in part:
+        part["video"] = [frame.get("image", frame.get("image_url")) for frame in part.pop("frames").get("images", ())]
+    return {"type": next((key for key in part if key in _PART_TYPES), None), **part}
 
 
 def _add_logprobs(encoded: Any, entries: list[TokenLogprob]) -> None:

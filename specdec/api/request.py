@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from specdec.api.formats import ResponseFormat, StructuredOutputs
-from specdec.api.messages import MediaPart, Message
+from specdec.api.media import MediaPart
+from specdec.api.messages import Message
 from specdec.api.tools import NamedTool, Tool, ToolChoice
 from specdec.api.values import JsonObject, Text
 from specdec.config import DraftShape, DraftTokens, Speculation, VideoSettings, check_template_variables

@@ -203,6 +203,5 @@ def _parts(content: Any, field: str) -> list[Any]:
     for place, part in objects(content, field):
         if part.get("file_id") or part.get("type") == "input_file":
             raise InvalidRequestError(f"{place}: this server stores no files; send a text, or an image as a data URL")
-        is_image = part.get("type") == "input_image"
-        parts.append({"type": "image_url", "image_url": part.get("image_url")} if is_image else part)
+        parts.append(part | {"type": "image_url"} if part.get("type") == "input_image" else part)
     return parts

@@ -60,7 +60,8 @@ class Models:
         return self._config is not None and any(model.name == name for model in self._config.models)
 
     def load(self, model: ModelConfig) -> "specdec.Engine":
-        return specdec.Engine(**model.model_dump(exclude_unset=True), limits=self.limits)
+        hosts = self._config.media_hosts if self._config else None
+        return specdec.Engine(**model.model_dump(exclude_unset=True), limits=self.limits, media_hosts=hosts)
 
     @property
     def limits(self) -> Limits:

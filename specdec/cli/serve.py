@@ -30,6 +30,7 @@ def serve(
     chat_template: Annotated[str | None, Option(help="A Jinja file, in place of the model's own template.")] = None,
     template_date: Annotated[str | None, Option(help="What the template takes for today, as YYYY-MM-DD.")] = None,
     allow_origin: Annotated[list[str] | None, Option(help="An origin whose web pages may call the server.")] = None,
+    media_host: Annotated[list[str] | None, Option(help="A host whose image and video URLs may be fetched.")] = None,
     address: Annotated[str | None, Option(help="A running Ray cluster to join.")] = None,
     verbose: Annotated[
         bool, Option("--verbose", "-v", help="Also show Ray's log and dashboard, and every request.")
@@ -56,6 +57,8 @@ def serve(
         document["grpc_options"] = {"grpc_servicer_functions": [SERVICER]} | options | {"port": grpc_port}
     if allow_origin:
         document["applications"][0]["args"]["cors"] = {"allow_origins": allow_origin}
+    if media_host:
+        document["applications"][0]["args"]["media_hosts"] = media_host
     is_open = Gate.from_environment(parse_serve_config(document)).admits_other_machines
     if host and not is_loopback(host) and not is_open:
         logger.warning("other machines will be refused, since %s is not set", API_KEY_VARIABLE)

@@ -37,15 +37,22 @@ _READ_AHEAD = 4  # batches, so that one long reply does not leave the batch empt
 class Engine:
     """Runs one model. Any thread may call it, and concurrent requests share a batch.
 
-    The arguments are one entry of a config's `models`, and its `limits`; a string stands for `{"model": string}`.
+    The arguments are one entry of a config's `models`, its `limits` and its `media_hosts`.
+    A string stands for `{"model": string}`.
     """
 
     def __init__(
-        self, verifier: WorkerSettings, drafter: WorkerSettings | None = None, *, limits: Any = None, **settings: Any
+        self,
+        verifier: WorkerSettings,
+        drafter: WorkerSettings | None = None,
+        *,
+        limits: Any = None,
+        media_hosts: list[str] | None = None,
+        **settings: Any,
     ) -> None:
         workers = {"verifier": _as_mapping(verifier), "drafter": _as_mapping(drafter)}
         model = {"name": workers["verifier"].get("model"), **workers, **settings}
-        server = ServerConfig.parse({"models": [model], "limits": limits})
+        server = ServerConfig.parse({"models": [model], "limits": limits, "media_hosts": media_hosts})
         check_model(server.models[0])
         server = with_heads_colocated(pin_revisions(server))
         self.config: ModelConfig = server.models[0]
@@ -70,7 +77,11 @@ class Engine:
     def from_config(cls, path: str | Path, model: str | None = None) -> Self:
         """The named model of a Serve config file, or its first."""
         config = read_config(path)
-        return cls(**find_model(config, model).model_dump(exclude_unset=True), limits=config.limits)
+        return cls(
+            **find_model(config, model).model_dump(exclude_unset=True),
+            limits=config.limits,
+            media_hosts=config.media_hosts,
+        )
 
     @cached_property
     def model_digest(self) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -75,14 +75,16 @@ class Admitted:
 class Admission:
     """For one model."""
 
-    def __init__(self, config: ModelConfig, schemas: SchemaCompiler, budget: ByteBudget) -> None:
+    def __init__(
+        self, config: ModelConfig, schemas: SchemaCompiler, budget: ByteBudget, media_hosts: Sequence[str] = ()
+    ) -> None:
         model = config.verifier.checkpoint
         description = describe_model(model)
         self.config = config
         self.tokenizer = ModelTokenizer(model, config.chat_template)
         self.dialect = find_dialect(self.tokenizer)
         self.speller = Speller(self.tokenizer)
-        self.reader = MediaReader(config, budget) if description.architecture.vision_family else None
+        self.reader = MediaReader(config, budget, media_hosts) if description.architecture.vision_family else None
         self._chats = ChatWriter(self.tokenizer, self.dialect, config.chat_template_kwargs, in_parts=bool(self.reader))
         self._schemas = schemas
         self._context_length = description.architecture.context_length

@@ -18,7 +18,7 @@ class MediaDecoder:
         self._decode = decode
         self._prompts = PromptBuilder(model, ModelTokenizer(model, template))
 
-    def decode(self, data: bytes, request: MediaRequest, limits: MediaLimits) -> Media:
+    def decode(self, data: bytes | list[bytes], request: MediaRequest, limits: MediaLimits) -> Media:
         """Reports a clip's encoder inputs as they are made."""
         return self._decode(data, request, self._prompts.vision, limits, report)
 

@@ -34,7 +34,7 @@ class Service:
         self.parsers = SandboxPool(ForkServer(Parser), _MAX_PARSERS)
         self.router = RouterClient(connect, self._apply)
         schemas = SchemaCompiler(self.parsers)
-        self.models = {m.name: Admission(m, schemas, self.budget) for m in config.models}
+        self.models = {m.name: Admission(m, schemas, self.budget, config.media_hosts) for m in config.models}
         self.statuses: dict[str, ModelStatus] = {}
         self.is_draining = False
         # Of the requests.

@@ -42,6 +42,7 @@ _REFUSING_LIMITS = {
     "max_frame_pixels",
     "max_image_pixels",
     "max_video_seconds",
+    "max_fetch_seconds",
     "max_decode_seconds",
     "max_schema_seconds",
     "max_step_seconds",

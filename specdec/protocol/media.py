@@ -95,6 +95,7 @@ class MediaRequest:
     settings: ClipSettings
     context_share: int  # the most tokens of a clip whose settings name no `max_tokens`
     room: int = field(compare=False)  # the tokens that the context has left
+    is_low_detail: bool = False  # of an image
 
     @property
     def kind(self) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -13,25 +14,36 @@ from specdec.config import ClipSettings
 from specdec.errors import InvalidRequestError
 from specdec.models.vision.family import VisionFamily
 from specdec.protocol.media import EncoderInput, Media, MediaLimits, MediaRequest
-from specdec.video.budget import fit_budget
+from specdec.video.budget import fit_budget, fit_image
 from specdec.video.clip import CannotSkimError, Clip, SkimmedClip
 from specdec.video.display import Screen
 from specdec.video.image import show_image
+from specdec.video.pictures import USUAL_FPS, PictureClip
 from specdec.video.sampling import Timeline
 from specdec.video.webp import WebpClip, is_webp
 
+AnyClip = Clip | WebpClip | PictureClip
 OnInput = Callable[[EncoderInput], None]
 
 
 def decode(
-    data: bytes, request: MediaRequest, vision: VisionFamily, limits: MediaLimits, on_input: OnInput | None = None
+    data: bytes | list[bytes],
+    request: MediaRequest,
+    vision: VisionFamily,
+    limits: MediaLimits,
+    on_input: OnInput | None = None,
 ) -> Media:
     """`on_input` gets a clip's encoder inputs as they are made, but for the last. Some may go unused."""
+    if isinstance(data, list):
+        # Its `fps` is the rate that the pictures were taken at, so sampling at that rate takes them all.
+        fps = request.settings.fps or USUAL_FPS
+        request = replace(request, settings=request.settings.model_copy(update={"fps": fps}))
+        return _decode_clip(PictureClip(data, fps, limits), request, vision, limits, on_input)
     if not data:
         raise InvalidRequestError(f"{request.kind}: the file is empty")
     if not request.is_video:
         with _processing(request):
-            image = vision.cut_image(_channels_first(show_image(data, limits.max_pixels)))
+            image = fit_image(vision, _channels_first(show_image(data, limits.max_pixels)), request)
         request.check_tokens(image.min_tokens)
         return image
     if is_webp(data):
@@ -44,7 +56,7 @@ def decode(
 
 
 def _decode_clip(
-    clip: Clip | WebpClip, request: MediaRequest, vision: VisionFamily, limits: MediaLimits, on_input: OnInput | None
+    clip: AnyClip, request: MediaRequest, vision: VisionFamily, limits: MediaLimits, on_input: OnInput | None
 ) -> Media:
     settings = request.settings
     offset, timeline = _excerpt(clip.timeline, settings)
@@ -89,7 +101,7 @@ def _excerpt(timeline: Timeline, settings: ClipSettings) -> tuple[int, Timeline]
     return timeline.between(start, settings.end or math.inf)
 
 
-def _pictures(clip: Clip | WebpClip, indices: np.ndarray, limits: MediaLimits) -> Iterator[torch.Tensor]:
+def _pictures(clip: AnyClip, indices: np.ndarray, limits: MediaLimits) -> Iterator[torch.Tensor]:
     screen = None
     for frame in clip.frames(indices):
         screen = screen or Screen(frame, limits.max_pixels)

@@ -120,6 +120,7 @@ def test_a_reply_that_a_small_cache_cuts_short_has_a_fingerprint_of_its_own(veri
         {"chat_template_kwargs": {"enable_thinking": False}},
         {"video": {"fps": 1}},
         {"video": {"max_tokens": 100}},
+        {"video": {"max_pixels": 4096}},
         {"video": {"skip_static": 0.1}},
         {"limits": {"max_video_frames": 2}},
     ],

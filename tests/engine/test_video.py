@@ -317,7 +317,7 @@ def test_the_same_frames_at_another_pace_are_another_prefix(engines):
         ({"type": "video_url", "video_url": {"url": "http://127.0.0.1:1/clip.mp4"}}, "nothing is fetched"),
         ({"type": "video_url", "video_url": {"url": "file:///etc/hosts"}}, "nothing is fetched"),
         ({"type": "video_url", "video_url": {"url": "data:video/mp4;base64,a$b"}}, "base64 is damaged"),
-        ({"type": "video", "video": "clip.mp4"}, "valid bytes"),
+        ({"type": "video", "video": "clip.mp4"}, "send the file itself"),
         ({"type": "video", "video": b""}, "video"),
         ({"type": "image", "image": CLIP}, "image"),
         (

@@ -118,6 +118,7 @@ def test_a_slow_change_adds_up(vision):
 
 def test_every_setting_travels_over_grpc():
     fields = {"fps": 2, "max_frames": 3, "max_tokens": 400, "start": 0, "end": 5.5, "skip_static": 0.25}
+    fields["max_pixels"] = 4096
     assert fields.keys() == ClipSettings.model_fields.keys()
     request = make_request(
         [{"role": "user", "content": [{"type": "video", "video": CLIP, **fields}]}], {"video": fields}

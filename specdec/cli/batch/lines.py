@@ -15,7 +15,7 @@ from specdec.api.openai import ChatExchange, TextExchange
 from specdec.api.reply import Reply, total
 from specdec.api.request import Request, with_defaults
 from specdec.api.responses import ResponsesExchange
-from specdec.cli.batch.local_media import media_parts_of, with_local_media
+from specdec.cli.batch.local_media import files_of, with_local_media
 from specdec.cli.fields import Fields
 from specdec.config import Limits
 from specdec.errors import InvalidRequestError, SpecdecError
@@ -60,7 +60,7 @@ class Line:
         """Its fields, with the bytes of its local files."""
         self.media_digest = None
         fields = with_local_media(self.fields, folder, limits.max_request_bytes)
-        files = [value for part in media_parts_of(fields) for value in part.values() if isinstance(value, bytes)]
+        files = files_of(fields)
         if files:
             self.media_digest = _digest([hashlib.sha256(file).hexdigest() for file in files])
         return fields
