@@ -56,9 +56,12 @@ class Pod:
         self.process.wait()
 
     def passes(self, kind):
-        """As the kubelet asks: from outside the pod, and with no token."""
+        """As the kubelet asks: with no token, and over HTTP from outside the pod."""
         assert self.process.poll() is None, self._log.read_text()
         probe = self.group.container[kind]
+        if "exec" in probe:
+            command = [part.replace("/tmp/", f"{self._folder}/") for part in probe["exec"]["command"]]
+            return subprocess.run(["ip", "netns", "exec", self.namespace, *command]).returncode == 0
         url = f"http://{self.address}:{probe['httpGet']['port']}{probe['httpGet']['path']}"
         with suppress(httpx.TransportError):
             return httpx.get(url, timeout=probe.get("timeoutSeconds", 1), trust_env=False).is_success

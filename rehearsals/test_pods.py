@@ -50,6 +50,7 @@ def test_a_stream_outlives_a_worker_node(narrowed, name):
             eventually(partial(worker.passes, "startupProbe"), 200)
         deploy(head, manifests)
         assert all(pod.passes("livenessProbe") for pod in (head, *workers))
+        assert head.passes("readinessProbe")
         assert not any(worker.passes("readinessProbe") for worker in workers)
         assert not descendants(head.process, "ray::Rank")
         [victim] = [worker for worker in workers if descendants(worker.process, "verifier-0")]

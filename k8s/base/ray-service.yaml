@@ -129,8 +129,21 @@ spec:
                 periodSeconds: 10
                 timeoutSeconds: 10
                 failureThreshold: 12
-              # Not /health: the operator deploys the application only once the head is ready.
-              readinessProbe: *ray-probe
+              # Follows /health. But the operator deploys only to a ready head, so a failure counts only within five
+              # minutes of a success: otherwise neither the first config nor a corrected one would ever arrive.
+              readinessProbe:
+                exec:
+                  command:
+                    - bash
+                    - -c
+                    - |
+                      ask() { wget --quiet --no-proxy --tries=1 --timeout=4 --output-document=/dev/null "$1"; }
+                      ask http://127.0.0.1:52365/api/healthz || exit
+                      ask http://127.0.0.1:8000/health && exec touch /tmp/specdec-was-healthy
+                      test -z "$(find /tmp/specdec-was-healthy -mmin -5 2>/dev/null)"
+                periodSeconds: 5
+                timeoutSeconds: 10
+                failureThreshold: 3
               volumeMounts: &mounts
                 - {name: shared-memory, mountPath: /dev/shm}
                 - {name: models, mountPath: /models}

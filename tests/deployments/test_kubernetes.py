@@ -1,7 +1,13 @@
 """That the manifests in k8s/ agree with themselves and the code. rehearsals/test_pods.py runs them."""
 
 import math
+import os
 import re
+import shutil
+import subprocess
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.metadata import version
 
 import pytest
@@ -77,8 +83,45 @@ def test_a_stream_passes_through_no_pod_that_may_be_scaled_away(manifests):
 
 def test_no_pod_is_ended_for_loading_a_model_slowly(manifests):
     probes = [group.container[kind] for group in manifests.groups for kind in ("startupProbe", "livenessProbe")]
-    for probe in *probes, manifests.head.container["readinessProbe"]:
+    for probe in probes:
         assert probe["httpGet"] == {"path": "/api/healthz", "port": 52365}
+
+
+@pytest.mark.skipif(not shutil.which("wget"), reason="the probe runs wget, as the image has it")
+def test_readiness_follows_health_but_never_locks_the_operator_out(tmp_path):
+    statuses = {"/api/healthz": 200, "/health": 404}
+
+    class Pod(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(statuses[self.path])
+            self.end_headers()
+
+    def is_ready(changes):
+        statuses.update(changes)
+        return subprocess.run([*shell, script]).returncode == 0
+
+    manifests = Manifests("base")
+    *shell, script = manifests.head.container["readinessProbe"]["exec"]["command"]
+    assert f":{manifests.ports['serve']}/health " in script
+    with ThreadingHTTPServer(("127.0.0.1", 0), Pod) as pod:
+        threading.Thread(target=pod.serve_forever, args=[0.01], daemon=True).start()
+        script = re.sub(r":\d+/", f":{pod.server_port}/", script).replace("/tmp/", f"{tmp_path}/")
+        assert [is_ready({"/health": status}) for status in (404, 503, 200, 503, 200, 503)] == [1, 1, 1, 0, 1, 0]
+        os.utime(next(tmp_path.iterdir()), (0, time.time() - 301))
+        assert is_ready({})
+        assert not is_ready({"/health": 200, "/api/healthz": 503})
+        pod.shutdown()
+
+
+def test_the_pod_monitor_scrapes_the_head_with_its_key(manifests):
+    monitor = read(ROOT / "monitoring/pod-monitor.yaml")
+    assert monitor["metadata"]["namespace"] == manifests.objects["Namespace"]["metadata"]["name"]
+    assert monitor["spec"]["selector"]["matchLabels"] == manifests.head.labels | {"ray.io/node-type": "head"}
+    [endpoint] = monitor["spec"]["podMetricsEndpoints"]
+    assert manifests.ports[endpoint["port"]] == manifests.serve["http_options"]["port"]
+    key = manifests.head.env[API_KEY_VARIABLE]["valueFrom"]["secretKeyRef"]
+    assert endpoint["authorization"]["credentials"] == key
+    assert f'job="{endpoint["relabelings"][0]["replacement"]}"' in (ROOT / "monitoring/alerts.yaml").read_text()
 
 
 def test_grace_periods_outlast_the_drain_of_ingress(manifests):
