@@ -249,6 +249,15 @@ class ModelConfig(Schema):
         return share / self.workers[role].tensor_parallel
 
 
+def with_verifier_keys(model: dict[str, Any]) -> dict[str, Any]:
+    """Moves those that stand beside a model's own keys, such as `precision`, under its `verifier`."""
+    if not isinstance(model["verifier"], dict):
+        return model
+    keys = (model.keys() & WorkerConfig.model_fields.keys()) - {"model"}
+    verifier = model["verifier"] | {key: model[key] for key in keys if model[key] is not None}
+    return {key: value for key, value in model.items() if key not in keys} | {"verifier": verifier}
+
+
 class Limits(Schema):
     max_request_bytes: Count = 256 << 20
     max_buffered_bytes: Count = 1 << 30  # of bodies and decoded media, with their copies, for each ingress replica

@@ -57,7 +57,7 @@ def _combine(model: Files, adapter: Files, weights: Path) -> Files:
 
 
 def _texts(paths: list[Path]) -> Files:
-    return {path.name: path.read_text("utf-8") for path in paths if path.name != "tokenizer.model"}
+    return {path.name: path.read_text("utf-8-sig", "replace") for path in paths if path.name != "tokenizer.model"}
 
 
 def _table_rows(weights: Path) -> int | None:

@@ -9,6 +9,7 @@ import specdec
 from specdec.cli.bench import bench
 from specdec.cli.chat import chat
 from specdec.cli.doctor import doctor
+from specdec.cli.foreign_flags import AdvisingCommand
 from specdec.cli.generate import generate
 from specdec.cli.plan import plan
 from specdec.cli.prune import prune
@@ -19,7 +20,7 @@ from specdec.progress import show_log
 
 app = typer.Typer(help=specdec.__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (serve, chat, generate, plan, quantize, prune, bench, doctor):
-    app.command()(command)
+    app.command(cls=AdvisingCommand if command in (serve, plan) else None)(command)
 
 
 def _print_version(is_wanted: bool) -> None:

@@ -1,12 +1,14 @@
 """`specdec chat`."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from typing import Annotated
 
 from typer import Argument, Option
 
 import specdec
+from specdec.api.reply import Reply, join
 from specdec.cli.fields import given, media_parts, system_messages, user_message
 from specdec.cli.options import (
     End,
@@ -73,25 +75,42 @@ def chat(
     )
     messages = system_messages(system)
     media = media_parts(video, image)
-    turns = _user_turns() if prompt is None else [prompt]
+    is_conversation = prompt is None and sys.stdin.isatty()
+    turns = _typed_turns() if is_conversation else [sys.stdin.read() if prompt is None else prompt]
     with specdec.Client(address) as client:
         for text in turns:
-            messages.append(user_message(text, media))
-            chunks = client.stream(messages, **fields)
-            reply = print_stream(with_a_clock(chunks, "encoding the media") if media else chunks)
-            media = []  # they go with the first turn only
-            messages.append(reply.message)
+            question = user_message(text, media)
+            received: list[Reply] = []
+            try:
+                with closing(_noting(client.stream([*messages, question], **fields), received)) as chunks:
+                    print_stream(with_a_clock(chunks, "encoding the media") if media else chunks)
+            except KeyboardInterrupt:
+                if not is_conversation:
+                    raise
+                print()
+            if received:  # a question that was stopped before its answer began is forgotten
+                messages += [question, join(received).message]
+                media = []  # they go with the first turn only
 
 
-def _user_turns() -> Iterable[str]:
-    """Lines from a terminal until Ctrl-D, or all of a pipe as one turn."""
-    if not sys.stdin.isatty():
-        yield sys.stdin.read()
-        return
-    try:
-        while True:
+def _noting(stream: Iterator[Reply], received: list[Reply]) -> Generator[Reply, None, None]:
+    for chunk in stream:
+        received.append(chunk)
+        yield chunk
+
+
+def _typed_turns() -> Iterator[str]:
+    """Until Ctrl-D. Ctrl-C drops the line, as in a shell."""
+    import readline  # noqa: F401  (which gives `input` line editing and a history)
+
+    while True:
+        try:
             text = input("> ").strip()
+        except KeyboardInterrupt:
+            print("\nCtrl-D ends the chat.")
+        except EOFError:
+            print()
+            return
+        else:
             if text:
                 yield text
-    except EOFError:
-        print()

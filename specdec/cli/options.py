@@ -14,6 +14,15 @@ LocalModel = Annotated[str | None, Option(help="A hub id, a folder, a GGUF file,
 Drafter = Annotated[str | None, Option(help="A model, a head, self, mtp or none; by default one that fits the memory.")]
 Precision = Annotated[str | None, Option(help="bf16 (the default), w8a8, w4a8, w4a16, nf4 or fp32.")]
 Adapter = Annotated[str | None, Option(help="A LoRA adapter's folder or hub id, merged on load.")]
+ContextLength = Annotated[int | None, Option(help="The most tokens in a prompt and its reply; by default the model's.")]
+CacheTokens = Annotated[int | None, Option(help="The KV cache's size; by default it follows the free memory.")]
+MaxSequences = Annotated[int | None, Option(help="How many sequences run at once; by default 64.")]
+Threads = Annotated[int | None, Option(help="CPU threads for each rank; by default the cores are shared out.")]
+TensorParallel = Annotated[int | None, Option(help="How many ranks the model is split among.")]
+Device = Annotated[str | None, Option(help="cpu or cuda; by default a GPU, if there is one.")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any other model key, such as verifier.revision=abc.")
+]
 ReasoningEffort = Annotated[str | None, Option(help="none turns thinking off; low, medium or high.")]
 System = Annotated[str | None, Option(help="A system message.")]
 MaxTokens = Annotated[int | None, Option(help="The longest reply.")]

@@ -10,8 +10,21 @@ from typer import Option
 
 from specdec.api.access import API_KEY_VARIABLE, Gate, is_loopback
 from specdec.cli.fields import given
-from specdec.cli.models import check_default_config, is_config, refuse_with_a_config
-from specdec.cli.options import DEFAULT_CONFIG, Adapter, Drafter, Precision, Target
+from specdec.cli.models import ModelOptions, check_default_config, is_config
+from specdec.cli.options import (
+    DEFAULT_CONFIG,
+    Adapter,
+    Assignments,
+    CacheTokens,
+    ContextLength,
+    Device,
+    Drafter,
+    MaxSequences,
+    Precision,
+    Target,
+    TensorParallel,
+    Threads,
+)
 from specdec.plan.serve_names import BUILDER, SERVICER
 from specdec.progress import logger
 
@@ -24,6 +37,13 @@ def serve(
     drafter: Drafter = None,
     precision: Precision = None,
     adapter: Adapter = None,
+    context_length: ContextLength = None,
+    cache_tokens: CacheTokens = None,
+    max_sequences: MaxSequences = None,
+    threads: Threads = None,
+    tensor_parallel: TensorParallel = None,
+    device: Device = None,
+    assignments: Assignments = None,
     host: Annotated[str | None, Option(help="Where HTTP listens; by default 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(min=1, max=65535, help="For HTTP; by default 8000.")] = None,
     grpc_port: Annotated[int | None, Option(min=1, max=65535, help="By default 9000.")] = None,
@@ -40,21 +60,34 @@ def serve(
     from specdec.plan.config_file import check_config_file, parse_serve_config
     from specdec.plan.defaults import model_settings
 
+    options = ModelOptions(
+        assignments,
+        drafter=drafter,
+        precision=precision,
+        adapter=adapter,
+        context_length=context_length,
+        cache_tokens=cache_tokens,
+        max_sequences=max_sequences,
+        threads=threads,
+        tensor_parallel=tensor_parallel,
+        device=device,
+        name=name,
+        chat_template=chat_template,
+        template_date=template_date,
+    )
     check_default_config(target, "name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a config")
     if is_config(target):
-        refuse_with_a_config(name=name, drafter=drafter, precision=precision, adapter=adapter)
-        refuse_with_a_config(chat_template=chat_template, template_date=template_date)
+        options.refuse_with_a_config()
         check_config_file(target)
         document = yaml.safe_load(Path(target).read_bytes())
     else:
-        model = model_settings(target, name=name, drafter=drafter, precision=precision, adapter=adapter)
-        document = _document_for(model | given(chat_template=chat_template, template_date=template_date))
+        document = _document_for(model_settings(target, **options.keys))
 
     if host or port:
         document["http_options"] = (document.get("http_options") or {}) | given(host=host, port=port)
     if grpc_port:
-        options = document.get("grpc_options") or {}
-        document["grpc_options"] = {"grpc_servicer_functions": [SERVICER]} | options | {"port": grpc_port}
+        configured = document.get("grpc_options") or {}
+        document["grpc_options"] = {"grpc_servicer_functions": [SERVICER]} | configured | {"port": grpc_port}
     if allow_origin:
         document["applications"][0]["args"]["cors"] = {"allow_origins": allow_origin}
     if media_host:

@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 from specdec.api.caller import SOLE_USER
 from specdec.api.reply import Reply
 from specdec.api.request import Messages, Request, make_request, with_defaults
-from specdec.config import ModelConfig, ServerConfig
+from specdec.config import ModelConfig, ServerConfig, with_verifier_keys
 from specdec.engine.identity import model_digest
 from specdec.engine.threaded_ranks import gpus_of, load_in_process, loading_order, use_gpu
 from specdec.errors import InvalidRequestError, SpecdecError, UnavailableError
@@ -38,7 +38,7 @@ class Engine:
     """Runs one model. Any thread may call it, and concurrent requests share a batch.
 
     The arguments are one entry of a config's `models`, its `limits` and its `media_hosts`.
-    A string stands for `{"model": string}`.
+    A string stands for `{"model": string}`. The verifier's keys, such as `precision`, are keywords too.
     """
 
     def __init__(
@@ -51,7 +51,9 @@ class Engine:
         **settings: Any,
     ) -> None:
         workers = {"verifier": _as_mapping(verifier), "drafter": _as_mapping(drafter)}
-        model = {"name": workers["verifier"].get("model"), **workers, **settings}
+        if isinstance(settings.get("adapter"), Path):
+            settings["adapter"] = str(settings["adapter"])
+        model = with_verifier_keys({"name": workers["verifier"].get("model"), **workers, **settings})
         server = ServerConfig.parse({"models": [model], "limits": limits, "media_hosts": media_hosts})
         check_model(server.models[0])
         server = with_heads_colocated(pin_revisions(server))

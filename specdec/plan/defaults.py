@@ -8,7 +8,7 @@ from typing import Any
 
 from specdec.architectures.architecture import Sharing
 from specdec.checkpoints.files import weight_files
-from specdec.config import ModelConfig, ServerConfig
+from specdec.config import ModelConfig, ServerConfig, with_verifier_keys
 from specdec.errors import ConfigError
 from specdec.kernels.machine import available_memory
 from specdec.plan.checks import check_model
@@ -35,30 +35,30 @@ _RAY_BYTES = 2 << 30
 Settings = dict[str, Any]
 
 
-def model_settings(
-    model: str,
-    *,
-    name: str | None = None,
-    drafter: str | None = None,
-    precision: str | None = None,
-    adapter: str | None = None,
-    downloads: bool = True,
-) -> Settings:
-    """One entry of a config's `models`. The drafter is a model, a head, `self`, `mtp`, `none` or `auto`.
+def model_settings(model: str, /, *, downloads: bool = True, **keys: Any) -> Settings:
+    """One entry of a config's `models`, with these keys. The verifier's may stand among them.
 
+    The drafter is a model, a head, `self`, `mtp`, `none` or `auto`, or a mapping with that as its `model`.
     Only with `downloads` are the weights of a drafter that is picked here known to be at hand.
     """
-    verifier = {"model": _absolute(model), "precision": precision, "adapter": adapter and _absolute(adapter)}
-    settings: Settings = {"name": name or model, "verifier": {key: value for key, value in verifier.items() if value}}
+    keys = {key: value for key, value in keys.items() if value is not None}
+    drafter = _as_mapping(keys.pop("drafter", {}))
+    verifier = {"model": model} | _as_mapping(keys.pop("verifier", {}))
+    settings = with_verifier_keys({"name": model, "verifier": verifier} | keys)
+    settings["verifier"] = _with_absolute_paths(settings["verifier"])
+    plain = settings | {"speculation": None}  # which may call for the drafter
+    check_model(_parse(plain))
+
+    choice = drafter.pop("model", "auto")
+    if choice == "auto":
+        settings |= _pick_drafter(plain, downloads)
+    elif choice != "none":
+        settings["drafter"] = {"model": choice, "placement": "colocated"}
+    if "drafter" in settings:
+        settings["drafter"] = _with_absolute_paths(settings["drafter"] | drafter)
+    elif drafter:
+        raise ConfigError(f"drafter.{min(drafter)} is set, but there is no drafter: name one with --drafter")
     check_model(_parse(settings))
-    if drafter in (None, "auto"):
-        return settings | _pick_drafter(settings, downloads)
-    if drafter != "none":
-        settings["drafter"] = {
-            "model": drafter if drafter in ("self", "mtp") else _absolute(drafter),
-            "placement": "colocated",
-        }
-        check_model(_parse(settings))
     return settings
 
 
@@ -69,7 +69,20 @@ def free_memory() -> int:
 
         if torch.cuda.is_available():
             return torch.cuda.get_device_properties(0).total_memory
+    return _free_ram()
+
+
+def _free_ram() -> int:
     return available_memory() - _RAY_BYTES
+
+
+def _as_mapping(worker: Any) -> Settings:
+    return dict(worker) if isinstance(worker, dict) else {"model": worker}
+
+
+def _with_absolute_paths(worker: Settings) -> Settings:
+    names = {key: worker.get(key) for key in ("model", "adapter") if worker.get(key) not in ("self", "mtp")}
+    return worker | {key: _absolute(name) for key, name in names.items() if name and isinstance(name, str)}
 
 
 def _absolute(name: str) -> str:
@@ -81,8 +94,8 @@ def _absolute(name: str) -> str:
 
 
 def _pick_drafter(settings: Settings, downloads: bool) -> Settings:
-    room = int(_USABLE_SHARE * free_memory())
     plain = _parse(settings)
+    room = int(_USABLE_SHARE * (_free_ram() if plain.verifier.device == "cpu" else free_memory()))
     if _needed_bytes(plain) > room:
         logger.warning(
             "%s needs about %s GiB, and %s are free; --precision w8a8 or w4a8 takes less",
@@ -90,7 +103,7 @@ def _pick_drafter(settings: Settings, downloads: bool) -> Settings:
         )
     reason = "no small relative is known, and a 4-bit copy would save too little"
     # Beside a quick verifier, a drafter's speed counts for more than its few extra right guesses.
-    is_quick = describe_model(plain.verifier.model).architecture.weight_bits(plain.verifier.precision) == 4
+    is_quick = describe_model(plain.verifier.checkpoint).architecture.weight_bits(plain.verifier.precision) == 4
     for candidate in _candidates(plain):
         drafter = {"drafter": candidate | {"placement": "colocated"}}
         if is_quick:
@@ -127,7 +140,7 @@ def _pick_drafter(settings: Settings, downloads: bool) -> Settings:
 def _candidates(config: ModelConfig) -> Iterator[Settings]:
     """The best first."""
     model = config.verifier.model
-    architecture = describe_model(model).architecture
+    architecture = describe_model(config.verifier.checkpoint).architecture
 
     def matching(relatives: dict[tuple[str, str], str]) -> Iterator[str]:
         for (maker, name), relative in relatives.items():
@@ -149,7 +162,8 @@ def _candidates(config: ModelConfig) -> Iterator[Settings]:
 
 
 def _needed_bytes(config: ModelConfig) -> int:
-    context_length = min(_LEAST_CACHE_TOKENS, describe_model(config.verifier.model).architecture.context_length)
+    longest = config.context_length or describe_model(config.verifier.checkpoint).architecture.context_length
+    context_length = min(_LEAST_CACHE_TOKENS, longest)
     return estimate(config.model_copy(update={"context_length": context_length}), "verifier").total
 
 
