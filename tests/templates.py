@@ -35,6 +35,11 @@ FAMILIES = {
     "smollm3": ("HuggingFaceTB/SmolLM3-3B", *_QWEN),
     "granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", "<|start_of_role|> <|end_of_role|> <|tool_call|>", ""),
 }
+WITHOUT_TOOLS = {
+    "gemma3": ("gemma3", "<start_of_turn> <end_of_turn>", ""),
+    "mistral-v3": ("mistral_v3", "[INST] [/INST]", ""),
+    "smollm2": ("smollm2", _QWEN[0], ""),
+}
 WITHOUT_CALLS_IN_THE_TEMPLATE = ("phi4-mini", "smollm3", "granite")
 VOCAB_SIZE = 288
 
@@ -46,11 +51,11 @@ def real_template(source):
     return distribution("trl").locate_file(f"trl/chat_templates/{source}.jinja").read_text()
 
 
-def save_with_template(folder, family, **options):
-    source, special, added = FAMILIES[family]
+def save_with_template(folder, family, more_tokens=(), **options):
+    source, special, added = (FAMILIES | WITHOUT_TOOLS)[family]
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": [*special.split(), "<|eos|>"]})
-    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in added.split()])
+    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in [*added.split(), *more_tokens]])
     tokenizer.bos_token = "<|start|>"
     tokenizer.eos_token = "<|eos|>"
     tokenizer.chat_template = real_template(source)

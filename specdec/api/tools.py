@@ -1,6 +1,7 @@
 """The tools that a request offers, and the calls in its history."""
 
 import json
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag, field_validator, model_validator
@@ -49,10 +50,14 @@ class _CalledFunction(Annotatable):
     @field_validator("arguments", mode="before")
     @classmethod
     def _from_text(cls, arguments: Any) -> Any:
-        try:
-            return checked_json(json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise ValueError(f"they are not valid JSON: {error}") from None
+        """Text that is no JSON object stays as the one argument, or a conversation could never get past it."""
+        if not isinstance(arguments, str):
+            return checked_json(arguments)
+        with suppress(ValueError, RecursionError):
+            value = checked_json(json.loads(arguments.strip() or "{}"))
+            if isinstance(value, dict | None):
+                return value or {}
+        return {"arguments": arguments.encode(errors="replace").decode()}
 
 
 class EarlierCall(Annotatable):

@@ -1,8 +1,8 @@
 """Puts a request's conversation into the form that its model's template and dialect take."""
 
-import re
 from dataclasses import replace
 from datetime import date
+from functools import partial
 from typing import Any
 
 from specdec.api.request import Request
@@ -13,7 +13,8 @@ from specdec.ingress.dialects.reader import Expectation
 from specdec.ingress.dialects.syntax import CallSyntax, FunctionCall, Json
 from specdec.protocol.requests import Outline
 from specdec.text.chat import Chat
-from specdec.text.control_tokens import encode_text
+from specdec.text.control_tokens import encode_text, new_mark
+from specdec.text.fitting import PROBE_TOOL, TemplateFit, nearest_effort
 from specdec.text.tokenizer import ModelTokenizer
 
 _ENDING_TOKENS = 64  # of a prompt, which show whether it has opened a thought
@@ -28,7 +29,11 @@ class ChatWriter:
         self._dialect = dialect
         self._variables = variables
         self._in_parts = in_parts
-        self._template_shows_calls = bool(re.search(r"""[.'"]tool_calls\b""", tokenizer.template or ""))
+        # By whether a request has tools, which may take another branch of the template.
+        self._fits = {
+            bool(tools): TemplateFit(partial(self._render_probe, tools), in_parts=in_parts)
+            for tools in ([], [PROBE_TOOL])
+        }
 
     def check(self, request: Request) -> None:
         if (request.callable_tools or request.has_earlier_calls) and not self._dialect.syntax:
@@ -40,15 +45,17 @@ class ChatWriter:
     def write(self, request: Request, today: date) -> Chat:
         messages = [message.for_template(in_parts=self._in_parts) for message in request.messages or ()]
         tools = [tool.for_template() for tool in request.tools]
+        fit = self._fits[bool(tools)]
         chat = replace(
-            self._tokenizer.escape_chat(messages, tools, self._variables_of(request)),
+            self._tokenizer.escape_chat(messages, tools, self._variables_of(request, fit)),
             add_generation_prompt=not request.continue_final_message and request.add_generation_prompt is not False,
             continue_final_message=request.continue_final_message,
             add_special_tokens=bool(request.add_special_tokens),
             today=today,
         )
-        if syntax := self._dialect.syntax:
-            chat = replace(chat, messages=self._with_visible_calls(chat.messages, syntax))
+        syntax = self._dialect.syntax
+        chat = replace(chat, messages=_with_visible_calls(fit.fit(chat.messages), syntax, fit))
+        if syntax:
             syntax.adapt(chat.messages, chat.tools)
         is_off = chat.variables.get("enable_thinking") is False and chat.add_generation_prompt
         return self._dialect.without_thinking(chat) if is_off else chat
@@ -58,7 +65,8 @@ class ChatWriter:
         ending = self._tokenizer.backend.decode(token_ids[-_ENDING_TOKENS:], skip_special_tokens=False)
         continued = request.messages[-1].text if request.continue_final_message else None
         functions = {tool.function.name: tool.function.parameters or {} for tool in request.callable_tools}
-        return Expectation(self._dialect.start_after(ending, continued), functions, request.skip_special_tokens)
+        start = self._dialect.start_after(ending, continued)
+        return Expectation(start, functions, request.skip_special_tokens, request.has_grammar)
 
     def outlines(self, expected: Expectation) -> list[Outline]:
         """What a call of each tool says around its values, for drafting."""
@@ -71,20 +79,31 @@ class ChatWriter:
             outlines.append([encode_text(self._tokenizer.backend, text) for text in texts if text])
         return outlines
 
-    def _variables_of(self, request: Request) -> dict[str, Any]:
+    def _render_probe(self, tools: list[Json], messages: list[Json], **variables: Any) -> str:
+        try:
+            return self._tokenizer.render(Chat(new_mark(), messages, tools, self._variables | variables))
+        except InvalidRequestError:
+            return ""
+
+    def _variables_of(self, request: Request, fit: TemplateFit) -> dict[str, Any]:
         variables = dict(self._variables)
         if request.reasoning_effort:
             variables["enable_thinking"] = request.reasoning_effort != "none"
             variables["reasoning_effort"] = request.reasoning_effort
         if request.reasoning_effort == "none":  # most templates that know the others refuse this one
             del variables["reasoning_effort"]
-        return variables | request.chat_template_kwargs
+        variables |= request.chat_template_kwargs
+        if "reasoning_effort" in variables:
+            known = self._dialect.efforts or fit.efforts
+            variables["reasoning_effort"] = nearest_effort(variables["reasoning_effort"], known)
+        return variables
 
-    def _with_visible_calls(self, messages: list[Json], syntax: CallSyntax) -> list[Json]:
-        """Some templates drop a message's calls, or all but its first. The model has to see what it has done."""
-        if not self._template_shows_calls:
-            return [_with_calls_in_content(message, syntax) for message in messages]
-        return _one_call_a_turn(messages) if syntax.has_one_call_a_turn else messages
+
+def _with_visible_calls(messages: list[Json], syntax: CallSyntax | None, fit: TemplateFit) -> list[Json]:
+    """Some templates drop a message's calls, or all but its first. The model has to see what it has done."""
+    if syntax and not fit.shows_calls:
+        return [_with_calls_in_content(message, syntax) for message in messages]
+    return _one_call_a_turn(messages) if syntax and syntax.has_one_call_a_turn else messages
 
 
 def _with_calls_in_content(message: Json, syntax: CallSyntax) -> Json:
@@ -126,6 +145,6 @@ def _sample_arguments(root: Json) -> Json:
         return {}
     arguments: Json = {}
     for key, schema in list(known.items())[:_MAX_OUTLINED_KEYS]:
-        is_string = any(option.get("type") == "string" for option in shapes.alternatives(schema, root))
+        is_string = shapes.allows(schema, root, "", is_exact=False)
         arguments[key] = str(_VALUE) if is_string else _VALUE
     return arguments

@@ -81,7 +81,7 @@ class ModelTokenizer:
 
     def encode_escaped(self, chat: Chat, template: str | None = None, expand: Callable[[str], str] = str) -> list[int]:
         """`expand` rewrites the rendered prompt, in which it finds no reserved spelling that a message holds."""
-        prompt = self._render(chat, template or self.template)
+        prompt = self.render(chat, template)
         prompt += "".join(addition for ending, addition in chat.endings.items() if prompt.endswith(ending))
         token_ids = self._control_tokens.encode(expand(prompt), chat.mark, add_special_tokens=chat.add_special_tokens)
         return self._merged(token_ids)
@@ -113,7 +113,8 @@ class ModelTokenizer:
         # After a letter, since a decoder may drop the space before the first word.
         return decoder.decode(["a", token]).removeprefix("a")
 
-    def _render(self, chat: Chat, template: str | None) -> str:
+    def render(self, chat: Chat, template: str | None = None) -> str:
+        template = template or self.template
         if not template:
             raise InvalidRequestError("messages: this model has no chat template; send a prompt instead")
         template, date_variables = with_date(template, chat.today)

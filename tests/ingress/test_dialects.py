@@ -2,100 +2,35 @@
 
 import json
 import random
-from functools import cache
-from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer
-from transformers import AutoTokenizer
 
 from specdec.api.request import Request
-from specdec.errors import InvalidRequestError
-from specdec.ingress.chats import ChatWriter
 from specdec.ingress.detokenizer import Detokenizer
 from specdec.ingress.dialects.json_calls import ListedMistralCalls
 from specdec.ingress.dialects.reader import Delta, Expectation, Reader, Start
-from specdec.ingress.dialects.registry import find_dialect
 from specdec.ingress.dialects.syntax import FunctionCall
 from specdec.ingress.grammars import build_grammar
 from specdec.ingress.schemas import describe_demands
 from specdec.text.template_date import utc_today
-from specdec.text.tokenizer import ModelTokenizer
+from tests.ingress.conversations import ARGUMENTS, NOTE, QUESTION, STRING, TOOLS, prompt, read, spelled, turn
 from tests.templates import (
     CLOCK,
     FAMILIES,
     VOCAB_SIZE,
-    WEATHER,
     WITHOUT_CALLS_IN_THE_TEMPLATE,
-    save_with_template,
     tool,
 )
 
-STRING = {"type": "string", "description": "Any text."}
-NOTE = tool(
-    "note",
-    {
-        "body": STRING,
-        "code": STRING,
-        "count": {"type": "integer"},
-        "done": {"type": "boolean"},
-        "place": {"type": "object", "properties": {"x": {"type": "number"}}},
-        "tags": {"type": "array", "items": STRING},
-    },
-    ["body"],
-)
-ARGUMENTS = {"body": 'é 😊 "a", b: {c}\n\\ None', "code": "12", "count": -3, "done": True, "place": {"x": 1.5}}
-ARGUMENTS["tags"] = ["p", "q]"]
-TOOLS = [NOTE, WEATHER]
-QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Take a note."}]
 END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eos|>", "<|tool_response>", "<|call|>", "<|end_of_text|>")
-
-
-@pytest.fixture(scope="module")
-def model_of(tmp_path_factory):
-    @cache
-    def model_of(family):
-        folder = save_with_template(tmp_path_factory.mktemp("template"), family, num_hidden_layers=1)
-        tokenizer = ModelTokenizer(folder)
-        dialect = find_dialect(tokenizer)
-        writer = ChatWriter(tokenizer, dialect, {}, in_parts=False)
-        theirs = AutoTokenizer.from_pretrained(folder)
-        return SimpleNamespace(family=family, tokenizer=tokenizer, dialect=dialect, writer=writer, theirs=theirs)
-
-    return model_of
 
 
 @pytest.fixture(params=FAMILIES)
 def model(request, model_of):
     return model_of(request.param)
-
-
-def prompt(model, messages=QUESTION, **fields):
-    request = Request.parse({"messages": messages, "tools": TOOLS} | fields)
-    token_ids = model.tokenizer.encode_escaped(model.writer.write(request, utc_today()))
-    return request, token_ids, model.writer.expect(request, token_ids)
-
-
-def spelled(model, token_ids):
-    return model.tokenizer.backend.decode(token_ids, skip_special_tokens=False)
-
-
-def turn(*calls, as_text=False, **fields):
-    functions = [{"name": name, "arguments": json.dumps(given) if as_text else given} for name, given in calls]
-    entries = [{"id": f"abcdefgh{i}", "type": "function", "function": f} for i, f in enumerate(functions)]
-    return {"role": "assistant", "content": "", "tool_calls": entries, **fields}
-
-
-def read(model, expected, token_ids, is_cut_off=False):
-    """A token at a time, and every token is one byte or one tag."""
-    reader = model.dialect.reader(expected)
-    detokenizer = Detokenizer(model.tokenizer)
-    parts = [reader.add(model.dialect.markers.mark(token_id, detokenizer.add(token_id))) for token_id in token_ids]
-    parts.append(reader.finish(detokenizer.flush(), is_cut_off=is_cut_off))
-    texts = ["".join(part.reasoning for part in parts), "".join(part.content for part in parts)]
-    return Delta(*texts, [call for part in parts for call in part.calls])
 
 
 def own_rendering(model, calls, **fields):
@@ -291,11 +226,20 @@ def test_thinking_can_be_turned_off(model):
         assert prompt(model, reasoning_effort="low")[2].start in (Start.MAY_THINK, Start.THINKING)
 
 
-def test_the_effort_reaches_a_template_that_knows_it(model_of):
-    model = model_of("gpt-oss")
-    assert "Reasoning: high" in spelled(model, prompt(model, reasoning_effort="high")[1])
-    with pytest.raises(InvalidRequestError, match="Supported types are"):
-        prompt(model_of("qwen3.8"), reasoning_effort="max")
+@pytest.mark.parametrize(
+    ("family", "effort", "shown"),
+    [
+        ("gpt-oss", "high", "Reasoning: high"),
+        ("gpt-oss", "max", "Reasoning: high"),
+        ("gpt-oss", "minimal", "Reasoning: low"),
+        ("qwen3.8", "high", "set to xhigh"),
+        ("qwen3.8", "minimal", "set to low"),
+        ("mistral", "low", '"reasoning_effort": "high"'),
+    ],
+)
+def test_a_template_gets_the_nearest_effort_that_it_knows(model_of, family, effort, shown):
+    model = model_of(family)
+    assert shown in spelled(model, prompt(model, reasoning_effort=effort)[1])
 
 
 def test_a_final_message_is_continued_as_in_transformers(model):

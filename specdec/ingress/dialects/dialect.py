@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from specdec.ingress.dialects.markers import Markers
 from specdec.ingress.dialects.reader import Expectation, Reader, Start, Thought
@@ -26,6 +27,7 @@ class Dialect:
     markers: Markers
     thought: Thought | None
     syntax: CallSyntax | None
+    efforts: ClassVar[tuple[str, ...]] = ()  # that the model knows, if its template would take any
 
     def start_after(self, prompt_ending: str, continued: str | None) -> Start:
         """`continued` is the final message, if the prompt ends inside it."""
@@ -44,8 +46,8 @@ class Dialect:
 
     def reader(self, expected: Expectation) -> Reader | None:
         """None if a reply can only be content."""
-        may_think = self.thought and expected.start in (Start.MAY_THINK, Start.THINKING)
-        return Reader(self.markers, self.thought, self.syntax, expected) if may_think or expected.functions else None
+        is_plain = not (self.thought or expected.functions)
+        return None if is_plain else Reader(self.markers, self.thought, self.syntax, expected)
 
     def rule(self, rules: Rules, demand: Demand) -> str:
         options = [] if demand.must_call else [demand.answer or self._free_text(demand)]

@@ -8,15 +8,14 @@ import re
 from typing import Any
 
 from specdec.ingress.dialects import shapes
-from specdec.ingress.dialects.json_calls import DECODER, to_json
+from specdec.ingress.dialects.json_calls import to_json
+from specdec.ingress.dialects.literals import read_literal
 from specdec.ingress.dialects.markers import Markers
 from specdec.ingress.dialects.rules import Rules, either
 from specdec.ingress.dialects.syntax import CallSyntax, FunctionCall, Functions, Json
 
 _QUOTE = '<|"|>'
 _HEAD = re.compile(r"\s*call:([^{]+)(?=\{)")
-_BARE_KEY = r'[^\s"{}\[\],:][^"{}\[\],:]*'
-_JSON_STRING = r'"(?:[^"\\]|\\.)*"'
 _MAX_DEPTH = 4
 
 
@@ -29,12 +28,12 @@ class GemmaCalls(CallSyntax):
         head = _HEAD.match(body)
         if not head:
             raise ValueError("a call has no name")
-        quote = re.escape(markers.to_symbols(_QUOTE))
-        string = rf"{quote}(?P<text>.*?){quote}"
-        key = rf"(?<=[{{,])\s*+(?!{quote})(?P<key>{_BARE_KEY})(?=:)"
-        lexeme = "|".join([string, _JSON_STRING, key, "None"])
-        as_json = re.sub(lexeme, _to_json_lexeme, body[head.end() :], flags=re.DOTALL)
-        return [FunctionCall(head[1].strip(), DECODER.decode(markers.spell(as_json)))]
+        quote = markers.to_symbols(_QUOTE)
+        text = quote.join(map(markers.spell, body[head.end() :].split(quote)))
+        return [FunctionCall(head[1].strip(), read_literal(text, quote))]
+
+    def head(self, name: str) -> str:
+        return f"call:{name}{{"
 
     def write_body(self, call: FunctionCall) -> str:
         return f"call:{call.name}{_write(call.arguments)}"
@@ -44,14 +43,6 @@ class GemmaCalls(CallSyntax):
             f"{rules.literal(f'call:{name}')} {_value_rule(rules, schema, schema, 0)}"
             for name, schema in functions.items()
         )
-
-
-def _to_json_lexeme(found: re.Match[str]) -> str:
-    if found["text"] is not None:
-        return to_json(found["text"])
-    if found["key"]:
-        return to_json(found["key"].strip())
-    return "null" if found[0] == "None" else found[0]
 
 
 def _write(value: Any) -> str:

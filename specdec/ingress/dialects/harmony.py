@@ -3,9 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from specdec.ingress.dialects.dialect import Demand, Dialect
-from specdec.ingress.dialects.json_calls import DECODER, to_json
+from specdec.ingress.dialects.json_calls import to_json
+from specdec.ingress.dialects.literals import read_literal
 from specdec.ingress.dialects.markers import Markers
 from specdec.ingress.dialects.reader import Expectation, Reader, Start, State
 from specdec.ingress.dialects.rules import TEXT, Rules, either
@@ -15,7 +17,8 @@ from specdec.text.chat import Chat
 _TURN = "<|start|>assistant"
 _ANALYSIS = "<|channel|>analysis<|message|>"
 _HEADER_STARTS = ("<|start|>", "<|channel|>", "to=")
-_RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
+_RECIPIENT = re.compile(r"to=(functions\.)?([^\s<]+)")
+_CHANNEL = re.compile(r"<\|channel\|>\s*(\w+)")
 
 
 class HarmonyCalls(CallSyntax):
@@ -28,7 +31,7 @@ class HarmonyCalls(CallSyntax):
     def parse(self, body: str, functions: Functions, markers: Markers) -> list[FunctionCall]:
         header, _, arguments = markers.spell(body).partition("<|message|>")
         recipient = _RECIPIENT.search(header)
-        return [FunctionCall(recipient[1], DECODER.decode(arguments))] if recipient else []
+        return [FunctionCall(recipient[2], read_literal(arguments))] if recipient else []
 
     def write_body(self, call: FunctionCall) -> str:
         return f"commentary to=functions.{call.name} <|constrain|>json<|message|>{to_json(call.arguments)}"
@@ -44,15 +47,22 @@ class HarmonyCalls(CallSyntax):
         return either(options)
 
     def adapt(self, messages: list[Json], tools: list[Json]) -> None:
-        """The template fails on a tool with no description, and on a call that has both reasoning and content."""
+        """The template takes a description and a choice's default only as texts, and no call with two thoughts."""
         for tool in tools:
             tool["function"].setdefault("description", "")
+            known = tool["function"].get("parameters", {}).get("properties")
+            for schema in known.values() if isinstance(known, dict) else ():
+                is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+                if is_choice and not isinstance(schema.get("default", ""), str):
+                    schema["default"] = to_json(schema["default"])
         for message in messages:
             if message.get("tool_calls") and message["content"] and message.get("reasoning_content"):
                 message["content"] = f"{message.pop('reasoning_content')}\n{message['content']}"
 
 
 class HarmonyDialect(Dialect):
+    efforts = ("low", "medium", "high")
+
     def start_after(self, prompt_ending: str, continued: str | None) -> Start:
         if continued is not None:
             return Start.MID_ANSWER
@@ -89,19 +99,31 @@ class _HarmonyReader(Reader):
         if not any(text.startswith(start) or start.startswith(text) for start in starts):
             return self._in_content
         header, found, rest = text.partition(self._markers.to_symbols("<|message|>"))
-        if "to=" in header and (found or self._is_last):
+        if not (found or self._is_last):
+            return None
+        header = self._markers.spell(header)
+        channel = "".join(_CHANNEL.findall(header)[-1:])
+        if self._is_call(header, channel):
             return self._in_block
         if not found:
             return None
         self._buffer = rest
-        return self._in_thought if "analysis" in header else self._in_content
+        return self._in_thought if channel == "analysis" else self._in_content
+
+    def _is_call(self, header: str, channel: str) -> bool:
+        """A message to any other recipient goes where its channel says."""
+        recipient = _RECIPIENT.search(header)
+        if not recipient:
+            return False
+        is_for_a_tool = channel not in ("analysis", "final") and recipient[2] not in ("assistant", "user", "all")
+        return is_for_a_tool or bool(recipient[1]) or recipient[2] in self._expected.functions
 
     def _in_thought(self) -> State | None:
-        self._delta.reasoning += self._shown(self._take_until(self._ends))
+        self._delta.reasoning += self._shown(self._take_until([*self._ends, *self._starts]))
         return self._after_message()
 
     def _in_content(self) -> State | None:
-        self._delta.content += self._shown(self._take_until(self._ends))
+        self._delta.content += self._shown(self._take_until([*self._ends, *self._starts]))
         return self._after_message()
 
     def _in_block(self) -> State | None:
@@ -119,8 +141,13 @@ class _HarmonyReader(Reader):
                 self._buffer = rest.removeprefix(tag)
                 self._skips_space = False
                 return self._in_header
-        return None
+        return self._in_header if rest.startswith(self._starts) else None
 
-    @property
+    @cached_property
+    def _starts(self) -> tuple[str, ...]:
+        """Of a header, which also ends a message that the model did not end."""
+        return self._markers.to_symbols("<|start|>"), self._markers.to_symbols("<|channel|>")
+
+    @cached_property
     def _ends(self) -> Sequence[str]:
         return [self._markers.to_symbols(tag) for tag in ("<|end|>", "<|call|>", "<|return|>")]

@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from specdec.ingress.dialects.literals import DECODER, read_literal, read_literal_at
 from specdec.ingress.dialects.markers import Markers
 from specdec.ingress.dialects.rules import Rules, either
 from specdec.ingress.dialects.syntax import CallSyntax, FunctionCall, Functions, Json
 
-DECODER = json.JSONDecoder(strict=False)  # models write line breaks into strings
-_BETWEEN_VALUES = re.compile(r"[\s;,]*")
+_BETWEEN_VALUES = re.compile(r"[\s;,}]*")  # with any brace too many
 _MISTRAL_ID = re.compile("[a-zA-Z0-9]{9}")
 
 
@@ -26,13 +26,17 @@ class JsonCalls(CallSyntax):
 
     def parse(self, body: str, functions: Functions, markers: Markers) -> list[FunctionCall]:
         text = markers.spell(body).strip()
+        text += "}" if text.endswith("}") else ""  # in case the outer one is missing
         items = []
         position = 0
         while position < len(text):
-            value, end = DECODER.raw_decode(text, position)
+            value, end = read_literal_at(text, position)
             items += value if isinstance(value, list) else [value]
             position = _BETWEEN_VALUES.match(text, end).end()  # type: ignore[union-attr]
         return list(map(_as_call, items))
+
+    def head(self, name: str) -> str:
+        return f'{{"name": {to_json(name)}'
 
     def is_inside_a_value(self, body: str) -> bool:
         try:
@@ -123,7 +127,7 @@ class NamedMistralCalls(CallSyntax):
     def parse(self, body: str, functions: Functions, markers: Markers) -> list[FunctionCall]:
         head, _, arguments = markers.spell(body).partition("[ARGS]")
         name = head.partition("[CALL_ID]")[0]
-        return [FunctionCall(name.strip(), DECODER.decode(arguments))]
+        return [FunctionCall(name.strip(), read_literal(arguments))]
 
     def write_body(self, call: FunctionCall) -> str:
         return f"{call.name}[ARGS]{to_json(call.arguments)}"
@@ -145,7 +149,7 @@ def _as_call(item: Any) -> FunctionCall:
     if not has_arguments and item.keys() - {"name", "type", "id"}:
         raise ValueError("a call's arguments are out of place")
     arguments: Any = item.get("arguments", item.get("parameters", {}))
-    return FunctionCall(item["name"], DECODER.decode(arguments) if isinstance(arguments, str) else arguments)
+    return FunctionCall(item["name"], read_literal(arguments) if isinstance(arguments, str) else arguments)
 
 
 def _shorten_ids(messages: list[Json]) -> None:

@@ -22,19 +22,24 @@ class CallSyntax(ABC):
     opens: tuple[str, ...]  # the first is the usual one
     closes = ""  # without one, a block lasts until the next or the end of the turn
     bare_opens: tuple[str, ...] = ()  # how a body begins that may start a reply with no tag before it
+    unwrapped: tuple[str, str] | None = None  # a body's own tags, which suffice. The name follows the first
     separator = ""  # between blocks
     inner_tags: tuple[str, ...] = ()
     has_one_call_a_turn = False
 
     @abstractmethod
     def parse(self, body: str, functions: Functions, markers: Markers) -> list[FunctionCall]:
-        """Raises `ValueError` if it is malformed."""
+        """Raises `ValueError` if it is malformed. The schemas in `functions` may serve to mend it."""
 
     @abstractmethod
     def write_body(self, call: FunctionCall) -> str: ...
 
     @abstractmethod
     def body_rule(self, rules: Rules, functions: Functions) -> str: ...
+
+    def head(self, name: str) -> str | None:
+        """How this tool's body begins, if a reply that begins so is a call whose opening tag the model forgot."""
+        return None
 
     def is_inside_a_value(self, body: str) -> bool:
         """If so, a closing tag that follows is a part of that value."""

@@ -1,46 +1,33 @@
 """The calls of Qwen3.5 and Qwen3-Coder. A value is bare text, so only its schema says whether it is a string."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
 from specdec.errors import InvalidRequestError
 from specdec.ingress.dialects import shapes
-from specdec.ingress.dialects.json_calls import DECODER, to_json
+from specdec.ingress.dialects.arguments import BareText
+from specdec.ingress.dialects.json_calls import to_json
+from specdec.ingress.dialects.literals import PYTHON_CONSTANTS
 from specdec.ingress.dialects.markers import Markers
 from specdec.ingress.dialects.rules import Rules, either
 from specdec.ingress.dialects.syntax import CallSyntax, FunctionCall, Functions, Json
 
-_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
-_KEY = re.compile(r"\s*<parameter=([^>\n]+)>")
-_END_OF_VALUE = re.compile(r"</parameter>(?=\s*<parameter=|\s*\Z)")
+_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*?)(</function>)?", re.DOTALL)
+_NEXT_FUNCTION = re.compile(r"(?<=</function>)(?=\s*<function=)")
+_KEY = re.compile(r"<parameter=([^>\n]+)>")
+_END_OF_VALUE = re.compile(r"</parameter>\s*+(?=<parameter=|\Z)")
 _CLOSING = "\n</parameter>\n"
-_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}  # as some of the templates print them
 
 
 class XmlCalls(CallSyntax):
     opens = ("<tool_call>",)
     closes = "</tool_call>"
+    unwrapped = ("<function=", "</function>")
     separator = "\n"
 
     def parse(self, body: str, functions: Functions, markers: Markers) -> list[FunctionCall]:
-        function = _FUNCTION.fullmatch(markers.spell(body))
-        if not function:
-            raise ValueError("a call has no function")
-        root = functions.get(function[1], {})
-        known = shapes.resolve(root, root).get("properties")
-        rest = function[2].rstrip()
-        arguments = {}
-        while rest:
-            key = _KEY.match(rest)
-            end = _END_OF_VALUE.search(rest)
-            if not (key and end):
-                raise ValueError("a parameter is malformed")
-            text = rest[key.end() : end.start()].removeprefix("\n").removesuffix("\n")
-            schema = known.get(key[1]) if isinstance(known, dict) else None
-            arguments[key[1]] = _read_value(text, shapes.alternatives(schema, root))
-            rest = rest[end.end() :]
-        return [FunctionCall(function[1], arguments)]
+        text = markers.spell(body)
+        return [_read_call(part.rstrip(), functions) for part in (_NEXT_FUNCTION.split(text) if functions else [text])]
 
     def is_inside_a_value(self, body: str) -> bool:
         return body.rfind("<parameter=") > max(body.rfind("</parameter>"), body.rfind("</function>"))
@@ -62,26 +49,32 @@ def _bare(value: Any) -> str:
     return value if isinstance(value, str) else to_json(value)
 
 
-def _read_value(text: str, options: list[Json]) -> Any:
-    listed = [value for option in options for value in shapes.listed_values(option) or ()]
-    if text in listed:
-        return text
-    value: Any = _PYTHON_CONSTANTS.get(text.strip(), text)
-    with suppress(ValueError):
-        value = DECODER.decode(text)
+def _read_call(text: str, functions: Functions) -> FunctionCall:
+    """The function's closing tag may be missing, or the last parameter's, but not both."""
+    function = _FUNCTION.fullmatch(text)
+    if not function:
+        raise ValueError("a call has no function")
+    name, rest = function[1], function[2].strip()
+    if function[3] and rest and not rest.endswith("</parameter>"):
+        rest = function[2].lstrip() + "</parameter>"
+    *entries, unclosed = _END_OF_VALUE.split(rest)
+    keys = [key[1] for key in map(_KEY.match, entries) if key]
+    if unclosed or len(keys) < len(entries) or not (entries or function[3]):
+        raise ValueError("a parameter is malformed")
 
-    if isinstance(value, str):  # only a string with a pattern, a format or a length is written in quotes
-        return text if any(map(shapes.is_any_string, options)) else value
-    may_be_string = any(option.get("type") == "string" for option in options)
-    fits_another = any(_may_fit(value, option) for option in options if option.get("type") != "string")
-    return text if may_be_string and not fits_another else value
-
-
-def _may_fit(value: Any, schema: Json) -> bool:
-    kinds = {"null": type(None), "boolean": bool, "integer": int, "array": list, "object": dict}
-    if schema.get("type") == "number":
-        return type(value) in (int, float)
-    return type(value) is kinds.get(str(schema.get("type")), type(value))
+    arguments = {}
+    root = functions.get(name, {})
+    for entry in entries:
+        # A tag in a value is text, unless it opens one of the tool's parameters that the call would otherwise lack.
+        first, *inner = _KEY.finditer(entry)
+        tags = [first]
+        for tag in inner:
+            if tag[1] not in keys and shapes.schemas_of(tag[1], root):
+                tags.append(tag)
+                keys.append(tag[1])
+        for tag, end in zip(tags, [*(tag.start() for tag in tags[1:]), len(entry)], strict=True):
+            arguments[tag[1]] = BareText(entry[tag.end() : end].removeprefix("\n").removesuffix("\n"))
+    return FunctionCall(name, arguments)
 
 
 def _parameters_rule(rules: Rules, name: str, root: Json) -> str:
@@ -104,14 +97,13 @@ def _parameters_rule(rules: Rules, name: str, root: Json) -> str:
 
 
 def _value_rule(rules: Rules, schema: Any, root: Json) -> str:
-    options = shapes.alternatives(schema, root)
-    if any(not option or shapes.is_any_string(option) for option in options):
+    if shapes.takes_any_text(schema, root):
         return rules.text_through(_CLOSING)
     expressions = []
-    for option in options:
+    for option in shapes.alternatives(schema, root):
         if values := shapes.listed_values(option):
             spellings = {_bare(value) for value in values}
-            spellings |= {name for name, constant in _PYTHON_CONSTANTS.items() if any(v is constant for v in values)}
+            spellings |= {name for name, constant in PYTHON_CONSTANTS.items() if any(v is constant for v in values)}
             expressions += [rules.literal(spelling + _CLOSING) for spelling in sorted(spellings)]
         else:
             expressions.append(f"{rules.json(shapes.standalone(option, root))} {rules.literal(_CLOSING)}")
