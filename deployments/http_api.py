@@ -16,10 +16,11 @@ from starlette.types import Receive, Scope, Send
 from specdec.api.access import Gate
 from specdec.api.anthropic import MessagesExchange, MessagesTokenCount
 from specdec.api.caller import Caller
-from specdec.api.exchange import Exchange, Translation, error_body
+from specdec.api.event_stream import EventStream
+from specdec.api.exchange import STATELESS, Exchange, Translation, error_body
 from specdec.api.openai import ChatExchange, TextExchange
 from specdec.api.reply import Reply, is_large
-from specdec.api.responses import STATELESS, ResponsesExchange
+from specdec.api.responses import ResponsesExchange
 from specdec.api.tokenization import Detokenization, TokenCount
 from specdec.config import CorsConfig
 from specdec.errors import InvalidRequestError, SpecdecError
@@ -28,7 +29,6 @@ from specdec.ingress.parser import read_http
 from specdec.ingress.service import Service
 from specdec.validation import quote
 
-_EVENT_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8")]
 _POSTED: dict[str, type[Translation]] = {
     "/v1/chat/completions": ChatExchange,
     "/v1/completions": TextExchange,
@@ -98,7 +98,7 @@ class _Posted:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        streaming: Exchange | None = None
+        stream = EventStream(send)
         is_generation = issubclass(self.kind, Exchange)
         try:
             with OpenRequest(self.service, request.headers.get("x-request-id"), counts_success=is_generation) as opened:
@@ -106,18 +106,18 @@ class _Posted:
                 exchange = await self._read(opened, request)
                 if not isinstance(exchange, Exchange):
                     return await (await self._use_tokenizer(opened, exchange))(scope, receive, send)
-                await opened.start(exchange.take_requests(), is_streamed=exchange.is_streamed)
                 if not exchange.is_streamed:
+                    await opened.start(exchange.take_requests(), is_streamed=False)
                     return await _whole_response(exchange, await opened.whole())(scope, receive, send)
-                streaming = exchange
-                await _stream(opened, exchange, send)
-            await send({"type": "http.response.body"})
+                await _stream(opened, exchange, stream)
+            await stream.write("", is_last=True)
         except ClientDisconnect:
             pass
         except SpecdecError as error:
-            if not streaming:
+            if not stream.has_begun:
                 return await _refusal(self.kind, error)(scope, receive, send)
-            await send({"type": "http.response.body", "body": streaming.error_event(error).encode()})
+            assert isinstance(exchange, Exchange)
+            await stream.write(exchange.error_event(error), is_last=True)
 
     async def _read(self, opened: OpenRequest, request: Request) -> Translation:
         body = await opened.receive_json(request.stream(), int(request.headers.get("content-length", 0)))
@@ -133,13 +133,19 @@ class _Posted:
         return await asyncio.to_thread(JSONResponse, answer)
 
 
-async def _stream(opened: OpenRequest, exchange: Exchange, send: Send) -> None:
-    await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM})
-    async for chunks in opened.chunks():
-        for chunk in chunks:
-            events = await write_out(exchange.events, chunk, opened.generation.usage)
-            # While a tool call is held back, a comment shows that the connection lives.
-            await send({"type": "http.response.body", "body": (events or ":\n\n").encode(), "more_body": True})
+async def _stream(opened: OpenRequest, exchange: Exchange, stream: EventStream) -> None:
+    def ping() -> str:
+        return exchange.ping(opened.generation.model) if opened.is_submitted else ""
+
+    pinging = asyncio.create_task(stream.keep_alive(ping))
+    try:
+        await opened.start(exchange.take_requests(), is_streamed=True)
+        async for chunks in opened.chunks():
+            for chunk in chunks:
+                if events := await write_out(exchange.events, chunk, opened.generation.usage):
+                    await stream.write(events)
+    finally:
+        pinging.cancel()
 
 
 def _whole_response(exchange: Exchange, reply: Reply) -> Response:

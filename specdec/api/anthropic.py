@@ -8,6 +8,7 @@ from specdec.api.exchange import Block, BlockExchange, Json, error_response, mea
 from specdec.api.reply import Reply, Usage, statistics_fields
 from specdec.api.request import ChatRequest, Request
 from specdec.api.tokenization import TokenCount
+from specdec.api.toolbox import is_hosted, unknown_tool
 from specdec.errors import InvalidRequestError, SpecdecError
 from specdec.validation import quote
 
@@ -37,6 +38,9 @@ class MessagesExchange(BlockExchange):
 
     def error_event(self, error: SpecdecError) -> str:
         return self._event(_refusal(error)[1])
+
+    def ping(self, model: str) -> str:
+        return self._event({"type": "ping"})
 
     def _envelope(self, reply: Reply) -> Json:
         identity = {"id": self._id, "type": "message", "role": "assistant", "model": reply.model}
@@ -101,19 +105,22 @@ def _totals(reply: Reply) -> Json:
 
 
 def _read(body: Json) -> Request:
-    fields = meaningful_fields(body, {})
-    for name in "stream", "context_management":  # the latter only permits a server to drop old turns
-        fields.pop(name, None)
+    fields = meaningful_fields(body)
+    fields.pop("stream", None)
     rename(fields, {"stop_sequences": "stop"})
 
     system = fields.pop("system", None)
     messages = [{"role": "system", "content": system}] if system else []
-    for place, message in objects(fields.get("messages"), "messages"):
-        messages += _messages(place, message)
+    given = list(objects(fields.get("messages"), "messages"))
+    last_user = max((index for index, (_, each) in enumerate(given) if each.get("role") == "user"), default=0)
+    for index, (place, message) in enumerate(given):
+        if message.get("clear_at") != "next_user_message" or index > last_user:
+            messages += _messages(place, message)
     fields["messages"] = messages
     if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         fields.setdefault("continue_final_message", True)
-    fields["tools"] = [_tool(place, tool) for place, tool in objects(fields.get("tools", []), "tools")]
+    tools = objects(fields.get("tools", []), "tools")
+    fields["tools"] = [_tool(place, tool) for place, tool in tools if not is_hosted(tool)]
     fields |= _tool_choice(fields.pop("tool_choice", {"type": "auto"}))
 
     output = fields.pop("output_config", {})
@@ -124,7 +131,12 @@ def _read(body: Json) -> Request:
             fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
         case other if other is not None:
             raise InvalidRequestError("output_config.format: expected the type json_schema, and a schema")
-    _read_thinking(fields, output.get("effort"))
+    effort = output.get("effort")
+    for _, message in given:
+        match message:
+            case {"role": "system", "output_config": {"effort": str(later)}}:
+                effort = later
+    _read_thinking(fields, effort)
     return ChatRequest.parse(fields)
 
 
@@ -133,17 +145,20 @@ def _read_thinking(fields: Json, effort: Any) -> None:
     match fields.pop("thinking", {"type": "disabled"}):
         case {"type": "disabled"}:
             fields.setdefault("reasoning_effort", "none")
-        case {"type": "enabled" | "adaptive"}:
+        case {"type": "enabled" | "adaptive" | "between_tools"}:
             fields.setdefault("reasoning_effort", effort)
             if isinstance(variables := fields.get("chat_template_kwargs", {}), dict):
                 fields["chat_template_kwargs"] = {"enable_thinking": True} | variables
         case _:
-            raise InvalidRequestError("thinking: expected the type enabled, adaptive or disabled")
+            raise InvalidRequestError("thinking: expected the type enabled, adaptive, between_tools or disabled")
 
 
 def _tool(place: str, tool: Json) -> Json:
     if tool.get("type") not in (None, "custom"):
-        raise InvalidRequestError(f"{place}: only custom tools are supported, not {quote(tool['type'])}")
+        raise unknown_tool(place, tool)
+    if examples := tool.get("input_examples"):
+        description = f"{tool.get('description') or ''}\nExamples: {json.dumps(examples, ensure_ascii=False)}"
+        tool = tool | {"description": description.strip()}
     return {"function": tool | {"parameters": tool.get("input_schema")}}
 
 
@@ -166,11 +181,11 @@ def _messages(field: str, message: Json) -> list[Json]:
         return [{"role": message.get("role"), "content": message["content"]}]
     ours: Json = {"role": message.get("role"), "content": [], "tool_calls": []}
     results = []
-    for place, block in objects(message.get("content"), f"{field}.content"):
+    for place, block in objects(message.get("content", []), f"{field}.content"):
         match block.get("type"):
             case "thinking":
-                ours["reasoning_content"] = block.get("thinking")
-            case "redacted_thinking":
+                ours["reasoning_content"] = _lines(ours.get("reasoning_content"), block.get("thinking"))
+            case kind if kind == "redacted_thinking" or is_hosted(block):
                 pass
             case "tool_use":
                 function = {"name": block.get("name"), "arguments": block.get("input")}
@@ -178,26 +193,51 @@ def _messages(field: str, message: Json) -> list[Json]:
             case "tool_result":
                 results.append(_result(place, block))
             case _:
-                ours["content"].append(_part(place, block))
-    return results if results and not ours["content"] else [*results, ours]
+                ours["content"] += _parts(place, block)
+    is_empty = not ours["content"] and (results or ours["role"] == "system")
+    return results if is_empty else [*results, ours]
 
 
 def _result(field: str, block: Json) -> Json:
-    content = block.get("content") or ""
-    parts: list[Any] = [content]
-    if not isinstance(content, str):
-        parts = [_part(place, part) for place, part in objects(content, f"{field}.content")]
-    if block.get("is_error"):
+    parts = _contents(field, block)
+    if block.get("is_error") or block.get("status") == "failed":
         parts.insert(0, "Error:")
     return {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": parts}
+
+
+def _contents(field: str, block: Json) -> list[Any]:
+    content = block.get("content") or ""
+    if isinstance(content, str):
+        return [content]
+    blocks = objects(content, f"{field}.content")
+    if block.get("type") != "tool_result":  # only that may hold documents
+        return [_part(place, inner) for place, inner in blocks]
+    return [part for place, inner in blocks for part in _parts(place, inner)]
+
+
+def _lines(*texts: Any) -> str:
+    return "\n".join(str(text) for text in texts if text)
+
+
+def _parts(place: str, block: Json) -> list[Any]:
+    match block:
+        case {"type": "document", "source": {"type": "text", "data": text}}:
+            heading, parts = _lines(block.get("title"), block.get("context")), [{"type": "text", "text": text}]
+        case {"type": "document", "source": {"type": "content"} as source}:
+            heading, parts = _lines(block.get("title"), block.get("context")), _contents(f"{place}.source", source)
+        case {"type": "search_result"}:
+            heading, parts = _lines(block.get("title"), block.get("source")), _contents(place, block)
+        case _:
+            return [_part(place, block)]
+    return [heading, *parts] if heading else parts
 
 
 def _part(place: str, block: Json) -> Json:
     match block:
         case {"type": "text"}:
             return block
-        case {"type": "document", "source": {"type": "text", "data": text}}:
-            return {"type": "text", "text": text}
+        case {"type": "tool_reference", "tool_name": name}:
+            return {"type": "text", "text": f"The tool {name} can now be called."}
         case {"type": "image" | "video" as kind, "source": {"type": "base64", "data": str(data)}}:
             return {"type": f"{kind}_url", f"{kind}_url": f"data:;base64,{data}"}
         case {"type": "image" | "video" as kind, "source": {"type": "url", "url": url}}:
@@ -206,4 +246,6 @@ def _part(place: str, block: Json) -> Json:
             raise InvalidRequestError(
                 f"{place}: the source must be of the type base64 or url; this server stores no files"
             )
-    raise InvalidRequestError(f"{place}: blocks of the type {quote(block.get('type'))} are not supported")
+    raise InvalidRequestError(
+        f"{place}: models here read only text, images and video, not this {quote(block.get('type'))}"
+    )

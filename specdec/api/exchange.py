@@ -21,18 +21,34 @@ _ERRORS: dict[type[errors.SpecdecError], tuple[int, str]] = {
     errors.QueueFullError: (429, "rate_limit_error"),
     errors.UnavailableError: (503, "server_error"),
 }
-# They cannot change a reply.
+# A reply is right without them. They concern accounts, storage or hosted tools, or are hints and permissions.
 _INERT_FIELDS = {
-    "cache_control",
-    "client_metadata",
-    "metadata",
-    "prediction",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
+    *("access_programs", "billing_policy", "client_metadata", "diagnostics", "fallback_credit_token", "inference_geo"),
+    *("metadata", "safety_identifier", "service_tier", "speed", "user", "user_profile_id", "workspace_id"),
+    *("cache_control", "prompt_cache_options", "prompt_cache_retention", "storage_routing", "store"),
+    *("background_options", "betas", "container", "max_tool_calls", "resumption", "server_timeout_minutes"),
+    *("context_management", "fallbacks", "prediction", "truncation", "verbosity"),
+}
+STATELESS = "this server stores no responses; send the whole conversation each time"
+_OBSOLETE = "it is obsolete; send tools and tool_choice instead"
+_NO_AUDIO = "models here write only text"
+_NO_HOSTED_TOOLS = "this server runs no tools; offer the model a function, and run that yourself"
+# The reason for each, and the values that ask for nothing.
+_REFUSED_FIELDS: dict[str, tuple[str, list[Any]]] = {
+    "audio": (_NO_AUDIO, []),
+    "background": (STATELESS, [False]),
+    "best_of": ("ask for n choices with their logprobs, and pick one", [1]),
+    "compaction": ("this server writes no summaries of its own; ask for one in a message", []),
+    "conversation": (STATELESS, []),
+    "function_call": (_OBSOLETE, [[], "none", "auto"]),
+    "functions": (_OBSOLETE, [[], "none", "auto"]),
+    "mcp_servers": (_NO_HOSTED_TOOLS, [[]]),
+    "modalities": (_NO_AUDIO, [["text"]]),
+    "moderation": ("this server has no moderation model", []),
+    "previous_response_id": (STATELESS, []),
+    "suffix": ("write the model's own tokens for filling in the middle into the prompt", [""]),
+    "thread": (STATELESS, []),
+    "web_search_options": (_NO_HOSTED_TOOLS, []),
 }
 
 
@@ -53,13 +69,12 @@ def error_body(message: str, kind: str = "invalid_request_error", code: str | No
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
-def meaningful_fields(body: Json, neutral_values: dict[str, list[Any]]) -> Json:
-    """`neutral_values` are those of unsupported fields that ask for nothing."""
-    return {
-        key: value
-        for key, value in body.items()
-        if key not in _INERT_FIELDS and value is not None and value not in neutral_values.get(key, ())
-    }
+def meaningful_fields(body: Json) -> Json:
+    fields = {key: value for key, value in body.items() if key not in _INERT_FIELDS and value is not None}
+    for name, (reason, neutral_values) in _REFUSED_FIELDS.items():
+        if name in fields and fields.pop(name) not in neutral_values:
+            raise errors.InvalidRequestError(f"{name}: {reason}")
+    return fields
 
 
 def rename(fields: Json, names: dict[str, str]) -> None:
@@ -108,6 +123,10 @@ class Exchange(Translation):
     @abstractmethod
     def events(self, chunk: Reply, usage_so_far: Usage) -> str:
         """The server-sent events for a stream's next chunk."""
+
+    def ping(self, model: str) -> str:
+        """For a stream that has nothing else to say."""
+        return ":\n\n"
 
     def error_event(self, error: errors.SpecdecError) -> str:
         return event(error_response(error)[1])
@@ -160,10 +179,13 @@ class BlockExchange(Exchange):
         return "".join(map(self._event, bodies))
 
     def _close(self) -> list[Json]:
-        block = self._open[0]._replace(text="".join(delta.text for delta in self._open))
+        self._closed = self._so_far()
         self._open = []
-        self._closed.append(block)
-        return self._closing(len(self._closed) - 1, block)
+        return self._closing(len(self._closed) - 1, self._closed[-1])
+
+    def _so_far(self) -> list[Block]:
+        text = "".join(delta.text for delta in self._open)
+        return self._closed + [first._replace(text=text) for first in self._open[:1]]
 
     def _event(self, body: Json) -> str:
         return named_event(body)

@@ -21,6 +21,8 @@ _UNSUPPORTED_KEYS = {
     "prefix": "send continue_final_message instead",
     "tools": "send them beside the messages",
 }
+# Claude Code changes this line with every request, so nothing after it would ever be found in the cache.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?:[ \t]*[\w-]+=[^;\s]*;?)*\s*", re.MULTILINE)
 
 
 class TextPart(Annotatable):
@@ -32,7 +34,23 @@ def _as_part(part: Any) -> Any:
     match part:
         case str(text) | {"type": "refusal", "refusal": text} | {"type": "input_text" | "output_text", "text": text}:
             return {"type": "text", "text": text}
+        case {"type": "input_audio" | "file" as kind}:
+            raise ValueError(f"{kind}: models here read only text, images and video")
     return part
+
+
+def _without_billing_line(content: Any) -> Any:
+    parts = [content] if isinstance(content, str) else content
+    if not isinstance(parts, list):
+        return content
+    kept: list[Any] = []
+    for part in map(_as_part, parts):
+        match part:
+            case {"type": "text", "text": str(text)} if _BILLING_LINE.search(text):
+                kept += filter(None, [_BILLING_LINE.sub("", text)])
+            case _:
+                kept.append(part)
+    return kept
 
 
 Part = Annotated[TextPart | MediaPart, Field(discriminator="type")]
@@ -54,6 +72,10 @@ class Message(Annotatable):
         for key, advice in _UNSUPPORTED_KEYS.items():
             if fields.get(key):
                 raise ValueError(f"{key}: {advice}")
+        if fields.get("role") == "function":
+            raise ValueError("the role function is obsolete; send a tool message instead")
+        if fields.get("role") in ("system", "developer"):
+            return fields | {"content": _without_billing_line(fields.get("content"))}
         if fields.get("role") != "assistant":
             return fields
         fields = dict(fields)

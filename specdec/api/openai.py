@@ -11,19 +11,12 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from specdec import errors
-from specdec.api.exchange import Exchange, Json, event, meaningful_fields
-from specdec.api.reply import Reply, TokenLogprob, Usage, statistics_fields, total
+from specdec.api.exchange import Exchange, Json, event, meaningful_fields, objects
+from specdec.api.reply import Reply, TokenLogprob, ToolCall, Usage, statistics_fields, total
 from specdec.api.request import ChatRequest, Request
+from specdec.api.toolbox import Toolbox, is_hosted
 from specdec.validation import Schema
 
-_OLD_TOOL_FIELDS = ("functions", "function_call")
-_NEUTRAL_VALUES: dict[str, list[Any]] = {
-    "modalities": [["text"]],
-    "best_of": [1],
-    "suffix": [""],
-    "verbosity": ["medium"],
-}
-_NEUTRAL_VALUES |= {name: [[], "none", "auto"] for name in _OLD_TOOL_FIELDS}
 _DEFAULT_COMPLETION_TOKENS = 16
 _DONE = "data: [DONE]\n\n"
 
@@ -48,9 +41,7 @@ class _Completion(Exchange):
     kinds: ClassVar[tuple[str, str]]  # of a whole reply, and of a chunk
 
     def __init__(self, body: Json, max_choices: int) -> None:
-        fields = meaningful_fields(body, _NEUTRAL_VALUES)
-        if old := [name for name in _OLD_TOOL_FIELDS if name in fields]:
-            raise errors.InvalidRequestError(f"{old[0]}: it is obsolete; send tools and tool_choice instead")
+        fields = meaningful_fields(body)
         self._delivery = _Delivery.parse({name: fields.pop(name, None) for name in _Delivery.model_fields})
         self.is_streamed = self._delivery.stream
         self._requests = self._read(fields, max_choices)
@@ -114,18 +105,35 @@ class ChatExchange(_Completion):
     kinds = ("chat.completion", "chat.completion.chunk")
 
     def _read(self, fields: Json, max_choices: int) -> list[Request]:
+        tools = [each for each in objects(fields.get("tools", []), "tools") if not is_hosted(each[1])]
+        custom = [(place, tool["custom"] | {"type": "custom"}) for place, tool in tools if _is_custom(tool)]
+        self._toolbox = Toolbox(custom)
+        functions = iter(self._toolbox.functions)
+        fields["tools"] = [{"function": next(functions)} if _is_custom(tool) else tool for _, tool in tools]
+
+        match fields.get("tool_choice"):
+            case {"allowed_tools": {"tools": list(allowed)}}:
+                allowed[:] = map(_as_function, allowed)
+            case dict(choice):
+                fields["tool_choice"] = _as_function(choice)
+        for message in fields["messages"] if isinstance(fields.get("messages"), list) else ():
+            if isinstance(message, dict) and isinstance(message.get("tool_calls"), list):
+                message["tool_calls"] = list(map(_as_function, message["tool_calls"]))
         return [ChatRequest.parse(fields)]
+
+    def _call(self, call: ToolCall) -> Json:
+        text = self._toolbox.called(call).text
+        custom = {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": text}}
+        return ({"index": call.index} if self.is_streamed else {}) | (call.for_openai() if text is None else custom)
 
     def _content(self, choice: Reply) -> Json:
         message = choice.message
-        if choice.tool_calls and not choice.text:
-            message["content"] = None
+        if choice.tool_calls:
+            message |= {"content": choice.text or None, "tool_calls": list(map(self._call, choice.tool_calls))}
         if not self.is_streamed:
             return {"message": message}
         if choice.index in self._started:
             del message["role"]
-        if choice.tool_calls:
-            message["tool_calls"] = [{"index": call.index, **call.for_openai()} for call in choice.tool_calls]
         return {"delta": message}
 
     def _logprobs(self, choice: Reply) -> Json:
@@ -168,6 +176,18 @@ class TextExchange(_Completion):
             "top_logprobs": [None if entry.logprob is None else _by_spelling(entry) for entry in entries],
             "text_offset": [entry.text_offset for entry in entries],
         }
+
+
+def _is_custom(item: Any) -> bool:
+    return isinstance(item, dict) and item.get("type") == "custom" and isinstance(item.get("custom"), dict)
+
+
+def _as_function(item: Any) -> Any:
+    """A choice or a call of a custom tool, as that of its function."""
+    if not _is_custom(item):
+        return item
+    function = {"name": item["custom"].get("name"), "arguments": {"input": item["custom"].get("input")}}
+    return {"id": item.get("id"), "function": function}  # a choice has no id, and a null counts as unset
 
 
 def _totals(reply: Reply) -> Json:

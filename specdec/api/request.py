@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from specdec.api.formats import ResponseFormat, StructuredOutputs
 from specdec.api.media import MediaPart
 from specdec.api.messages import Message
-from specdec.api.tools import NamedTool, Tool, ToolChoice
+from specdec.api.tools import AllowedTools, NamedTool, Tool, ToolChoice
 from specdec.api.values import JsonObject, Text
 from specdec.config import DraftShape, DraftTokens, Speculation, VideoSettings, check_template_variables
 from specdec.validation import Schema
@@ -87,13 +87,22 @@ class Request(Schema):
     @property
     def callable_tools(self) -> list[Tool]:
         """Those that `tool_choice` leaves."""
-        if isinstance(self.tool_choice, NamedTool):
-            return [tool for tool in self.tools if tool.function.name == self.tool_choice.function.name]
-        return [] if self.tool_choice == "none" else self.tools
+        if isinstance(self.tool_choice, str):
+            return [] if self.tool_choice == "none" else self.tools
+        names = self._chosen_names
+        return [tool for tool in self.tools if tool.function.name in names]
 
     @property
     def must_call(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
+        choice = self.tool_choice
+        return (choice.allowed_tools.mode if isinstance(choice, AllowedTools) else choice) not in ("auto", "none")
+
+    @property
+    def _chosen_names(self) -> set[str]:
+        choice = self.tool_choice
+        if isinstance(choice, AllowedTools):
+            return {each.function.name for each in choice.allowed_tools.tools}
+        return {choice.function.name} if isinstance(choice, NamedTool) else set()
 
     @property
     def may_call_twice(self) -> bool:
@@ -105,7 +114,9 @@ class Request(Schema):
 
     @property
     def has_grammar(self) -> bool:
-        return self.has_format or self.must_call or any(tool.function.strict for tool in self.callable_tools)
+        tools = self.callable_tools
+        is_narrowed = 0 < len(tools) < len(self.tools)
+        return self.has_format or self.must_call or is_narrowed or any(tool.function.strict for tool in tools)
 
     @model_validator(mode="before")
     @classmethod
@@ -166,7 +177,7 @@ class Request(Schema):
         for name, count in Counter(tool.function.name for tool in self.tools).items():
             if count > 1:
                 raise ValueError(f"tools: the name {name!r} is used twice")
-        if self.must_call and not self.callable_tools:
+        if len(self.callable_tools) < max(len(self._chosen_names), self.must_call):
             raise ValueError("tool_choice: it asks for a tool that is not among `tools`")
         return self
 

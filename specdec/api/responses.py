@@ -5,15 +5,22 @@ import time
 import uuid
 from typing import Any
 
-from specdec.api.exchange import Block, BlockExchange, Json, error_response, meaningful_fields, objects, rename
+from specdec.api.exchange import (
+    STATELESS,
+    Block,
+    BlockExchange,
+    Json,
+    error_response,
+    meaningful_fields,
+    objects,
+    rename,
+)
 from specdec.api.reply import Reply, Usage, statistics_fields
 from specdec.api.request import ChatRequest
+from specdec.api.toolbox import Toolbox, is_hosted
 from specdec.errors import InvalidRequestError, SpecdecError
 from specdec.validation import quote
 
-STATELESS = "this server stores no responses; send the whole conversation as `input`"
-_STATEFUL_FIELDS = ("previous_response_id", "conversation", "background", "prompt")
-_NEUTRAL_VALUES: dict[str, list[Any]] = {"background": [False], "truncation": ["disabled"], "top_logprobs": [0]}
 _ECHOED_FIELDS: Json = {
     "instructions": None,
     "max_output_tokens": None,
@@ -31,9 +38,13 @@ _PART_TYPES = {"reasoning": "reasoning_text", "text": "output_text", "call": "fu
 
 class ResponsesExchange(BlockExchange):
     def __init__(self, body: Json, max_choices: int) -> None:
-        fields = meaningful_fields(body, _NEUTRAL_VALUES)
+        fields = meaningful_fields(body)
         is_streamed = fields.pop("stream", False)
-        super().__init__(ChatRequest.parse(_to_chat(fields)), is_streamed)
+        match body.get("prompt_cache_options"):
+            case {"prewarm": True}:
+                raise InvalidRequestError("prompt_cache_options.prewarm: ask for one token, which fills the cache too")
+        self._toolbox = _toolbox(fields)
+        super().__init__(ChatRequest.parse(_to_chat(fields, self._toolbox)), is_streamed)
         self._id = uuid.uuid4().hex
         self._created = int(time.time())
         self._echoed = {key: default if body.get(key) is None else body[key] for key, default in _ECHOED_FIELDS.items()}
@@ -42,6 +53,14 @@ class ResponsesExchange(BlockExchange):
     def error_event(self, error: SpecdecError) -> str:
         body = error_response(error)[1]
         return self._event({"type": "error", "message": str(error), "code": error.code, "param": None} | body)
+
+    def ping(self, model: str) -> str:
+        """An event, since Codex takes no comment for a sign of life."""
+        output = [self._item(index, block) for index, block in enumerate(self._so_far())]
+        response = self._envelope(Reply(model, "", "", [], [])) | {"output": output}
+        kind = "in_progress" if self._has_begun else "created"
+        self._has_begun = True
+        return self._event({"type": f"response.{kind}", "response": response})
 
     def _event(self, body: Json) -> str:
         return super()._event(body | {"sequence_number": next(self._numbers)})
@@ -81,13 +100,14 @@ class ResponsesExchange(BlockExchange):
         return [added | {"item": item | {"content": []}}, part]
 
     def _delta(self, index: int, delta: Block) -> Json:
-        return self._progress(index, delta, "delta") | {"delta": delta.text}
+        text = self._custom_text(delta)
+        return self._progress(index, delta, "delta") | {"delta": delta.text if text is None else text}
 
     def _closing(self, index: int, block: Block) -> list[Json]:
         done = self._progress(index, block, "done")
         item = {"type": "response.output_item.done", "output_index": index, "item": self._item(index, block)}
         if block.call:
-            return [done | {"name": block.call.name, "arguments": block.text}, item]
+            return [done | self._call(block), item]
         part = {"type": "response.content_part.done", **self._place(index, block), "part": _part(block)}
         return [done | {"text": block.text}, part, item]
 
@@ -97,7 +117,18 @@ class ResponsesExchange(BlockExchange):
 
     def _progress(self, index: int, block: Block, stage: str) -> Json:
         logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
-        return {"type": f"response.{_PART_TYPES[block.kind]}.{stage}", **self._place(index, block), **logprobs}
+        kind = _PART_TYPES[block.kind] if self._custom_text(block) is None else "custom_tool_call_input"
+        return {"type": f"response.{kind}.{stage}", **self._place(index, block), **logprobs}
+
+    def _custom_text(self, block: Block) -> str | None:
+        return self._toolbox.called(block.call).text if block.call else None
+
+    def _call(self, block: Block) -> Json:
+        """A block that has only been opened has no text yet."""
+        assert block.call
+        name, namespace, text = self._toolbox.called(block.call)
+        given = {"arguments": block.text} if text is None else {"input": block.text and text}
+        return {"name": name, **given} | ({"namespace": namespace} if namespace else {})
 
     def _place(self, index: int, block: Block) -> Json:
         place = {"item_id": self._item_id(index, block), "output_index": index}
@@ -110,12 +141,9 @@ class ResponsesExchange(BlockExchange):
     def _item(self, index: int, block: Block) -> Json:
         item = {"id": self._item_id(index, block), "status": "completed"}
         if block.call:
-            return item | {
-                "type": "function_call",
-                "call_id": block.call.id,
-                "name": block.call.name,
-                "arguments": block.text,
-            }
+            call = self._call(block)
+            kind = "custom_tool_call" if "input" in call else "function_call"
+            return item | {"type": kind, "call_id": block.call.id, **call}
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
@@ -126,22 +154,28 @@ def _part(block: Block) -> Json:
     return part | {"annotations": []} if block.kind == "text" else part
 
 
-def _to_chat(fields: Json) -> Json:
-    for name in _STATEFUL_FIELDS:
-        if name in fields:
-            raise InvalidRequestError(f"{name}: {STATELESS}")
+def _toolbox(fields: Json) -> Toolbox:
+    items = objects(fields["input"], "input") if isinstance(fields.get("input"), list) else ()
+    bringers = [each for each in items if each[1].get("type") in ("additional_tools", "tool_search_output")]
+    later = [tool for place, item in bringers for tool in objects(item.get("tools"), f"{place}.tools")]
+    return Toolbox(objects(fields.get("tools", []), "tools"), later)
+
+
+def _to_chat(fields: Json, toolbox: Toolbox) -> Json:
+    if "prompt" in fields:
+        raise InvalidRequestError("prompt: this server stores no prompts; send its text as `instructions`")
     included = str(fields.pop("include", ""))
-    if "message.output_text.logprobs" in included or fields.keys() & {"top_logprobs", "logprobs"}:
+    if "message.output_text.logprobs" in included or fields.get("top_logprobs") or "logprobs" in fields:
         raise InvalidRequestError("logprobs: ask /v1/chat/completions for them")
-    fields.pop("stream_options", None)
+    for name in "stream_options", "image":  # the latter permits compressing images
+        fields.pop(name, None)
     rename(fields, {"max_output_tokens": "max_tokens"})
 
     system = [{"role": "system", "content": fields.pop("instructions")}] if "instructions" in fields else []
-    fields["messages"] = system + _messages(fields.pop("input", None))
-    fields["tools"] = [_tool(place, tool) for place, tool in objects(fields.get("tools", []), "tools")]
+    fields["messages"] = system + _messages(fields.pop("input", None), toolbox)
+    fields["tools"] = [{"type": "function", "function": function} for function in toolbox.functions]
     if isinstance(fields.get("tool_choice"), dict):
-        choice = fields["tool_choice"]
-        fields["tool_choice"] = {"type": choice.get("type"), "function": {"name": choice.get("name")}}
+        fields["tool_choice"] = _tool_choice(fields["tool_choice"], toolbox)
     match fields.pop("reasoning", {}):
         case {"effort": effort} if effort:
             fields["reasoning_effort"] = effort
@@ -157,13 +191,20 @@ def _to_chat(fields: Json) -> Json:
     return fields
 
 
-def _tool(place: str, tool: Json) -> Json:
-    if tool.get("type") != "function":
-        raise InvalidRequestError(f"{place}: only function tools are supported, not {quote(tool.get('type'))}")
-    return {"type": "function", "function": tool}
+def _tool_choice(choice: Json, toolbox: Toolbox) -> Json:
+    match choice.get("type"):
+        case "function" | "custom":
+            return {"type": "function", "function": {"name": toolbox.name_of(choice)}}
+        case "allowed_tools":
+            names = [
+                name for _, tool in objects(choice.get("tools"), "tool_choice.tools") for name in toolbox.names_in(tool)
+            ]
+            allowed = {"mode": choice.get("mode"), "tools": [{"function": {"name": name}} for name in names]}
+            return {"type": "allowed_tools", "allowed_tools": allowed}
+    raise InvalidRequestError(f"tool_choice: no tool of the type {quote(choice.get('type'))} is offered to the model")
 
 
-def _messages(items: Any) -> list[Json]:
+def _messages(items: Any, toolbox: Toolbox) -> list[Json]:
     """An assistant's reasoning, text and calls are items of their own, and become one message."""
     if isinstance(items, str):
         return [{"role": "user", "content": items}]
@@ -183,16 +224,23 @@ def _messages(items: Any) -> list[Json]:
             case "reasoning":
                 parts = objects(item.get("content") or item.get("summary") or [], f"{place}.content")
                 text = "\n".join(str(part.get("text", "")) for _, part in parts)
-                assistant(unless_it_has="content")["reasoning_content"] = text
-            case "function_call":
-                assistant()["tool_calls"].append({"id": item.get("call_id"), "function": item})
-            case "function_call_output":
+                message = assistant(unless_it_has="content")
+                message["reasoning_content"] = "\n".join(filter(None, [message.get("reasoning_content"), text]))
+            case "function_call" | "custom_tool_call" as kind:
+                arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input")}
+                function = {"name": toolbox.name_of(item), "arguments": arguments}
+                assistant()["tool_calls"].append({"id": item.get("call_id"), "function": function})
+            case "function_call_output" | "custom_tool_call_output":
                 content = _parts(item.get("output"), f"{place}.output")
                 messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
+            case "current_time_reminder":
+                messages.append({"role": "system", "content": f"The time is {item.get('current_time')}."})
             case "item_reference":
                 raise InvalidRequestError(f"{place}: {STATELESS}")
-            case other:
-                raise InvalidRequestError(f"{place}: items of the type {quote(other)} are not supported")
+            case "configuration_update":
+                raise InvalidRequestError(f"{place}: send these settings as the request's own fields")
+            case other if other not in ("additional_tools", "reasoning_deadline") and not is_hosted(item):
+                raise InvalidRequestError(f"{place}: only OpenAI's models can read items of the type {quote(other)}")
     return messages
 
 
@@ -201,7 +249,7 @@ def _parts(content: Any, field: str) -> list[Any]:
         return [content]
     parts = []
     for place, part in objects(content, field):
-        if part.get("file_id") or part.get("type") == "input_file":
+        if part.get("file_id") or part.get("type") in ("input_file", "input_video_reference"):
             raise InvalidRequestError(f"{place}: this server stores no files; send a text, or an image as a data URL")
         parts.append(part | {"type": "image_url"} if part.get("type") == "input_image" else part)
     return parts

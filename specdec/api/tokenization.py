@@ -11,7 +11,7 @@ class TokenCount(Translation):
     wants_spellings = False
 
     def __init__(self, body: Json, max_choices: int) -> None:
-        fields = meaningful_fields(body, {})
+        fields = meaningful_fields(body)
         self.wants_spellings = bool(fields.pop("return_token_strs", False))
         self.request = Request.parse(fields)
 

@@ -28,7 +28,7 @@ class Tool(Annotatable):
         return {"type": self.type, "function": self.function.model_dump(exclude={"strict"}, exclude_unset=True)}
 
 
-class _Name(Schema):
+class _Name(Annotatable):
     name: ToolName
 
 
@@ -37,9 +37,28 @@ class NamedTool(Schema):
     function: _Name
 
 
+class _Allowed(Schema):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool] = Field(max_length=1024, fail_fast=True)
+
+
+class AllowedTools(Schema):
+    """The prompt still shows every tool, so that it stays cached."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed
+
+
+def _form_of(choice: Any) -> str:
+    kind = choice.get("type") if isinstance(choice, dict) else getattr(choice, "type", None)
+    return "mode" if isinstance(choice, str) else "allowed" if kind == "allowed_tools" else "named"
+
+
 ToolChoice = Annotated[
-    Annotated[Literal["auto", "none", "required"], Tag("mode")] | Annotated[NamedTool, Tag("named")],
-    Discriminator(lambda choice: "mode" if isinstance(choice, str) else "named"),
+    Annotated[Literal["auto", "none", "required"], Tag("mode")]
+    | Annotated[NamedTool, Tag("named")]
+    | Annotated[AllowedTools, Tag("allowed")],
+    Discriminator(_form_of),
 ]
 
 

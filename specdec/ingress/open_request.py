@@ -69,6 +69,11 @@ class OpenRequest:
         generation = None if self._generation_id is None else self.generation
         log_request(self._request_id, status, time.monotonic() - self._arrived, generation, error)
 
+    @property
+    def is_submitted(self) -> bool:
+        """By then it has passed every check of what it holds."""
+        return self._generation_id is not None
+
     def reserve_body(self, num_bytes: int) -> None:
         """Sheds what load it can before a body is read."""
         service = self._service

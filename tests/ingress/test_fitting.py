@@ -39,8 +39,9 @@ def test_every_message_is_shown_in_its_place(model_of, family):
     for _ in range(80):
         roles = generator.choices(kinds, k=generator.randint(1, 6))
         text = text_of(model, conversation(roles), tools=generator.choice([[], TOOLS]) if family in FAMILIES else [])
-        places = [text.find(f"<{place}>") for place, role in enumerate(roles) if role != "empty"]
-        assert -1 not in places and places == sorted(places), roles
+        places = {text.find(f"<{place}>"): role for place, role in enumerate(roles) if role != "empty"}
+        in_order = [place for place, role in places.items() if role != "call"]  # a joined turn's calls come last
+        assert -1 not in places and in_order == sorted(in_order), roles
 
 
 @pytest.mark.parametrize("family", FAMILIES)
