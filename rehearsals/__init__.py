@@ -1,1 +1,1 @@
-"""The large configs and the manifests on real Ray: `make rehearse`. They take ten minutes that CI does not have."""
+"""The large configs, the manifests and real coding agents on real Ray: `make rehearse`. CI has no time for them."""
