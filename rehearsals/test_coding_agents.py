@@ -46,7 +46,7 @@ def project(tmp_path_factory):
 def server(tmp_path_factory, project):
     path = project / "colour.txt"
     tasks = {
-        "task-of-codex": [("exec_command", {"cmd": f"sed -i s/red/blue/ {path}"})],
+        "task-of-codex": [("get_goal", {}), ("exec_command", {"cmd": f"sed -i s/red/blue/ {path}"})],
         "task-of-claude": [
             ("Read", {"file_path": path}),
             ("Edit", {"file_path": path, "old_string": "red", "new_string": "blue"}),

@@ -1,5 +1,6 @@
 """Chat messages and their parts."""
 
+import re
 from dataclasses import asdict
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self

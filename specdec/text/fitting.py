@@ -70,6 +70,8 @@ class TemplateFit:
             is_added_to_result = role == "tool" and message["role"] != "tool"
             if is_added_to_result or (role == previous and not self._shows_neighbours.get(role, True)):
                 runs[-1].append(message)
+            elif role == "user" and isinstance(message["content"], str):  # a result is plain text in any template
+                runs.append([message | {"role": role, "content": self._content(message["content"])}])
             else:
                 runs.append([message | {"role": role}])
             awaits_results = role == "tool" or bool(message.get("tool_calls"))

@@ -66,6 +66,12 @@ def test_a_template_that_takes_parts_is_fitted_too(model_of):
     in_parts = type(model)(**vars(model) | {"writer": ChatWriter(model.tokenizer, model.dialect, {}, in_parts=True)})
     assert text_of(in_parts, messages, tools=[]) == text_of(model, messages, tools=[])
 
+    tokenizer = ModelTokenizer(model.theirs.name_or_path, real_template("smolvlm"))  # which takes nothing but parts
+    writer = ChatWriter(tokenizer, find_dialect(tokenizer), {}, in_parts=True)
+    assert "User: <1>" in text_of(
+        type(model)(tokenizer=tokenizer, writer=writer), conversation(["user", "tool"]), tools=[]
+    )
+
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_earlier_call_is_shown_whatever_its_arguments(model_of, family):
