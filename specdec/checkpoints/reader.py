@@ -1,21 +1,21 @@
 """Reads one rank's part of a checkpoint's tensors, in the form that the kernels take."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from specdec.architectures.architecture import Architecture
-from specdec.checkpoints.formats.bitsandbytes import quantize_nf4_columns
+from specdec.checkpoints.formats.bitsandbytes import NF4_BLOCK_SIZE, quantize_nf4_columns
 from specdec.checkpoints.matrices import Stack, Storage, can_fuse, dense, pack_matrix, pack_stack
 from specdec.checkpoints.tensors import Part, TensorSource
 from specdec.errors import ConfigError
 from specdec.kernels.coded import Coded
 from specdec.kernels.fusion import fused_rows
 from specdec.kernels.interface import Kernels, Matrix, Norm
-from specdec.parallel.sharding import Shard
+from specdec.parallel.sharding import WHOLE, Shard, Share, leaves_of
 from specdec.precision import Precision
 
 
@@ -63,6 +63,8 @@ class Reader:
     shard: Shard
     unread: set[str]
     fixed: dict[str, Matrix]  # by name, those that are the same in any precision, and so serve a self-drafter too
+    num_leaves: int = 1
+    departures: set[str] = field(default_factory=set)  # what keeps this shard from giving the bits of the whole
     prefix: str = ""
     layer: int = 0
 
@@ -140,21 +142,42 @@ class Reader:
                 runs.append([])
             runs[-1].append(part)
         gated = gated and len(runs) == 1
-        linear = Linear([self.pack([parts], gated=gated) for parts in runs], None)
+        whole_outputs = sum({module: rows.total for module, rows in projections}.values())
+        matrices = [replace(self.pack([parts], gated=gated), whole_outputs=whole_outputs) for parts in runs]
+        linear = Linear(matrices, None)
+        if self._rounds_to_nf4 and self.hidden.total % NF4_BLOCK_SIZE:
+            self._depart("NF4's blocks run on from one row into the next")
         if not any(self.has(f"{module}.bias") for module, _ in projections):
             return linear
         biases = [self.tensor(f"{module}.bias", rows.total)[rows.own] for module, rows in projections]
         return replace(linear, bias=self.vector(fused_rows(biases, 0, linear.outputs, gated=gated)))
 
-    def output_linear(self, module: str, inputs: Channels) -> Linear:
-        """Back to the hidden state. Its results are summed over the ranks, so only the first has the bias."""
+    def output_linear(self, module: str, share: Share) -> Linear:
+        """Back to the hidden state, from a share of the inputs. Its bias is added to the sum of all ranks."""
+        inputs = Channels(share(WHOLE).stop, share(self.shard))
         linear = self.linear([(module, self.hidden)], inputs)
-        return replace(linear, bias=None) if self.shard.rank else linear
+        [matrix] = linear.weights
+        # In act-order a leaf would hold a few channels of every group, and padding them would double the matrix.
+        most = self.num_leaves if matrix.order is None else 1
+        borders = self.leaves(module, self.shard, share, most, self.kernels.leaf_unit(matrix.format))
+        if self.shard == WHOLE and len(borders) == 2:  # no ranks can share it, so the back end may cut it as it likes
+            return linear
+        return replace(linear, weights=[replace(matrix, leaves=tuple(border - inputs.own.start for border in borders))])
+
+    def leaves(self, module: str, shard: Shard, share: Share, most: int, unit: int = 1) -> tuple[int, ...]:
+        borders = leaves_of(shard, share, most, unit)
+        if not borders:
+            self._depart(f"the sums of {module} cannot be cut into {shard.size} subtrees")
+        return borders
 
     def part(self, name: str, *shape: int) -> Part:
         self.unread.discard(self.prefix + name)
         part = self.source.read(self.prefix + name, *shape)
         return part if self.architecture.is_quantized else dense(part)
+
+    def _depart(self, reason: str) -> None:
+        if self.shard != WHOLE:
+            self.departures.add(reason)
 
     @property
     def _rounds_to_nf4(self) -> bool:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from specdec.doctor.checks import Check
+from specdec.kernels.leaves import add_in_pairs
 from specdec.kernels.selection import create_kernels
 from specdec.parallel.group import RankGroup, join_rendezvous, open_rendezvous
 
@@ -57,11 +58,11 @@ def _run_rank(rank: int, size: int, device: str, port: int, secret: bytes) -> li
         total = torch.zeros_like(parts[0])
 
         def add_up(part: torch.Tensor = parts[rank], total: torch.Tensor = total) -> None:
-            group.add_up(part, total.zero_())
+            total.copy_(group.add_up(part))
 
         run = kernels.capture(add_up) if group.can_be_captured else add_up
         run()
-        is_right = torch.equal(total, sum(parts[1:], parts[0]))
+        is_right = torch.equal(total, add_in_pairs(parts))
         started = time.perf_counter()
         for _ in range(_REPEATS):
             run()

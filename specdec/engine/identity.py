@@ -28,7 +28,6 @@ def model_digest(config: ModelConfig) -> str:
     patterns = () if is_gguf(checkpoint) else _DESCRIBING_FILES
     files = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
     settings = deciding_settings(config, exclude_defaults=True)
-    settings["verifier"].pop("tensor_parallel", None)  # which follows the machine
     if config.verifier.tower_precision:
         settings["tower_precision"] = config.verifier.tower_precision
     return json_digest([weights, contents_digest(files), {key: value for key, value in settings.items() if value}])[:16]

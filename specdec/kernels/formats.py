@@ -36,7 +36,7 @@ class WeightFormat:
     center: float = 0
     unit: float = 1
     codebook: tuple[float, ...] | None = None
-    has_fp8_activations: bool = False  # with a scale for each row
+    has_fp8_activations: bool = False  # with a scale for each row and leaf
 
     @property
     def dtype(self) -> torch.dtype:

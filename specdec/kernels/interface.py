@@ -16,6 +16,7 @@ from specdec.kernels.fusion import block_height, fused_blocks, fused_shape
 from specdec.kernels.machine import available_memory
 from specdec.kernels.round.structs import STRUCTS
 from specdec.kernels.waiting import Download, Stopwatch
+from specdec.precision import GROUP_SIZE
 
 LANES = 256  # for an operator of round/ whose loops are long
 
@@ -32,6 +33,9 @@ class Matrix:
     wanted_activation_bits: int = 8
     is_rotated: bool = False  # by `quantization.rotate`, which `linear` then applies to the normalised input
     order: Tensor | None = None  # int32, from `Coded.in_groups`
+    # A rank's share of a matrix must be summed as the whole is. So it has one of these:
+    leaves: tuple[int, ...] = ()  # the borders among its inputs, with both ends; see leaves.py
+    whole_outputs: int | None = None  # which a back end may cut its sums by, in place of `outputs`
 
     @property
     def activation_bits(self) -> int:
@@ -71,9 +75,10 @@ class Heads(NamedTuple):
 
 @dataclass(frozen=True)
 class Experts:
-    """Gated MLPs of one shape. A matrix or bias stacks them all, each padded to a multiple of 32 outputs."""
+    """Gated MLPs of one shape. A matrix or bias stacks those held here, each padded to a multiple of 32 outputs."""
 
     count: int
+    leaves: tuple[int, ...]  # the borders among the experts, from the first that is held to the end; see leaves.py
     top_k: int
     weighting: Weighting
     activation: Activation
@@ -82,6 +87,10 @@ class Experts:
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
     scales: Tensor | None = None  # [count], on the weights that the router gives
+
+    @property
+    def num_held(self) -> int:
+        return self.leaves[-1] - self.leaves[0]
 
 
 class DeltaRule(NamedTuple):
@@ -200,9 +209,9 @@ class Kernels(ABC):
         scale: float = 1,
         accumulate: bool = False,
     ) -> None:
-        """Sends `norm(x)` through each row's best experts, and sums their weighted outputs, the best first.
+        """Sends `norm(x)` through each row's best experts, and sums the weighted outputs of those held here.
 
-        Ties go to the lowest expert. `out` may be `x`.
+        Within a leaf the best comes first. Ties go to the lowest expert. `out` may be `x`.
         """
 
     @abstractmethod
@@ -272,6 +281,10 @@ class Kernels(ABC):
 
     def padded_size(self, head_dim: int) -> int:
         return head_dim
+
+    def leaf_unit(self, weight_format: WeightFormat) -> int:
+        """A matrix's leaves must meet at multiples of this."""
+        return GROUP_SIZE
 
     def cache_width(self, head_dim: int, element_bytes: int) -> int:
         """The elements that one key or value takes in the cache. `cache_rows` says what they hold."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import cast
 
 import torch
@@ -13,6 +14,7 @@ from specdec.kernels.cache_rows import decode_keys, decode_values, encode
 from specdec.kernels.coded import Coded, Factor, combine_rows
 from specdec.kernels.formats import SPLIT_INT8, WeightFormat
 from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
+from specdec.kernels.leaves import add_in_pairs
 from specdec.kernels.noise import gumbel_noise
 from specdec.kernels.quantization import quantize_weights, rotate, round_activations, round_to_fp8
 from specdec.kernels.round.structs import STRUCTS
@@ -64,18 +66,22 @@ class ReferenceKernels(Kernels):
         accumulate: bool = False,
     ) -> None:
         def product(row: Tensor, weight: Matrix, bias: Tensor | None, expert: int, width: int) -> Tensor:
-            first = expert * (weight.outputs // experts.count)
+            first = (expert - experts.leaves[0]) * (weight.outputs // experts.num_held)
             own = slice(first, first + width)
             return _product(row, weight, _dense(weight, own), None if bias is None else bias[own])
 
-        for row, logits, target in zip(x, router_logits, out, strict=True):
+        def sum_leaf(row: Tensor, logits: Tensor, start: int, stop: int) -> Tensor:
             total = torch.zeros_like(row)
             for expert, weight in zip(*_route(logits, experts), strict=True):
-                inner_width = 2 * experts.down.inputs
-                pairs = product(_normalize(row, norm), experts.gate_up, experts.gate_up_bias, int(expert), inner_width)
-                activated = _gated(pairs, experts.activation)
-                total += weight * product(activated, experts.down, experts.down_bias, int(expert), len(row))
-            _write(target, scale * total, accumulate)
+                if start <= expert < stop:
+                    pairs = product(row, experts.gate_up, experts.gate_up_bias, int(expert), 2 * experts.down.inputs)
+                    activated = _gated(pairs, experts.activation)
+                    total += weight * product(activated, experts.down, experts.down_bias, int(expert), len(row))
+            return total
+
+        for row, logits, target in zip(x, router_logits, out, strict=True):
+            sums = [sum_leaf(_normalize(row, norm), logits, *leaf) for leaf in pairwise(experts.leaves)]
+            _write(target, scale * add_in_pairs(sums), accumulate)
 
     def rescale(
         self, x: Tensor, out: Tensor, *, norm: Norm | None = None, scale: float = 1, accumulate: bool = False
@@ -167,7 +173,8 @@ def _write(target: Tensor, values: Tensor, accumulate: bool) -> None:
 
 
 def _product(row: Tensor, weight: Matrix, dense: Tensor, bias: Tensor | None) -> Tensor:
-    y = (dense * _encode(row, weight)).sum(1)
+    leaves = [slice(*leaf) for leaf in pairwise(weight.leaves)] or [slice(None)]
+    y = add_in_pairs([(dense[:, leaf] * _encode(row[leaf], weight)).sum(1) for leaf in leaves])
     return y if bias is None else y + bias
 
 

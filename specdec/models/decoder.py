@@ -10,8 +10,7 @@ from specdec.architectures.architecture import Architecture
 from specdec.kernels.interface import Kernels, Matrix
 from specdec.models.aux_states import AuxStates
 from specdec.models.kv_cache import KVCache, move_rows
-from specdec.models.layer import AddUp
-from specdec.models.program import Program, Target
+from specdec.models.program import AddUp, Program, Target
 from specdec.models.weights import Weights
 from specdec.models.workspace import Scoring, SlotLists, Workspace
 
@@ -23,7 +22,7 @@ class Decoder:
 
     aux_states: AuxStates | None = None  # for a draft head. It has to be there before the first pass.
     is_sharded = False
-    _add_up: AddUp = None
+    _add_up: AddUp | None = None
     _captures_collectives = False
 
     def __init__(
@@ -95,14 +94,14 @@ class Decoder:
             move_rows(self.kernels, moves, self.aux_states.features)
 
     def _record(self, rows: int) -> Program:
-        program = Program(self.workspace, rows)
+        program = Program(self.workspace, rows, self._add_up)
         deepstack = self._deepstack(program)
         if self.weights.layer_inputs:
             self.weights.layer_inputs.record(program)
         for index, layer in enumerate(self.weights.layers):
             if self.aux_states:
                 self.aux_states.record(program, index)
-            layer.record(program, self._add_up)
+            layer.record(program)
             if index < len(deepstack):
                 program.rescale(deepstack[index], Target(program.hidden, accumulate=True))
         if self.aux_states:

@@ -1,11 +1,7 @@
 """A layer: its blocks, and the norms and sums that join them to the hidden state."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
-
-from torch import Tensor
 
 from specdec.architectures.specs import BranchSpec, LayerSpec, ResidualSpec
 from specdec.checkpoints.reader import Reader
@@ -16,9 +12,6 @@ from specdec.models.blocks.experts import Mixture
 from specdec.models.blocks.layer_input import LayerInput
 from specdec.models.blocks.mlp import Mlp
 from specdec.models.program import Block, Program, Target
-
-# Writes the sum of all ranks' parts to a target. None where there is only one rank.
-AddUp = Callable[[Tensor, Target], None] | None
 
 _BLOCKS: dict[str, Any] = {
     "attention": Attention,
@@ -41,15 +34,9 @@ class Branch:
         block = _BLOCKS[spec.block.kind].load(spec.block, reader)
         return cls(norm, block, _load_norm(spec.post_norm, reader))
 
-    def record(self, program: Program, target: Target, add_up: AddUp) -> None:
-        width = program.hidden.shape[1]
-        result = Target(program.buffer("branch", width)) if self.post_norm else target
-        if add_up and not isinstance(self.block, LayerInput):
-            part = program.buffer("part", width)
-            self.block.record(program, self.norm, Target(part, result.scale))
-            program.call_between_ranks(partial(add_up, part, result))
-        else:
-            self.block.record(program, self.norm, result)
+    def record(self, program: Program, target: Target) -> None:
+        result = Target(program.buffer("branch", program.hidden.shape[1])) if self.post_norm else target
+        self.block.record(program, self.norm, result)
         if self.post_norm:
             program.rescale(result.out, target, self.post_norm)
 
@@ -63,14 +50,14 @@ class Residual:
     def load(cls, spec: ResidualSpec, reader: Reader) -> "Residual":
         return cls([Branch.load(branch, reader) for branch in spec.branches], _load_norm(spec.post_norm, reader))
 
-    def record(self, program: Program, add_up: AddUp) -> None:
+    def record(self, program: Program) -> None:
         hidden = Target(program.hidden, program.workspace.architecture.residual_scale, accumulate=True)
         if len(self.branches) == 1 and not self.post_norm:
-            self.branches[0].record(program, hidden, add_up)
+            self.branches[0].record(program, hidden)
             return
         total = program.buffer("residual", program.hidden.shape[1])
         for index, branch in enumerate(self.branches):
-            branch.record(program, Target(total, accumulate=index > 0), add_up)
+            branch.record(program, Target(total, accumulate=index > 0))
         program.rescale(total, hidden, self.post_norm)
 
 
@@ -84,9 +71,9 @@ class Layer:
         residuals = [Residual.load(residual, reader) for residual in spec.residuals]
         return cls(residuals, float(reader.tensor(spec.scalar, 1)) if spec.scalar else 1)
 
-    def record(self, program: Program, add_up: AddUp) -> None:
+    def record(self, program: Program) -> None:
         for residual in self.residuals:
-            residual.record(program, add_up)
+            residual.record(program)
         if self.scalar != 1:
             program.rescale(program.hidden, Target(program.hidden, self.scalar))
 

@@ -1,7 +1,8 @@
 """A pass as a list of calls on fixed buffers, which the blocks write down once for each row count."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from itertools import groupby
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from specdec.checkpoints.reader import Linear
-from specdec.kernels.interface import Norm
+from specdec.kernels.interface import Kernels, Norm
 from specdec.models.workspace import Workspace
 
 Call = Callable[[], object]
@@ -22,6 +23,9 @@ class Target(NamedTuple):
     out: Tensor
     scale: float = 1
     accumulate: bool = False
+
+
+AddUp = Callable[[Tensor], Tensor]  # from this rank's part to the sum of all
 
 
 class Block(Protocol):
@@ -42,11 +46,12 @@ class _Step:
 
 
 class Program:
-    def __init__(self, workspace: Workspace, rows: int) -> None:
+    def __init__(self, workspace: Workspace, rows: int, add_up: AddUp | None = None) -> None:
         self.workspace = workspace
         self.kernels = workspace.kernels
         self.rows = rows
         self.hidden = self.buffer("hidden", workspace.architecture.hidden_size)
+        self._add_up = add_up
         self._steps: list[_Step] = []
         self._stages: list[Call] = []
 
@@ -56,9 +61,6 @@ class Program:
 
     def call(self, operator: Callable[..., None], *arguments: Any, **options: Any) -> None:
         self._steps.append(_Step(_Kind.KERNEL, partial(operator, *arguments, **options)))
-
-    def call_between_ranks(self, collective: Call) -> None:
-        self._steps.append(_Step(_Kind.COLLECTIVE, collective))
 
     def call_when_scoring(self, measure: Call) -> None:
         self._steps.append(_Step(_Kind.SCORING, measure))
@@ -72,6 +74,22 @@ class Program:
     def finish(self, x: Tensor, linear: Linear, target: Target) -> None:
         """A block's last product."""
         self.multiply(x, linear, target.out, scale=target.scale, accumulate=target.accumulate)
+
+    def finish_shared(self, x: Tensor, linear: Linear, target: Target) -> None:
+        """The same, where each rank has a share of the inputs."""
+        own = replace(linear, bias=None) if self._add_up else linear
+        with self.summed_over_ranks(target, linear.bias) as part:
+            self.finish(x, own, part)
+
+    @contextmanager
+    def summed_over_ranks(self, target: Target, bias: Tensor | None = None) -> Iterator[Target]:
+        """Gives the target for this rank's part. The bias and the scale follow the sum, as on a lone rank."""
+        if not self._add_up:
+            yield target
+            return
+        part = self.buffer("part", target.out.shape[1])
+        yield Target(part)
+        self._steps.append(_Step(_Kind.COLLECTIVE, partial(_write_sum, self.kernels, self._add_up, part, bias, target)))
 
     def multiply(self, x: Tensor, linear: Linear, out: Tensor, **options: Any) -> None:
         """Each of its matrices writes its own columns."""
@@ -100,6 +118,11 @@ class Program:
     def run_and_score(self) -> None:
         """Runs uncaptured, since each layer's queries must be read before the next layer overwrites them."""
         _run_all(self._steps)
+
+
+def _write_sum(kernels: Kernels, add_up: AddUp, part: Tensor, bias: Tensor | None, target: Target) -> None:
+    total = add_up(part) if bias is None else add_up(part) + bias
+    kernels.rescale(total, target.out, scale=target.scale, accumulate=target.accumulate)
 
 
 def _run_all(steps: list[_Step]) -> None:

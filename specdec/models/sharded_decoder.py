@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from specdec.kernels.interface import Matrix
 from specdec.kernels.round.structs import MAX_NODES
 from specdec.models.decoder import Decoder, Embeddings
-from specdec.models.program import Program, Target
+from specdec.models.program import Program
 from specdec.models.workspace import Scoring
 from specdec.parallel.group import RankGroup
 from specdec.parallel.sharding import Shard, width
@@ -25,7 +25,7 @@ class ShardedDecoder(Decoder):
     def __init__(self, group: RankGroup, *arguments: Any, **sizes: Any) -> None:
         super().__init__(*arguments, **sizes)
         self._group = group
-        self._add_up = self._add_up_parts
+        self._add_up = group.add_up
         self._captures_collectives = group.can_be_captured
         shards = [Shard(rank, group.size) for rank in range(group.size)]
         self._vocabularies = [shard.channels(self.architecture.vocab_size) for shard in shards]
@@ -46,7 +46,7 @@ class ShardedDecoder(Decoder):
             embeddings = [(row, group.broadcast(values.contiguous())) for row, values in embeddings]
             hidden = super().forward(rows, embeddings, scorings)
             for sums in workspace.attention_sums if scorings else ():
-                self._add_up_parts(sums.clone(), Target(sums))
+                sums.copy_(group.add_up(sums))
             return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -91,9 +91,4 @@ class ShardedDecoder(Decoder):
         # Another rank's token is looked up as token 0 and then zeroed, so the sum has each row once.
         self.kernels.embed(torch.where(is_ours, token_ids - vocabulary.start, 0), table, own)
         own.masked_fill_(~is_ours[:, None], 0)
-        self._add_up_parts(own, Target(out))
-
-    def _add_up_parts(self, part: Tensor, target: Target) -> None:
-        if not target.accumulate:
-            target.out.zero_()
-        self._group.add_up(part, target.out)
+        out.copy_(self._group.add_up(own))

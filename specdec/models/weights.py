@@ -1,7 +1,7 @@
 """A whole decoder's weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from specdec.errors import ConfigError
 from specdec.kernels.interface import Experts, Kernels, Matrix, Norm
 from specdec.models.blocks.layer_input import LayerInputs
 from specdec.models.layer import Layer
-from specdec.parallel.sharding import WHOLE, Shard
+from specdec.parallel.sharding import WHOLE, Shard, count_leaves
 from specdec.precision import Precision
 from specdec.progress import LoggedProgress
 
@@ -28,6 +28,7 @@ class Weights:
     layers: list[Layer]
     final_norm: Norm
     head: Matrix
+    departures: frozenset[str] = field(default=frozenset(), kw_only=True)  # see `Reader`
 
     def matrices(self) -> Iterator[tuple[Matrix, float]]:
         """Those that a pass multiplies by, each with the share of it that one row uses."""
@@ -78,7 +79,8 @@ def load_weights(
     """Two loads of one shard share the matrices that no precision changes, if they are given the same `fixed`."""
     unread = {name for name in source.names() if not name.endswith("rotary_emb.inv_freq")}
     storage = Storage(keeps_fp16=architecture.quantization is not None, splits_bytes=splits_bytes)
-    reader = Reader(source, architecture, kernels, precision, storage, shard, unread, {} if fixed is None else fixed)
+    fixed = {} if fixed is None else fixed
+    reader = Reader(source, architecture, kernels, precision, storage, shard, unread, fixed, count_leaves(architecture))
     specs = LoggedProgress(architecture.layers, desc="loading", unit="layers")
     layers = [Layer.load(spec, reader.for_layer(index)) for index, spec in enumerate(specs)]
     input_specs = architecture.blocks(LayerInputSpec)
@@ -87,7 +89,7 @@ def load_weights(
     embedding, head = _load_vocabulary(reader)
     reader.check_all_read()
     _check_biases(source, architecture)
-    weights = Weights(embedding, layer_inputs, layers, final_norm, head)
+    weights = Weights(embedding, layer_inputs, layers, final_norm, head, departures=frozenset(reader.departures))
     weights.tune(kernels)
     return weights
 
@@ -97,13 +99,13 @@ def _load_vocabulary(reader: Reader) -> tuple[Matrix, Matrix]:
     architecture = reader.architecture
     tokens = Channels(architecture.vocab_size, reader.shard.channels(architecture.vocab_size))
     table = reader.own_part("model.embed_tokens.weight", tokens, reader.hidden)
-    embedding = reader.pack_table(table)
+    embedding = replace(reader.pack_table(table), whole_outputs=tokens.total)
     if architecture.ties_embeddings and not reader.has("lm_head.weight"):
         return embedding, embedding
     head = reader.own_part("lm_head.weight", tokens, reader.hidden)
     if isinstance(head, Tensor) and isinstance(table, Tensor) and torch.equal(head, table):
         return embedding, embedding
-    return embedding, reader.pack_table(head)
+    return embedding, replace(reader.pack_table(head), whole_outputs=tokens.total)
 
 
 def _check_biases(source: TensorSource, architecture: Architecture) -> None:

@@ -19,6 +19,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from specdec.kernels.leaves import add_in_pairs
+
 # Idle ranks wait in a collective. Whether one hangs is for the router and the health check to say.
 _COLLECTIVE_TIMEOUT = timedelta(days=3650)
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
@@ -112,11 +114,9 @@ class RankGroup:
         self._data.allgather([gathered], [tensor]).wait()
         return gathered
 
-    def add_up(self, part: Tensor, total: Tensor) -> Tensor:
-        """Adds every rank's part to `total`. An all-reduce would change its order with the size."""
-        for term in self.gather(part):
-            total += term
-        return total
+    def add_up(self, part: Tensor) -> Tensor:
+        """The sum of every rank's part, which finishes the tree of leaves. An all-reduce has an order of its own."""
+        return add_in_pairs(self.gather(part))
 
     def least(self, number: int) -> int:
         """The smallest of the ranks' numbers."""

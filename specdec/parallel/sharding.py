@@ -1,27 +1,41 @@
 """How a decoder's weights are divided among the ranks of a tensor-parallel group."""
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from specdec.architectures.architecture import Architecture
-from specdec.architectures.specs import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpSpec
+from specdec.architectures.specs import AttentionSpec, DeltaNetSpec, MlpSpec
 from specdec.errors import ConfigError
 from specdec.precision import GROUP_SIZE
+
+_MAX_LEAVES = 8
+_WIDE_UNIT = 128  # the channels that a GPU's product takes in at a time
 
 
 @dataclass(frozen=True)
 class Shard:
     """One rank's part of each block. Cuts through a matrix's inputs lie at group borders, so no number changes.
 
-    Shards may differ in size by a head or a group, so nobody has to pad a checkpoint.
+    Shards may differ in size by a head or a group, so nobody has to pad a checkpoint. A shard of a size
+    that is a power of two is made of two shards of twice that size.
     """
 
     rank: int = 0
     size: int = 1
 
     def channels(self, total: int) -> slice:
-        """Of an MLP, of each expert, or of the vocabulary."""
-        return _cut(total, self.rank, self.size, GROUP_SIZE)
+        """Of an MLP or of the vocabulary."""
+        is_wide = total >= _WIDE_UNIT * max(self.size, _MAX_LEAVES)
+        return _cut(total, self.rank, self.size, _WIDE_UNIT if is_wide else GROUP_SIZE)
+
+    def experts(self, count: int) -> slice:
+        return _cut(count, self.rank, self.size)
+
+    def among(self, num_experts: int) -> "Shard":
+        """Where experts are fewer than ranks, each rank holds them all."""
+        return self if num_experts >= self.size else WHOLE
 
     def heads(self, spec: AttentionSpec) -> tuple[slice, slice]:
         """Its query heads, and its KV heads."""
@@ -40,6 +54,8 @@ class Shard:
 
 
 WHOLE = Shard()
+
+Share = Callable[[Shard], slice]  # any shard's part of something
 
 
 def width(channels: slice) -> int:
@@ -78,11 +94,33 @@ def split(architecture: Architecture, size: int, *, is_quantized: bool = False) 
         check_groups([shard.recurrent_heads(recurrent)[1].start for shard in shards], recurrent.value_size)
 
     inner_sizes = [spec.inner_size for spec in architecture.blocks(MlpSpec)]
-    inner_sizes += [spec.inner_size for spec in architecture.blocks(ExpertsSpec)]
-    narrowest = min(architecture.vocab_size, *inner_sizes)
+    narrowest = min([architecture.vocab_size, *inner_sizes])
     if narrowest <= (size - 1) * GROUP_SIZE:
         raise ConfigError(f"{refusal}: {narrowest} channels do not give each rank a group of {GROUP_SIZE}")
     return shards
+
+
+def count_leaves(architecture: Architecture) -> int:
+    """As many as the model can have ranks, out of 1, 2, 4 and 8. See kernels/leaves.py."""
+    count = 1
+    with suppress(ConfigError):
+        while count < _MAX_LEAVES:
+            count = len(split(architecture, 2 * count))
+    return count
+
+
+def leaves_of(shard: Shard, share: Share, most: int, unit: int = 1) -> tuple[int, ...]:
+    """The borders of a shard's leaves, with both ends, or none if it holds no subtree.
+
+    The whole has the most leaves that all start at multiples of `unit`.
+    """
+    leaves = [share(Shard(leaf, most)) for leaf in range(most)]
+    starts = [leaf.start for leaf in leaves]
+    while any(start % unit for start in starts):
+        starts = starts[::2]
+    each, left_over = divmod(len(starts), shard.size)
+    borders = [*starts, leaves[-1].stop]
+    return () if left_over else tuple(borders[shard.rank * each : (shard.rank + 1) * each + 1])
 
 
 def _cut(total: int, part: int, num_parts: int, unit: int = 1) -> slice:

@@ -28,9 +28,18 @@ _SPEED_SETTINGS = {
 }
 _SPEED_SETTINGS_OF_A_WORKER = {"threads", "cache_tokens", "spans_nodes", "replicas", "cpus"}
 _SPEED_SETTINGS_OF_A_CLIP = {"keep_ratio", "guided"}
-# What these come to counts in their place: the files' bytes, the formats, the kernels, the context and the date.
+# What these come to counts in their place: the files' bytes, the formats, the kernels, the order of the
+# sums, the context and the date.
 _RESOLVED_SETTINGS = {"context_length", "template_date"}
-_RESOLVED_SETTINGS_OF_A_WORKER = {"model", "revision", "adapter", "tower_precision", "device", "instruction_set"}
+_RESOLVED_SETTINGS_OF_A_WORKER = {
+    "model",
+    "revision",
+    "adapter",
+    "tower_precision",
+    "device",
+    "instruction_set",
+    "tensor_parallel",
+}
 # A request beyond one of these fails. It never gets another reply.
 _REFUSING_LIMITS = {
     "max_request_bytes",

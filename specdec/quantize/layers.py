@@ -72,7 +72,7 @@ class LayerRunner:
         reader = _ProductReader(*model, Precision.BF16, Storage(), WHOLE, set(), {}, rounded=rounded)
         layer = Layer.load(self._architecture.layers[index], reader.for_layer(index))
         program = _WatchedProgram(self._workspace, hidden.shape[1], reader.products, watch)
-        layer.record(program, None)
+        layer.record(program)
         program.compile(captures=False)
         outputs = torch.empty_like(hidden)
         for sample, output in zip(hidden, outputs, strict=True):

@@ -70,10 +70,11 @@ def verifier_of(
         runner = model.verifier(config, rooms[0])
         if has_drafter:
             draft_runner = models[1].drafter(config, rooms[1], model.architecture, runner)
+    arithmetic = _arithmetic(model)
     return Verifier(
         runner,
         model=config.verifier.checkpoint,
-        fingerprint=_fingerprint(model) if is_leader else "",  # only rank 0 need read all the weights for it
+        fingerprint=_fingerprint(model, arithmetic) if is_leader else "",  # only rank 0 need read all the weights
         colocated_drafter=draft_runner,
     )
 
@@ -100,7 +101,24 @@ def _load_colocated(drafter: WorkerConfig, architectures: Architectures, verifie
     return LoadedModel.load(drafter, architectures, verifier.kernels, group)
 
 
-def _fingerprint(model: LoadedModel) -> str:
+def _arithmetic(model: LoadedModel) -> tuple[str, int]:
+    """The matrices' formats, and the fewest ranks that give these bits. Every rank calls it."""
+    matrices = [matrix for matrix, _ in model.weights.matrices()]
+    formats = fingerprint([(matrix.format, matrix.activation_bits, matrix.is_rotated) for matrix in matrices])
+    group = model.group
+    if not group:
+        return formats, 1
+    number = int(formats.removeprefix("fp_"), 16) >> 1
+    departures = model.weights.departures
+    if group.least(int(group.least(number) == number and not departures)):
+        return formats, 1
+    if group.rank == 0:
+        reason = min(departures, default="its ranks hold a matrix in different formats")
+        logger.info("%s has a fingerprint of its own on %d ranks: %s", model.settings.model, group.size, reason)
+    return formats, group.size
+
+
+def _fingerprint(model: LoadedModel, arithmetic: tuple[str, int]) -> str:
     """Names all that decides the bits of what follows a given prompt."""
     description = describe_model(model.settings.checkpoint)
     return fingerprint(
@@ -111,7 +129,7 @@ def _fingerprint(model: LoadedModel) -> str:
         model.precision.value,
         model.tower_precision.value,
         model.settings.cache_precision,
-        model.settings.tensor_parallel,
+        arithmetic,
         model.kernels.name,
         model.kernels.build,
         # PyTorch runs the penalties, the quantiser and much of a vision tower, on code that it picks by the processor.

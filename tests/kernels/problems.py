@@ -4,12 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
+from specdec.checkpoints.formats.bitsandbytes import quantize_nf4
 from specdec.checkpoints.matrices import Storage, pack_matrix, pack_stack
 from specdec.doctor.random_formats import STYLES, random_coded
 from specdec.kernels.activation import GELU_TANH, SILU, Activation, Weighting
 from specdec.kernels.cpu.packing import CompressedMatrix
 from specdec.kernels.interface import DeltaRule, Draw, Experts, Heads, Norm, StateBatch
+from specdec.kernels.leaves import add_in_pairs
 from specdec.kernels.reference import ReferenceKernels
 from specdec.models.segments import Segment, StateUpdate, View, flatten, flatten_states, view_batch
 from specdec.precision import Precision
@@ -43,6 +46,25 @@ def run_style(kernels, style, precision, x, outputs=70, *, drafts=False):
     norm = Norm(randn(2, inputs).to(device), 1e-5)
     kernels.linear(x.to(device), weight.for_drafting(8) if drafts else weight, out[:, 3:-2], norm=norm)
     return out.cpu()
+
+
+LEAVES = (0, 128, 384, 512, 640, 768, 1024, 1152, 1248)  # uneven, and the last ends within a GPU's step
+SHARED_CASES = [(None, precision) for precision in Precision]
+SHARED_CASES += [case for case in STYLE_CASES if case[0] != "act-order"]
+
+
+def run_on_ranks(kernels, style, precision, x, size, outputs=33):
+    """A product whose inputs are divided. Without a style, the weights are rounded to the precision."""
+    whole = random_coded(style, outputs, LEAVES[-1]) if style else randn(1, outputs, LEAVES[-1])
+    whole = quantize_nf4(pad(whole, (0, 32)))[:, : LEAVES[-1]] if precision is Precision.NF4 else whole
+    parts = torch.empty(size, len(x), outputs)
+    for rank, part in enumerate(parts):
+        borders = LEAVES[8 * rank // size : 8 * (rank + 1) // size + 1]
+        own = slice(borders[0], borders[-1])
+        weight = pack_matrix(kernels, [whole[:, own]], precision)
+        weight = replace(weight, leaves=tuple(border - own.start for border in borders))
+        kernels.linear(x[:, own].contiguous(), weight, part)
+    return add_in_pairs(list(parts))
 
 
 def look_up_style(kernels, style, inputs):
@@ -158,7 +180,7 @@ def run_experts(kernels, precision, x, weighting=Weighting.SOFTMAX_OF_CHOSEN, co
     gate_up = pack_stack(kernels, randn(1, count, 2, inner, hidden) / hidden**0.5, precision, gated=True)
     down = pack_stack(kernels, randn(2, count, 1, hidden, inner) / inner**0.5, precision, gated=False)
     vectors = (randn(3, size).to(device) for size in (gate_up.outputs, down.outputs, count))
-    experts = Experts(count, top_k, weighting, Activation(1.7, 0, 1.5, 1), gate_up, down, *vectors)
+    experts = Experts(count, (0, 1, 3, 3, count), top_k, weighting, Activation(1.7, 0, 1.5, 1), gate_up, down, *vectors)
     out, logits = x.to(device, copy=True), x[:, :count].round().to(device)
     kernels.experts(out, logits, experts, out, norm=Norm(randn(4, hidden).to(device), 1e-5), scale=0.3, accumulate=True)
     return out.cpu()

@@ -13,6 +13,8 @@ from specdec.models.segments import Segment
 from specdec.precision import Precision
 from tests.kernels.problems import (
     ATTENTION_TOLERANCES,
+    LEAVES,
+    SHARED_CASES,
     STYLE_CASES,
     TABLE_STYLES,
     AttentionProblem,
@@ -24,6 +26,7 @@ from tests.kernels.problems import (
     run_experts,
     run_fp16,
     run_linear,
+    run_on_ranks,
     run_small_operators,
     run_style,
     tree_segment,
@@ -60,6 +63,15 @@ def test_the_largest_products_do_not_overflow(cpu_kernels, precision):
     for kernels, out in zip((cpu_kernels, REFERENCE), outs, strict=True):
         kernels.linear(signs.repeat(1, 64), pack_matrix(kernels, [weight], precision), out)
     torch.testing.assert_close(*outs)
+
+
+@pytest.mark.parametrize(("style", "precision"), SHARED_CASES)
+def test_any_number_of_ranks_gives_the_same_bits(cpu_kernels, style, precision):
+    x = randn(0, 3, LEAVES[-1])
+    whole, expected = (run_on_ranks(kernels, style, precision, x, 1) for kernels in (cpu_kernels, REFERENCE))
+    assert (whole - expected).norm() < 1e-3 * expected.norm()
+    for size in 2, 4, 8:
+        assert torch.equal(run_on_ranks(cpu_kernels, style, precision, x, size), whole)
 
 
 @pytest.mark.parametrize("precision", Precision)

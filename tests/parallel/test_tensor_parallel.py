@@ -18,6 +18,7 @@ from specdec.models.vision.tower import VisionTower
 from specdec.parallel.sharding import scaled, split, width
 from tests.engine.test_promise import REQUESTS
 from tests.engine.test_video import CLIP, ask
+from tests.families import save_family
 from tests.replies import accepted, content, run_all
 from tests.tiny_models import load_dequantized, save_checkpoint, save_quantized
 from tests.video import oracle
@@ -44,19 +45,69 @@ def distance(entries, expected):
     return sum(gaps) / len(gaps)
 
 
-# Where activations are rounded, a last bit in a sum can move one by a whole step.
-@pytest.mark.parametrize(
-    ("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.02), ("w4a8", 0.05), ("w4a16", 0.02), ("nf4", 0.02)]
-)
-def test_shards_give_what_the_whole_does(wide, precision, tolerance):
+def on_each_size(folder, sizes, precision=None):
+    """The contents of the replies, and their fingerprints."""
     replies = []
-    for size in 1, 2, 4:
-        with sharded(wide, size, precision) as engine:
-            replies.append(engine.generate(**GREEDY))
-    whole, *in_shards = replies
-    for reply in in_shards:
-        assert distance(reply.prompt_logprobs, whole.prompt_logprobs) < tolerance
-    assert len({reply.system_fingerprint for reply in replies}) == 3
+    for size in sizes:
+        with sharded(folder, size, precision) as engine:
+            replies.append(engine.generate(**GREEDY | {"max_tokens": 3, "top_logprobs": 2}))
+    return [(reply.prompt_logprobs, reply.logprobs) for reply in replies], {
+        reply.system_fingerprint for reply in replies
+    }
+
+
+def assert_the_same_on(sizes, folder, precision=None):
+    contents, fingerprints = on_each_size(folder, sizes, precision)
+    assert contents == contents[:1] * len(sizes)
+    assert len(fingerprints) == 1
+
+
+@pytest.fixture(scope="module")
+def eightfold(tmp_path_factory):
+    """Its heads and its MLP are shared unevenly."""
+    shape = {"num_attention_heads": 10, "hidden_size": 320, "intermediate_size": 352, "num_hidden_layers": 1}
+    return save_checkpoint(tmp_path_factory.mktemp("eightfold"), attention_bias=True, mlp_bias=True, **shape)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "w8a8", "w4a8", "w4a16", "nf4"])
+def test_any_number_of_ranks_gives_the_same_bits(eightfold, precision):
+    assert_the_same_on((1, 2, 4, 8) if precision == "bf16" else (1, 4), eightfold, precision)
+
+
+_EIGHT_HEADS = {"num_attention_heads": 8, "head_dim": 32, "intermediate_size": 288}
+_RECURRENT = {"linear_num_key_heads": 8, "linear_num_value_heads": 16}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "sizes"),
+    [
+        ("granite, experts", {"hidden_size": 256}, (1, 2, 8)),  # scales its branches
+        ("qwen3_5, experts", _RECURRENT, (1, 4, 8)),  # has fewer experts than ranks, and a shared one
+        ("gpt_oss", {}, (1, 4)),  # has biases and sinks
+        ("gemma4, small", {}, (1, 2)),
+        ("gemma4, large", {}, (1, 4)),
+        ("phi3", {"hidden_size": 256}, (1, 4)),  # fuses its projections
+    ],
+)
+def test_every_kind_of_layer_gives_the_same_bits(tmp_path, name, changes, sizes):
+    assert_the_same_on(sizes, save_family(tmp_path, name, **_EIGHT_HEADS | changes))
+
+
+@pytest.mark.parametrize(
+    ("shape", "precision", "size", "reason"),
+    [
+        ({"num_attention_heads": 3, "num_key_value_heads": 3, "hidden_size": 96}, "bf16", 3, "into 3 subtrees"),
+        ({"head_dim": 8}, "bf16", 2, "self_attn.o_proj cannot be cut"),
+        ({"hidden_size": 96, "head_dim": 32}, "nf4", 2, "run on from one row"),
+        ({"intermediate_size": 100}, "w4a16", 2, "different formats"),  # only whole groups are rotated
+    ],
+)
+def test_a_size_that_may_give_other_bits_has_its_own_fingerprint(tmp_path, caplog, shape, precision, size, reason):
+    caplog.set_level("INFO", "specdec")
+    (whole, shared), fingerprints = on_each_size(save_checkpoint(tmp_path, **shape), (1, size), precision)
+    assert len(fingerprints) == 2
+    assert reason in caplog.text
+    assert distance(whole[0], shared[0]) < (0.5 if reason == "different formats" else 0.02)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +147,8 @@ def test_a_video_model_spreads_its_frames_over_the_ranks(tmp_path, is_quantized,
             replies.append(ask(engine, speculation="drafter", draft_tokens=2, fps=4))
             assert content(replies[-1]) == content(ask(engine, speculation="off", fps=4, prompt_cache_key="plain"))
     assert len(towers) == 1 + size
-    assert distance(replies[0].logprobs[:4], replies[1].logprobs[:4]) < (0.06 if is_quantized else 1e-4)
+    assert content(replies[0]) == content(replies[1])
+    assert replies[0].system_fingerprint == replies[1].system_fingerprint
 
     if not is_quantized:
         assert replies[0].specdec == replies[1].specdec  # the same scores kept the same tokens
@@ -112,7 +164,9 @@ def test_a_video_model_spreads_its_frames_over_the_ranks(tmp_path, is_quantized,
     assert gaps.abs().mean() < (0.1 if is_quantized else 1e-4)
 
 
-@pytest.mark.parametrize(("size", "mlp_widths"), [(2, {14784}), (4, {7392}), (8, {3680, 3712}), (16, {1824, 1856})])
+@pytest.mark.parametrize(
+    ("size", "mlp_widths"), [(2, {14720, 14848}), (4, {7296, 7424}), (8, {3584, 3712}), (16, {1792, 1920})]
+)
 def test_the_72b_shards(size, mlp_widths):
     architecture = describe(Qwen2Config(**QWEN_72B, vocab_size=152064, num_hidden_layers=80))
     shards = split(architecture, size, is_quantized=True)
@@ -123,7 +177,7 @@ def test_the_72b_shards(size, mlp_widths):
     cuts_by_total = {total: [shard.channels(total) for shard in shards] for total in (29568, 152064)}
     for total, cuts in (cuts_by_total | {8192: [scaled(own, 128) for own in heads]}).items():
         assert [0, *(cut.stop for cut in cuts)] == [*(cut.start for cut in cuts), total]
-        assert not any(cut.start % 32 for cut in cuts)
+        assert not any(cut.start % 128 for cut in cuts)
 
 
 def test_a_kv_head_with_an_odd_number_of_queries_is_shared_unevenly():

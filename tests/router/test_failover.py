@@ -6,10 +6,12 @@ from dataclasses import replace
 import pytest
 
 from specdec import Engine
+from specdec.config import ServerConfig
+from specdec.engine.threaded_ranks import load_in_process
 from specdec.errors import UnavailableError
 from specdec.ingress.service import Service
 from specdec.protocol.steps import SupersededError
-from tests.router.cluster import request, solo
+from tests.router.cluster import Worker, request, solo
 
 
 @pytest.mark.parametrize("fault", [MemoryError(), "hang"], ids=["dies", "hangs"])
@@ -33,6 +35,26 @@ def test_streams_outlive_a_worker(cluster, engine, victim, fault, caplog):
     assert (num_moved == 0) == (victim == "drafter")
     assert all(worker.is_empty for worker in cluster.verifiers + cluster.drafters if not worker.fault)
     assert ("max_step_seconds (2)" in caplog.text) == (fault == "hang" and victim != "drafter")
+
+
+def test_streams_fail_over_from_two_ranks_to_one(cluster, engine):
+    model = cluster.model | {"verifier": cluster.model["verifier"] | {"tensor_parallel": 2}}
+    group, dismiss = load_in_process(ServerConfig.parse({"models": [model]}).models[0], "verifier")
+    cluster.verifiers.append(two_ranks := Worker(group))
+    cluster.add(drafters=1)
+
+    def disturb():
+        two_ranks.fault = MemoryError()
+        cluster.add(verifiers=1)
+
+    async def run():
+        async with cluster.serving():
+            return await cluster.disturbed(4, disturb), await cluster.metric("moved_sequences_total")
+
+    replies, num_moved = asyncio.run(run())
+    dismiss()
+    assert replies == solo(engine, 4)
+    assert num_moved == len(cluster.verifiers[1].admitted) > 0
 
 
 @pytest.mark.parametrize("name", ["qwen3_5, experts", "gemma4, small"])

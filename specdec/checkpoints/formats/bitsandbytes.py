@@ -26,7 +26,7 @@ INERT_KEYS = """
     _load_in_4bit llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight llm_int8_threshold
     bnb_4bit_compute_dtype bnb_4bit_quant_storage bnb_4bit_use_double_quant
 """
-_NF4_BLOCK_SIZE = 64
+NF4_BLOCK_SIZE = 64
 _ELEMENTS_AT_ONCE = 1 << 20
 _STATE = re.compile(r"weight\.((nested_)?(absmax|quant_map)|quant_state.*)")
 
@@ -68,9 +68,9 @@ def decode(packed: Tensor, state: Mapping[str, Tensor]) -> Coded | Tensor:
 
 def quantize_nf4(weight: Tensor) -> Coded | Tensor:
     """What transformers makes of a matrix with `load_in_4bit` and `bnb_4bit_quant_type="nf4"`."""
-    height = max(1, _ELEMENTS_AT_ONCE // weight.shape[1] // _NF4_BLOCK_SIZE) * _NF4_BLOCK_SIZE
+    height = max(1, _ELEMENTS_AT_ONCE // weight.shape[1] // NF4_BLOCK_SIZE) * NF4_BLOCK_SIZE
     quantize = _functional().quantize_4bit
-    blocks = [quantize(rows.contiguous(), blocksize=_NF4_BLOCK_SIZE, quant_type="nf4") for rows in weight.split(height)]
+    blocks = [quantize(rows.contiguous(), blocksize=NF4_BLOCK_SIZE, quant_type="nf4") for rows in weight.split(height)]
     packed, states = zip(*blocks, strict=True)
     state = states[0]
     state.shape = weight.shape
@@ -83,9 +83,9 @@ def quantize_nf4_columns(weight: Tensor, columns: slice, device: torch.device) -
     width = weight.shape[1]
     start, stop, _ = columns.indices(width)
     first, last = 0, width
-    if width % _NF4_BLOCK_SIZE == 0:  # or else a block runs on into the next row
-        first = start - start % _NF4_BLOCK_SIZE
-        last = stop + -stop % _NF4_BLOCK_SIZE
+    if width % NF4_BLOCK_SIZE == 0:  # or else a block runs on into the next row
+        first = start - start % NF4_BLOCK_SIZE
+        last = stop + -stop % NF4_BLOCK_SIZE
     return quantize_nf4(weight[:, first:last].to(device))[:, start - first : stop - first]
 
 

@@ -19,7 +19,8 @@ def module_sizes(spec: BlockSpec, hidden_size: int, shard: Shard) -> dict[str, i
             size = width(shard.channels(spec.inner_size)) * hidden_size
             return {"mlp.gate_up_proj": 2 * size, "mlp.down_proj": size} if spec.is_fused else _mlp("mlp", size)
         case ExpertsSpec():
-            return _mlp(spec.each_expert, spec.count * width(shard.channels(spec.inner_size)) * hidden_size)
+            num_held = width(shard.among(spec.count).experts(spec.count))
+            return _mlp(spec.each_expert, num_held * spec.inner_size * hidden_size)
         case LayerInputSpec():  # with its share of the projection that all layers have together
             names = "per_layer_input_gate", "per_layer_projection", "per_layer_model_projection"
             return dict.fromkeys(names, spec.size * hidden_size)

@@ -115,7 +115,7 @@ class CpuKernels(Kernels):
         scale: float = 1,
         accumulate: bool = False,
     ) -> None:
-        routing = experts.count, experts.top_k, int(experts.weighting), experts.scales
+        routing = experts.count, experts.top_k, int(experts.weighting), experts.scales, experts.leaves
         gate_up = _describe(experts.gate_up), experts.gate_up_bias
         down = _describe(experts.down), experts.down_bias
         with self._program() as program:
@@ -210,4 +210,5 @@ def _describe(matrix: Matrix) -> tuple[Any, ...]:
         matrix.order,
         matrix.is_rotated,
         matrix.high_bytes if isinstance(matrix, CompressedMatrix) else None,
+        [math.ceil(border / GROUP_SIZE) for border in matrix.leaves or (0, matrix.stored_channels)],
     )

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from specdec.kernels.cuda.dependent_launch import await_inputs, launch_options
 from specdec.kernels.cuda.numerics import aligned, inverse_rms, narrow
-from specdec.kernels.cuda.packing import GROUP, count_steps, step_channels
+from specdec.kernels.cuda.packing import GROUP, STEP, count_steps, step_channels
+from specdec.kernels.cuda.parts import as_cuts, border, count_runs, part_borders
 from specdec.kernels.interface import Matrix, Norm
 from specdec.kernels.quantization import LARGEST_FP8
 from specdec.precision import GROUP_SIZE
@@ -40,18 +41,24 @@ def operand_type(weight: Matrix) -> torch.dtype:
 
 
 class Input:
-    """Room for `x`, padded with zeros to whole steps, and for its scales: int8's by group, and FP8's by row."""
+    """Room for `x`, padded with zeros to whole steps, and for its scales: int8's by group, and FP8's by leaf."""
 
     def __init__(self, x: Tensor, weight: Matrix, norm: Norm | None) -> None:
         x, rows = aligned(x), len(x)
         padded = count_steps(weight) * step_channels(weight.format)
         self.rounded = x.new_empty(rows, padded, dtype=operand_type(weight))
-        scale_count = {torch.int8: padded // GROUP_SIZE, torch.float8_e4m3fn: 1}.get(self.rounded.dtype)
-        self.scales = x.new_empty(rows, scale_count) if scale_count else None
-        row_tasks = min(triton.cdiv(padded, _BLOCK.value), triton.cdiv(_ENOUGH_TASKS, rows))
+        borders = (
+            part_borders(weight) if weight.leaves and weight.format.has_fp8_activations else [0, count_steps(weight)]
+        )
+        leaf_count = len(borders) - 1
+        scale_count = {torch.int8: padded // GROUP_SIZE, torch.float8_e4m3fn: leaf_count}.get(self.rounded.dtype)
+        self.scales = x.new_empty(rows * scale_count) if scale_count else None
+        leaf_tasks = min(triton.cdiv(padded, leaf_count * _BLOCK.value), triton.cdiv(_ENOUGH_TASKS, leaf_count * rows))
+        row_tasks = leaf_count * leaf_tasks
         self._task_count = rows * row_tasks
+        leaves = as_cuts(borders)
         gain, eps = norm or (x, 0)
-        source = x, weight.order, gain, float(eps), weight.inputs, weight.stored_channels, padded
+        source = x, weight.order, gain, float(eps), weight.inputs, weight.stored_channels, padded, leaves
         self.arguments = source, rows, row_tasks, int(norm is not None)
         self.rounding = weight.activation_bits, weight.is_rotated
 
@@ -65,7 +72,7 @@ class Input:
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def _prepare(rounded, scales, source, row_count, row_tasks, is_normed, rounding: tl.constexpr):
     await_inputs()
-    _do_task(tl.program_id(0), rounded, scales, source, row_tasks, is_normed, rounding)
+    _do_task(tl.program_id(0), rounded, scales, source, row_count, row_tasks, is_normed, rounding)
 
 
 @triton.jit
@@ -78,7 +85,7 @@ def prepare_together(counters, rounded, scales, source, row_count, row_tasks, is
     task_count = row_count * row_tasks
     task = tl.atomic_add(taken, 1, sem="relaxed")
     while task < task_count:
-        _do_task(task, rounded, scales, source, row_tasks, is_normed, rounding)
+        _do_task(task, rounded, scales, source, row_count, row_tasks, is_normed, rounding)
         tl.debug_barrier()  # one thread counts for the program
         tl.atomic_add(done, 1, sem="release")
         task = tl.atomic_add(taken, 1, sem="relaxed")
@@ -92,7 +99,7 @@ def prepare_together(counters, rounded, scales, source, row_count, row_tasks, is
 
 
 @triton.jit
-def _do_task(task, rounded, scales, source, row_tasks, is_normed, rounding: tl.constexpr):
+def _do_task(task, rounded, scales, source, row_count, row_tasks, is_normed, rounding: tl.constexpr):
     x, gain, inputs, padded = source[0], source[2], source[4], source[6]
     bits: tl.constexpr = rounding[0]
     dtype: tl.constexpr = rounded.dtype.element_ty
@@ -101,12 +108,16 @@ def _do_task(task, rounded, scales, source, row_tasks, is_normed, rounding: tl.c
     inverse = tl.full((), 1, tl.float32)
     if is_normed:
         inverse = inverse_rms(_sum_of_squares(x, inputs), inputs, source[3])
+    start, stop, first_block, leaf_tasks = 0, padded, task % row_tasks, row_tasks
     if dtype == tl.float8e4nv:
-        row_scale = tl.div_rn(_peak(x, gain, inverse, is_normed, inputs), _LARGEST_FP8)
-        tl.store(scales + row, row_scale, task % row_tasks == 0)
+        leaf_count = count_runs(source[7])
+        leaf, first_block, leaf_tasks = task % leaf_count, first_block // leaf_count, row_tasks // leaf_count
+        start, stop = border(source[7], leaf) * STEP, border(source[7], leaf + 1) * STEP
+        row_scale = tl.div_rn(_peak(x, gain, inverse, is_normed, start, tl.minimum(stop, inputs)), _LARGEST_FP8)
+        tl.store(scales + leaf * row_count + row, row_scale, first_block == 0)
 
-    for block in range(task % row_tasks, (padded + _BLOCK - 1) // _BLOCK, row_tasks):
-        groups = block * (_BLOCK // GROUP) + tl.arange(0, _BLOCK // GROUP)
+    for block in range(first_block, (stop - start + _BLOCK - 1) // _BLOCK, leaf_tasks):
+        groups = start // GROUP + block * (_BLOCK // GROUP) + tl.arange(0, _BLOCK // GROUP)
         channels = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
         places = channels
         if source[1] is not None:
@@ -126,7 +137,7 @@ def _do_task(task, rounded, scales, source, row_tasks, is_normed, rounding: tl.c
                 values *= scale[:, None]
             else:
                 tl.store(scales + row * (padded // GROUP) + groups, scale, groups < padded // GROUP)
-        tl.store(rounded + row * padded + channels, narrow(values, dtype), channels < padded)
+        tl.store(rounded + row * padded + channels, narrow(values, dtype), channels < stop)
 
 
 @triton.jit
@@ -149,11 +160,11 @@ def _sum_of_squares(x, inputs):
 
 
 @triton.jit
-def _peak(x, gain, inverse, is_normed, inputs):
+def _peak(x, gain, inverse, is_normed, start, stop):
     peaks = tl.full((_SWEEP,), 0, tl.float32)
-    for start in range(0, inputs, _SWEEP):
-        places = start + tl.arange(0, _SWEEP)
-        peaks = tl.maximum(peaks, tl.abs(_load_normed(x, gain, inverse, is_normed, places, inputs)))
+    for first in range(start, stop, _SWEEP):
+        places = first + tl.arange(0, _SWEEP)
+        peaks = tl.maximum(peaks, tl.abs(_load_normed(x, gain, inverse, is_normed, places, stop)))
     return tl.max(peaks)
 
 

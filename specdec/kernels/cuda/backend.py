@@ -167,6 +167,9 @@ class TritonKernels(Kernels):
             trials.try_high_tile(self, head_dim, dtype)
         return super().new_cache(layers, kv_heads, slots, head_dim, dtype)
 
+    def leaf_unit(self, weight_format: WeightFormat) -> int:
+        return packing.step_channels(weight_format)
+
     def cache_budget(self, warm_up: Callable[[], None]) -> int:
         if self.device.type != "cuda":
             return super().cache_budget(warm_up)

@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs
 """A mixture of experts, with no step on the host. A *pair* is one row's choice of one expert: `row * top_k + choice`.
 
-Each expert lists its pairs, and multiplies them as the rows of one product. A graph's grid cannot follow the routing,
-so every expert has programs for all rows, and those that find nothing to do leave at once.
+Each expert that is held here lists its pairs, and multiplies them as the rows of one product. A graph's grid cannot
+follow the routing, so every expert has programs for all rows, and those with nothing to do leave at once.
 """
 
 import torch
@@ -18,8 +18,7 @@ from specdec.kernels.cuda.elementwise import own_columns, sigmoid
 from specdec.kernels.cuda.linear import Epilogue, finish, product_constants
 from specdec.kernels.cuda.numerics import aligned
 from specdec.kernels.cuda.packing import count_steps, weight_tensors
-from specdec.kernels.cuda.parts import sum_steps
-from specdec.kernels.cuda.steps import with_row_scales
+from specdec.kernels.cuda.parts import sum_whole
 from specdec.kernels.interface import Experts, Matrix, Norm
 
 _BLOCK = 1024
@@ -47,15 +46,17 @@ def run_experts(
         block=triton.next_power_of_2(experts.count),
         **options,
     )
-    pair_lists = chosen.new_empty(experts.count, rows)
-    list_lengths = chosen.new_empty(experts.count)
-    _list_pairs[(experts.count,)](chosen, pair_lists, list_lengths, rows, num_pairs, block=_BLOCK, **options)
+    pair_lists = chosen.new_empty(experts.num_held, rows)
+    list_lengths = chosen.new_empty(experts.num_held)
+    _list_pairs[(experts.num_held,)](
+        chosen, pair_lists, list_lengths, rows, num_pairs, experts.leaves[0], block=_BLOCK, **options
+    )
 
     def multiply(inputs: Tensor, weight: Matrix, norm: Norm | None, epilogue: Epilogue, width: int) -> Tensor:
         result = x.new_empty(num_pairs, width)
         outputs = 2 * width if epilogue.gated else width
         tile = tiling.default_tile(weight, triton.cdiv(num_pairs, experts.count))
-        _expert_product[triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs), experts.count](
+        _expert_product[triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs), experts.num_held](
             *Input(inputs, weight, norm).prepare(),
             weight_tensors(weight),
             result if epilogue.bias is None else epilogue.bias,
@@ -65,7 +66,7 @@ def run_experts(
             rows,
             num_pairs // len(inputs),
             outputs,
-            weight.outputs // experts.count,
+            weight.outputs // experts.num_held,
             count_steps(weight),
             *epilogue.arguments(),
             **product_constants(weight, tile),
@@ -76,7 +77,17 @@ def run_experts(
     activated = multiply(x, experts.gate_up, norm, gating, experts.down.inputs)
     results = multiply(activated, experts.down, None, Epilogue(experts.down_bias), hidden)
     _add_up[rows, triton.cdiv(hidden, _BLOCK)](
-        results, weights, out, hidden, float(scale), top_k=experts.top_k, accumulate=accumulate, block=_BLOCK, **options
+        results,
+        chosen,
+        weights,
+        out,
+        hidden,
+        float(scale),
+        experts.leaves,
+        experts.top_k,
+        accumulate,
+        _BLOCK,
+        **options,
     )
 
 
@@ -116,14 +127,14 @@ def _route(
     tl.store(weights + row * top_k + places, shares, is_chosen)
 
 
-@triton.jit(do_not_specialize=["row_count", "pair_count"])
-def _list_pairs(chosen, pair_lists, list_lengths, row_count, pair_count, block: tl.constexpr):
+@triton.jit(do_not_specialize=["row_count", "pair_count", "first_held"])
+def _list_pairs(chosen, pair_lists, list_lengths, row_count, pair_count, first_held, block: tl.constexpr):
     await_inputs()
     expert = tl.program_id(0)
     length = 0
     for start in range(0, pair_count, block):
         pairs = start + tl.arange(0, block)
-        is_ours = tl.load(chosen + pairs, pairs < pair_count, -1) == expert
+        is_ours = tl.load(chosen + pairs, pairs < pair_count, -1) == first_held + expert
         places = length + tl.cumsum(is_ours.to(tl.int32), 0) - 1
         tl.store(pair_lists + expert * row_count + places, pairs, is_ours)
         length += tl.sum(is_ours.to(tl.int32))
@@ -168,22 +179,52 @@ def _expert_product(
         # Past the expert's end, a tile repeats its last output, so that no load of weights needs a mask.
         outputs = expert * stride + tl.minimum(first + tl.arange(0, tile_outputs), output_count - 1)
         x = rounded, x_scales, pairs // pairs_per_row, live
-        total = with_row_scales(sum_steps(x, weights, outputs, steps, 0, steps, None, form, table, stages), x, form)
+        total = sum_whole(x, weights, outputs, steps, form, table, stages)
         own_bias = bias + expert * stride
         targets = out + pairs.to(tl.int64) * tl.where(gated != 0, output_count // 2, output_count)
         finish(total, own_bias, targets, live, first, output_count, (biased, gated, accumulate, scale, activation))
 
 
 @triton.jit
-def _add_up(results, weights, out, width, scale, top_k: tl.constexpr, accumulate: tl.constexpr, block: tl.constexpr):
+def _add_up(
+    results,
+    chosen,
+    weights,
+    out,
+    width,
+    scale,
+    leaves: tl.constexpr,
+    top_k: tl.constexpr,
+    accumulate: tl.constexpr,
+    block: tl.constexpr,
+):
     await_inputs()
     row, columns = own_columns(block)
     inside = columns < width
-    total = tl.full((block,), 0, tl.float32)
+    terms = ()
     for choice in tl.static_range(top_k):
         pair = row * top_k + choice
-        total += tl.load(weights + pair) * tl.load(results + pair * width + columns, inside, 0.0)
+        expert = tl.load(chosen + pair)
+        is_held = (leaves[0] <= expert) & (expert < leaves[len(leaves) - 1])
+        term = tl.load(weights + pair) * tl.load(results + pair * width + columns, inside & is_held, 0.0)
+        terms += ((expert, term),)  # type: ignore[assignment]
+    total = _sum_leaves(terms, leaves, 0, len(leaves) - 1)
     total *= scale
     if accumulate:
         total += tl.load(out + row * width + columns, inside, 0.0)
     tl.store(out + row * width + columns, total, inside)
+
+
+@triton.jit
+def _sum_leaves(terms, leaves: tl.constexpr, first: tl.constexpr, count: tl.constexpr):
+    """See kernels/leaves.py."""
+    if count > 1:
+        total = _sum_leaves(terms, leaves, first, count // 2) + _sum_leaves(
+            terms, leaves, first + count // 2, count // 2
+        )
+    else:
+        total = tl.full(terms[0][1].shape, 0, tl.float32)
+        for choice in tl.static_range(len(terms)):
+            expert, term = terms[choice]
+            total += tl.where((leaves[first] <= expert) & (expert < leaves[first + 1]), term, 0.0)
+    return total

@@ -17,8 +17,7 @@ from specdec.kernels.cuda.dependent_launch import await_inputs, launch_options
 from specdec.kernels.cuda.elementwise import activate
 from specdec.kernels.cuda.nibbles import lookup_table
 from specdec.kernels.cuda.packing import count_steps, format_constants, load_width, step_channels, weight_tensors
-from specdec.kernels.cuda.parts import gather_parts, own_steps, sum_steps
-from specdec.kernels.cuda.steps import with_row_scales
+from specdec.kernels.cuda.parts import as_cuts, border, gather_parts, sum_parts, sum_whole
 from specdec.kernels.cuda.tiling import Tile, choose_tile
 from specdec.kernels.interface import Matrix, Norm
 
@@ -54,8 +53,12 @@ def linear(
     rows = len(x)
     tile = tile or choose_tile(weight, rows)
     row_tiles, output_tiles = triton.cdiv(rows, tile.rows), triton.cdiv(weight.outputs, tile.outputs)
-    sharers = parts.count_parts(weight) if parts.spreads_parts(row_tiles * output_tiles, rows) else 1
-    partial_sums = x.new_empty(row_tiles * output_tiles * sharers if sharers > 1 else 1, tile.outputs, tile.rows)
+    borders = parts.part_borders(weight)
+    sharers = parts.count_sharers(len(borders) - 1, row_tiles * output_tiles, tile.rows)
+    own_parts = (len(borders) - 1) // sharers
+    programs = row_tiles * output_tiles * sharers
+    partial_sums = x.new_empty(programs if sharers > 1 else 1, tile.rows, tile.outputs)
+    waiting_sums = x.new_empty(2 * programs if own_parts > 2 else 1, tile.rows, tile.outputs)
     own_input = Input(x, weight, norm)
     if not tile.prepares_input:
         own_input.prepare()
@@ -70,10 +73,12 @@ def linear(
         out,
         out.stride(0),
         partial_sums,
+        waiting_sums,
         counters,
         weight.outputs,
         count_steps(weight),
-        None if tile.holds_one_part else parts.steps_per_part(weight),
+        None if tile.holds_one_part else as_cuts(borders),
+        own_parts,
         *epilogue.arguments(),
         rounding=own_input.rounding if tile.prepares_input else None,
         **product_constants(weight, tile),
@@ -110,7 +115,7 @@ def product_constants(weight: Matrix, tile: Tile) -> dict[str, object]:
 @triton.jit(
     do_not_specialize=[
         *UNSPECIALIZED,
-        *("out_stride", "output_count", "steps", "part_steps", "biased", "gated", "accumulate"),
+        *("out_stride", "output_count", "steps", "own_parts", "biased", "gated", "accumulate"),
     ]
 )
 def _product(
@@ -125,10 +130,12 @@ def _product(
     out,
     out_stride,
     partial_sums,
+    waiting_sums,
     counters,
     output_count,
     steps,
-    part_steps,
+    cuts,
+    own_parts,
     biased,
     gated,
     accumulate,
@@ -142,8 +149,11 @@ def _product(
     stages: tl.constexpr,
 ):
     first_row, first_output = tl.program_id(0) * tile_rows, tl.program_id(1) * tile_outputs
-    start, stop = own_steps(steps, part_steps)
+    first, end = tl.program_id(2) * own_parts, (tl.program_id(2) + 1) * own_parts
     if rounding is not None:  # so the memory is busy while the kernel before ends, and while the input is prepared
+        start, stop = 0, steps
+        if cuts is not None:
+            start, stop = border(cuts, first), border(cuts, end)
         prefetch_codes(weights[0], form, first_output, tile_outputs, steps, start, stop)
     await_inputs()
     if rounding is not None:
@@ -151,14 +161,18 @@ def _product(
 
     rows, outputs = first_row + tl.arange(0, tile_rows), first_output + tl.arange(0, tile_outputs)
     live = rows < row_count
-    x = rounded, x_scales, rows, live, first_row
-    total = sum_steps(x, weights + (first_output,), outputs, steps, start, stop, part_steps, form, table, stages)  # noqa: RUF005
+    x = rounded, x_scales, rows, live, first_row, row_count
+    own_weights = weights + (first_output,)  # noqa: RUF005
     is_last = tl.num_programs(2) == 1
-    if part_steps is not None:  # noqa: SIM102 (this one is decided by the compiler)
+    if cuts is None:
+        total = sum_whole(x, own_weights, outputs, steps, form, table, stages)
+    else:
+        total = sum_parts(
+            x, own_weights, outputs, steps, cuts, first, end, source[7], waiting_sums, form, table, stages
+        )
         if not is_last:
             total, is_last = gather_parts(total, partial_sums, counters + 2, live)
     if is_last:
-        total = with_row_scales(total, x, form)
         targets = out + rows.to(tl.int64) * out_stride
         finish(total, bias, targets, live, first_output, output_count, (biased, gated, accumulate, scale, activation))
 

@@ -1,7 +1,8 @@
 # mypy: allow-untyped-defs
 """One step of a product on the tensor cores. A tile is [outputs, rows], and takes in its channels in order.
 
-`x` holds the rounded input and its scales, the tile's rows and which of them exist, and for a descriptor the first row.
+`x` holds the rounded input and its scales, the tile's rows and which of them exist. Where the rows are a run, the first
+of them and the input's row count follow.
 """
 
 import triton
@@ -31,14 +32,6 @@ def add_step(total, x, weights, outputs, steps, step, form: tl.constexpr, table:
         total = _add_bf16_step(total, x, weights, outputs, steps, step, form, table)
     else:
         total = _add_int8_step(total, x, weights, outputs, steps, step, form)
-    return total
-
-
-@triton.jit
-def with_row_scales(total, x, form: tl.constexpr):
-    """FP8's steps leave them to the finished sum."""
-    if form[9] > 0:
-        total *= tl.load(x[1] + x[2], x[3], 0.0)[None, :]
     return total
 
 

@@ -91,7 +91,7 @@ def kind_of(weight: Matrix) -> tuple[Hashable, ...]:
     types = tuple(tensor.dtype for tensor in weight.tensors)
     rounding = weight.activation_bits, weight.is_rotated, weight.order is None
     form = format_constants(weight), weight.format.codebook
-    return weight.codes[0].device, weight.outputs, weight.stored_channels, types, rounding, form
+    return weight.codes[0].device, weight.outputs, weight.stored_channels, count_parts(weight), types, rounding, form
 
 
 def _table(weight: Matrix) -> dict[int | None, list[Tile]]:

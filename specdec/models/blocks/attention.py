@@ -46,7 +46,7 @@ class Attention:
             qkv=reader.linear(_projections(spec, reader), Channels(spec.input_size or reader.hidden.total)),
             heads=heads,
             gate=reader.linear(_halves_of_queries(spec, own_heads, 1), reader.hidden) if spec.has_gate else None,
-            out=reader.output_linear("self_attn.o_proj", Channels(spec.num_heads * size, scaled(own_heads, size))),
+            out=reader.output_linear("self_attn.o_proj", lambda shard: scaled(shard.heads(spec)[0], size)),
         )
 
     def record(self, program: Program, norm: Norm | None, target: Target) -> None:
@@ -68,7 +68,7 @@ class Attention:
             gates = program.project(self.gate, norm, "gates")
             program.call(program.kernels.gate, gates, attended, None)
             attended = gates
-        program.finish(attended, self.out, target)
+        program.finish_shared(attended, self.out, target)
 
     def _score(self, workspace: Workspace, queries: Tensor, keys: Tensor, rotation: Tensor | None) -> None:
         for (rows, slots), sums in zip(workspace.scorings, workspace.attention_sums, strict=True):

@@ -35,14 +35,14 @@ class DeltaNet:
         projections = [("linear_attn.in_proj_qkv", Channels(total, own)) for own in ranges]
         projections += [("linear_attn.in_proj_b", heads), ("linear_attn.in_proj_a", heads)]
         convolution = reader.tensor("linear_attn.conv1d.weight", total, 1, spec.taps)[:, 0]
-        log_rates = reader.tensor("linear_attn.A_log", heads.total)[heads.own]
+        log_rates = reader.tensor("linear_attn.A_log", heads.total)
         rule = DeltaRule(
             width(key_heads),
             spec.key_size,
             width(value_heads),
             spec.value_size,
             convolution=reader.vector(torch.cat([convolution[own] for own in ranges]).T),
-            decay_rates=reader.vector(log_rates.double().exp()),
+            decay_rates=reader.vector(log_rates.double().exp()[heads.own]),
             decay_biases=reader.vector(reader.tensor("linear_attn.dt_bias", heads.total)[heads.own]),
         )
         return cls(
@@ -51,7 +51,9 @@ class DeltaNet:
             rule=rule,
             head_norm=reader.norm_with(reader.tensor("linear_attn.norm.weight", spec.value_size)),  # has no offset
             gate=reader.linear([("linear_attn.in_proj_z", values)], reader.hidden),
-            out=reader.output_linear("linear_attn.out_proj", values),
+            out=reader.output_linear(
+                "linear_attn.out_proj", lambda shard: scaled(shard.recurrent_heads(spec)[1], spec.value_size)
+            ),
         )
 
     def record(self, program: Program, norm: Norm | None, target: Target) -> None:
@@ -67,4 +69,4 @@ class DeltaNet:
         by_head = recalled.view(-1, self.rule.value_size)
         program.rescale(by_head, Target(by_head), self.head_norm)
         program.call(program.kernels.gate, gates, recalled, SILU)
-        program.finish(gates, self.out, target)
+        program.finish_shared(gates, self.out, target)

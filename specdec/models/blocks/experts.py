@@ -1,5 +1,9 @@
-"""A mixture of experts. Every rank routes alike, and holds a slice of each expert's inner channels."""
+"""A mixture of experts. Every rank routes alike, and holds some of the experts, each of them whole.
 
+With a slice of each, the bits would be the same on any number of ranks only if they exchanged every expert's output.
+"""
+
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -14,7 +18,6 @@ from specdec.errors import ConfigError
 from specdec.kernels.coded import Coded
 from specdec.kernels.interface import Experts, Matrix, Norm
 from specdec.models.program import Program, Target
-from specdec.parallel.sharding import scaled
 from specdec.precision import GROUP_SIZE, Precision
 
 Stack = list[list[Part]]  # each expert's parts of one matrix
@@ -28,29 +31,30 @@ class Mixture:
 
     @classmethod
     def load(cls, spec: ExpertsSpec, reader: Reader) -> "Mixture":
-        inner = Channels(spec.inner_size, reader.shard.channels(spec.inner_size))
+        shard = reader.shard.among(spec.count)
+        own = shard.experts(spec.count)
+        leaves = reader.leaves("the experts", shard, lambda each: each.experts(spec.count), reader.num_leaves)
         if spec.is_mxfp4:
-            gate_up, down = _load_mxfp4(spec, reader, inner)
+            gate_up, down = _load_mxfp4(spec, reader, own)
         elif reader.has(spec.stacks[0]) and spec.count > 1:
-            gate_up, down = _load_stacked(spec, reader, inner)
+            gate_up, down = _load_stacked(spec, reader, own)
         else:
-            gate_up, down = _load_separate(spec, reader, inner)
+            gate_up, down = _load_separate(spec, reader, own)
 
         gate_up_bias = down_bias = None
         if spec.is_interleaved:
-            gate_up_bias = _load_bias(
-                reader, spec.stacks[0], gate_up, spec.count, 2 * inner.total, scaled(inner.own, 2)
-            )
-            down_bias = _load_bias(reader, spec.stacks[1], down, spec.count, *reader.hidden)
+            gate_up_bias = _load_bias(reader, spec.stacks[0], gate_up, (spec.count, 2 * spec.inner_size), own)
+            down_bias = _load_bias(reader, spec.stacks[1], down, (spec.count, reader.hidden.total), own)
         experts = Experts(
             spec.count,
+            leaves or (own.start, own.stop),
             spec.top_k,
             spec.weighting,
             spec.activation,
             gate_up,
             down,
             gate_up_bias,
-            None if reader.shard.rank else down_bias,  # the ranks' sum must hold it once
+            down_bias,
             reader.vector(reader.tensor(spec.scales, spec.count)) if spec.scales else None,
         )
 
@@ -62,8 +66,10 @@ class Mixture:
 
     def record(self, program: Program, norm: Norm | None, target: Target) -> None:
         logits = program.project(self.router, self.router_norm or norm, "router logits")
-        options = {"norm": norm, "scale": target.scale, "accumulate": target.accumulate}
-        program.call(program.kernels.experts, program.hidden, logits, self.experts, target.out, **options)
+        is_shared = self.experts.num_held < self.experts.count
+        with program.summed_over_ranks(target) if is_shared else nullcontext(target) as own:
+            options = {"norm": norm, "scale": own.scale, "accumulate": own.accumulate}
+            program.call(program.kernels.experts, program.hidden, logits, self.experts, own.out, **options)
 
 
 def _load_router(spec: ExpertsSpec, reader: Reader) -> Linear:
@@ -75,10 +81,13 @@ def _load_router(spec: ExpertsSpec, reader: Reader) -> Linear:
     return Linear([pack_matrix(reader.kernels, [weight], precision)], bias)
 
 
-def _load_separate(spec: ExpertsSpec, reader: Reader, inner: Channels) -> tuple[Matrix, Matrix]:
+def _load_separate(spec: ExpertsSpec, reader: Reader, own: slice) -> tuple[Matrix, Matrix]:
+    inner = Channels(spec.inner_size)
+    experts = list(map(spec.each_expert.format, range(spec.count)))
+    reader.skip(*(f"{expert}.{name}_proj" for expert in experts for name in ("gate", "up", "down")))  # other ranks'
     gate_up: Stack = []
     down: Stack = []
-    for expert in map(spec.each_expert.format, range(spec.count)):
+    for expert in experts[own]:
         gate = reader.matrix(f"{expert}.gate_proj.weight", inner, reader.hidden)
         up = reader.matrix(f"{expert}.up_proj.weight", inner, reader.hidden)
         gate_up.append([gate, up])
@@ -86,9 +95,9 @@ def _load_separate(spec: ExpertsSpec, reader: Reader, inner: Channels) -> tuple[
     return _pack(reader, gate_up), _pack(reader, down)
 
 
-def _load_stacked(spec: ExpertsSpec, reader: Reader, inner: Channels) -> tuple[Matrix, Matrix]:
-    hidden = reader.hidden.total
-    shapes = [(spec.count, 2 * inner.total, hidden), (spec.count, hidden, inner.total)]
+def _load_stacked(spec: ExpertsSpec, reader: Reader, own: slice) -> tuple[Matrix, Matrix]:
+    hidden, inner = reader.hidden.total, spec.inner_size
+    shapes = [(spec.count, 2 * inner, hidden), (spec.count, hidden, inner)]
     transposed_shapes = [(count, inputs, outputs) for count, outputs, inputs in shapes]
     # Some checkpoints hold them by input. One of the two may be square, but never both.
     if list(map(reader.shape, spec.stacks)) == transposed_shapes:
@@ -96,36 +105,35 @@ def _load_stacked(spec: ExpertsSpec, reader: Reader, inner: Channels) -> tuple[M
     else:
         stacks = [reader.tensor(name, *shape) for name, shape in zip(spec.stacks, shapes, strict=True)]
 
-    ups = slice(inner.total + inner.own.start, inner.total + inner.own.stop)
-    row_ranges = [scaled(inner.own, 2)] if spec.is_interleaved else [inner.own, ups]
-    gate_up = [[reader.cut(matrix, rows, slice(None)) for rows in row_ranges] for matrix in stacks[0]]
-    down = [[reader.cut(matrix, slice(None), inner.own)] for matrix in stacks[1]]
+    row_ranges = [slice(None)] if spec.is_interleaved else [slice(inner), slice(inner, None)]
+    gate_up = [[reader.cut(matrix, rows, slice(None)) for rows in row_ranges] for matrix in stacks[0][own]]
+    down = [[reader.cut(matrix, slice(None), slice(None))] for matrix in stacks[1][own]]
     return _pack(reader, gate_up), _pack(reader, down)
 
 
-def _load_mxfp4(spec: ExpertsSpec, reader: Reader, inner: Channels) -> tuple[Matrix, Matrix]:
+def _load_mxfp4(spec: ExpertsSpec, reader: Reader, own: slice) -> tuple[Matrix, Matrix]:
     """They keep their 4 bits and all their numbers, whatever the precision. Only fp32 widens them."""
 
-    def load(name: str, rows: Channels, columns: Channels) -> Matrix:
-        shape = spec.count, rows.total, columns.total // GROUP_SIZE
+    def load(name: str, outputs: int, inputs: int) -> Matrix:
+        shape = spec.count, outputs, inputs // GROUP_SIZE
         blocks = reader.tensor(f"{name}_blocks", *shape, GROUP_SIZE // 2)
         exponents = reader.tensor(f"{name}_scales", *shape)
         key = reader.prefix + name
         if key in reader.fixed:
             return reader.fixed[key]
-        parts = [decode_mxfp4(*expert)[rows.own, columns.own] for expert in zip(blocks, exponents, strict=True)]
+        parts = [decode_mxfp4(*expert) for expert in zip(blocks[own], exponents[own], strict=True)]
         if reader.precision is Precision.FP32:
             return _pack(reader, [[dense(part)] for part in parts])
         reader.fixed[key] = pack_stack(reader.kernels, [[part] for part in parts], Precision.NF4, gated=False)
         return reader.fixed[key]
 
-    gate_up = load(spec.stacks[0], Channels(2 * inner.total, scaled(inner.own, 2)), reader.hidden)
-    return gate_up, load(spec.stacks[1], reader.hidden, inner)
+    hidden, inner = reader.hidden.total, spec.inner_size
+    return load(spec.stacks[0], 2 * inner, hidden), load(spec.stacks[1], hidden, inner)
 
 
-def _load_bias(reader: Reader, stack: str, matrix: Matrix, count: int, total: int, own: slice) -> Tensor:
-    bias = reader.tensor(f"{stack}_bias", count, total)[:, own]
-    return reader.vector(pad(bias, (0, matrix.outputs // count - bias.shape[1])).flatten())
+def _load_bias(reader: Reader, stack: str, matrix: Matrix, shape: tuple[int, int], own: slice) -> Tensor:
+    bias = reader.tensor(f"{stack}_bias", *shape)[own]
+    return reader.vector(pad(bias, (0, matrix.outputs // len(bias) - bias.shape[1])).flatten())
 
 
 def _pack(reader: Reader, stack: Stack) -> Matrix:

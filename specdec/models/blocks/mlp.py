@@ -25,7 +25,7 @@ class Mlp:
         else:
             projections = [("mlp.gate_proj", inner), ("mlp.up_proj", inner)]
         gate_up = reader.linear(projections, reader.hidden, gated=True)
-        return cls(gate_up, spec.activation, reader.output_linear("mlp.down_proj", inner))
+        return cls(gate_up, spec.activation, reader.output_linear("mlp.down_proj", lambda shard: shard.channels(size)))
 
     def record(self, program: Program, norm: Norm | None, target: Target) -> None:
         activated = program.buffer("activated", self.down.inputs)
@@ -35,4 +35,4 @@ class Mlp:
             gate, up = self.gate_up.apart()
             program.multiply(program.hidden, gate, activated, norm=norm)
             program.call(program.kernels.gate, activated, program.project(up, norm, "gates"), self.activation)
-        program.finish(activated, self.down, target)
+        program.finish_shared(activated, self.down, target)

@@ -22,7 +22,7 @@ from specdec.precision import Precision
 from tests.checkpoints.formats.test_bitsandbytes import distance
 from tests.checkpoints.formats.writers import save_compressed, save_dense, save_fp8, save_gguf, save_packed
 from tests.models.test_models import our_logits, their_logits
-from tests.parallel.test_tensor_parallel import GREEDY, sharded
+from tests.parallel.test_tensor_parallel import assert_the_same_on, on_each_size
 from tests.parallel.test_tensor_parallel import distance as logprob_distance
 from tests.replies import content
 from tests.tiny_models import edit_json, save_checkpoint
@@ -116,13 +116,15 @@ def test_the_promise_holds(saved, original, name, free_drafts):
     assert drafted.specdec.accepted_tokens > 8
 
 
-@pytest.mark.parametrize("name", ["GGUF Q4_K_M", "GPTQ with act-order", "FP8 in blocks"])
-def test_shards_give_what_the_whole_does(saved, name):
-    replies = []
-    for size in 1, 4:
-        with sharded(saved(name)[0], size) as engine:
-            replies.append(engine.generate(**GREEDY).prompt_logprobs)
-    assert logprob_distance(*replies) < 0.02
+@pytest.mark.parametrize("name", ["GGUF Q4_K_M", "AWQ", "FP8 in blocks", "5 and 6 bits"])
+def test_shards_give_the_bits_of_the_whole(saved, name):
+    assert_the_same_on((1, 4), saved(name)[0])
+
+
+def test_shards_in_act_order_come_near_the_whole_under_their_own_fingerprint(saved):
+    (whole, shared), fingerprints = on_each_size(saved("GPTQ with act-order")[0], (1, 4))
+    assert logprob_distance(whole[0], shared[0]) < 0.02
+    assert len(fingerprints) == 2
 
 
 def test_a_precision_of_its_own_width_picks_the_activations(saved, original, tmp_path):

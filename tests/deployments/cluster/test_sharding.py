@@ -4,13 +4,12 @@ import pytest
 
 from specdec import Client, Engine
 from tests.engine.test_video import ask
-from tests.parallel.test_tensor_parallel import SHAPE, distance
+from tests.parallel.test_tensor_parallel import SHAPE
 from tests.replies import content
 from tests.servers import serve_run
 from tests.tiny_models import save_checkpoint
 from tests.video.checkpoints import save_video_checkpoint
 
-TOLERANCES = {"fp32": 1e-4, "w4a8": 0.1}
 GROUPS = {"text-4": ("text", "fp32", 4), "text-2": ("text", "w4a8", 2), "video-2": ("video", "fp32", 2)}
 
 
@@ -42,13 +41,11 @@ def test_a_group_matches_one_rank_and_keeps_the_promise(client, folders, decodin
             return ask(side, model=name, **fields)
         return side.generate(model=name, prompt="Once upon", seed=1, max_tokens=24, logprobs=True, echo=True, **fields)
 
-    def before_any_draw(reply):
-        return reply.prompt_logprobs + reply.logprobs[0].top_logprobs[:1]
-
     plain = answer(client, top_logprobs=1, speculation="off")
     drafted = answer(client, top_logprobs=1, speculation="drafter", draft_tokens=3)
     assert content(drafted) == content(plain)
     assert drafted.specdec.accepted_tokens > 0
     with Engine({"model": folders[kind], "precision": precision, "device": "cpu"}, name=name) as engine:
         whole = answer(engine, top_logprobs=1)
-    assert distance(before_any_draw(plain), before_any_draw(whole)) < TOLERANCES[precision]
+    assert content(plain) == content(whole)
+    assert plain.system_fingerprint == whole.system_fingerprint

@@ -173,7 +173,7 @@ def test_experts_route_and_multiply_on_the_device(capability, precision):
     kernels, x = MetaKernels(), empty(8, 2048)
     matrices = [kernels.pack([], *shape, format_of(precision)) for shape in ((128 * 1536, 2048), (128 * 2048, 768))]
     with compiled_for(capability) as binaries:
-        experts = Experts(128, 8, Weighting.SOFTMAX_OF_CHOSEN, GELU_TANH, *matrices)
+        experts = Experts(128, tuple(range(0, 129, 16)), 8, Weighting.SOFTMAX_OF_CHOSEN, GELU_TANH, *matrices)
         kernels.experts(x, empty(8, 128), experts, x, norm=Norm(x[0], 1e-6), accumulate=True)
     assert_fit(binaries, capability, {"_route", "_list_pairs", "_add_up"})
     instruction = (BF16 if precision is Precision.BF16 else INT8)[capability]

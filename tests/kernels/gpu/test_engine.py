@@ -79,6 +79,22 @@ def test_each_kind_of_layer_gives_what_the_cpu_does(tmp_path, name, changes):
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
 
 
+def test_two_ranks_give_the_bits_of_one(tmp_path):
+    """With a recurrent layer, experts, and a KV head that both hold."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    folder = save_family(tmp_path, "qwen3_5, experts", **SHAPE | layers, num_experts=3)
+    replies = []
+    for size in 1, 2:
+        with Engine(
+            {"model": folder, "precision": "fp32", "device": "cuda", "tensor_parallel": size}, max_rows=2
+        ) as engine:
+            replies.append(
+                engine.generate(**REQUESTS[0] | {"max_tokens": 1, "prompt_token_ids": [5, 6]}, speculation="off")
+            )
+    assert content(replies[0]) == content(replies[1])
+    assert replies[0].system_fingerprint == replies[1].system_fingerprint
+
+
 @pytest.mark.parametrize("kind", ["eagle3", "dspark"])
 def test_a_head_guesses_what_it_does_on_the_cpu(tmp_path, monkeypatch, kind):
     from tests.heads.outside import Head

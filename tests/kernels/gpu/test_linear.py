@@ -15,7 +15,17 @@ from specdec.kernels.interface import Experts
 from specdec.kernels.reference import ReferenceKernels
 from specdec.kernels.selection import create_kernels
 from specdec.precision import Precision
-from tests.kernels.problems import STYLE_CASES, TABLE_STYLES, look_up_style, randn, run_fp16, run_linear, run_style
+from tests.kernels.problems import (
+    LEAVES,
+    STYLE_CASES,
+    TABLE_STYLES,
+    look_up_style,
+    randn,
+    run_fp16,
+    run_linear,
+    run_on_ranks,
+    run_style,
+)
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 
@@ -114,7 +124,7 @@ def test_without_fp8_tensor_cores_the_activations_keep_16_bits():
 def test_fp8_experts_match_the_reference():
     def run(kernels):
         gate_up, down = (pack_matrix(kernels, [random_coded("FP8", 128, size)], Precision.BF16) for size in (64, 32))
-        experts = Experts(2, 1, Weighting.SOFTMAX_OF_ALL, SILU, gate_up, down)
+        experts = Experts(2, (0, 2), 1, Weighting.SOFTMAX_OF_ALL, SILU, gate_up, down)
         kernels.experts(randn(0, 5, 64), randn(1, 5, 2), experts, out := torch.empty(5, 64))
         return out
 
@@ -149,9 +159,33 @@ def test_linear_is_row_invariant(precision):
 def test_parts_sum_to_the_same_bits_in_one_program_as_in_many(precision):
     kernels, x = create_kernels("cuda"), randn(0, 2, 1600)
     spread = run_linear(kernels, precision, x, 130)
-    with patch("specdec.kernels.cuda.parts.spreads_parts", return_value=False) as choice:
+    with patch("specdec.kernels.cuda.parts.count_sharers", return_value=1) as choice:
         assert torch.equal(run_linear(kernels, precision, x, 130), spread)
     choice.assert_called_once()
+
+
+@pytest.mark.parametrize(
+    ("style", "precision", "sharers"),
+    [(None, Precision.BF16, 2), ("FP8", Precision.BF16, 1), ("Q4_K", Precision.W4A8, 4), ("AWQ", Precision.W4A16, 8)],
+)
+def test_any_number_of_ranks_gives_the_same_bits(style, precision, sharers):
+    kernels, x = create_kernels("cuda"), randn(0, 2, LEAVES[-1]) * torch.linspace(1, 9, LEAVES[-1])
+    with patch("specdec.kernels.cuda.parts.count_sharers", return_value=sharers):
+        whole = run_on_ranks(kernels, style, precision, x, 1)
+    expected = run_on_ranks(REFERENCE, style, precision, x, 1)
+    assert (whole - expected).norm() < tolerance(precision) * expected.norm()
+    for size in 2, 8:
+        assert torch.equal(run_on_ranks(kernels, style, precision, x, size), whole)
+
+
+def test_a_share_of_the_outputs_is_cut_as_the_whole_is():
+    kernels, x, weight = create_kernels("cuda"), randn(0, 1, 1024), randn(1, 256, 1024)
+    with patch("specdec.kernels.cuda.parts.RESIDENT_PROGRAMS", 4):  # which the whole fills with one part
+        kernels.linear(x, pack_matrix(kernels, [weight], Precision.BF16), whole := torch.empty(1, 256))
+        share = pack_matrix(kernels, [weight[64:128]], Precision.BF16)
+        for whole_outputs in 256, None:
+            kernels.linear(x, replace(share, whole_outputs=whole_outputs), out := torch.empty(1, 64))
+            assert torch.equal(out, whole[:, 64:128]) == bool(whole_outputs)
 
 
 def test_eight_parts_sum_to_the_same_bits_in_any_order_of_arrival():

@@ -34,7 +34,7 @@ def test_every_tile_gives_the_same_bits(style, inputs):
     # Tiles that differ only in warps and stages are the same to the interpreter.
     tiles = {tile._replace(warps=4, stages=1) for each in choices.values() for tile in each}
     for tile in tiles if inputs > 512 else [tile for tile in tiles if tile.holds_one_part]:
-        with patch.object(parts, "spreads_parts", return_value=False):
+        with patch.object(parts, "count_sharers", return_value=1):
             linear(x, weight, out := torch.empty(2, 130), counters, norm, Epilogue(None), tile)
         assert torch.equal(out, expected), tile
         assert not counters.any()

@@ -2,6 +2,7 @@
 //
 // Pairs are sorted by expert, so that each touched expert is read once for all its rows. A product does not depend on
 // the rows beside it, and a row adds its experts up in its own order, so the sorting changes no bit.
+// Pairs whose expert is on another rank get no band.
 #pragma once
 
 #include "linear.h"
@@ -10,7 +11,9 @@ namespace specdec::SPECDEC_ISA {
 
 class ExpertsKernel {
  public:
-  ExpertsKernel(const Experts& op, Runtime& runtime) : op_(op), runtime_(runtime), num_pairs_(op.rows * op.top_k) {
+  ExpertsKernel(const Experts& op, Runtime& runtime)
+      : op_(op), runtime_(runtime), num_pairs_(op.rows * op.top_k),
+        first_held_(op.leaves.borders[0]), num_held_(op.leaves.borders[op.leaves.count] - first_held_) {
     const size_t bytes = num_pairs_ * (sizeof(Pair) + sizeof(Band) + sizeof(int)) + (op.count + 1) * sizeof(int);
     pairs_ = reinterpret_cast<Pair*>(runtime.plan.reserve<std::byte>(bytes));
     bands_ = reinterpret_cast<Band*>(pairs_ + num_pairs_);
@@ -26,19 +29,19 @@ class ExpertsKernel {
     sort_into_bands();
     multiply({op_.gate_up, op_.x, activated, op_.rows, op_.norm, op_.gate_up_bias, true, op_.activation, 1, false, inner}, 2 * inner);
     multiply({op_.down, activated, outputs, num_pairs_, {}, op_.down_bias, false, {}, 1, false, hidden}, hidden);
-    for_each_row(op_.rows, hidden * op_.top_k, runtime_, [&](int row, Scratch&) { add_up(row, outputs); });
+    for_each_row(op_.rows, hidden * op_.top_k, runtime_, [&](int row, Scratch& scratch) { add_up(row, outputs, scratch); });
   }
 
  private:
   struct Pair {
     int expert;
     float weight;
-    int band, place;  // once they are sorted
+    int band, place;  // once they are sorted; the band is -1 if there is none
   };
 
   // Pairs of one expert that a task multiplies together: `rows` of the sorted ones, from `first`.
   struct Band {
-    int expert, first, rows;
+    int expert, first, rows;  // the expert counts from the first that is held
   };
 
   void route(int row) {
@@ -62,6 +65,7 @@ class ExpertsKernel {
       const bool is_sigmoid = op_.weighting == Weighting::kSigmoid;
       pair->weight = is_sigmoid ? sigmoid(splat(logits[pair->expert]))[0] : mass(pair->expert) / total;
       if (op_.scales) pair->weight *= op_.scales[pair->expert];
+      pair->band = -1;
     }
   }
 
@@ -72,9 +76,10 @@ class ExpertsKernel {
     for (int expert = 0; expert < op_.count; ++expert) ends_[expert + 1] += ends_[expert];
     for (int pair = 0; pair < num_pairs_; ++pair) sorted_[ends_[pairs_[pair].expert]++] = pair;
 
-    for (int expert = 0, first = 0; expert < op_.count; ++expert)
-      while (first < ends_[expert]) {
-        const int rows = std::min(kRowsPerTask, ends_[expert] - first);
+    const int* ends = ends_ + first_held_;
+    for (int expert = 0, first = first_held_ ? ends[-1] : 0; expert < num_held_; ++expert)
+      while (first < ends[expert]) {
+        const int rows = std::min(kRowsPerTask, ends[expert] - first);
         for (int place = 0; place < rows; ++place) {
           pairs_[sorted_[first + place]].band = num_bands_;
           pairs_[sorted_[first + place]].place = place;
@@ -97,20 +102,23 @@ class ExpertsKernel {
     const auto inputs_of = [&](const Band& band) { return inputs + size_t(band.first) * groups; };  // [group][row]
 
     for_each_row(stack.rows, stack.matrix.inputs, runtime_, [&](int row, Scratch& scratch) {
+      const Pair *begin = pairs_ + row * pairs_per_row, *end = begin + pairs_per_row;
+      if (std::all_of(begin, end, [](const Pair& pair) { return pair.band < 0; })) return;
       float* x = scratch.reserve<float>(row_room(stack.matrix) + groups * sizeof(Input) / sizeof(float));
       Input* encoded = reinterpret_cast<Input*>(x + row_room(stack.matrix));
       encode_row<Format>(stack, row, x, encoded, 1);
-      for (const Pair* pair = pairs_ + row * pairs_per_row; pair < pairs_ + (row + 1) * pairs_per_row; ++pair) {
+      for (const Pair* pair = begin; pair < end; ++pair) {
+        if (pair->band < 0) continue;
         const Band& band = bands_[pair->band];
         for (int group = 0; group < groups; ++group) inputs_of(band)[group * band.rows + pair->place] = encoded[group];
       }
     });
 
-    const int panels = ceil_div(outputs, kPanel), stride = stack.matrix.outputs / op_.count;
+    const int panels = ceil_div(outputs, kPanel), stride = stack.matrix.outputs / num_held_;
     runtime_.parallel_for(num_bands_ * panels, [&](int task, Scratch&) {
       const Band& band = bands_[task / panels];
       const int panel = task % panels;
-      alignas(64) float sums[kRowsPerTask * kPanel];
+      alignas(64) float sums[kSumsPerTask];
       multiply_panel<Format>(stack.matrix, band.expert * stride / kPanel + panel, inputs_of(band), band.rows, band.rows, sums);
       Linear expert = stack;
       expert.matrix.outputs = outputs;
@@ -119,21 +127,22 @@ class ExpertsKernel {
     });
   }
 
-  void add_up(int row, const float* outputs) const {
+  void add_up(int row, const float* outputs, Scratch& scratch) const {
     const int64_t hidden = op_.gate_up.inputs;
-    float* out = op_.out + row * hidden;
-    for (int i = 0; i < hidden; i += kLanes) {
-      F32 total{};
+    const int padded = ceil_div(hidden, kLanes) * kLanes;
+    float *sums = scratch.reserve<float>(kOpenSums * padded), *out = op_.out + row * hidden;
+    add_in_pairs(op_.leaves, padded, sums, [&](int begin, int end, float* leaf) {
       for (int pair = row * op_.top_k; pair < (row + 1) * op_.top_k; ++pair)
-        total += pairs_[pair].weight * load_some(outputs + pair * hidden + i, hidden - i);
-      total *= op_.scale;
-      store_some(out + i, hidden - i, op_.accumulate ? load_some(out + i, hidden - i) + total : total);
-    }
+        if (begin <= pairs_[pair].expert && pairs_[pair].expert < end)
+          for (int i = 0; i < hidden; i += kLanes)
+            store(leaf + i, load<F32>(leaf + i) + pairs_[pair].weight * load_some(outputs + pair * hidden + i, hidden - i));
+    });
+    for (int i = 0; i < hidden; ++i) out[i] = op_.accumulate ? out[i] + sums[i] * op_.scale : sums[i] * op_.scale;
   }
 
   const Experts& op_;
   Runtime& runtime_;
-  const int num_pairs_;
+  const int num_pairs_, first_held_, num_held_;
   int num_bands_ = 0;
   Pair* pairs_;
   Band* bands_;

@@ -5,6 +5,7 @@
 #include "compressed.h"
 #include "elementwise.h"
 #include "factors.h"
+#include "leaves.h"
 #include "norm.h"
 #include "tile.h"
 
@@ -12,6 +13,7 @@ namespace specdec::SPECDEC_ISA {
 
 constexpr int kBlockBytes = 8192;  // of weights, kept in the L1 cache while every row tile uses them
 constexpr int kRowsPerTask = 144;  // their sums share that cache
+constexpr int kSumsPerTask = kOpenSums * kRowsPerTask * kPanel;
 constexpr int kRowsPerEncoding = 4;
 
 // The orthonormal Hadamard transform. Five rounds of sums and differences of neighbours make it up.
@@ -99,17 +101,18 @@ inline void multiply_compressed_panel(const Matrix& matrix, int panel, const Bf1
   const Tiling<Bf16> tiling(rows, Expander::kBytesLeftPerLine);
   Expander expander(matrix, panel);
   alignas(64) uint8_t expanded[kBlockBytes];
-  for (int group = 0; group < matrix.groups; group += kBlockGroups) {
-    const int count = std::min(kBlockGroups, matrix.groups - group);
-    const uint8_t* upcoming = expander.expand(count, expanded);
-    tiling.multiply({{expanded, kLinesInOrder}, count, inputs + group * stride, stride, sums}, upcoming, matrix.spacing);
-  }
+  add_in_pairs(matrix.leaves, rows * kPanel, sums, [&](int begin, int end, float* leaf) {
+    for (int group = begin; group < end; group += kBlockGroups) {
+      const int count = std::min(kBlockGroups, end - group);
+      const uint8_t* upcoming = expander.expand(count, expanded);
+      tiling.multiply({{expanded, kLinesInOrder}, count, inputs + group * stride, stride, leaf}, upcoming, matrix.spacing);
+    }
+  });
 }
 
-// A panel times at most kRowsPerTask rows. `sums` is [row][kPanel].
+// A panel times at most kRowsPerTask rows. `sums` has kSumsPerTask floats, and gets [row][kPanel].
 template <class Format>
 void multiply_panel(const Matrix& matrix, int panel, const typename Format::Input* inputs, int stride, int rows, float* sums) {
-  std::fill_n(sums, rows * kPanel, 0.0f);
   if constexpr (std::is_same_v<Format, Bf16>)
     if (matrix.high_bytes.tables) return multiply_compressed_panel(matrix, panel, inputs, stride, rows, sums);
   constexpr int kBlockGroups = kBlockBytes / (Format::kWords * kLineBytes);
@@ -117,13 +120,15 @@ void multiply_panel(const Matrix& matrix, int panel, const typename Format::Inpu
   const Groups<Format> weights = panel_of<Format>(matrix, panel);
   BlockFactors<Format, kBlockGroups> factors;
   const float* offsets = matrix.offset[0].values ? factors.offsets : nullptr;
-  for (int group = 0; group < matrix.groups; group += kBlockGroups) {
-    const int count = std::min(kBlockGroups, matrix.groups - group);
-    factors.read(matrix, panel, group, count);
-    const uint8_t* upcoming = upcoming_lines<Format>(matrix, int64_t(panel) * matrix.groups + group, kBlockGroups);
-    const Product<Format> product{weights.from(group), count, inputs + group * stride, stride, sums, factors.scales, offsets};
-    tiling.multiply(product, upcoming, matrix.spacing);
-  }
+  add_in_pairs(matrix.leaves, rows * kPanel, sums, [&](int begin, int end, float* leaf) {
+    for (int group = begin; group < end; group += kBlockGroups) {
+      const int count = std::min(kBlockGroups, end - group);
+      factors.read(matrix, panel, group, count);
+      const uint8_t* upcoming = upcoming_lines<Format>(matrix, int64_t(panel) * matrix.groups + group, kBlockGroups);
+      const Product<Format> product{weights.from(group), count, inputs + group * stride, stride, leaf, factors.scales, offsets};
+      tiling.multiply(product, upcoming, matrix.spacing);
+    }
+  });
 }
 
 template <class Format>
@@ -142,7 +147,7 @@ void linear_as(const Linear& op, Runtime& runtime) {
   runtime.parallel_for(bands * panels, [&](int task, Scratch&) {
     const int panel = task % panels, first_row = task / panels * band_rows;
     const int rows = std::min(band_rows, op.rows - first_row);
-    alignas(64) float sums[kRowsPerTask * kPanel];
+    alignas(64) float sums[kSumsPerTask];
     multiply_panel<Format>(op.matrix, panel, inputs + first_row, op.rows, rows, sums);
     for (int row = 0; row < rows; ++row) write_outputs(op, first_row + row, panel, sums + row * kPanel);
   });

@@ -35,14 +35,15 @@ using FormatArg = std::tuple<int, int, float, float, std::optional<CodebookArg>>
 using FactorsArg = std::vector<std::tuple<Array<nb::ndim<3>>, int, int>>;
 using Planes = nb::ndarray<uint8_t, nb::ndim<3>, nb::device::cpu>;
 using HighBytesArg = std::optional<std::tuple<Array<uint8_t, nb::ndim<2>>, Ints, Ints>>;
-using MatrixArg =
-    std::tuple<FormatArg, int, int, int, std::vector<Planes>, FactorsArg, FactorsArg, std::optional<Ints>, bool, HighBytesArg>;
+using LeavesArg = std::vector<int>;
+using MatrixArg = std::tuple<FormatArg, int, int, int, std::vector<Planes>, FactorsArg, FactorsArg, std::optional<Ints>, bool,
+                             HighBytesArg, LeavesArg>;
 using SpacedRows = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
 using Strided = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using NormArg = std::optional<std::tuple<Floats, float>>;
 using VectorArg = std::optional<Floats>;
 using ActivationArg = std::tuple<float, float, float, float>;
-using RoutingArg = std::tuple<int, int, int, VectorArg>;
+using RoutingArg = std::tuple<int, int, int, VectorArg, LeavesArg>;
 using BiasedArg = std::tuple<MatrixArg, VectorArg>;
 using HeadsArg = std::tuple<int, float, NormArg, NormArg, NormArg, VectorArg>;
 using RuleArg = std::tuple<int, int, int, int, Rows, Floats, Floats>;
@@ -85,17 +86,26 @@ HighBytes describe(const HighBytesArg& high_bytes) {
   return {tables.data(), reinterpret_cast<const uint32_t*>(escapes.data()), first_escapes.data()};
 }
 
+Leaves describe(const LeavesArg& borders, int end) {
+  Leaves leaves{int(borders.size()) - 1, {}};
+  require(std::has_single_bit(unsigned(leaves.count)) && leaves.count <= kMaxLeaves && std::ranges::is_sorted(borders) &&
+              borders.front() >= 0 && borders.back() <= end,
+          "the leaves do not make a tree");
+  std::ranges::copy(borders, leaves.borders.begin());
+  return leaves;
+}
+
 Matrix describe(const MatrixArg& matrix) {
-  const auto& [format, activation_bits, outputs, inputs, codes, scale, offset, order, rotated, high_bytes] = matrix;
+  const auto& [format, activation_bits, outputs, inputs, codes, scale, offset, order, rotated, high_bytes, leaves] = matrix;
   auto [layout, bits, center, unit, values] = format;
   const std::optional<Codebook> codebook = values ? std::optional(split_bytes(*values, unit)) : std::nullopt;
-  const int channels = order ? order->size() : inputs;
+  const int groups = ((order ? order->size() : inputs) + kGroup - 1) / kGroup;
   const Planes& planes = codes.at(0);
   Spacing spacing{planes.stride(0), planes.stride(1)};
   if (codes.size() > 1) spacing.fifth_plane = codes[1].data() - planes.data();
   return {planes.data(), spacing, Layout(layout), bits, {activation_bits, center, unit}, describe(scale),
-          describe(offset), outputs, inputs, (channels + kGroup - 1) / kGroup, order ? order->data() : nullptr, rotated, codebook,
-          describe(high_bytes)};
+          describe(offset), outputs, inputs, groups, order ? order->data() : nullptr, rotated, codebook, describe(high_bytes),
+          describe(leaves, groups)};
 }
 
 // The rows of `parts`, stacked or in turn, padded to whole panels.
@@ -129,16 +139,18 @@ class Program {
   void experts(const Rows& x, const Rows& router_logits, const RoutingArg& routing, const BiasedArg& gate_up,
                const BiasedArg& down, const ActivationArg& activation, const Rows& out, const NormArg& norm, float scale,
                bool accumulate) {
-    const auto& [count, top_k, weighting, scales] = routing;
+    const auto& [count, top_k, weighting, scales, borders] = routing;
+    const Leaves leaves = describe(borders, count);
+    const int held = borders.back() - borders.front();
     const Matrix first = bind(std::get<0>(gate_up)), second = bind(std::get<0>(down));
     require(have_one_shape(x, out) && router_logits.shape(0) == x.shape(0) && int(router_logits.shape(1)) == count &&
-                0 < top_k && top_k <= count && int(x.shape(1)) == first.inputs &&
-                first.outputs / count >= 2 * second.inputs && second.outputs / count >= first.inputs,
+                0 < top_k && top_k <= count && int(x.shape(1)) == first.inputs && held > 0 &&
+                first.outputs / held >= 2 * second.inputs && second.outputs / held >= first.inputs,
             "experts: the shapes do not match");
     add(&InstructionSet::experts,
         Experts{keep(x), keep(router_logits), keep(out), int(x.shape(0)), count, top_k, Weighting(weighting), bind(scales),
-                first, second, bind(std::get<1>(gate_up)), bind(std::get<1>(down)), bind(activation), bind(norm), scale,
-                accumulate});
+                leaves, first, second, bind(std::get<1>(gate_up)), bind(std::get<1>(down)), bind(activation), bind(norm),
+                scale, accumulate});
   }
 
   void rescale(const Rows& x, const Rows& out, const NormArg& norm, float scale, bool accumulate) {
@@ -211,7 +223,7 @@ class Program {
   }
 
   Matrix bind(const MatrixArg& matrix) {
-    const auto& [format, activation_bits, outputs, inputs, codes, scale, offset, order, rotated, high_bytes] = matrix;
+    const auto& [format, activation_bits, outputs, inputs, codes, scale, offset, order, rotated, high_bytes, leaves] = matrix;
     if (high_bytes) std::apply([&](const auto&... arrays) { (keep(arrays), ...); }, *high_bytes);
     for (const Planes& planes : codes) keep(planes);
     for (const FactorsArg& factors : {scale, offset})

@@ -13,6 +13,7 @@ namespace specdec {
 constexpr int kPanel = 32;  // outputs stored side by side
 constexpr int kGroup = 32;  // input channels that share a scale
 constexpr int kPlanes = 4;  // that a group's lines are dealt out to
+constexpr int kMaxLeaves = 8;
 
 constexpr float kFp8Unit = 256;
 
@@ -57,6 +58,12 @@ struct HighBytes {
   const int32_t* first_escapes;  // of each panel
 };
 
+// See kernels/leaves.py.
+struct Leaves {
+  int count;
+  std::array<int, kMaxLeaves + 1> borders;
+};
+
 struct Matrix {
   uint8_t* planes;
   Spacing spacing;
@@ -70,6 +77,7 @@ struct Matrix {
   bool rotated;
   std::optional<Codebook> codebook;
   HighBytes high_bytes;
+  Leaves leaves;  // in groups
 };
 
 struct Norm {
@@ -103,6 +111,7 @@ struct Experts {
   int rows, count, top_k;
   Weighting weighting;
   const float* scales;
+  Leaves leaves;  // of the experts that the matrices hold
   Matrix gate_up, down;
   const float *gate_up_bias, *down_bias;
   Activation activation;
