@@ -161,7 +161,7 @@ class DeltaProblem:
         """Beside another sequence, from a state that lags by two tokens. Returns the prompt's rows and the tree's."""
         prompt = Segment(self.slots[:stem], range(stem), state=StateUpdate(0, 0, 2 if stem > 2 else -1, stem - 2))
         prefill = self.run(range(stem), [prompt])
-        tree = replace(tree_segment(self.slots, stem, parents), state=StateUpdate(2, stem - 2, 3, stem))
+        tree = tree_segment(self.slots, stem, parents)._replace(state=StateUpdate(2, stem - 2, 3, stem))
         rows = self.run([255, *range(100, 100 + len(parents))], [Segment(self.slots[-1:], [0]), tree], padding=2)
         return prefill, rows[1:]
 
