@@ -42,7 +42,8 @@ def _combine(model: Files, adapter: Files, weights: Path) -> Files:
     has_tokenizer = "tokenizer.json" in adapter
     if growth > 0 and not has_tokenizer:
         raise ConfigError(f"{weights} adds {growth} tokens, but no tokenizer.json lies beside it")
-    if not growth and not (has_tokenizer and _added_tokens(adapter) - _added_tokens(model)):
+    new_tokens = _added_tokens(adapter) - _added_tokens(model) if has_tokenizer else None
+    if not growth and not new_tokens:
         return {}
 
     if rows:
