@@ -108,12 +108,13 @@ def _arithmetic(model: LoadedModel) -> tuple[str, int]:
     group = model.group
     if not group:
         return formats, 1
-    number = int(formats.removeprefix("fp_"), 16) >> 1
+    own = fingerprint(formats, model.kernels.name, model.kernels.build)  # ranks may lie on unlike nodes
+    number = int(own.removeprefix("fp_"), 16) >> 1
     departures = model.weights.departures
     if group.least(int(group.least(number) == number and not departures)):
         return formats, 1
     if group.rank == 0:
-        reason = min(departures, default="its ranks hold a matrix in different formats")
+        reason = min(departures, default="its ranks have different formats or kernels")
         logger.info("%s has a fingerprint of its own on %d ranks: %s", model.settings.model, group.size, reason)
     return formats, group.size
 

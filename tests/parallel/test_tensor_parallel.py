@@ -2,6 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
+from threading import current_thread
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from specdec.architectures.specs import AttentionSpec
 from specdec.checkpoints import slices
 from specdec.checkpoints.configs import describe
 from specdec.checkpoints.tensors import Checkpoint
+from specdec.engine import threaded_ranks
 from specdec.errors import ConfigError
+from specdec.kernels.cpu.backend import CpuKernels
 from specdec.models.vision.tower import VisionTower
 from specdec.parallel.sharding import scaled, split, width
 from tests.engine.test_promise import REQUESTS
@@ -108,6 +111,16 @@ def test_a_size_that_may_give_other_bits_has_its_own_fingerprint(tmp_path, caplo
     assert len(fingerprints) == 2
     assert reason in caplog.text
     assert distance(whole[0], shared[0]) < (0.5 if reason == "different formats" else 0.02)
+
+
+def test_ranks_with_different_kernels_do_not_claim_the_fingerprint_of_one(wide, monkeypatch):
+    def worker_kernels(settings):
+        kernels = CpuKernels(1)
+        kernels.name += "" if current_thread().name.endswith("rank-0") else " on another node"
+        return kernels
+
+    monkeypatch.setattr(threaded_ranks, "worker_kernels", worker_kernels)
+    assert len(on_each_size(wide, (1, 2))[1]) == 2
 
 
 @pytest.mark.parametrize(
