@@ -32,7 +32,7 @@ from specdec.api.request import Request
 from specdec.plan.serve_names import SERVICER
 from specdec.protocol.channel import Address
 from specdec.protocol.costs import CostModel
-from specdec.protocol.outputs import SOURCES, VERIFIER, PrefillResult
+from specdec.protocol.outputs import MAX_NODES, SOURCES, VERIFIER, PrefillResult
 from specdec.protocol.steps import Step, StepResult, VerifierInfo
 from specdec.router.links import Link, SocketLink
 from specdec.worker.server import WorkerServer
@@ -79,7 +79,7 @@ class SleepingVerifier:
             if count == tokens_left:
                 outputs.finish_reasons[sequence_id] = "length"
             result.statistics.num_tokens += count
-            result.statistics.accepted.update(("drafter", depth) for depth in range(1, count))
+            result.statistics.accepted += bytes(range(MAX_NODES, MAX_NODES + count - 1))
         result.statistics.drafted = result.statistics.accepted
         result.statistics.batches.append((len(outputs), result.statistics.num_tokens))
         result.statistics.verifier_seconds.append(self._step_seconds)

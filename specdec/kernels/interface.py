@@ -336,6 +336,9 @@ class Kernels(ABC):
         """Puts host data on the device without waiting for the device."""
         return torch.from_numpy(array)
 
+    def upload_into(self, target: Tensor, array: np.ndarray) -> None:
+        target.copy_(torch.from_numpy(array))
+
     def draws(self, draws: Sequence[Draw]) -> Tensor:
         return self.upload(np.array(draws, STRUCTS["Draw"]).view(np.uint8).reshape(len(draws), -1))
 

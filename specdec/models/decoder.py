@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specdec.architectures.architecture import Architecture
-from specdec.kernels.interface import Kernels, Matrix
+from specdec.kernels.interface import LANES, Kernels, Matrix
 from specdec.models.aux_states import AuxStates
 from specdec.models.kv_cache import KVCache, move_rows
 from specdec.models.program import AddUp, Program, Target
@@ -79,8 +79,8 @@ class Decoder:
     def write_slots(self, pool: int, places: np.ndarray, slots: np.ndarray) -> None:
         """Changes the sequences' lists. A place counts from the first list's start."""
         lists = self.workspace.slot_lists
-        indices, values = self.kernels.upload(np.stack([places + lists.first_list, slots], dtype=np.int32))
-        lists.pools[pool][indices] = values
+        changes = self.kernels.upload(np.concatenate([places + lists.first_list, slots], dtype=np.int32))
+        self.kernels.launch("write_slots", 1, lists.pools[pool].data_ptr(), changes.data_ptr(), len(slots), lanes=LANES)
 
     def write_rotations(self, first_row: int, axes: np.ndarray) -> None:
         """Puts M-RoPE's positions, [3, rows], into spare rows of the rotation tables."""

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import truediv
 from typing import NamedTuple
 
 import numpy as np
@@ -70,17 +71,20 @@ class CostModel:
         """What a sequence's first row adds to a large pass, which has to read its keys too."""
         return self.row_seconds(keys) + self._drift * keys * self._key_seconds
 
-    def observe(self, timing: Timing) -> None:
-        expected = self._along(self._seconds, timing.rows, timing.keys, timing.pairs)
-        surprise = min(max(timing.seconds / expected, 1 / _LARGEST_SURPRISE), _LARGEST_SURPRISE)
-        self._drift *= surprise**_DRIFT_RATE
-        neighbours = self._neighbours(timing.rows)
-        for point, weight in neighbours.items():
-            self._tries[point] += weight
-            rate = max(_SHAPE_RATE, 1 / (1 + self._tries[point]))
-            self._seconds[point] *= surprise ** (weight * rate)
-        self._favour_untried(set(neighbours))
-        self._smooth()
+    def observe(self, *timings: Timing) -> None:
+        just_tried = set()
+        for timing in timings:
+            expected = self._along(self._seconds, timing.rows, timing.keys, timing.pairs)
+            surprise = min(max(timing.seconds / expected, 1 / _LARGEST_SURPRISE), _LARGEST_SURPRISE)
+            self._drift *= surprise**_DRIFT_RATE
+            for point, weight in self._neighbours(timing.rows).items():
+                just_tried.add(point)
+                self._tries[point] += weight
+                rate = max(_SHAPE_RATE, 1 / (1 + self._tries[point]))
+                self._seconds[point] *= surprise ** (weight * rate)
+        if timings:
+            self._favour_untried(just_tried)
+            self._smooth()
 
     def _neighbours(self, rows: float) -> dict[int, float]:
         """The one or two points of the curve that this row count lies between, and their weights."""
@@ -104,7 +108,7 @@ class CostModel:
     def _smooth(self) -> None:
         # More rows are never faster, so a point above a later one is noise.
         self._smoothed = list(accumulate(reversed(self._seconds), min))[::-1]
-        self._fastest_row = min(seconds / rows for seconds, rows in zip(self._seconds, self._rows, strict=True))
+        self._fastest_row = min(map(truediv, self._seconds, self._rows))
 
     def _favour_untried(self, just_tried: set[int]) -> None:
         """Moves the other points towards their best case: the fewer their tries, the faster."""

@@ -7,7 +7,8 @@ import numpy as np
 
 FinishReason = Literal["stop", "length"]
 VERIFIER = "verifier"  # the source of a token that nobody had drafted
-SOURCES = (VERIFIER, "drafter", "retrieval", "alignment", "history", "grammar")  # in the order of table.h
+SOURCES = (VERIFIER, "drafter", "retrieval", "alignment", "history", "grammar")
+MAX_NODES = 32  # of a draft. Both are as in kernels/round/table.h.
 
 
 class Logprobs(NamedTuple):

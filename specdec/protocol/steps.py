@@ -1,6 +1,5 @@
 """What the router and the workers say to each other: token ids, pixels and settings, never a model's tensors."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -88,9 +87,9 @@ class StepStatistics:
     batches: list[tuple[int, int]] = field(default_factory=list)  # the sequences and rows of each verifier pass
     verifier_seconds: list[float] = field(default_factory=list)
     drafter_seconds: list[float] = field(default_factory=list)
-    drafted: Counter[tuple[str, int]] = field(default_factory=Counter)  # by source and depth
-    accepted: Counter[tuple[str, int]] = field(default_factory=Counter)
-    auto_choices: Counter[str] = field(default_factory=Counter)
+    drafted: bytes = b""  # a byte for each node, as in a `Report` of kernels/round/table.h
+    accepted: bytes = b""
+    auto_choices: bytes = b""  # for each sequence and round: 0 for no draft, 1 for lookups, 2 for the draft model
 
 
 @dataclass

@@ -1,19 +1,24 @@
 """Prometheus metrics. The one router sees everything, so it keeps them itself."""
 
+import collections
+import math
+from bisect import bisect_left
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
+from itertools import accumulate
 from typing import Any
 
-import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
+from specdec.protocol.outputs import MAX_NODES, SOURCES
 from specdec.protocol.steps import StepStatistics
 
 _SECONDS = [round(0.001 * 2**power, 3) for power in range(19)]
 _SIZES = [2**power for power in range(12)]
 _DEEPEST_LABEL = 8
+_CHOICES = ("off", "retrieval", "drafter")
 
 
 class BulkHistogram:
@@ -30,19 +35,20 @@ class BulkHistogram:
 
     def collect(self) -> Iterator[HistogramMetricFamily]:
         family = HistogramMetricFamily(*self._family, labels=self._labels)
-        bounds = list(map(floatToGoString, [*_SECONDS, np.inf]))
+        bounds = list(map(floatToGoString, [*_SECONDS, math.inf]))
         for model, buckets in self._by_model.items():
-            family.add_metric([model], list(zip(bounds, buckets.counts.cumsum().tolist(), strict=True)), buckets.total)
+            totals = accumulate(buckets.counts[index] for index in range(len(bounds)))
+            family.add_metric([model], list(zip(bounds, totals, strict=True)), buckets.total)
         yield family
 
 
 class _Buckets:
     def __init__(self) -> None:
-        self.counts = np.zeros(len(_SECONDS) + 1, np.int64)
+        self.counts = collections.Counter[int]()
         self.total = 0.0
 
     def observe_all(self, values: list[float]) -> None:
-        self.counts += np.bincount(np.searchsorted(_SECONDS, values), minlength=len(self.counts))
+        self.counts.update(map(partial(bisect_left, _SECONDS), values))
         self.total += sum(values)
 
 
@@ -97,12 +103,12 @@ class ModelMetrics:
     def observe_step(self, statistics: StepStatistics) -> None:
         self._steps.inc()
         self._generated.inc(statistics.num_tokens)
-        for (source, depth), count in statistics.drafted.items():
-            self._drafted(source, min(depth, _DEEPEST_LABEL)).inc(count)
-        for (source, depth), count in statistics.accepted.items():
-            self._accepted(source, min(depth, _DEEPEST_LABEL)).inc(count)
-        for choice, count in statistics.auto_choices.items():
-            self._choices(choice).inc(count)
+        for counters, nodes in (self._drafted, statistics.drafted), (self._accepted, statistics.accepted):
+            for node, count in collections.Counter(nodes).items():
+                source, depth = divmod(node, MAX_NODES)
+                counters(SOURCES[source], min(depth + 1, _DEEPEST_LABEL)).inc(count)
+        for choice in set(statistics.auto_choices):
+            self._choices(_CHOICES[choice]).inc(statistics.auto_choices.count(choice))
         for seconds in statistics.verifier_seconds:
             self._verifier_pass.observe(seconds)
         for seconds in statistics.drafter_seconds:

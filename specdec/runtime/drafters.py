@@ -55,20 +55,20 @@ class DraftRunner(ModelRunner):
         self.lay_out(rows)
         self.forward(rows, chunks)
 
-    def guess(self, rows: int, logit_rows: int, cheapest_row: int) -> None:
-        """Runs the nodes that the trees have offered, and grows them by its guesses. `cheapest_row` is an address."""
+    def guess(self, rows: int, logit_rows: int) -> None:
+        """Runs the nodes that the trees have offered, and grows them by its guesses."""
         self.lay_out(rows, logit_rows)
-        self._grow(self._logits(self.after_paths(self.forward(rows), logit_rows)), cheapest_row)
+        self._grow(self._logits(self.after_paths(self.forward(rows), logit_rows)))
 
     def _logits(self, hidden: Tensor) -> Tensor:
         """In the verifier's vocabulary, so that a drafter sees the same noise, biases and penalties."""
         return self.decoder.logits(hidden)
 
-    def _grow(self, logits: Tensor, cheapest_row: int, first_chances: Tensor | None = None) -> None:
+    def _grow(self, logits: Tensor, first_chances: Tensor | None = None) -> None:
         self.adjust(logits)
         best, scores = (each.contiguous() for each in self.best_tokens(logits, self._num_rivals))
         chances = 0 if first_chances is None else first_chances.data_ptr()
-        arguments = best.data_ptr(), scores.data_ptr(), best.shape[1], chances, cheapest_row
+        arguments = best.data_ptr(), scores.data_ptr(), best.shape[1], chances
         self.table.launch("grow_trees", self.address, *arguments)
 
     def _view(self, sequence: Sequence) -> tuple[Prompt, np.ndarray | None]:

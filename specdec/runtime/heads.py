@@ -114,11 +114,11 @@ class BlockRunner(HeadRunner):
         self._hidden[own] = hidden[:, self._first_guess :].flatten(0, 1)
         self._scores[own] = self.decoder.own_logits(self._hidden[own])
 
-    def guess(self, rows: int, logit_rows: int, cheapest_row: int) -> None:
+    def guess(self, rows: int, logit_rows: int) -> None:
         self.kernels.launch("assign_rows", 1, self.address, rows, logit_rows)
         logits = self.after_paths(self._scores, logit_rows)
         first_chances = self._correct(logits)
-        self._grow(self.decoder.for_the_verifier(logits), cheapest_row, first_chances)
+        self._grow(self.decoder.for_the_verifier(logits), first_chances)
 
     def _correct(self, logits: Tensor) -> Tensor | None:
         """DSpark: adds to each row what its last token says. Returns the chances that its best token is right."""

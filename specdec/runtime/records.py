@@ -1,5 +1,7 @@
 """Arrays of the structs of kernels/round/table.h, on the device."""
 
+from functools import lru_cache, partial
+
 import numpy as np
 import torch
 
@@ -13,6 +15,7 @@ class Records:
         self.dtype = STRUCTS[struct]
         self._kernels = kernels
         self._bytes = torch.zeros(count, self.dtype.itemsize, dtype=torch.uint8, device=kernels.device)
+        self._part = lru_cache(64)(partial(_rows_of, self._bytes))  # slicing takes a quarter of a copy's time
         self.address = self._bytes.data_ptr()
 
     def blank(self, count: int = 1, /, **fields: object) -> np.ndarray:
@@ -24,14 +27,14 @@ class Records:
 
     def write(self, where: int | np.ndarray, records: np.ndarray) -> None:
         """From one index on, or at each of several."""
-        values = self._kernels.upload(records.view(np.uint8).reshape(len(records), -1))
+        values = records.view(np.uint8).reshape(len(records), -1)
         if isinstance(where, np.ndarray):
-            self._bytes.index_copy_(0, self._kernels.upload(where), values)
+            self._bytes.index_copy_(0, self._kernels.upload(where), self._kernels.upload(values))
         else:
-            self._bytes[where : where + len(records)] = values
+            self._kernels.upload_into(self._part(where, where + len(records)), values)
 
     def download(self, start: int, stop: int) -> Download:
-        return self._kernels.download(self._bytes[start:stop])
+        return self._kernels.download(self._part(start, stop))
 
     def unpack(self, download: Download) -> np.ndarray:
         """It waits for the device."""
@@ -39,3 +42,7 @@ class Records:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return self.unpack(self.download(start, stop))
+
+
+def _rows_of(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    return tensor[start:stop]

@@ -59,7 +59,8 @@ class ModelRunner:
         self.max_rows = decoder.max_rows
         self.context_length = decoder.context_length
         self._graphs: dict[tuple[object, ...], Callable[[], None] | None] = {}
-        self._timings: deque[tuple[Timing, Stopwatch]] = deque()
+        self._timings: deque[tuple[Stopwatch, int, int, int]] = deque()
+        self._has_met_axes = False
         self._rope_shifts = np.zeros(table.size, np.int64)  # of the tokens after each prompt
         self._first_shifted = np.zeros(table.size, np.int64)  # the position from which that holds
         self.num_hidden = np.zeros(table.size, np.int64)  # the slots that pruning hides from a self-drafter
@@ -141,7 +142,7 @@ class ModelRunner:
         for pool, changes in enumerate(self.pages.changes):
             if not changes:
                 continue
-            rows, indices = np.array(list(changes)).T
+            rows, indices = map(np.array, zip(*changes, strict=True))
             slots = (np.array(list(changes.values()))[:, None] * PAGE_SIZE + _OFFSETS).ravel()
             positions = (indices[:, None] * PAGE_SIZE + _OFFSETS).ravel()
             rows = rows.repeat(PAGE_SIZE)
@@ -163,7 +164,7 @@ class ModelRunner:
         if pages.states and "states" not in fields:
             fields["states"] = pages.states.advance(rows, starts + num_tokens, lambda row: pages.tables[row].sequence)
         capacities = pages.capacities[rows]
-        shifts = self._shifts_for(rows, starts, num_tokens, capacities)
+        shifts = self._shifts_for(rows, starts, num_tokens, capacities) if self._has_met_axes else 0
         fields = {"start": starts, "num_tokens": num_tokens, "capacity": capacities, "rope_shift": shifts} | fields
         self.table.grant(rows, **fields)
 
@@ -232,14 +233,14 @@ class ModelRunner:
 
     def record_timing(self, stopwatch: Stopwatch, rows: int, keys: int, pairs: float) -> None:
         stopwatch.stop()
-        self._timings.append((Timing(rows, keys, int(pairs), 0), stopwatch))
+        self._timings.append((stopwatch, rows, keys, int(pairs)))
 
     def take_timings(self) -> list[Timing]:
         """Of the passes that the device has finished."""
         timings = []
-        while self._timings and self._timings[0][1].has_ended():
-            timing, stopwatch = self._timings.popleft()
-            timings.append(timing._replace(seconds=stopwatch.seconds()))
+        while self._timings and self._timings[0][0].has_ended():
+            stopwatch, rows, keys, pairs = self._timings.popleft()
+            timings.append(Timing(rows, keys, pairs, stopwatch.seconds()))
         return timings
 
     def _inputs_beside_tokens(self, rows: int) -> Embeddings:
@@ -266,14 +267,13 @@ class ModelRunner:
 
         self._rope_shifts[row] = self._first_shifted[row] = 0
         if (axes := prompt.axes_at(np.array([len(prompt)]))) is not None:
+            self._has_met_axes = True
             self._first_shifted[row] = len(prompt)
             self._rope_shifts[row] = axes[0, 0] - len(prompt) if (axes == axes[0]).all() else _NOT_IN_THE_TABLES
 
     def _shifts_for(self, rows: np.ndarray, starts: np.ndarray, counts: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """After a prompt with M-RoPE, the three axes mostly count on together. Other positions get spare rows."""
         shifts = self._rope_shifts[rows]
-        if not self._first_shifted.any():
-            return shifts
         is_in_prompt = starts < self._first_shifted[rows]
         spare_row = self.context_length
         for place in np.flatnonzero(is_in_prompt | ((shifts > 0) & (ends + shifts > self.context_length))).tolist():

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from specdec.protocol.costs import SHARED_STEP_SECONDS, Timing
 from specdec.protocol.drafts import DraftCosts, DraftPlan
@@ -30,7 +29,6 @@ class Drafting:
         self.runner = runner
         self.remote_timings: list[Timing] = []
         self._table = table
-        self._cheapest_row = torch.zeros(1, device=table.kernels.device)
         self._has_just_drafted = np.zeros(table.size, bool)  # with the model
         self._is_too_long = np.zeros(table.size, bool)
         self._num_passes = 0
@@ -43,23 +41,26 @@ class Drafting:
         `unread` holds the most tokens that each row may have beyond those that the host knows.
         """
         table, runner = self._table, self.runner
-        self._cheapest_row.fill_(plan.costs.cheapest_row)
         started = time.perf_counter()
         uses_model = requests["uses_model"].copy()
-        if runner and uses_model.any():
-            uses_model[uses_model] = self._catch_up(runner, requests[uses_model], unread, plan.max_catch_up_rows)
-            ready = requests[uses_model]
+        places = uses_model.nonzero()[0]
+        if runner and len(places):
+            uses_model[places] = is_ready = self._catch_up(
+                runner, requests.take(places), unread, plan.max_catch_up_rows
+            )
+            places = places[is_ready]
             at_once = runner.max_rows // (runner.block_size or 1)
-            for start in range(0, len(ready), at_once):
-                self._draft_with_model(runner, plan, ready[start : start + at_once], unread)
-        self._has_just_drafted[:] = False
-        self._has_just_drafted[requests["row"][uses_model]] = True
+            for start in range(0, len(places), at_once):
+                self._draft_with_model(runner, plan, requests.take(places[start : start + at_once]), unread)
+        self._has_just_drafted.fill(False)
+        self._has_just_drafted[requests["row"][places]] = True
         seconds = time.perf_counter() - started
 
-        others = requests[requests["uses_lookups"] & ~uses_model]
-        if len(others):
-            table.grant(others["row"], min_nodes=others["min_nodes"], max_nodes=others["max_nodes"], uses_lookups=True)
-            table.launch("begin_trees", table.address, 0, self._cheapest_row.data_ptr())
+        places = (requests["uses_lookups"] > uses_model).nonzero()[0]
+        if len(places):
+            others = requests.take(places)
+            table.grant(others["row"], **_limits(others, plan), uses_lookups=True)
+            table.launch("begin_trees", table.address, 0)
         return seconds
 
     def keep_keys(self) -> None:
@@ -92,13 +93,9 @@ class Drafting:
         table, kernels = self._table, runner.kernels
         rows = requests["row"]
         least_lags, most_lags = self._lags(runner, rows, unread)
-        runner.grant(
-            rows,
-            most_lags if runner.block_size else least_lags,
-            min_nodes=requests["min_nodes"],
-            max_nodes=requests["max_nodes"],
-            uses_lookups=requests["uses_lookups"] & ~table.is_chain[rows],
-        )
+        uses_lookups = requests["uses_lookups"] > table.is_chain[rows]
+        num_read = most_lags if runner.block_size else least_lags
+        runner.grant(rows, num_read, **_limits(requests, plan), uses_lookups=uses_lookups)
         num_tokens = min(int(most_lags.sum()), runner.max_rows)
         keys = int((table.lengths(rows) - runner.num_skipped[rows] - runner.num_hidden[rows]).sum())
         if isinstance(runner, BlockRunner):
@@ -109,15 +106,14 @@ class Drafting:
             runner.record_timing(stopwatch, len(rows) * runner.block_size, keys, keys * runner.block_size)
             num_tokens = len(rows)
 
-        cheapest_row = self._cheapest_row.data_ptr()
-        table.launch("begin_trees", table.address, runner.address, cheapest_row)
+        table.launch("begin_trees", table.address, runner.address)
         if kernels.is_asynchronous:
             shapes = self._planned_passes(runner, plan, rows, num_tokens)
         else:
             shapes = self._paying_passes(runner, plan.costs, len(rows))
         for pass_rows, logit_rows in shapes:
             stopwatch = kernels.start_stopwatch()
-            runner.replay(runner.guess, pass_rows, logit_rows, cheapest_row)
+            runner.replay(runner.guess, pass_rows, logit_rows)
             self._num_passes += 1
             if not runner.block_size:
                 runner.record_timing(stopwatch, pass_rows, keys, keys * pass_rows / len(rows))
@@ -161,7 +157,8 @@ class Drafting:
     def _lags(self, runner: DraftRunner, rows: np.ndarray, unread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The fewest tokens that the model has to read of each, and about the most."""
         if runner.shares_cache:
-            return np.ones_like(rows), np.ones_like(rows)
+            ones = np.ones(len(rows), np.int64)
+            return ones, ones
         known = self._table.lengths(rows) - runner.num_skipped[rows] - runner.pages.lengths[rows]
         unread = unread[rows]
         # After a draft of its own, it lacks at most the last accepted node and the verifier's token.
@@ -253,3 +250,8 @@ class Drafting:
                 "replies are still exact, but slower than they could be",
                 *(self.runner.decoder.spec.kind, num_right, total),
             )
+
+
+def _limits(requests: np.ndarray, plan: DraftPlan) -> dict[str, object]:
+    """The fields of their grants."""
+    return {name: requests[name] for name in ("min_nodes", "max_nodes")} | {"cheapest_row": plan.costs.cheapest_row}

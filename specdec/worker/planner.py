@@ -41,7 +41,6 @@ class RoundReport:
     plain_seconds: float | None  # that it would have taken without drafts, if it drafted and had no prefill
     verifier_timings: list[Timing]
     drafter_timings: list[Timing]
-    model_hits: np.ndarray  # for each tree that the draft model grew, whether a token of its own was accepted
     reports: np.ndarray  # of the sequences that gained tokens
 
 
@@ -113,21 +112,24 @@ class Planner:
             _, ours, theirs = np.intersect1d(rows, answered["row"], assume_unique=True, return_indices=True)
             requests[ours] = answered[theirs]
         # A lookup costs next to nothing, so `auto` asks whenever one of its tokens could pay for a row.
-        if costs.cheapest_row >= _BEST_LOOKUP:
+        speed_up = max(1, self._yield.value / self._slowdown.value)
+        costs = costs.times(speed_up)
+        if costs.cheapest_row >= _BEST_LOOKUP * speed_up:
             requests = requests[requests["uses_model"] | (table.speculations[rows] != _AUTO)]
         spare_rows = min(step.spare_rows, self._max_rows - len(decoding) - prefill_rows)
         requests = _within(requests, spare_rows)
         if not len(requests):
             return None
-        speed_up = max(1, self._yield.value / self._slowdown.value)
-        return DraftPlan(requests, costs.times(speed_up), self._max_catch_up_rows(rows, step.is_shared), depth)
+        return DraftPlan(requests, costs, self._max_catch_up_rows(rows, step.is_shared), depth)
 
     def expected_nodes(self, costs: DraftCosts, min_nodes: np.ndarray, max_nodes: np.ndarray) -> int:
         """The rows for drafts that the host has not seen: as many as have paid lately, or as cost next to nothing."""
-        count = np.count_nonzero(max_nodes)
+        least, most = int(min_nodes.sum()), int(max_nodes.sum())
+        if least == most:
+            return most
+        count = int(np.count_nonzero(max_nodes))
         nearly_free = int(costs.verifier_rows.searchsorted(_NEARLY_FREE * count, "right")) - 1
-        wanted = max(round(count * self._paying_nodes.value), nearly_free, int(min_nodes.sum()))
-        return min(wanted, int(max_nodes.sum()))
+        return min(max(round(count * self._paying_nodes.value), nearly_free, least), most)
 
     def prefers_halves(self, is_decoding: np.ndarray) -> bool:
         """Whether two half batches, each drafted while the other is verified, beat one whole batch in turn."""
@@ -141,16 +143,16 @@ class Planner:
 
     def observe(self, report: RoundReport, costs: DraftCosts | None = None) -> None:
         """`costs` are those that the round was planned with."""
-        for timing in report.verifier_timings:
-            self.costs.observe(timing)
-        if self.drafter:
-            for timing in report.drafter_timings:
-                self.drafter.costs.observe(timing)
-        if hits := len(report.model_hits):
-            share = np.count_nonzero(report.model_hits) / hits
-            self._acceptance.add(share, hits, _PROBE_RATE if self._is_probing else _RATE)
-            self._is_probing = False
         reports, count = report.reports, len(report.reports)
+        self.costs.observe(*report.verifier_timings)
+        if self.drafter:
+            self.drafter.costs.observe(*report.drafter_timings)
+            outcomes = reports["is_model_right"].tolist()
+            if num_trees := count - outcomes.count(-1):
+                self._acceptance.add(
+                    outcomes.count(1) / num_trees, num_trees, _PROBE_RATE if self._is_probing else _RATE
+                )
+                self._is_probing = False
         if not count:
             return
         self._probe_credit_seconds += _PROBE_SHARE * report.seconds
@@ -161,10 +163,10 @@ class Planner:
         usual_rows = max(_MAX_NODES, self.drafter.block_size if self.drafter else 0)
         is_usual = all(timing.rows <= usual_rows * count for timing in report.drafter_timings)
         if report.plain_seconds and is_usual:
-            self._yield.add(reports["num_tokens"].sum() / count)
+            self._yield.add(sum(reports["num_tokens"].tolist()) / count)
             self._slowdown.add(report.seconds / report.plain_seconds)
             self._drafting_seconds.add(sum(timing.seconds for timing in report.drafter_timings))
-            self._rows_per_sequence.add(1 + reports["num_drafted"].sum() / count)
+            self._rows_per_sequence.add(1 + sum(reports["num_drafted"].tolist()) / count)
 
     def observe_host(
         self, round_seconds: float | None, drafting_seconds: float, passes: int, report: RoundReport
@@ -225,7 +227,7 @@ class Planner:
         table, rows = self._table, requests["row"]
         # Only with its first token does the host learn what pruning keeps of a prompt.
         speculations = np.where(table.num_outputs[rows], table.speculations[rows], _OFF)
-        uses_model, automatic = speculations == _DRAFTER, np.flatnonzero(speculations == _AUTO)
+        uses_model, automatic = speculations == _DRAFTER, (speculations == _AUTO).nonzero()[0]
         is_fixed = table.draft_tokens[rows] > 0
         gain, depth = 0.0, 1
         if len(automatic) or not table.is_chain[rows].all():
@@ -242,8 +244,8 @@ class Planner:
                 requests[["min_nodes", "max_nodes", "uses_lookups"]][automatic[nearest]] = 1, 1, False
         requests["uses_model"] = uses_model
         # Once it has begun to catch up, it may as well go on.
-        self._num_seen[rows[uses_model]] = table.lengths(rows[uses_model])
-        self._tower_products[rows[uses_model]] = 0
+        chosen = rows[uses_model]
+        self._num_seen[chosen], self._tower_products[chosen] = table.lengths(chosen), 0
 
         min_nodes, max_nodes = requests["min_nodes"], requests["max_nodes"]
         tree_depths = np.maximum(np.minimum(depth, max_nodes), is_fixed * -(-min_nodes // _CHILDREN))

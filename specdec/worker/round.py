@@ -38,7 +38,7 @@ class _Launched:
     most_tokens: np.ndarray
     reports: Download
     logprobs: Download | None
-    costs: DraftCosts | None
+    costs: DraftCosts | None  # if they have decided how many nodes it got
     plain_seconds: float | None  # that it would have taken without drafts, if it has no prefill
 
 
@@ -111,17 +111,18 @@ class Rounds:
         grants["min_nodes"][rows], grants["max_nodes"][rows] = requests["min_nodes"], max_nodes
         self._runner.pages.reserve_all(rows, self._longest(rows) + max_nodes)  # a draft makes do with what it gets
         is_due = is_free[rows] if has_model else is_free[rows] & ~requests["uses_model"]
-        return self._drafting.draft(plan, requests[is_due], self._unread)
+        return self._drafting.draft(plan, requests.compress(is_due), self._unread)
 
     def _launch(self, decoding: np.ndarray, chunks: Chunks, plan: DraftPlan | None, grants: np.ndarray) -> _Launched:
         """Settles the shape of the verifier's pass, and starts it."""
         runner, table, kernels = self._runner, self.table, self._runner.kernels
         stopwatch = kernels.start_stopwatch()
         rows = np.array([*chunks, *decoding.tolist()]) if chunks else decoding
-        num_tokens = np.array([*chunks.values(), *[1] * len(decoding)])
+        num_tokens = np.ones(len(rows), np.int64)
+        num_tokens[: len(chunks)] = list(chunks.values())
         stops = runner.pages.lengths[rows] + num_tokens
         chooses = stops >= table.lengths(rows)
-        choosing, grants = rows[chooses], grants[rows]
+        choosing, grants = rows[chooses], grants.take(rows)
         max_nodes = grants["max_nodes"]
         runner.grant(rows, num_tokens, min_nodes=grants["min_nodes"], max_nodes=max_nodes, masks=grants["masks"])
         table.launch("offer_drafts", runner.address)
@@ -155,7 +156,7 @@ class Rounds:
             most_tokens,
             table.reports.download(0, len(rows)),
             kernels.download(self._logprobs[: logit_rows * width].view(-1, width)) if width > 0 else None,
-            plan.costs if plan else None,
+            plan.costs if plan and (grants["min_nodes"] < max_nodes).any() else None,
             self._planner.pass_seconds if plan and not chunks else None,
         )
 
@@ -203,13 +204,13 @@ class Rounds:
         started = time.perf_counter()
         # A sequence that has been released meanwhile counts for nothing, and one that had ended has gained nothing.
         is_held = table.admissions[launched.rows] == launched.admissions
-        self._unread[launched.rows[is_held]] -= launched.most_tokens[is_held]
-        has_gained = is_held & (reports["num_tokens"] > 0)
-        rows, reports, has_draft = launched.rows[has_gained], reports[has_gained], launched.has_draft[has_gained]
+        self._unread[launched.rows] -= is_held * launched.most_tokens
+        places = (is_held * reports["num_tokens"]).nonzero()[0]
+        rows, reports, has_draft = launched.rows[places], reports.take(places), launched.has_draft[places]
 
         for row, num_cached_tokens in self._prefills.read(rows, self.results):
             self._planner.observe_prefill(row, num_cached_tokens, runner.vision)
-        model_hits = self.results.add(rows, reports, has_draft, launched.logprobs)
+        self.results.add(rows, reports, has_draft, launched.logprobs)
         self.is_decoding[rows[reports["finish"] > 0]] = False
         runner.pages.advance(rows, table.lengths(rows) - 1)
         self._drafting.observe(rows, reports)
@@ -220,7 +221,7 @@ class Rounds:
         seconds, self._last_read = started - self._last_read, started
         if host_seconds is not None:
             host_seconds += time.perf_counter() - started
-        report = RoundReport(seconds, launched.plain_seconds, verifier_timings, drafter_timings, model_hits, reports)
+        report = RoundReport(seconds, launched.plain_seconds, verifier_timings, drafter_timings, reports)
         self._planner.observe(report, launched.costs)
         self._planner.observe_host(host_seconds, drafting_seconds, self._drafting.take_num_passes(), report)
 
@@ -261,8 +262,9 @@ class Rounds:
 
     def _decoding(self, step: Step) -> np.ndarray:
         is_due = self.is_decoding.copy()
-        is_due[[self.table.by_id[sequence_id].row for sequence_id in step.resting]] = False
-        return np.flatnonzero(is_due)
+        if step.resting:
+            is_due[[self.table.by_id[sequence_id].row for sequence_id in step.resting]] = False
+        return is_due.nonzero()[0]
 
     def _longest(self, rows: np.ndarray) -> np.ndarray:
         """That these sequences may be on the device."""

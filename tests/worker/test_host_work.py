@@ -53,6 +53,7 @@ def rounds(monkeypatch):
 
     monkeypatch.setattr(Rounds, "run", counted_round)
     count(CpuKernels, "upload", "bytes uploaded", lambda array: array.nbytes)
+    count(CpuKernels, "upload_into", "bytes uploaded", lambda _, array: array.nbytes)
     count(RankGroup, "_send", "bytes sent", lambda call: len(pickle.dumps(call)))
     count(Download, "result", "waits", lambda: 1)
     count(Graph, "__call__", "graphs", lambda: 1)

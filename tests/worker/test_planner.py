@@ -51,8 +51,9 @@ class Machine:
             launching = passes * (host_seconds + (0 if self.overlaps else DRAFT_SECONDS))
             seconds = PASS_SECONDS + passes * (DRAFT_SECONDS + hop_seconds + host_seconds)
             reports = self.table.reports.blank(len(hits), num_tokens=1 + hits, num_drafted=drafted)
+            reports["is_model_right"] = np.where(drafted, hits, -1)
             timings = [Timing(1, 0, 0, DRAFT_SECONDS)] * passes
-            report = RoundReport(seconds, PASS_SECONDS if plan else None, [], timings, hits[drafted], reports)
+            report = RoundReport(seconds, PASS_SECONDS if plan else None, [], timings, reports)
             self.planner.observe(report)
             self.planner.observe_host(0, launching, passes, report)
             used.append(bool(passes))

@@ -195,6 +195,10 @@ class TritonKernels(Kernels):
         # PyTorch hands the pinned block out again only once the copy has run.
         return host.pin_memory().to(self.device, non_blocking=True)
 
+    def upload_into(self, target: Tensor, array: np.ndarray) -> None:
+        host = torch.from_numpy(array)
+        target.copy_(host.pin_memory() if self.device.type == "cuda" else host, non_blocking=True)
+
     def download(self, tensor: Tensor) -> Download:
         return GpuDownload(tensor) if self.device.type == "cuda" else super().download(tensor)
 

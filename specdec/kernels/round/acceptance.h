@@ -75,10 +75,13 @@ inline void accept(Thread thread, const Model* verifier, const Model* drafter, c
   Sequence& sequence = member.sequence;
   Report& report = member.table.reports[thread.item];
   report.num_drafted = share.num_nodes;
-  report.is_from_model = member.draft.root_length == sequence.length && member.draft.is_from_model;
-  for (int i = 0; i < kMaxNodes; ++i) report.probabilities[i] = share.probabilities[i];
-  for (int i = 0; i < share.num_nodes; ++i)
-    report.drafted_sources[i] = member.draft.sources[i], report.drafted_depths[i] = share.nodes[1 + i].depth;
+  report.is_model_right = member.draft.root_length == sequence.length && member.draft.is_from_model ? 0 : -1;
+  for (int i = 0; i < kMaxNodes; ++i) {
+    report.probabilities[i] = share.probabilities[i];
+    report.drafted[i] = i < share.num_nodes ? member.draft.sources[i] * kMaxNodes + share.nodes[1 + i].depth - 1 : 0;
+    report.accepted[i] = 0;
+  }
+  for (int& token : report.tokens) token = -1;
 
   const int root = sequence.length - 1;
   int path[kMaxTokens], count = 0;
@@ -90,6 +93,8 @@ inline void accept(Thread thread, const Model* verifier, const Model* drafter, c
     path[count] = node;
     report.tokens[count] = token, report.logit_rows[count] = row;
     report.sources[count] = node <= share.num_nodes ? member.draft.sources[node - 1] : u8(kVerifier);
+    if (node <= share.num_nodes) report.accepted[count] = report.drafted[node - 1];
+    if (report.sources[count] == kDrafter && !report.is_model_right) report.is_model_right = true;
   }
   report.num_tokens = count, report.finish = sequence.finish;
   if (count) keep_keys(*verifier, member, root, path, count - 1);

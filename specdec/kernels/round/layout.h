@@ -185,6 +185,11 @@ inline void lay_out_logits(Thread thread, const Model* pointer) {
   model.draws[row].noise_key = node.noise_key;
 }
 
+// Changes the sequences' lists. `changes` holds so many places, and then their slots.
+inline void write_slots(Thread thread, int* lists, const int* changes, i64 count) {
+  for (int i = thread.lane; i < count; i += thread.lanes) lists[changes[i]] = changes[count + i];
+}
+
 // An item is a plane of the cache: one head's keys or values in one layer. No move reads what an earlier one wrote.
 inline void move_slots(Thread thread, const int* moves, i64 pool, u32* planes, i64 num_slots, i64 slot_words) {
   u32* plane = planes + thread.item * num_slots * slot_words;

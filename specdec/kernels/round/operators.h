@@ -26,7 +26,8 @@ namespace specdec::rounds {
 
 #define SPECDEC_OPERATORS(X)                                                                                       \
   X(admit) X(remember) X(offer_backlog) X(offer_block) X(begin_trees) X(grow_trees) X(offer_drafts) X(assign_rows) \
-  X(lay_out) X(lay_out_logits) X(add_biases) X(penalise) X(bar_tokens) X(find_favoured) X(accept) X(follow) X(move_slots)
+  X(lay_out) X(lay_out_logits) X(add_biases) X(penalise) X(bar_tokens) X(find_favoured) X(accept) X(follow)         \
+  X(write_slots) X(move_slots)
 
 // Addresses and integers alike.
 struct Arguments {

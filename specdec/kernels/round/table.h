@@ -77,6 +77,7 @@ struct Grant {
   int min_nodes;   // drafted whether or not they pay
   int max_nodes;
   int uses_lookups;
+  float cheapest_row;  // no less likely node can pay
   u32* masks;  // by a grammar: the bits of the tokens that may follow the root, and then each node
 };
 
@@ -156,14 +157,14 @@ struct Report {
   int finish;
   int num_drafted;
   int drafter_length;  // the tokens whose keys the drafter has, or -1
-  int is_from_model;
   int is_first_guess_right;  // -1 without one
-  int tokens[kMaxTokens];
+  int is_model_right;        // whether a guess of the drafter's own was accepted, or -1 if it has not drafted
+  int tokens[kMaxTokens];    // and then -1
   int logit_rows[kMaxTokens];
   float probabilities[kMaxNodes];  // of the nodes that were offered
   u8 sources[kMaxTokens];
-  u8 drafted_sources[kMaxNodes];
-  u8 drafted_depths[kMaxNodes];
+  u8 drafted[kMaxNodes];  // each node's source times kMaxNodes, plus its depth less one, and then 0
+  u8 accepted[kMaxNodes];
 };
 
 struct Table {

@@ -65,7 +65,7 @@ inline void look_up(const Member& member, int node) {
 }
 
 // Looks up after the likeliest nodes for as long as a child could pay for its row, and then writes the draft.
-inline void extend(const Member& member, float cheapest_row) {
+inline void extend(const Member& member) {
   Tree& tree = member.tree;
   Draft& draft = member.draft;
   rank(member);
@@ -73,7 +73,7 @@ inline void extend(const Member& member, float cheapest_row) {
     const int node = place < 0 ? 0 : tree.likeliest[place];
     const Candidate& candidate = tree.candidates[node];
     if (candidate.is_looked_up || candidate.depth >= tree.max_depth) continue;
-    if (candidate.probability < most(cheapest_row, kLeastLikely) && !is_too_small(member)) break;
+    if (candidate.probability < most(member.grant.cheapest_row, kLeastLikely) && !is_too_small(member)) break;
     look_up(member, node);
     rank(member);  // its children come after it
   }
@@ -134,7 +134,7 @@ inline void offer_block(Thread thread, const Model* drafter) {
 }
 
 // `drafter` is null for a batch that only looks up. A block head's pass has run by now.
-inline void begin_trees(Thread thread, const Table* table, const Model* drafter, const float* cheapest_row) {
+inline void begin_trees(Thread thread, const Table* table, const Model* drafter) {
   if (!is_in_batch(*table, thread)) return;
   const Member member(*table, thread.item);
   const Sequence& sequence = member.sequence;
@@ -145,7 +145,7 @@ inline void begin_trees(Thread thread, const Table* table, const Model* drafter,
   tree.first_guess = -1;
   tree.first_choice = estimate(member, kFirstChoicePrior, kFirstChoice);
   tree.candidates[0] = {0, -1, 0, kVerifier, -1, 0, 1, 1, 0, {}, {}};
-  extend(member, *cheapest_row);
+  extend(member);
   if (!drafter) return;
 
   Share& share = member.share;
@@ -202,8 +202,7 @@ inline void weigh(const Member& member, int node, const Guesses& guesses, short 
 }
 
 // After a drafter's pass. `best` and `scores` have `count` columns. DSpark brings its own `first_chances`.
-inline void grow_trees(Thread thread, const Model* drafter, const int* best, const float* scores, i64 count,
-                       const float* first_chances, const float* cheapest_row) {
+inline void grow_trees(Thread thread, const Model* drafter, const int* best, const float* scores, i64 count, const float* first_chances) {
   if (!is_in_batch(drafter->table, thread)) return;
   const Member member(drafter->table, thread.item);
   Share& share = member.share;
@@ -217,7 +216,7 @@ inline void grow_trees(Thread thread, const Model* drafter, const int* best, con
     if (!node && guesses.size) tree.first_guess = guesses.tokens[0];
     weigh(member, node, guesses, drafter->block_size ? feature(kDepth, tree.candidates[node].depth) : 0);
   }
-  extend(member, *cheapest_row);
+  extend(member);
 
   // If the pass had too few rows for all its tokens, the next reads on.
   share.start += share.num_tokens;
