@@ -69,6 +69,7 @@ def simulate_a_gpu(monkeypatch):
     monkeypatch.setattr(_specdec_cpu, "Processor", with_recorded_calls)
     monkeypatch.setattr(_specdec_cpu, "launch", recorded(_specdec_cpu.launch))
     monkeypatch.setattr(CpuKernels, "is_asynchronous", True)
+    monkeypatch.setattr(CpuKernels, "has_graphs", True)
     monkeypatch.setattr(CpuKernels, "_pads_rows", True, raising=False)
     monkeypatch.setattr(CpuKernels, "padded_rows", TritonKernels.padded_rows)
     monkeypatch.setattr(CpuKernels, "graph", lambda kernels, run: run() or Graph(run))

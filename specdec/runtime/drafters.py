@@ -60,6 +60,11 @@ class DraftRunner(ModelRunner):
         self.lay_out(rows, logit_rows)
         self._grow(self._logits(self.after_paths(self.forward(rows), logit_rows)))
 
+    def capture(self) -> None:
+        self.table.grant_nothing()
+        for rows in self.pass_sizes():
+            self.replay(self.guess, rows, rows)
+
     def _logits(self, hidden: Tensor) -> Tensor:
         """In the verifier's vocabulary, so that a drafter sees the same noise, biases and penalties."""
         return self.decoder.logits(hidden)

@@ -105,8 +105,8 @@ class BlockRunner(HeadRunner):
         self.lay_out(rows, kind=Rows.CONTEXT)
         self._writer.forward(rows, self._features(rows))
 
-    def score_blocks(self, num_blocks: int) -> None:
-        rows = self.kernels.padded_rows(num_blocks * self.block_size)
+    def score_blocks(self, rows: int) -> None:
+        num_blocks = rows // self.block_size
         self.table.launch("offer_block", self.address)
         self.lay_out(rows, kind=Rows.BLOCK)
         hidden = self.forward(rows)[: num_blocks * self.block_size].unflatten(0, (num_blocks, -1))
@@ -119,6 +119,13 @@ class BlockRunner(HeadRunner):
         logits = self.after_paths(self._scores, logit_rows)
         first_chances = self._correct(logits)
         self._grow(self.decoder.for_the_verifier(logits), first_chances)
+
+    def capture(self) -> None:
+        super().capture()
+        for rows in self.pass_sizes():
+            self.replay(self.read, rows)
+            if rows >= self.block_size:
+                self.replay(self.score_blocks, rows)
 
     def _correct(self, logits: Tensor) -> Tensor | None:
         """DSpark: adds to each row what its last token says. Returns the chances that its best token is right."""

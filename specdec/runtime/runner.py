@@ -231,6 +231,10 @@ class ModelRunner:
         else:
             self._graphs[key] = self.kernels.graph(partial(stage, *shape))
 
+    def pass_sizes(self) -> list[int]:
+        """All that there can be. The largest comes first, so that the others' graphs fit in its memory."""
+        return sorted(set(map(self.kernels.padded_rows, range(1, self.decoder.workspace.max_rows + 1))), reverse=True)
+
     def record_timing(self, stopwatch: Stopwatch, rows: int, keys: int, pairs: float) -> None:
         stopwatch.stop()
         self._timings.append((stopwatch, rows, keys, int(pairs)))

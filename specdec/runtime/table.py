@@ -138,6 +138,10 @@ class SequenceTable:
         """Makes these sequences the batch of the operators that follow."""
         self.grants.write(0, self.grants.blank(len(rows), row=rows, batch_size=len(rows), **fields))
 
+    def grant_nothing(self) -> None:
+        """The passes that follow hold only padding."""
+        self.grants.write(0, self.grants.blank())
+
     def launch(self, operator: str, *arguments: int) -> None:
         """One that takes each sequence of the batch."""
         self.kernels.launch(operator, self.size, *arguments)

@@ -102,7 +102,7 @@ class Drafting:
             if backlog := min(int((most_lags - 1).sum()), runner.max_rows):
                 runner.replay(runner.read, kernels.padded_rows(backlog))
             stopwatch = kernels.start_stopwatch()
-            runner.replay(runner.score_blocks, len(rows))
+            runner.replay(runner.score_blocks, kernels.padded_rows(len(rows) * runner.block_size))
             runner.record_timing(stopwatch, len(rows) * runner.block_size, keys, keys * runner.block_size)
             num_tokens = len(rows)
 
@@ -147,10 +147,9 @@ class Drafting:
         width = int(min(_MAX_WIDTH, max(1, costs.drafter_pass / (len(rows) * costs.drafter_row or math.inf))))
         num_further = (width - 1) * int(np.count_nonzero(~self._table.is_chain[rows]))
         level_rows = padded(min(len(rows) + num_further, runner.max_rows))
-        if runner.reads_accepted_again:  # a head runs no node beside the root
-            yield padded(num_tokens), padded(len(rows))
-        else:
-            yield padded(min(num_tokens + num_further, runner.max_rows)), level_rows
+        num_beside_root = 0 if runner.reads_accepted_again else num_further
+        first_rows = padded(min(num_tokens + num_beside_root, runner.max_rows))
+        yield first_rows, first_rows  # with fewer rows of logits, it would take a graph for each pair of sizes
         for _ in range(plan.depth - 1):
             yield level_rows, level_rows
 

@@ -20,6 +20,8 @@ _USUAL_CONTEXT = 2048  # tokens, of which a sliding layer is taken to read its w
 
 
 def describe_drafter(runner: DraftRunner) -> DrafterInfo:
+    if runner.kernels.has_graphs:
+        runner.capture()
     return DrafterInfo(
         measure_costs(runner),
         runner.hardware,
@@ -46,9 +48,6 @@ def measure_costs(runner: ModelRunner) -> CostModel:
             break
     row_seconds = many_rows / count
     rows = rows[: rows.index(count) + 3]
-    if runner.kernels.is_asynchronous:
-        for count in rows:
-            _time_pass(runner, count)  # compiles and captures
 
     # Attention is costed by its bytes and multiplications, at the rates that the weights showed.
     key_bytes, pair_products = _attention_work(runner)
@@ -73,8 +72,6 @@ def _attention_work(runner: ModelRunner) -> tuple[float, float]:
 
 
 def _fastest_pass(runner: ModelRunner, rows: int) -> float:
-    if runner.kernels.is_asynchronous:
-        _time_pass(runner, rows)
     samples = [_time_pass(runner, rows)]
     while len(samples) < _SAMPLES_PER_POINT and sum(samples) < _SECONDS_PER_POINT:
         samples.append(_time_pass(runner, rows))

@@ -133,7 +133,7 @@ class Rounds:
         top_logprobs = int(table.top_logprobs[choosing].max(initial=-1))
         shape = pass_rows, logit_rows, top_logprobs, plan is not None
         places = (table.is_conditional[rows] & chooses).nonzero()[0].tolist()
-        if chunks or places:
+        if chunks or places or top_logprobs >= 0:
             most = logit_rows - len(choosing)
             self._verify(*shape, chunks, [(at, table.by_row[rows[at]], min(max_nodes[at], most)) for at in places])
         else:
@@ -176,7 +176,7 @@ class Rounds:
         chunks: Chunks | None = None,
         conditional: list[tuple[int, Sequence, int]] | None = None,
     ) -> None:
-        """Without prompts and conditional verification, this is one graph on a GPU."""
+        """On a GPU this is one graph. With prompts, logprobs or conditional verification, only the layers are."""
         runner, drafter = self._runner, self._drafting.runner
         runner.lay_out(rows, logit_rows)
         hidden = runner.forward(rows, chunks)
@@ -224,6 +224,18 @@ class Rounds:
         report = RoundReport(seconds, launched.plain_seconds, verifier_timings, drafter_timings, reports)
         self._planner.observe(report, launched.costs)
         self._planner.observe_host(host_seconds, drafting_seconds, self._drafting.take_num_passes(), report)
+
+    def capture(self) -> None:
+        """Runs every shape of pass once, so that no request waits for a compiler or a capture."""
+        runner, kernels = self._runner, self._runner.kernels
+        self.table.grant_nothing()
+        for rows in runner.pass_sizes():
+            if rows > kernels.padded_rows(runner.max_rows):  # only the rest of an image makes it so long
+                self._verify(rows, 0, -1, False)
+                continue
+            for has_drafts in False, True:
+                runner.replay(self._verify, rows, rows, -1, has_drafts)
+        self._verify(1, 1, 1, False)
 
     def finish(self) -> None:
         """Reads the round that is still running, if there is one."""

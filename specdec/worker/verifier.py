@@ -85,6 +85,8 @@ class Verifier:
     @cached_property
     def _info(self) -> VerifierInfo:
         runner = self.runner
+        if runner.kernels.has_graphs:
+            self._rounds.capture()
         self._planner.costs = measure_costs(runner)
         if self.drafter:
             self._planner.drafter = describe_drafter(self.drafter)

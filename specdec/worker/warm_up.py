@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from specdec.runtime.vision import Vision
 
 # While the ranks' parts are joined. Or the logits, their copy for logprobs, and what sampling works in.
-_COPIES_OF_LOGITS = 3
+# The graphs keep two more for good.
+_COPIES_OF_LOGITS = 5
 
 
 def warm_up(

@@ -127,5 +127,7 @@ def test_a_host_that_is_a_round_behind_changes_nothing(start, plain, like_a_gpu,
     requests = [each | {"speculation": "drafter"} | way for each, way in zip(REQUESTS, ways, strict=False)]
     with start(**drafting, worker={"cache_tokens": 480}, max_rows=40) as engine:
         replies = run_all(engine, requests)
+        replayed = run_all(engine, requests, logprobs=False, top_logprobs=0)  # only then is the verifier's a graph
     assert list(map(content, replies)) == plain
+    assert [reply.token_ids for reply in replayed] == [reply.token_ids for reply in plain]
     assert accepted(replies) > 40

@@ -41,7 +41,14 @@ def test_a_head_drafts_as_well_where_the_host_is_a_round_behind(head_of, request
     def replies():
         with Engine(verifier, head) as engine:
             ways = [WAYS[0], {"speculation": "drafter", "draft_tokens": 8, "draft_shape": "tree"}]
-            return [run_all(engine, [each | {"max_tokens": 60} for each in NARROWED[:4]], **way) for way in ways]
+            return [
+                run_all(
+                    engine,
+                    [each | {"max_tokens": 60, "logprobs": False, "top_logprobs": 0} for each in NARROWED[:4]],
+                    **way,
+                )
+                for way in ways
+            ]
 
     expected = replies()
     request.getfixturevalue("like_a_gpu")

@@ -2,6 +2,7 @@
 
 import pickle
 from collections import Counter
+from itertools import cycle
 
 import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,7 +16,8 @@ from specdec.parallel.group import RankGroup
 from specdec.worker.round import Rounds
 from tests.engine.test_promise import REQUESTS
 from tests.engine.test_video import ask
-from tests.replies import content, run_all
+from tests.heads.conftest import ONE_OF_EACH, deep, head_of  # noqa: F401
+from tests.replies import accepted, content, run_all
 from tests.simulated_gpu import Graph
 from tests.tiny_models import save_checkpoint
 
@@ -129,3 +131,31 @@ def test_the_warm_up_runs_the_largest_picture_and_changes_nothing(video_model, m
     assert reply() == expected
     assert sizes[0] == max(sizes)
     assert len(sizes) == ranks + (3 if family.startswith("qwen") else 6)
+
+
+@pytest.mark.usefixtures("like_a_gpu")
+@pytest.mark.parametrize("name", ["colocated", "replica", "two ranks", "EAGLE-3", "DSpark"])
+def test_no_request_waits_for_a_capture(verifier, drafter, head_of, monkeypatch, name):  # noqa: F811
+    if name in ONE_OF_EACH:
+        _, verifier, drafter = head_of(name)
+    elif name == "two ranks":
+        verifier, drafter = {"model": verifier, "tensor_parallel": 2}, "self"
+    else:
+        drafter = {"model": drafter, "placement": name}
+    ways = [
+        {"speculation": "auto"},
+        {"speculation": "off"},
+        {},
+        {"draft_tokens": 3},
+        {"draft_tokens": 9, "draft_shape": "tree"},
+    ]
+    with Engine(verifier, drafter, max_rows=100, speculation="drafter") as engine:
+        captures = []
+        monkeypatch.setattr(CpuKernels, "graph", lambda _, run: captures.append(run) or run())
+        monkeypatch.setattr(CpuKernels, "capture", lambda _, run: captures.append(run) or run)
+        for logprobs in False, True:
+            requests = [
+                each | way | {"logprobs": logprobs, "top_logprobs": 0} for each, way in zip(REQUESTS, cycle(ways))
+            ]
+            assert accepted(run_all(engine, requests, logit_bias=dict.fromkeys(range(10, 14), 30)))
+    assert not captures

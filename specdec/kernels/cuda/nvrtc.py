@@ -1,6 +1,7 @@
 """Compiles the operators of kernels/round/ for a GPU, with the compiler that comes with PyTorch, and launches them."""
 
 import ctypes
+import hashlib
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from cuda.bindings import driver, nvrtc
+from triton.runtime.cache import get_cache_manager
 
 SOURCES = sorted((Path(__file__).parents[1] / "round").glob("*.h"))
 
@@ -17,6 +19,14 @@ _OPTIONS = ["--std=c++20", "--device-as-default-execution-space", "--fmad=false"
 
 
 @cache
+def cached_operators(major: int, minor: int) -> bytes:
+    """Kept beside Triton's kernels."""
+    identity = major, minor, nvrtc.nvrtcVersion()[1:], _OPTIONS[:-1], [path.read_bytes() for path in SOURCES]
+    files = get_cache_manager(hashlib.sha256(repr(identity).encode()).hexdigest())
+    path = files.get_file("operators.cubin") or files.put(compile_operators(major, minor), "operators.cubin")
+    return Path(path).read_bytes()
+
+
 def compile_operators(major: int, minor: int) -> bytes:
     options = [option.encode() for option in [*_OPTIONS, f"--gpu-architecture=sm_{major}{minor}"]]
     [program] = _check(nvrtc.nvrtcCreateProgram(b'#include "operators.h"', b"operators.cu", 0, [], []))
@@ -33,7 +43,7 @@ def compile_operators(major: int, minor: int) -> bytes:
 
 class RoundOperators:
     def __init__(self, device: torch.device) -> None:
-        self._cubin = compile_operators(*torch.cuda.get_device_capability(device))
+        self._cubin = cached_operators(*torch.cuda.get_device_capability(device))
         [self._library] = _check(driver.cuLibraryLoadData(self._cubin, [], [], 0, [], [], 0))
         self._kernels: dict[str, Any] = {}
 

@@ -31,6 +31,7 @@ _ATTENTION = "specdec"
 _LARGE_SIDE = 4096
 _FRAMES_AT_ONCE = 8
 _PROBE_SIDE = 64
+_COMPILED_SIDES = (56, 84, 140, 196, 280, 448, 896)
 # Buffers that older checkpoints hold, and SigLIP's pooling head, whose result no model reads.
 _UNUSED_TENSOR = re.compile(r".*\.(position_ids|inv_freq)|vision_tower\.head\..*")
 
@@ -74,6 +75,12 @@ class VisionTower:
             if not torch.equal(together, alone[: len(together)]):
                 return
         self.frames_at_once = len(inputs)
+
+    def compile(self) -> None:
+        """Encodes pictures with the numbers of patches for which a GPU has kernels of their own."""
+        photos = [self._vision.cut_image(torch.zeros(3, side, side, dtype=torch.uint8)) for side in _COMPILED_SIDES]
+        for encoder_input in {each.pixels.shape: each for photo in photos for each in photo.encoder_inputs}.values():
+            self.encode(encoder_input)
 
     def largest_input(self) -> EncoderInput:
         """A photo has more pixels than a frame, and every family scales one of this size down."""
@@ -138,4 +145,5 @@ def load_tower(model: str, source: TensorSource, kernels: Kernels, precision: Pr
     kernels.tune(tower.matrices)
     if kernels.device.type == "cuda":  # which waits for launches. One frame keeps a CPU busy.
         tower.batch_frames()
+        tower.compile()
     return tower

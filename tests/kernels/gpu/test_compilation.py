@@ -3,6 +3,7 @@ the host, which a CUDA graph forbids, would fail here too."""
 
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -115,6 +116,14 @@ def test_only_tiles_follow_the_row_count(capability, precision):
             binary for binary in named(many, "_product") if binary.constants["form"][1] == precision.weight_bits
         ]
         assert len({binary.operand_widths for binary in products}) == 1
+
+
+def test_the_passes_that_are_captured_at_start_up_compile_all_that_any_other_needs(capability):
+    sizes = {TritonKernels.padded_rows(SimpleNamespace(_pads_rows=True), rows) for rows in range(1, 2049)}
+    at_start, later = (
+        compile_passes(capability, Precision.BF16, each) for each in (sizes, (3, 17, 49, 129, 257, 2047))
+    )
+    assert set(later) <= set(at_start)
 
 
 @pytest.mark.parametrize("precision", REAL.precisions)

@@ -13,16 +13,19 @@ from specdec.kernels.round.structs import STRUCTS
 OPERATORS = re.findall(r"X\((\w+)\)", (nvrtc.SOURCES[0].parent / "operators.h").read_text())
 
 
-def test_they_compile_for_a_gpu_with_the_structs_as_numpy_lays_them_out(monkeypatch):
+def test_they_compile_once_with_the_structs_as_numpy_lays_them_out(monkeypatch, tmp_path):
     checks = [f"static_assert(sizeof({name}) == {dtype.itemsize});" for name, dtype in STRUCTS.items()]
     for name, dtype in STRUCTS.items():
         checks += [f"static_assert(sizeof({name}::{field}) == {dtype[field].itemsize});" for field in dtype.names]
     source = f'#include "operators.h"\nusing namespace specdec::rounds;\n{"".join(checks)}'.encode()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     create = nvrtc.nvrtc.nvrtcCreateProgram
     monkeypatch.setattr(nvrtc.nvrtc, "nvrtcCreateProgram", lambda _, *rest: create(source, *rest))
-    cubin = nvrtc.compile_operators.__wrapped__(9, 0)
+    cubin = nvrtc.cached_operators.__wrapped__(9, 0)
     assert len(OPERATORS) > 10
     assert all(f"specdec_{name}\0".encode() in cubin for name in OPERATORS)
+    monkeypatch.delattr(nvrtc, "compile_operators")
+    assert nvrtc.cached_operators.__wrapped__(9, 0) == cubin
 
 
 def test_a_launch_hands_the_driver_one_struct_of_arguments(monkeypatch):
@@ -33,7 +36,7 @@ def test_a_launch_hands_the_driver_one_struct_of_arguments(monkeypatch):
         return (driver.CUresult.CUDA_SUCCESS,)
 
     launches = []
-    monkeypatch.setattr(nvrtc, "compile_operators", lambda *_: b"")
+    monkeypatch.setattr(nvrtc, "cached_operators", lambda *_: b"")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=5))
     monkeypatch.setattr(driver, "cuLibraryLoadData", lambda *_: (0, "library"))
