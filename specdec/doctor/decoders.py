@@ -25,9 +25,7 @@ def random_decoder(
     *,
     has_biases: bool = True,
 ) -> Decoder:
-    source = RandomWeights(architecture, kernels.device)
-    if not has_biases:
-        source.shapes = {}  # it then lists nothing, and so suits any family
+    source = RandomWeights(architecture if has_biases else None, kernels.device)
     weights = load_weights(source, architecture, kernels, precision)
     layout = CacheLayout.of(architecture, WHOLE, precision)
     cache = KVCache(layout, layout.sizes(slots, 2, rows), kernels)

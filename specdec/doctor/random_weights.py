@@ -21,8 +21,9 @@ class RandomWeights(TensorSource):
 
     name = "random weights"
 
-    def __init__(self, architecture: Architecture, device: torch.device) -> None:
-        self.shapes = _tensor_shapes(architecture)
+    def __init__(self, architecture: Architecture | None, device: torch.device) -> None:
+        """Without an architecture it lists nothing, and so suits any model that has no biases."""
+        self.shapes = _tensor_shapes(architecture) if architecture else {}
         self._device = device
 
     def names(self) -> set[str]:
@@ -51,10 +52,12 @@ def save_random_checkpoint(config: PretrainedConfig, folder: Path, device: torch
     save_numbering_tokenizer(folder, config.vocab_size)
 
 
-def save_numbering_tokenizer(folder: Path, vocab_size: int) -> None:
+def save_numbering_tokenizer(folder: Path, vocab_size: int) -> PreTrainedTokenizerFast:
     """It spells each token as its id."""
     vocabulary = {f"<{token_id}>": token_id for token_id in range(vocab_size)}
-    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE(vocabulary, []))).save_pretrained(folder)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE(vocabulary, [])))
+    tokenizer.save_pretrained(folder)
+    return tokenizer
 
 
 def _tensor_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:

@@ -8,12 +8,21 @@ from functools import partial
 
 import torch
 
-from specdec.doctor import checks, promise, timings
+from specdec.doctor import checks, layer_timings, promise, round_timings, timings
+from specdec.doctor.limits import Row
 from specdec.doctor.sizes import Sizes
 from specdec.kernels.interface import Kernels
 
 CHECKS = {"kernels": checks.check_kernels, "logits": promise.check_logits, "replies": promise.check_replies}
-TABLES = {"products": timings.time_products, "steps": timings.time_steps, "sampling": timings.time_sampling}
+TABLES = {
+    "products": timings.time_products,
+    "attention": layer_timings.time_attention,
+    "layers": layer_timings.time_layers,
+    "steps": timings.time_steps,
+    "rounds": round_timings.time_rounds,
+    "tower": layer_timings.time_tower,
+    "sampling": timings.time_sampling,
+}
 
 Section = Callable[[], bool]  # prints, and says whether all went well
 
@@ -58,7 +67,7 @@ def _print_checks(results: Iterable[checks.Check]) -> bool:
     return all_passed
 
 
-def _print_table(rows: Iterable[timings.Row]) -> bool:
+def _print_table(rows: Iterable[Row]) -> bool:
     for index, row in enumerate(rows):
         print(f"| {' | '.join(row)} |", flush=True)
         if index == 0:

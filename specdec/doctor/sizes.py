@@ -6,7 +6,7 @@ from typing import Any
 from transformers import Qwen2Config
 
 from specdec.architectures.architecture import Architecture
-from specdec.architectures.specs import AttentionSpec, MlpSpec
+from specdec.architectures.specs import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpSpec
 from specdec.checkpoints.configs import describe
 from specdec.precision import Precision
 
@@ -25,11 +25,21 @@ def qwen2(layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, head_di
     )
 
 
+def _tower(layers: int, hidden: int, mlp: int, heads: int, out: int) -> dict[str, Any]:
+    sizes = {"hidden_size": hidden, "intermediate_size": mlp, "num_heads": heads, "out_hidden_size": out}
+    return sizes | {"depth": layers, "fullatt_block_indexes": list(range(7, layers, 8))}
+
+
 @dataclass(frozen=True)
 class Sizes:
     model: Any  # a transformers config, for whole steps
     engine_model: Any  # one that is quick to write to disk
     shapes: dict[str, Architecture]  # for single kernels
+    experts: ExpertsSpec
+    delta_net: DeltaNetSpec
+    stacked_layers: int  # of one kind, that are timed together
+    tower: dict[str, Any]  # Qwen2.5-VL's `vision_config`
+    frame_sides: tuple[int, ...]
     precisions: tuple[Precision, ...]
     checked_rows: tuple[int, ...]  # each against `max_rows`
     timed_rows: tuple[int, ...]  # the first two are a decoding step's and a draft's
@@ -51,6 +61,11 @@ REAL = Sizes(
     model=_7B,
     engine_model=qwen2(4, 896, 4864, 14, 2, 64, 151936),
     shapes={"7B": describe(_7B), "72B/4": describe(_72B_QUARTER)},
+    experts=ExpertsSpec(128, 8, 768),
+    delta_net=DeltaNetSpec(16, 128, 32, 128, 4),
+    stacked_layers=6,
+    tower=_tower(32, 1280, 3420, 16, 3584),
+    frame_sides=(448, 896),
     precisions=(Precision.BF16, Precision.W8A8, Precision.W4A16, Precision.W4A8, Precision.W4A4, Precision.FP32),
     checked_rows=(1, 5, 16, 40, 64, 100, 300),
     timed_rows=(1, 8, 16, 64),
@@ -68,6 +83,9 @@ SMALL = replace(
     model=_SMALL,
     engine_model=_SMALL,
     shapes={"small": describe(_SMALL)},
+    experts=ExpertsSpec(8, 2, 128),
+    stacked_layers=2,
+    tower=_tower(2, 160, 320, 2, 256),
     max_rows=320,
     prompt_length=300,
     reply_length=16,
@@ -81,6 +99,11 @@ TINY = Sizes(
     model=_TINY,
     engine_model=_TINY,
     shapes={"tiny": describe(_TINY)},
+    experts=ExpertsSpec(2, 1, 32),
+    delta_net=DeltaNetSpec(1, 16, 1, 16, 2),
+    stacked_layers=1,
+    tower=_tower(1, 32, 32, 2, 32),
+    frame_sides=(28,),
     precisions=(Precision.BF16,),
     checked_rows=(1,),
     timed_rows=(1, 2),

@@ -1,9 +1,7 @@
 """What products and whole steps cost, beside cuBLAS, transformers and the memory's bandwidth."""
 
 import math
-import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from copy import deepcopy
 from functools import partial
 
@@ -14,14 +12,13 @@ from transformers import AutoModelForCausalLM
 from specdec.checkpoints.configs import describe
 from specdec.checkpoints.matrices import pack_matrix
 from specdec.doctor.decoders import random_decoder
+from specdec.doctor.limits import Limits, Row, seconds_of, seconds_per_call
 from specdec.doctor.sizes import Sizes, matrix_shapes
 from specdec.kernels.formats import BF16
 from specdec.kernels.interface import Draw, Kernels, Matrix
 from specdec.models.decoder import Decoder
 from specdec.models.segments import Segment, load_pass
 from specdec.precision import Precision
-
-Row = list[str]
 
 
 def time_products(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
@@ -42,14 +39,14 @@ def time_products(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
                 cublas = [partial(torch.mm, bf16_x, copy.tensors[0].T, out=bf16_out) for copy in theirs]
                 triton = [[partial(kernels.linear, x, copy, out) for copy in copies] for copies in ours]
                 laps = 1 if rows == sizes.max_rows else sizes.repeats
-                baseline = _seconds_per_call(kernels, sizes, cublas * laps)
-                times = [_seconds_per_call(kernels, sizes, calls * laps) for calls in triton]
+                baseline = seconds_per_call(kernels, sizes, cublas * laps)
+                times = [seconds_per_call(kernels, sizes, calls * laps) for calls in triton]
                 yield [f"{model} {name}", str(rows), f"{1e6 * baseline:.1f}", *(f"{baseline / t:.2f}" for t in times)]
 
 
 def time_steps(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
     """A step runs from token ids on the host to the greedy tokens back on it."""
-    bandwidth = _copy_bandwidth(kernels, sizes)
+    bandwidth = Limits.measure(kernels, sizes).bytes_per_second
     baseline = _transformers_step(kernels, sizes)
     one, draft = sizes.timed_rows[:2]
     prefill = sizes.max_rows
@@ -86,44 +83,16 @@ def time_sampling(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
     yield [f"top_tokens, {len(logits)} rows", "µs"]
     for name, draw in {"greedy": Draw(), "temperature": Draw(0.8), "top-p": Draw(0.8, top_p=0.9)}.items():
         draws = kernels.draws([draw] * len(logits))
-        yield [name, f"{1e6 * _seconds(kernels, sizes, partial(kernels.top_tokens, logits, draws)):.0f}"]
+        yield [name, f"{1e6 * seconds_of(kernels, sizes, partial(kernels.top_tokens, logits, draws)):.0f}"]
 
 
 def _timed_precisions(sizes: Sizes) -> list[Precision]:
     return [precision for precision in sizes.precisions if precision is not Precision.FP32]
 
 
-def _seconds(kernels: Kernels, sizes: Sizes, run: Callable[[], object]) -> float:
-    """The median. A first run, which may compile and capture, is left out."""
-    wait = torch.get_device_module(kernels.device).synchronize
-    samples = []
-    for _ in range(1 + sizes.repeats):
-        started = time.perf_counter()
-        run()
-        wait()
-        samples.append(time.perf_counter() - started)
-    return statistics.median(samples[1:])
-
-
-def _seconds_per_call(kernels: Kernels, sizes: Sizes, calls: Sequence[Callable[[], object]]) -> float:
-    """In one graph, which must be long enough to dwarf the cost of starting it and of waiting for it."""
-
-    def run() -> None:
-        for call in calls:
-            call()
-
-    return _seconds(kernels, sizes, kernels.capture(run)) / len(calls)
-
-
 def _copies(matrix: Matrix, sizes: Sizes) -> list[Matrix]:
     count = math.ceil(sizes.working_set / sum(tensor.nbytes for tensor in matrix.tensors))
     return [deepcopy(matrix) for _ in range(count)]
-
-
-def _copy_bandwidth(kernels: Kernels, sizes: Sizes) -> float:
-    """Bytes read and written in a second."""
-    source, target = torch.randn(2, sizes.working_set, device=kernels.device)
-    return 2 * source.nbytes / _seconds_per_call(kernels, sizes, [partial(target.copy_, source)] * sizes.repeats)
 
 
 def _time_step(decoder: Decoder, sizes: Sizes, rows: int, cached: int, wanted: int | None = None) -> float:
@@ -137,7 +106,7 @@ def _time_step(decoder: Decoder, sizes: Sizes, rows: int, cached: int, wanted: i
         hidden = decoder.forward(padded_rows)[rows - wanted : rows]
         return kernels.top_tokens(decoder.logits(hidden), kernels.greedy(wanted))[0].tolist()
 
-    return _seconds(kernels, sizes, step)
+    return seconds_of(kernels, sizes, step)
 
 
 @torch.inference_mode()
@@ -146,6 +115,6 @@ def _transformers_step(kernels: Kernels, sizes: Sizes) -> float:
     with kernels.device:
         model = AutoModelForCausalLM.from_config(sizes.model, dtype=torch.bfloat16).eval()
         prompt = torch.randint(sizes.model.vocab_size, (1, sizes.prompt_length))
-    first = _seconds(kernels, sizes, partial(model.generate, prompt, max_new_tokens=1))
-    whole = _seconds(kernels, sizes, partial(model.generate, prompt, max_new_tokens=sizes.reply_length))
+    first = seconds_of(kernels, sizes, partial(model.generate, prompt, max_new_tokens=1))
+    whole = seconds_of(kernels, sizes, partial(model.generate, prompt, max_new_tokens=sizes.reply_length))
     return (whole - first) / (sizes.reply_length - 1)

@@ -27,6 +27,14 @@ def test_the_tiny_run_needs_neither_ray_nor_the_cpu_kernels(pytestconfig):
     output = subprocess.check_output([sys.executable, "-c", BARE_RUN, "--tiny"], cwd=pytestconfig.rootpath, text=True)
     for line in ("ok: attention", "ok: logits in bf16", "ok: replies", "| tiny gate_up | 2 |", "cached 140", "| top-p"):
         assert line in output
+    for line in (
+        "| Gated DeltaNet | 4 |",
+        "| 1 of 2 experts",
+        "| a tower's",
+        "| a chain of 3 | 2 |",
+        "| 28 x 28 | 1 |",
+    ):
+        assert line in output
 
 
 @pytest.mark.usefixtures("interpreter")
