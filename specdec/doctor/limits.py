@@ -22,8 +22,8 @@ class Limits(NamedTuple):
 
     @classmethod
     def measure(cls, kernels: Kernels, sizes: Sizes) -> "Limits":
-        source, target = torch.randn(2, sizes.working_set, device=kernels.device)
         side = 2 * sizes.max_rows
+        source, target = torch.randn(2, 16 * side**2, device=kernels.device)
         left, right, out = torch.randn(3, side, side, device=kernels.device, dtype=torch.bfloat16)
         copying, multiplying = (
             seconds_per_call(kernels, sizes, [call] * sizes.repeats)
