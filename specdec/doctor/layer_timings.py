@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention
 
-from specdec.architectures.specs import AttentionSpec, BranchSpec, LayerSpec, MlpSpec, ResidualSpec
+from specdec.architectures.specs import AttentionSpec, BlockSpec, BranchSpec, LayerSpec, MlpSpec, ResidualSpec
 from specdec.checkpoints.configs import describe
 from specdec.doctor.decoders import random_decoder
 from specdec.doctor.limits import BESIDE_THE_LIMIT, Limits, Row, compare, seconds_of, seconds_per_call
@@ -30,7 +30,7 @@ def time_layers(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
     limits = Limits.measure(kernels, sizes)
     whole = describe(sizes.model)
     attention, cached = whole.blocks(AttentionSpec)[0], sizes.long_context // 3
-    kinds = {
+    kinds: dict[str, BlockSpec] = {
         f"attention after {cached} tokens": attention,
         f"the same with a window of {cached // 2}": replace(attention, window=cached // 2),
         "MLP": whole.blocks(MlpSpec)[0],
@@ -87,9 +87,10 @@ def time_attention(kernels: Kernels, sizes: Sizes) -> Iterator[Row]:
 
     heads = sizes.tower["num_heads"]
     operands = randn(3, sizes.max_rows, heads, sizes.tower["hidden_size"] // heads)
-    ours = partial(kernels.unmasked_attention, *operands, torch.bfloat16)
+    query, key, value = operands
+    towers = partial(kernels.unmasked_attention, query, key, value, torch.bfloat16)
     theirs = partial(scaled_dot_product_attention, *operands.transpose(1, 2)[:, None].bfloat16())
-    our_seconds, their_seconds = (seconds_of(kernels, sizes, each) for each in (ours, theirs))
+    our_seconds, their_seconds = (seconds_of(kernels, sizes, each) for each in (towers, theirs))
     yield [f"a tower's, {sizes.max_rows} patches", *compare(our_seconds, their_seconds, "PyTorch's")]
 
 
