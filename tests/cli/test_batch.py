@@ -17,7 +17,7 @@ from specdec.cli.batch.lines import read_lines
 from specdec.cli.batch.outputs import Output
 from specdec.errors import InvalidRequestError
 from tests.servers import write_config
-from tests.video.clips import make_clip
+from tests.video.clips import make_clip, make_image
 
 LINES = [{"id": number, "prompt": f"é{number}"} for number in range(4)]
 
@@ -270,6 +270,20 @@ def test_media_by_path_and_a_model_for_each_line(job, tmp_path, verifier, video_
     assert (answered, resumed[2]["token_ids"]) == ([1, 2, 3], by_path["token_ids"])
     clip.unlink()
     assert job(lines, "--resume", model=("--config", config))[1] == resumed
+
+
+def test_frames_by_path_are_read_and_watched(job, tmp_path, video_model, decoding_in_process, answered):
+    (tmp_path / "in").mkdir()
+    for seed in range(2):
+        (tmp_path / f"in/{seed}.png").write_bytes(make_image(seed=seed))
+    lines = [{"messages": [{"role": "user", "content": [{"type": "video", "video": ["0.png", "1.png"]}]}]}]
+    model = "--model", video_model("smolvlm"), "--drafter", "none"
+    _, [record] = job(lines, model=model)
+    assert record["specdec"]["video"]["timestamps"] == [0, 0.5]
+    answered.clear()
+    (tmp_path / "in/1.png").write_bytes(make_image(seed=2))
+    job(lines, "--resume", model=model)
+    assert answered == [1]
 
 
 def test_the_input_is_never_overwritten(run, verifier, tmp_path, monkeypatch):
