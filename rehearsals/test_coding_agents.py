@@ -48,6 +48,7 @@ def server(tmp_path_factory, project):
     tasks = {
         "task-of-codex": [("get_goal", {}), ("exec_command", {"cmd": f"sed -i s/red/blue/ {path}"})],
         "task-of-claude": [
+            ("ToolSearch", {"query": "select:WebFetch", "max_results": 1}),
             ("Read", {"file_path": path}),
             ("Edit", {"file_path": path, "old_string": "red", "new_string": "blue"}),
         ],

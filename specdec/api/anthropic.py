@@ -109,18 +109,22 @@ def _read(body: Json) -> Request:
     fields.pop("stream", None)
     rename(fields, {"stop_sequences": "stop"})
 
+    tools = list(objects(fields.get("tools", []), "tools"))
+    # Only a client's own search can load a deferred tool here.
+    may_defer = not any(str(tool.get("type")).startswith("tool_search") for _, tool in tools)
+    fields["tools"] = [_tool(place, tool, may_defer=may_defer) for place, tool in tools if not is_hosted(tool)]
+    functions = {str(tool["function"].get("name")): tool["function"] for tool in fields["tools"]}
+
     system = fields.pop("system", None)
     messages = [{"role": "system", "content": system}] if system else []
     given = list(objects(fields.get("messages"), "messages"))
     last_user = max((index for index, (_, each) in enumerate(given) if each.get("role") == "user"), default=0)
     for index, (place, message) in enumerate(given):
         if message.get("clear_at") != "next_user_message" or index > last_user:
-            messages += _messages(place, message)
+            messages += _messages(place, message, functions)
     fields["messages"] = messages
     if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         fields.setdefault("continue_final_message", True)
-    tools = objects(fields.get("tools", []), "tools")
-    fields["tools"] = [_tool(place, tool) for place, tool in tools if not is_hosted(tool)]
     fields |= _tool_choice(fields.pop("tool_choice", {"type": "auto"}))
 
     output = fields.pop("output_config", {})
@@ -153,13 +157,14 @@ def _read_thinking(fields: Json, effort: Any) -> None:
             raise InvalidRequestError("thinking: expected the type enabled, adaptive, between_tools or disabled")
 
 
-def _tool(place: str, tool: Json) -> Json:
+def _tool(place: str, tool: Json, *, may_defer: bool) -> Json:
     if tool.get("type") not in (None, "custom"):
         raise unknown_tool(place, tool)
     if examples := tool.get("input_examples"):
         description = f"{tool.get('description') or ''}\nExamples: {json.dumps(examples, ensure_ascii=False)}"
         tool = tool | {"description": description.strip()}
-    return {"function": tool | {"parameters": tool.get("input_schema")}}
+    is_deferred = may_defer and tool.get("defer_loading")
+    return {"function": tool | {"parameters": tool.get("input_schema")}, "is_listed": not is_deferred}
 
 
 def _tool_choice(choice: Any) -> Json:
@@ -175,7 +180,7 @@ def _tool_choice(choice: Any) -> Json:
     return {"tool_choice": ours, "parallel_tool_calls": not choice.get("disable_parallel_tool_use")}
 
 
-def _messages(field: str, message: Json) -> list[Json]:
+def _messages(field: str, message: Json, functions: dict[str, Json]) -> list[Json]:
     """Each tool result is a message of its own, before the rest of the user's."""
     if isinstance(message.get("content"), str):
         return [{"role": message.get("role"), "content": message["content"]}]
@@ -191,18 +196,32 @@ def _messages(field: str, message: Json) -> list[Json]:
                 function = {"name": block.get("name"), "arguments": block.get("input")}
                 ours["tool_calls"].append({"id": block.get("id"), "function": function})
             case "tool_result":
-                results.append(_result(place, block))
+                results.append(_result(place, block, functions))
             case _:
                 ours["content"] += _parts(place, block)
     is_empty = not ours["content"] and (results or ours["role"] == "system")
     return results if is_empty else [*results, ours]
 
 
-def _result(field: str, block: Json) -> Json:
+def _result(field: str, block: Json, functions: dict[str, Json]) -> Json:
+    if isinstance(block.get("content"), list):
+        block = block | {"content": [_with_definition(inner, functions) for inner in block["content"]]}
     parts = _contents(field, block)
     if block.get("is_error") or block.get("status") == "failed":
         parts.insert(0, "Error:")
     return {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": parts}
+
+
+def _with_definition(block: Any, functions: dict[str, Json]) -> Any:
+    match block:
+        case {"type": "tool_reference", "tool_name": name}:
+            function = functions.get(str(name), {"name": name})
+            definition = {key: function[key] for key in ("name", "description", "parameters") if function.get(key)}
+            return {
+                "type": "text",
+                "text": f"This tool can now be called: {json.dumps(definition, ensure_ascii=False)}",
+            }
+    return block
 
 
 def _contents(field: str, block: Json) -> list[Any]:
@@ -236,8 +255,6 @@ def _part(place: str, block: Json) -> Json:
     match block:
         case {"type": "text"}:
             return block
-        case {"type": "tool_reference", "tool_name": name}:
-            return {"type": "text", "text": f"The tool {name} can now be called."}
         case {"type": "image" | "video" as kind, "source": {"type": "base64", "data": str(data)}}:
             return {"type": f"{kind}_url", f"{kind}_url": f"data:;base64,{data}"}
         case {"type": "image" | "video" as kind, "source": {"type": "url", "url": url}}:

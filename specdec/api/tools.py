@@ -23,6 +23,7 @@ class Function(Annotatable):
 class Tool(Annotatable):
     type: Literal["function"] = "function"
     function: Function
+    is_listed: bool = Field(True, exclude=True)  # if not, a message describes it, and the turns before stay cached
 
     def for_template(self) -> dict[str, Any]:
         return {"type": self.type, "function": self.function.model_dump(exclude={"strict"}, exclude_unset=True)}

@@ -44,7 +44,7 @@ class ChatWriter:
 
     def write(self, request: Request, today: date) -> Chat:
         messages = [message.for_template(in_parts=self._in_parts) for message in request.messages or ()]
-        tools = [tool.for_template() for tool in request.tools]
+        tools = [tool.for_template() for tool in request.tools if tool.is_listed]
         fit = self._fits[bool(tools)]
         chat = replace(
             self._tokenizer.escape_chat(messages, tools, self._variables_of(request, fit)),

@@ -119,16 +119,26 @@ def test_all_the_text_of_anthropics_blocks_reaches_the_model():
     content = [
         {"type": "search_result", "title": "Title", "source": "Source", "content": text},
         {"type": "document", "context": "Context", "source": {"type": "content", "content": text}},
-        {"type": "tool_reference", "tool_name": "save"},
     ]
     result = {"type": "tool_result", "tool_use_id": "c", "status": "failed", "content": content}
     passing = {"role": "system", "content": "Once", "clear_at": "next_user_message"}
     messages = [HI, passing, {"role": "user", "content": [result]}, passing]
     assert [message.text for message in request_of(MessagesExchange, {"messages": messages}).messages] == [
         "Hi",
-        "Error:\nTitle\nSource\nBody\nContext\nBody\nThe tool save can now be called.",
+        "Error:\nTitle\nSource\nBody\nContext\nBody",
         "Once",
     ]
+
+
+def test_a_deferred_tool_is_described_where_it_is_loaded():
+    tools = [{"name": "find"}, {"name": "save", "description": "Saves.", "defer_loading": True}]
+    result = {"type": "tool_result", "tool_use_id": "c", "content": [{"type": "tool_reference", "tool_name": "save"}]}
+    body = {"messages": [{"role": "user", "content": [result]}], "tools": tools}
+    request = request_of(MessagesExchange, body)
+    assert [tool.is_listed for tool in request.callable_tools] == [True, False]
+    assert request.messages[0].text.endswith('{"name": "save", "description": "Saves."}')
+    hosted_search = request_of(MessagesExchange, body | {"tools": [*tools, {"type": "tool_search_tool_bm25"}]})
+    assert [tool.is_listed for tool in hosted_search.tools] == [True, True]
 
 
 def test_a_ping_tells_responses_clients_the_state_so_far():
