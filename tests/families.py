@@ -23,8 +23,8 @@ _QWEN3_5 = {
     "linear_value_head_dim": 16,
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 1.5e5, "factor": 4.0, "original_max_position_embeddings": 64}
-_MINISTRAL_ROPE = _YARN | {"original_max_position_embeddings": 2048, "llama_4_scaling_beta": 0.5, "mscale": 1.0}
-_MINISTRAL_ROPE |= {"mscale_all_dim": 1.0}
+_MINISTRAL_ROPE = _YARN | {"original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.5, "mscale": 1.0}
+_MINISTRAL_ROPE |= {"mscale_all_dim": 1.0, "factor": 64.0}
 
 # By name: the `model_type`, and the config.
 FAMILIES = {
@@ -36,7 +36,7 @@ FAMILIES = {
     "qwen3, some layers with experts": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": False, "mlp_only_layers": [0]}),
     "mistral": ("mistral", {"head_dim": 32, "sliding_window": 25}),
     "ministral": ("ministral", {"head_dim": 16, "sliding_window": 25, "layer_types": _ALTERNATING}),
-    "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": _MINISTRAL_ROPE, "max_position_embeddings": 8192}),
+    "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": _MINISTRAL_ROPE, "max_position_embeddings": 2048}),
     "phi3": ("phi3", {"sliding_window": 47, "pad_token_id": None}),
     "phi4": ("phi3", {"rope_parameters": _PHI_ROPE, "original_max_position_embeddings": 64, "pad_token_id": None}),
     "gemma3": (

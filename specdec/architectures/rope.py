@@ -17,14 +17,17 @@ class Rope:
     # LongRoPE: the frequencies for all the tokens of a sequence that has more than `short_length`.
     long_frequencies: tuple[float, ...] | None = None
     short_length: int = 0
+    # Ministral 3's: the queries grow by this times the logarithm of the number of spans that have begun.
+    query_growth: float = 0
+    growth_span: int = 1
 
     @property
     def num_short_positions(self) -> int:
         return 0 if self.long_frequencies in (None, self.frequencies) else self.short_length
 
     def table(self, length: int, num_long: int = 0) -> np.ndarray:
-        """Each position's cosines, then its sines. After those come the first `num_long` of a long sequence."""
-        table = np.empty((length + num_long, 2 * len(self.frequencies)), np.float32)
+        """Each position's cosines, sines and any factor on its queries. Then `num_long` rows of a long sequence."""
+        table = np.empty((length + num_long, 2 * len(self.frequencies) + bool(self.query_growth)), np.float32)
         num_short = min(self.num_short_positions, length)
         long_frequencies = self.long_frequencies or self.frequencies
         self._fill(table[:num_short], 0, self.frequencies)
@@ -47,4 +50,8 @@ class Rope:
         angles = positions.astype(np.float32) * np.array(frequencies, np.float32)
         angles = angles.astype(np.float64, order="C")
         rotations = np.hstack([np.cos(angles), np.sin(angles)])
-        return (rotations * self.scale).astype(np.float32)
+        rotations *= self.scale
+        if self.query_growth:
+            factors = 1 + self.query_growth * np.log1p(positions[:, :1] // self.growth_span)
+            rotations = np.hstack([rotations, factors])
+        return rotations.astype(np.float32)

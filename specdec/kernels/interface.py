@@ -236,7 +236,8 @@ class Kernels(ABC):
         """Normalises and rotates queries and keys, caches keys and values, then attends.
 
         `cache` is one layer of `new_cache`. If `qkv` holds queries alone, another layer has filled it. A row of
-        `rotation` is a position's cosines, then its sines, and turns as many of a head's leading channels.
+        `rotation` is a position's cosines, then its sines, and turns as many of a head's leading channels. If its
+        width is odd, its last number multiplies the queries.
         """
 
     @abstractmethod

@@ -113,6 +113,8 @@ class ReferenceKernels(Kernels):
         for row in rows:
             query = qkv[row, :query_width].view(-1, heads.size)
             query = _apply_rope(_normalize(query, heads.query_norm), angles[row]).view(kv_heads, -1, 1, heads.size)
+            if rotation is not None and rotation.shape[1] % 2:
+                query = query * rotation[batch.positions[row], -1]
             keys, values = cache[:, :, None, _slots_of(batch, row)[batch.first_keys[row] :]]
             keys, values = decode_keys(keys, heads.size), decode_values(values, heads.size)
             scores = (query * keys).sum(-1) * heads.scale
@@ -254,6 +256,7 @@ def _encode(row: Tensor, weight: Matrix) -> Tensor:
 def _apply_rope(x: Tensor, angles: Tensor | None) -> Tensor:
     if angles is None:
         return x
+    angles = angles[: len(angles) // 2 * 2]
     first, second = x[:, : len(angles)].chunk(2, -1)
     cos, sin = angles.chunk(2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, x[:, len(angles) :]], -1)

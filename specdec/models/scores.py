@@ -36,7 +36,9 @@ def attention_received(queries: Tensor, keys: Tensor, slots: Tensor, angles: Ten
 
 
 def _rotate(query: Tensor, angles: Tensor) -> Tensor:
-    size = angles.shape[-1]
+    size = angles.shape[-1] // 2 * 2
+    if size < angles.shape[-1]:
+        query = query * angles[..., size:]
     first, second = query[..., :size].chunk(2, -1)
-    cos, sin = angles.chunk(2, -1)
+    cos, sin = angles[..., :size].chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, query[..., size:]], -1)

@@ -103,11 +103,11 @@ class AttentionProblem:
         self.view = View()
 
     def with_every_option(self, window):
-        """A window, sinks, a rotation of half the channels, a scale and normalised values."""
+        """A window, sinks, half the channels rotated, factors on the queries and scores, and normalised values."""
         device, size = self.kernels.device, self.heads.size
         sinks = 2 * randn(6, self.width // size).to(device)
         self.heads = self.heads._replace(scale=0.2, value_norm=Norm(torch.ones(size, device=device), 1e-6), sinks=sinks)
-        self.rotation = self.rotation[:, ::2].contiguous()
+        self.rotation = torch.cat([self.rotation[:, ::2], 1 + self.rotation[:, :1] / 4], 1)
         self.view = View(window)
         return self
 

@@ -17,14 +17,14 @@ def mistral(config: Any, **particulars: Any) -> Architecture:
 
 
 def ministral3(config: Any) -> Architecture:
-    """Past its original length its queries grow with their position. No kernel does that, so its context ends there."""
-    rotation = rope(config, also_read="llama_4_scaling_beta max_position_embeddings")
+    """Past its original length, its queries grow with their position."""
+    rotation = replace(
+        rope(config, also_read="llama_4_scaling_beta max_position_embeddings"),
+        query_growth=config.rope_parameters["llama_4_scaling_beta"],
+        growth_span=config.rope_parameters["original_max_position_embeddings"],
+    )
     layers = [layer(attention(config, rope=rotation, window=window), mlp(config)) for window in windows(config)]
-    whole = architecture(config, layers)
-    if not config.rope_parameters["llama_4_scaling_beta"]:
-        return whole
-    original_length = config.rope_parameters["original_max_position_embeddings"]
-    return replace(whole, context_length=min(whole.context_length, original_length))
+    return architecture(config, layers)
 
 
 def qwen2(config: Any) -> Architecture:

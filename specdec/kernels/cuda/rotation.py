@@ -129,6 +129,8 @@ def _rotate_and_cache(
         position = tl.load(positions + row).to(tl.int64)
         starts = qkv + (row * (heads + 2 * kv_heads if writes_cache else heads) + own) * head_dim
         query = _rotated(starts, own < heads, columns, rotation, position, query_gain, query_eps, head_dim, rotary_dim)
+        if rotary_dim % 2:
+            query *= tl.load(rotation + position * rotary_dim + rotary_dim - 1)
         query = narrow(_hadamard(query, columns, hadamard_bits) * (1 / (1 << hadamard_bits)), queries.dtype.element_ty)
         tl.store(queries + (row * heads + own) * query_stride + columns, query, (own < heads) & (columns < head_dim))
 
@@ -173,7 +175,7 @@ def _rotated(starts, live, columns, rotation, position, gain, eps, head_dim: tl.
         own = own * inverse * tl.load(gain + columns, inside, 0.0)
     if rotation is not None:
         half: tl.constexpr = rotary_dim // 2
-        turns = columns < rotary_dim
+        turns = columns < 2 * half
         partners = tl.where(columns < half, columns + half, columns - half)
         other = tl.load(starts + partners, turns & live, 0.0)
         if gain is not None:

@@ -84,19 +84,20 @@ class AttentionKernel {
   void rotate_and_store(int row, Scratch& scratch) const {
     const int half = op_.rotary_dim / 2, stored_heads = op_.writes_cache ? 2 * op_.kv_heads : 0;
     const float *cos = op_.rotation + int64_t(batch_.positions[row]) * op_.rotary_dim, *sin = cos + half;
+    const float query_scale = op_.rotary_dim % 2 ? op_.scale * sin[half] : op_.scale;
     const auto rotate = [&](float* x, float scale) {
       for (int i = 0; i < half; ++i) {
         const float a = x[i], b = x[i + half];
         x[i] = (a * cos[i] - b * sin[i]) * scale;
         x[i + half] = (b * cos[i] + a * sin[i]) * scale;
       }
-      for (int i = op_.rotary_dim; i < op_.head_dim; ++i) x[i] *= scale;
+      for (int i = 2 * half; i < op_.head_dim; ++i) x[i] *= scale;
     };
     const float* source = op_.qkv + int64_t(row) * (op_.heads + stored_heads) * op_.head_dim;
     for (int head = 0; head < op_.heads; ++head, source += op_.head_dim) {
       float* query = queries_ + (int64_t(row) * op_.heads + head) * dim_;
       normalize(source, op_.head_dim, op_.query_norm, query);
-      rotate(query, IsInt8 ? op_.scale / hadamard_size() : op_.scale);
+      rotate(query, IsInt8 ? query_scale / hadamard_size() : query_scale);
       if (IsInt8) hadamard(query);
     }
     float* x = scratch.reserve<float>(dim_);

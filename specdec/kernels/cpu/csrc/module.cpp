@@ -182,7 +182,7 @@ class Program {
     const int rotary_dim = rotation ? rotation->shape(1) : 0;
     const bool writes_cache = qkv.shape(1) > out.shape(1);
     require(int(qkv.shape(1)) == (heads + 2 * kv_heads * writes_cache) * head_dim && int(out.shape(0)) == rows &&
-                int(std::get<0>(batch).size()) == rows && rotary_dim <= head_dim,
+                int(std::get<0>(batch).size()) == rows && rotary_dim / 2 * 2 <= head_dim,
             "attention: the shapes do not match");
     add(&InstructionSet::attention,
         Attention{keep(qkv), keep(out), rows, heads, kv_heads, head_dim, static_cast<uint8_t*>(keep(cache)),
