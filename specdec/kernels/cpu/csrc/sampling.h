@@ -1,4 +1,4 @@
-// Position-keyed sampling of one row of logits. kernels/noise.py defines the noise.
+// Sampling of one row of logits. kernels/noise.py defines the noise.
 #pragma once
 
 #include "ops.h"
