@@ -142,7 +142,7 @@ class RouterClient:
     def _handle(self, message: Any) -> None:
         match message:
             case Tokens():
-                for place, generation_id, index in message.addresses:
+                for place, generation_id, index in zip(message.places, message.ids, message.indices, strict=True):
                     if generation_id in self._generations:
                         self._deliver(generation_id, index, message.outputs[place])
             case Started() if message.id in self._generations:

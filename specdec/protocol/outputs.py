@@ -1,6 +1,8 @@
 """What a verifier has found out about one sequence. The router hands it on to ingress."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import sub
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -53,6 +55,10 @@ class Outputs:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def counts(self) -> Iterator[int]:
+        return map(sub, self.offsets[1:], self.offsets)
 
     def __getitem__(self, place: int) -> Output:
         sequence_id = self.ids[place]

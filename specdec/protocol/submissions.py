@@ -93,7 +93,9 @@ class Started:
 
 class Tokens(NamedTuple):
     outputs: Outputs
-    addresses: list[tuple[int, int, int]]  # of those that are for this ingress: the place, the submission and the index
+    places: list[int]  # of those that are for this ingress
+    ids: list[int]
+    indices: list[int]
 
 
 @dataclass(frozen=True)

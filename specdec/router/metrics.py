@@ -4,7 +4,7 @@ import collections
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -48,7 +48,8 @@ class _Buckets:
         self.total = 0.0
 
     def observe_all(self, values: list[float]) -> None:
-        self.counts.update(map(partial(bisect_left, _SECONDS), values))
+        for value, count in collections.Counter(values).items():  # those of one step have few values
+            self.counts[bisect_left(_SECONDS, value)] += count
         self.total += sum(values)
 
 

@@ -181,19 +181,19 @@ class Placement:
     def _send_tokens(self, outputs: Outputs, running: Mapping[int, Sequence]) -> None:
         """In one message for each ingress. The loop makes no call, since it runs for every sequence and step."""
         now = time.monotonic()
-        addresses: dict[Channel, list[tuple[int, int, int]]] = defaultdict(list)
+        addresses: dict[Channel, list[int]] = defaultdict(list)
         gaps = []
-        for place, sequence_id in enumerate(outputs.ids):
+        for place, (sequence_id, count) in enumerate(zip(outputs.ids, outputs.counts, strict=True)):
             if sequence_id in running:
                 sequence = running[sequence_id]
                 client = sequence.group.client
-                addresses[client.channel] += [(place, client.id, sequence.index)]
+                addresses[client.channel] += place, client.id, sequence.index
                 if sequence.last_token_time:
-                    gaps += [(now - sequence.last_token_time) / (outputs.offsets[place + 1] - outputs.offsets[place])]
+                    gaps += ((now - sequence.last_token_time) / count,)
                 sequence.last_token_time = now
         self._metrics.between_tokens.observe_all(gaps)
         for channel, own in addresses.items():
-            channel.send(Tokens(outputs, own))
+            channel.send(Tokens(outputs, own[::3], own[1::3], own[2::3]))
 
     def _could_go_on_elsewhere(self, sequence: Sequence) -> bool:
         """Whether it has only outgrown LongRoPE's short factors, or a cache that is smaller than another verifier's."""

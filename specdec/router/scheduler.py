@@ -80,11 +80,11 @@ class Scheduler:
                 sequence.is_decoding = num_computed_tokens == sequence.length
         for sequence_id in result.prefills.keys() & running.keys():
             self.queues.mark_prefilled(running[sequence_id].group)
-        outputs = result.outputs
+        outputs, token_ids = result.outputs, result.outputs.token_ids
         for sequence_id, start, stop in zip(outputs.ids, outputs.offsets, outputs.offsets[1:], strict=False):
             if sequence_id in running:
                 sequence = running[sequence_id]
-                sequence.output_token_ids += outputs.token_ids[start:stop]
+                sequence.output_token_ids += token_ids[start:stop]
                 sequence.length += stop - start
 
     def _affordable_choices(self, decoding: list[Sequence]) -> list[Sequence]:

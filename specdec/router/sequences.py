@@ -48,7 +48,7 @@ class SequenceGroup:
         return max(sequence.length for sequence in self.sequences)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     """One choice."""
 
@@ -62,6 +62,7 @@ class Sequence:
     output_token_ids: list[int] = field(default_factory=list)
     num_computed_tokens: int = 0  # by its present verifier, until it decodes
     is_decoding: bool = False
+    length: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.length = len(self.group.request.prompt.token_ids) + len(self.output_token_ids)

@@ -11,7 +11,7 @@ class Pool:
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._reference_counts = [0] * size
         self._by_hash: dict[bytes, int] = {}
-        self._hashes: dict[int, list[bytes]] = {}
+        self._hashes: dict[int, tuple[bytes, ...]] = {}  # lists would burden the garbage collector
 
     @property
     def num_free(self) -> int:
@@ -24,20 +24,25 @@ class Pool:
         """Of two sequences that computed the same, the first one's is kept. An entry may have several hashes."""
         if content_hash not in self._by_hash:
             self._by_hash[content_hash] = entry
-            self._hashes.setdefault(entry, []).append(content_hash)
+            self._hashes[entry] = (*self._hashes.get(entry, ()), content_hash)
 
     def take(self) -> int:
         """Holds an entry that may be written."""
         if self._empty:
-            return self._hold(self._empty.pop())
-        entry, _ = self._evictable.popitem(last=False)
-        for content_hash in self._hashes.pop(entry):
-            del self._by_hash[content_hash]
-        return self._hold(entry)
+            entry = self._empty.pop()
+        else:
+            entry, _ = self._evictable.popitem(last=False)
+            for content_hash in self._hashes.pop(entry):
+                del self._by_hash[content_hash]
+        self._reference_counts[entry] = 1
+        return entry
 
     def share(self, content_hash: bytes) -> int:
         """Holds the entry that has been published under this hash."""
-        return self._hold(self._by_hash[content_hash])
+        entry = self._by_hash[content_hash]
+        self._reference_counts[entry] += 1
+        self._evictable.pop(entry, None)
+        return entry
 
     def drop(self, entry: int) -> None:
         self._reference_counts[entry] -= 1
@@ -47,8 +52,3 @@ class Pool:
             self._evictable[entry] = None
         else:
             self._empty.append(entry)
-
-    def _hold(self, entry: int) -> int:
-        self._reference_counts[entry] += 1
-        self._evictable.pop(entry, None)
-        return entry

@@ -143,11 +143,11 @@ class ModelRunner:
             if not changes:
                 continue
             rows, indices = map(np.array, zip(*changes, strict=True))
-            slots = (np.array(list(changes.values()))[:, None] * PAGE_SIZE + _OFFSETS).ravel()
-            positions = (indices[:, None] * PAGE_SIZE + _OFFSETS).ravel()
-            rows = rows.repeat(PAGE_SIZE)
-            places = rows * list_size + positions
-            if not pool and self.num_hidden.any():
+            firsts = np.array([rows * list_size + indices * PAGE_SIZE, list(changes.values())])
+            firsts[1] *= PAGE_SIZE
+            places, slots = (firsts[:, :, None] + _OFFSETS).reshape(2, -1)
+            if not pool and self.num_hidden[rows].any():
+                rows, positions = divmod(places, list_size)
                 again = (self.num_hidden[rows] > 0) & (positions >= self.table.prompt_lengths[rows])
                 second_places = places + self.table.size * list_size - self.num_hidden[rows]
                 places, slots = np.append(places, second_places[again]), np.append(slots, slots[again])

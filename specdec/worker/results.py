@@ -42,8 +42,8 @@ class Results:
             self._add_logprobs(rows, reports, scores.result())
 
         statistics.num_tokens += len(token_ids)
-        statistics.drafted += reports["drafted"].tobytes().replace(b"\0", b"")
-        statistics.accepted += reports["accepted"].tobytes().replace(b"\0", b"")
+        statistics.drafted += reports["drafted"].tobytes().translate(None, b"\0")
+        statistics.accepted += reports["accepted"].tobytes().translate(None, b"\0")
         choices = has_draft.view(np.uint8) << (reports["is_model_right"] >= 0)
         statistics.auto_choices += choices[table.speculations[rows] == SPECULATIONS["auto"]].tobytes()
 

@@ -206,7 +206,8 @@ class Rounds:
         is_held = table.admissions[launched.rows] == launched.admissions
         self._unread[launched.rows] -= is_held * launched.most_tokens
         places = (is_held * reports["num_tokens"]).nonzero()[0]
-        rows, reports, has_draft = launched.rows[places], reports.take(places), launched.has_draft[places]
+        rows, has_draft = launched.rows[places], launched.has_draft[places]
+        reports = reports if len(places) == len(reports) else reports.take(places)
 
         for row, num_cached_tokens in self._prefills.read(rows, self.results):
             self._planner.observe_prefill(row, num_cached_tokens, runner.vision)
