@@ -6,6 +6,7 @@ would do: replaying a graph, and running an operator. Launching either counts as
 """
 
 import asyncio
+import gc
 import itertools
 import pickle
 import statistics
@@ -271,6 +272,7 @@ def _counting_calls() -> Iterator[Iterator[int]]:
 
 async def _measure(streams: list[int], context: int, rounds: int) -> None:
     simulation = Simulation.load(max(streams), context)
+    gc.freeze()  # as a rank and the router do
     print(f"{'drafts':14} streams  ms a round  calls  tokens a round  busy %  with long prompts")
     for name, drafting in SIDES.items():
         for count in streams:

@@ -31,6 +31,7 @@ _RATE = 0.05
 _PROBE_RATE = 0.25  # probes are rare, so each has to count
 _CATCH_UP_PASSES = 8  # in one round, while no other client waits for it
 _REMEMBERED_TIMES = 8
+_ROUNDS_A_LESSON = 4  # on a GPU, whose rounds are short and alike: the costs are learnt from so many at once
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,8 @@ class Planner:
         self._paying_nodes = _Average(_MAX_NODES / 4)  # for each sequence that drafts
         self._probe_credit_seconds = 0.0
         self._is_probing = False
+        self._unlearnt: list[RoundReport] = []
+        self._draft_costs: dict[tuple[int, int], tuple[float, DraftCosts, DraftCosts]] = {}  # since the last lesson
 
     def plan(
         self, decoding: np.ndarray, prefill_rows: int, step: Step, answered: np.ndarray | None
@@ -101,20 +104,23 @@ class Planner:
         rows = decoding[(table.speculations[decoding] != _OFF) & (table.max_lengths[decoding] - lengths > 1)]
         if not len(rows):
             return None
-        plain_rate = _MARGIN * len(decoding) / self.pass_seconds
-        costs = self._costs_in_seconds(decoding, len(decoding) + prefill_rows, keys).times(plain_rate)
+        shape = len(decoding), prefill_rows
+        if shape not in self._draft_costs:
+            plain_rate = _MARGIN * len(decoding) / self.pass_seconds
+            plain_costs = self._costs_in_seconds(decoding, sum(shape), keys).times(plain_rate)
+            speed_up = max(1, self._yield.value / self._slowdown.value)
+            self._draft_costs[shape] = plain_rate, plain_costs, plain_costs.times(speed_up)
+        plain_rate, plain_costs, costs = self._draft_costs[shape]
 
         requests = self._requests(rows)
         depth = 0
         if answered is None and self.drafter:
-            depth = self._ask_drafter(requests, costs, plain_rate, prefill_rows > 0)
+            depth = self._ask_drafter(requests, plain_costs, plain_rate, prefill_rows > 0)
         elif answered is not None and len(answered):
             _, ours, theirs = np.intersect1d(rows, answered["row"], assume_unique=True, return_indices=True)
             requests[ours] = answered[theirs]
         # A lookup costs next to nothing, so `auto` asks whenever one of its tokens could pay for a row.
-        speed_up = max(1, self._yield.value / self._slowdown.value)
-        costs = costs.times(speed_up)
-        if costs.cheapest_row >= _BEST_LOOKUP * speed_up:
+        if plain_costs.cheapest_row >= _BEST_LOOKUP:
             requests = requests[requests["uses_model"] | (table.speculations[rows] != _AUTO)]
         spare_rows = min(step.spare_rows, self._max_rows - len(decoding) - prefill_rows)
         requests = _within(requests, spare_rows)
@@ -144,9 +150,10 @@ class Planner:
     def observe(self, report: RoundReport, costs: DraftCosts | None = None) -> None:
         """`costs` are those that the round was planned with."""
         reports, count = report.reports, len(report.reports)
-        self.costs.observe(*report.verifier_timings)
+        self._unlearnt.append(report)
+        if len(self._unlearnt) >= (_ROUNDS_A_LESSON if self._overlaps else 1):
+            self._learn_costs()
         if self.drafter:
-            self.drafter.costs.observe(*report.drafter_timings)
             outcomes = reports["is_model_right"].tolist()
             if num_trees := count - outcomes.count(-1):
                 self._acceptance.add(
@@ -195,6 +202,13 @@ class Planner:
 
     def observe_pruning(self, sequence: Sequence) -> None:
         self._num_pruned[sequence.row] = 0 if sequence.visible is None else len(sequence.prompt) - len(sequence.visible)
+
+    def _learn_costs(self) -> None:
+        self.costs.observe(*(timing for report in self._unlearnt for timing in report.verifier_timings))
+        if self.drafter:
+            self.drafter.costs.observe(*(timing for report in self._unlearnt for timing in report.drafter_timings))
+        self._unlearnt.clear()
+        self._draft_costs.clear()
 
     def _with_host(self, device_seconds: float, host: _Least) -> float:
         return max(device_seconds, host.seconds) if self._overlaps else device_seconds + host.seconds
