@@ -14,6 +14,7 @@ from specdec.runtime.sequences import Sequence
 from specdec.runtime.states import RecurrentStates
 from specdec.runtime.windows import WindowList, WindowPages
 
+ROW_STRIDE = 1 << 32  # pairs as keys would set the garbage collector off with each long prompt
 _MIN_SCORED_ROWS = 32
 
 Move = tuple[int, int]  # from one slot to another
@@ -38,8 +39,8 @@ class PageAllocator:
         self.tables: dict[int, PageTable] = {}  # these three are by row
         self.lengths = np.zeros(max_sequences, np.int64)  # of the tokens whose keys are known to be in place
         self.capacities = np.zeros(max_sequences, np.int64)
-        # For either pool, what the device has yet to be told: by row and index, the page.
-        self.changes: list[dict[tuple[int, int], int]] = [{}, {}]
+        # For either pool, what the device has yet to be told: by `row * ROW_STRIDE + index`, the page.
+        self.changes: list[dict[int, int]] = [{}, {}]
         self._pool = Pool(self.num_pages)
 
     @property
@@ -102,10 +103,10 @@ class PageAllocator:
         if stop - first > self._pool.num_free or (windows and stop - first > windows.pool.num_free):
             return False
         for index in range(first, stop):
-            self.changes[0][row, index] = page = self._pool.take()
+            self.changes[0][row * ROW_STRIDE + index] = page = self._pool.take()
             table.pages += [page]
             if windows:
-                self.changes[1][row, index] = page = windows.pool.take()
+                self.changes[1][row * ROW_STRIDE + index] = page = windows.pool.take()
                 table.window.pages += [page]
             self.capacities[row] += PAGE_SIZE
         return True
@@ -130,7 +131,7 @@ class PageAllocator:
             self.windows.shrink(table.window, num_pages)
 
     def note(self, pool: int, row: int, pages: list[int], first: int) -> None:
-        self.changes[pool] |= {(row, index): pages[index] for index in range(first, len(pages))}
+        self.changes[pool].update(enumerate(pages[first:], row * ROW_STRIDE + first))
 
     def advance(self, rows: np.ndarray, lengths: np.ndarray) -> None:
         """Learns that the keys of so many tokens are in place, and publishes the pages that this has filled."""

@@ -19,7 +19,7 @@ from specdec.models.kv_cache import move_rows
 from specdec.models.workspace import Scoring
 from specdec.protocol.costs import Timing
 from specdec.protocol.pages import PAGE_SIZE
-from specdec.runtime.pages import PageAllocator
+from specdec.runtime.pages import ROW_STRIDE, PageAllocator
 from specdec.runtime.records import Records
 from specdec.runtime.sequences import Sequence
 from specdec.runtime.table import SequenceTable
@@ -142,9 +142,9 @@ class ModelRunner:
         for pool, changes in enumerate(self.pages.changes):
             if not changes:
                 continue
-            rows, indices = map(np.array, zip(*changes, strict=True))
-            firsts = np.array([rows * list_size + indices * PAGE_SIZE, list(changes.values())])
-            firsts[1] *= PAGE_SIZE
+            rows, indices = divmod(np.fromiter(changes, np.int64), ROW_STRIDE)
+            pages = np.fromiter(changes.values(), np.int64)
+            firsts = np.array([rows * list_size + indices * PAGE_SIZE, pages * PAGE_SIZE])
             places, slots = (firsts[:, :, None] + _OFFSETS).reshape(2, -1)
             if not pool and self.num_hidden[rows].any():
                 rows, positions = divmod(places, list_size)
