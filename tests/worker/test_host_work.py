@@ -1,7 +1,10 @@
 """What the host does for a round on a GPU. The CPU's kernels stand in for it."""
 
 import pickle
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import cycle
 
 import pytest
@@ -13,6 +16,7 @@ from specdec.kernels.waiting import Download
 from specdec.models.program import Program
 from specdec.models.vision.tower import VisionTower
 from specdec.parallel.group import RankGroup
+from specdec.runtime import grammar
 from specdec.worker.round import Rounds
 from tests.engine.test_promise import REQUESTS
 from tests.engine.test_video import ask
@@ -20,6 +24,7 @@ from tests.heads.conftest import ONE_OF_EACH, deep, head_of  # noqa: F401
 from tests.replies import accepted, content, run_all
 from tests.simulated_gpu import Graph
 from tests.tiny_models import save_checkpoint
+from tests.waiting import eventually
 
 
 class OperatorCounter(TorchDispatchMode):
@@ -159,3 +164,38 @@ def test_no_request_waits_for_a_capture(verifier, drafter, head_of, monkeypatch,
             ]
             assert accepted(run_all(engine, requests, logit_bias=dict.fromkeys(range(10, 14), 30)))
     assert not captures
+
+
+@pytest.mark.usefixtures("like_a_gpu")
+def test_a_late_grammar_costs_the_others_no_wait_and_no_graph(verifier, rounds, monkeypatch):
+    def wait(futures, seconds, *arguments):
+        rounds[-1]["waits for a grammar"] += bool(futures and seconds)
+        return futures_wait(futures, seconds, *arguments)
+
+    may_answer = threading.Event()
+    call, futures_wait = grammar._Grammar._call, grammar.wait
+    monkeypatch.setattr(grammar._Grammar, "_call", lambda *arguments: may_answer.wait() and call(*arguments))
+    monkeypatch.setattr(grammar, "wait", wait)
+    with Engine(verifier, "self", max_rows=16) as engine, ThreadPoolExecutor(1) as client:
+        late = client.submit(engine.generate, "Hi", structured_outputs={"regex": "abc"})
+        eventually(lambda: rounds)
+        stream = engine.stream("Hi", ignore_eos=True, speculation="drafter", draft_tokens=2)
+        assert list(stream)[-1].finish_reason == "length"
+        others = [counts for counts in rounds if counts["graphs"] == 3]
+        may_answer.set()
+        assert late.result().text == "abc"
+    assert len(others) > 50
+    assert sum(counts["waits for a grammar"] for counts in others) == 0
+
+
+@pytest.mark.usefixtures("like_a_gpu", "decoding_in_process")
+def test_once_its_prompt_is_read_a_clip_costs_the_host_no_more_than_a_text(video_model, rounds):
+    fields = {"speculation": "drafter", "draft_tokens": 2, "logprobs": False, "max_tokens": 40}
+    least = []
+    with Engine(video_model("qwen2_5_vl"), "self", max_rows=32) as engine:
+        for reply in partial(ask, engine), partial(engine.generate, "Hi", ignore_eos=True):
+            reply(**fields)
+            least.append({name: min(counts[name] for counts in rounds[-10:-3]) for name in rounds[-5]})
+    with_clip, with_text = least
+    assert with_clip == with_text
+    assert with_clip["graphs"] == 3
