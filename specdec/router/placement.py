@@ -182,7 +182,7 @@ class Placement:
         """In one message for each ingress. The loop makes no call, since it runs for every sequence and step."""
         now = time.monotonic()
         addresses: dict[Channel, list[int]] = defaultdict(list)
-        gaps = []
+        gaps: list[float] = []
         for place, (sequence_id, count) in enumerate(zip(outputs.ids, outputs.counts, strict=True)):
             if sequence_id in running:
                 sequence = running[sequence_id]

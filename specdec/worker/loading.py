@@ -8,6 +8,7 @@ import torch
 from specdec.architectures.architecture import Architecture
 from specdec.config import ModelConfig, WorkerConfig
 from specdec.errors import ConfigError
+from specdec.kernels.formats import INT8, SPLIT_INT8
 from specdec.kernels.interface import Kernels
 from specdec.kernels.machine import default_threads
 from specdec.kernels.selection import create_kernels
@@ -104,7 +105,9 @@ def _load_colocated(drafter: WorkerConfig, architectures: Architectures, verifie
 def _arithmetic(model: LoadedModel) -> tuple[str, int]:
     """The matrices' formats, and the fewest ranks that give these bits. Every rank calls it."""
     matrices = [matrix for matrix, _ in model.weights.matrices()]
-    formats = fingerprint([(matrix.format, matrix.activation_bits, matrix.is_rotated) for matrix in matrices])
+    # A self-drafter has the verifier's bytes split, which changes no bit.
+    kinds = [INT8 if matrix.format == SPLIT_INT8 else matrix.format for matrix in matrices]
+    formats = fingerprint(kinds, [(matrix.activation_bits, matrix.is_rotated) for matrix in matrices])
     group = model.group
     if not group:
         return formats, 1
