@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 import pytest
@@ -119,7 +120,8 @@ def test_a_chat_edits_lines_and_outlives_ctrl_c():
     server.start()
     keyboard, terminal = pty.openpty()
     command = [sys.executable, "-m", "specdec.cli", "chat", "--address", f"127.0.0.1:{port}"]
-    chat = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal)
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
+    chat = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal, preexec_fn=heed_ctrl_c)
 
     def wait_for(text):
         shown = b""
