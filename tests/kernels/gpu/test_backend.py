@@ -29,6 +29,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(torch.cuda, "Stream", Mock())
+    monkeypatch.setattr("specdec.kernels.cuda.backend.RoundOperators", Mock())
     monkeypatch.setattr(torch, "zeros", lambda *shape, device=None, **options: zeros(*shape, **options))
     return properties
 
@@ -96,9 +97,10 @@ def test_in_process_a_drafter_loads_first_and_on_a_spare_gpu(gpu, monkeypatch, a
 
 def test_rows_are_padded_to_a_few_buckets(gpu):
     kernels = create_kernels()
-    padded = {rows: kernels.padded_rows(rows) for rows in range(1, 301)}
+    padded = {rows: kernels.padded_rows(rows) for rows in range(1, 2049)}
     assert all(rows <= bucket < 2 * rows for rows, bucket in padded.items())
     assert len({padded[rows] for rows in range(1, 257)}) <= 12
+    assert len(set(padded.values())) <= 24
 
 
 def test_graphs_are_captured_warm_in_one_pool_with_the_collector_paused(gpu):
@@ -109,7 +111,10 @@ def test_graphs_are_captured_warm_in_one_pool_with_the_collector_paused(gpu):
         graph.capture_end.side_effect = lambda: events.append("end")
         replays = [kernels.capture(lambda: events.append(gc.isenabled())) for _ in range(2)]
     assert events == [True, None, False, "end", True, graph.pool(), False, "end"]
-    assert replays == [graph.replay] * 2
+    for is_capturing in False, True:  # within another graph, it runs again
+        with patch("torch.cuda.is_current_stream_capturing", return_value=is_capturing):
+            replays[0]()
+        assert (graph.replay.call_count, len(events)) == (1, 8 + is_capturing)
 
 
 def test_a_failed_capture_is_ended(gpu):

@@ -43,6 +43,9 @@ class MetaKernels(TritonKernels):
         self.device, self.name, self._programs, self._pads_rows, self._graphs = META, "meta", 264, False, None
         self._counters = torch.zeros(COUNTERS, dtype=torch.int32, device=META)
 
+    def launch(self, *arguments, **options):
+        """The round's operators are compiled elsewhere."""
+
     def pack(self, blocks, outputs, inputs, weight_format):
         scales = {"scale": Factor(empty(0, dtype=torch.bfloat16), 32)} if weight_format.is_scaled else {}
         return with_factors(empty_matrix(outputs, inputs, weight_format, META), scales)
