@@ -19,7 +19,7 @@ QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
 
 # For each alert, its series. Each has a value that is well and one that is not; a counter's is its gain a minute.
 CASES = {
-    "SpecdecDown": {'up{group="specdec"}': (1, 0)},
+    "SpecdecDown": {'up{job="specdec"}': (1, 0)},
     "SpecdecNoVerifier": {"specdec_verifiers{}": (1, 0)},
     "SpecdecServerErrors": {
         'specdec_requests_total{status="stop"}': (100, 100),

@@ -47,8 +47,10 @@ class Site:
 
     def leaders(self, role):
         """Each replica's rank 0, which is the one that listens where its membership check says."""
-        answers = serve.get_deployment_handle(f"{role}-0-tiny", "default").broadcast("check_membership", 0).results()
-        ports = {address.port for _, address in answers}
+        replicas = serve.get_deployment_handle(f"{role}-0-tiny", "default")
+        answers = replicas.broadcast("check_membership", 0).results(return_exceptions=True)
+        # Serve lists a dead node's replica for some seconds more than the router does.
+        ports = {answer[1].port for answer in answers if not isinstance(answer, ray.exceptions.RayActorError)}
         return [rank for rank in self.processes("ray::Rank") if ports & {c.laddr.port for c in rank.net_connections()}]
 
     def end_node(self, raylet):
