@@ -1,8 +1,10 @@
 """`specdec chat`."""
 
+import signal
 import sys
-from collections.abc import Generator, Iterator
-from contextlib import closing
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Annotated
 
 from typer import Argument, Option
@@ -77,23 +79,40 @@ def chat(
     media = media_parts(video, image)
     is_conversation = prompt is None and sys.stdin.isatty()
     turns = _typed_turns() if is_conversation else [sys.stdin.read() if prompt is None else prompt]
-    with specdec.Client(address) as client:
-        for text in turns:
-            question = user_message(text, media)
-            received: list[Reply] = []
-            try:
-                with closing(_noting(client.stream([*messages, question], **fields), received)) as chunks:
-                    print_stream(with_a_clock(chunks, "encoding the media") if media else chunks)
-            except KeyboardInterrupt:
-                if not is_conversation:
-                    raise
-                print()
-            if received:  # a question that was stopped before its answer began is forgotten
-                messages += [question, join(received).message]
-                media = []  # they go with the first turn only
+    for text in turns:
+        question = user_message(text, media)
+        received: list[Reply] = []
+        with specdec.Client(address) as client, _on_ctrl_c(client.close) if is_conversation else nullcontext():
+            chunks = _noting(client.stream([*messages, question], **fields), received)
+            print_stream(with_a_clock(chunks, "encoding the media") if media else chunks)
+        if received:  # a question that was stopped before its answer began is forgotten
+            messages += [question, join(received).message]
+            media = []  # they go with the first turn only
 
 
-def _noting(stream: Iterator[Reply], received: list[Reply]) -> Generator[Reply, None, None]:
+@contextmanager
+def _on_ctrl_c(stop: Callable[[], None]) -> Iterator[None]:
+    """Calls `stop` on another thread: a KeyboardInterrupt inside gRPC can leave one of its locks held for good."""
+    stoppers: list[threading.Thread] = []
+
+    def handle(*_: object) -> None:
+        stoppers.append(threading.Thread(target=stop))
+        stoppers[-1].start()
+
+    previous = signal.signal(signal.SIGINT, handle)
+    try:
+        yield
+    except Exception:
+        if not stoppers:
+            raise
+        print()
+    finally:
+        for stopper in stoppers:
+            stopper.join()
+        signal.signal(signal.SIGINT, previous)
+
+
+def _noting(stream: Iterator[Reply], received: list[Reply]) -> Iterator[Reply]:
     for chunk in stream:
         received.append(chunk)
         yield chunk
