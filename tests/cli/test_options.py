@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import grpc
 import pytest
@@ -107,9 +106,10 @@ class Talker(stubs.InferenceServicer):
 
     def GenerateStream(self, request, context):
         self.conversations.append([message.parts[0].text for message in request.messages])
-        yield pb.GenerateReply(text=f"Reply {len(self.conversations)}", token_ids=[1])
-        if len(self.conversations) == 1:
-            context.add_callback(self.was_cancelled.set)
+        turn = len(self.conversations)
+        context.add_callback(self.was_cancelled.set)  # before the reply, which Ctrl-C may follow at once
+        yield pb.GenerateReply(text=f"Reply {turn}", token_ids=[1])
+        if turn == 1:
             self.was_cancelled.wait(60)
 
 
@@ -120,8 +120,10 @@ def test_a_chat_edits_lines_and_outlives_ctrl_c():
     server.start()
     keyboard, terminal = pty.openpty()
     command = [sys.executable, "-m", "specdec.cli", "chat", "--address", f"127.0.0.1:{port}"]
-    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
-    chat = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal, preexec_fn=heed_ctrl_c)
+    # A shell's background job hands on that Ctrl-C is ignored. `preexec_fn` would fork under gRPC's threads.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    chat = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal)
+    signal.signal(signal.SIGINT, previous)
 
     def wait_for(text):
         shown = b""
