@@ -15,24 +15,17 @@ from specdec.cli.batch.job import Job
 from specdec.cli.batch.lines import read_lines
 from specdec.cli.batch.outputs import Output, open_output
 from specdec.cli.fields import Fields, given, media_parts, system_messages, user_message
+from specdec.cli.model_flags import with_model_flags
 from specdec.cli.models import ModelOptions, Models
 from specdec.cli.options import (
-    Adapter,
-    Assignments,
-    CacheTokens,
     Config,
-    ContextLength,
-    Device,
-    Drafter,
     End,
     Fps,
     Images,
     KeepRatio,
     LocalModel,
     MaxFrames,
-    MaxSequences,
     MaxTokens,
-    Precision,
     ReasoningEffort,
     Seed,
     SkipStatic,
@@ -40,8 +33,6 @@ from specdec.cli.options import (
     Start,
     System,
     Temperature,
-    TensorParallel,
-    Threads,
     Videos,
     VideoTokens,
 )
@@ -50,20 +41,13 @@ from specdec.errors import InvalidRequestError
 from specdec.progress import logger
 
 
+@with_model_flags()
 def generate(
     prompt: Annotated[str | None, Argument(help="Leave it out to answer JSON Lines.")] = None,
     config: Config = None,
     model: LocalModel = None,
-    drafter: Drafter = None,
-    precision: Precision = None,
-    adapter: Adapter = None,
-    context_length: ContextLength = None,
-    cache_tokens: CacheTokens = None,
-    max_sequences: MaxSequences = None,
-    threads: Threads = None,
-    tensor_parallel: TensorParallel = None,
-    device: Device = None,
-    assignments: Assignments = None,
+    *,
+    options: ModelOptions,
     requests: Annotated[typer.FileBinaryRead | None, Option("--input", help="JSON Lines; by default stdin.")] = None,
     output: Annotated[Path | None, Option(help="Where JSON Lines go; by default stdout.")] = None,
     resume: Annotated[bool, Option("--resume", help="Keep the answers that --output has, and do the rest.")] = False,
@@ -85,18 +69,6 @@ def generate(
     reasoning_effort: ReasoningEffort = None,
 ) -> None:
     """Answer a prompt, or a file of requests, without a server."""
-    options = ModelOptions(
-        assignments,
-        drafter=drafter,
-        precision=precision,
-        adapter=adapter,
-        context_length=context_length,
-        cache_tokens=cache_tokens,
-        max_sequences=max_sequences,
-        threads=threads,
-        tensor_parallel=tensor_parallel,
-        device=device,
-    )
     models = Models(config, options)
     fields = given(
         max_tokens=max_tokens,

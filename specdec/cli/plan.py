@@ -1,35 +1,19 @@
 """`specdec plan`."""
 
+from specdec.cli.model_flags import with_model_flags
 from specdec.cli.models import ModelOptions, check_default_config, is_config
 from specdec.cli.options import (
     DEFAULT_CONFIG,
-    Adapter,
-    Assignments,
-    CacheTokens,
-    ContextLength,
-    Device,
-    Drafter,
-    MaxSequences,
-    Precision,
     Target,
-    TensorParallel,
-    Threads,
 )
 from specdec.config import ModelConfig
 
 
+@with_model_flags()
 def plan(
     target: Target = str(DEFAULT_CONFIG),
-    drafter: Drafter = None,
-    precision: Precision = None,
-    adapter: Adapter = None,
-    context_length: ContextLength = None,
-    cache_tokens: CacheTokens = None,
-    max_sequences: MaxSequences = None,
-    threads: Threads = None,
-    tensor_parallel: TensorParallel = None,
-    device: Device = None,
-    assignments: Assignments = None,
+    *,
+    options: ModelOptions,
 ) -> None:
     """Check a model or a config and estimate its memory, without loading any weights."""
     from specdec.plan.checks import check_model
@@ -37,18 +21,6 @@ def plan(
     from specdec.plan.defaults import model_settings
     from specdec.plan.memory import describe
 
-    options = ModelOptions(
-        assignments,
-        drafter=drafter,
-        precision=precision,
-        adapter=adapter,
-        context_length=context_length,
-        cache_tokens=cache_tokens,
-        max_sequences=max_sequences,
-        threads=threads,
-        tensor_parallel=tensor_parallel,
-        device=device,
-    )
     check_default_config(target, "name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a config")
     if is_config(target):
         options.refuse_with_a_config()

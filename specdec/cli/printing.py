@@ -20,7 +20,7 @@ _SOURCE_COLORS = {
 }
 
 
-def print_stream(stream: Iterable[Reply]) -> Reply:
+def print_stream(stream: Iterable[Reply]) -> None:
     """The text goes to stdout, and the reasoning and the figures to stderr."""
     chunks: list[Reply] = []
     arrival_times = []
@@ -47,7 +47,6 @@ def print_stream(stream: Iterable[Reply]) -> Reply:
         speed = num_decoded / (arrival_times[-1] - arrival_times[0])
         per_pass = num_tokens / reply.specdec.verifier_passes
         typer.secho(f"{num_tokens} tokens, {speed:.1f} a second, {per_pass:.2f} a verifier pass", dim=True, err=True)
-    return reply
 
 
 def with_a_clock(stream: Iterator[Reply], description: str) -> Iterator[Reply]:

@@ -10,20 +10,11 @@ from typer import Option
 
 from specdec.api.access import API_KEY_VARIABLE, Gate, is_loopback
 from specdec.cli.fields import given
+from specdec.cli.model_flags import with_model_flags
 from specdec.cli.models import ModelOptions, check_default_config, is_config
 from specdec.cli.options import (
     DEFAULT_CONFIG,
-    Adapter,
-    Assignments,
-    CacheTokens,
-    ContextLength,
-    Device,
-    Drafter,
-    MaxSequences,
-    Precision,
     Target,
-    TensorParallel,
-    Threads,
 )
 from specdec.plan.serve_names import BUILDER, SERVICER
 from specdec.progress import logger
@@ -31,24 +22,18 @@ from specdec.progress import logger
 Document = dict[str, Any]
 
 
+@with_model_flags(
+    name=Annotated[str | None, Option(help="What requests call the model; by default as it is given here.")],
+    chat_template=Annotated[str | None, Option(help="A Jinja file, in place of the model's own template.")],
+    template_date=Annotated[str | None, Option(help="What the template takes for today, as YYYY-MM-DD.")],
+)
 def serve(
     target: Target = str(DEFAULT_CONFIG),
-    name: Annotated[str | None, Option(help="What requests call the model; by default as it is given here.")] = None,
-    drafter: Drafter = None,
-    precision: Precision = None,
-    adapter: Adapter = None,
-    context_length: ContextLength = None,
-    cache_tokens: CacheTokens = None,
-    max_sequences: MaxSequences = None,
-    threads: Threads = None,
-    tensor_parallel: TensorParallel = None,
-    device: Device = None,
-    assignments: Assignments = None,
+    *,
+    options: ModelOptions,
     host: Annotated[str | None, Option(help="Where HTTP listens; by default 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(min=1, max=65535, help="For HTTP; by default 8000.")] = None,
     grpc_port: Annotated[int | None, Option(min=1, max=65535, help="By default 9000.")] = None,
-    chat_template: Annotated[str | None, Option(help="A Jinja file, in place of the model's own template.")] = None,
-    template_date: Annotated[str | None, Option(help="What the template takes for today, as YYYY-MM-DD.")] = None,
     allow_origin: Annotated[list[str] | None, Option(help="An origin whose web pages may call the server.")] = None,
     media_host: Annotated[list[str] | None, Option(help="A host whose image and video URLs may be fetched.")] = None,
     address: Annotated[str | None, Option(help="A running Ray cluster to join.")] = None,
@@ -60,21 +45,6 @@ def serve(
     from specdec.plan.config_file import check_config_file, parse_serve_config
     from specdec.plan.defaults import model_settings
 
-    options = ModelOptions(
-        assignments,
-        drafter=drafter,
-        precision=precision,
-        adapter=adapter,
-        context_length=context_length,
-        cache_tokens=cache_tokens,
-        max_sequences=max_sequences,
-        threads=threads,
-        tensor_parallel=tensor_parallel,
-        device=device,
-        name=name,
-        chat_template=chat_template,
-        template_date=template_date,
-    )
     check_default_config(target, "name a model, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a config")
     if is_config(target):
         options.refuse_with_a_config()
