@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from specdec import errors
-from specdec.api.reply import Reply, ToolCall, Usage
+from specdec.api.reply import Reply, ToolCall, Usage, join
 from specdec.api.request import Request
+from specdec.api.token_fields import TokenFields
 
 Json = dict[str, Any]
 
@@ -144,7 +145,10 @@ def blocks_of(reply: Reply) -> list[Block]:
 
 
 class BlockExchange(Exchange):
-    """For a protocol whose reply is one series of blocks, each of which a stream opens, fills and closes."""
+    """For a protocol whose reply is one series of blocks, each of which a stream opens, fills and closes.
+
+    Tokens belong to no block. In a stream their ids and logprobs go with the next delta, or else with the ending.
+    """
 
     def __init__(self, request: Request, is_streamed: Any) -> None:
         if request.n > 1:
@@ -156,9 +160,11 @@ class BlockExchange(Exchange):
         self._has_begun = False
         self._closed: list[Block] = []
         self._open: list[Block] = []  # the deltas so far of one block
+        self._tokens = TokenFields(request)
+        self._untold: list[Reply] = []  # the chunks whose tokens no event has carried yet
 
     def whole(self, reply: Reply) -> Iterator[str]:
-        yield json.dumps(self._body(reply, blocks_of(reply) or [Block("text", "")]))
+        yield json.dumps(self._body(reply, blocks_of(reply) or [Block("text", "")]) | self._tokens.all(reply))
 
     def events(self, chunk: Reply, usage_so_far: Usage) -> str:
         bodies = [] if self._has_begun else self._beginning(chunk, usage_so_far)
@@ -173,10 +179,18 @@ class BlockExchange(Exchange):
                 bodies += self._opening(len(self._closed), block)
             self._open.append(block)
             bodies.append(self._delta(len(self._closed), block))
+        self._untold.append(chunk)
+        if blocks:
+            bodies[-1] |= self._tell_tokens()
         if chunk.finish_reason:
             bodies += self._close()
-            bodies += self._ending(chunk, self._closed)
+            ending, *rest = self._ending(chunk, self._closed)
+            bodies += [ending | self._tell_tokens(), *rest]
         return "".join(map(self._event, bodies))
+
+    def _tell_tokens(self) -> Json:
+        untold, self._untold = self._untold, []
+        return self._tokens.all(join(untold)) if untold else {}
 
     def _close(self) -> list[Json]:
         self._closed = self._so_far()

@@ -14,6 +14,7 @@ from specdec import errors
 from specdec.api.exchange import Exchange, Json, event, meaningful_fields, objects
 from specdec.api.reply import Reply, TokenLogprob, ToolCall, Usage, statistics_fields, total
 from specdec.api.request import ChatRequest, Request
+from specdec.api.token_fields import TokenFields, spelled_logprobs
 from specdec.api.toolbox import Toolbox, is_hosted
 from specdec.validation import Schema
 
@@ -47,15 +48,16 @@ class _Completion(Exchange):
         self._requests = self._read(fields, max_choices)
         self._n = self._requests[0].n
         self._num_choices = len(self._requests) * self._n
-        self._wants_logprobs = self._requests[0].logprobs
+        self._tokens = TokenFields(self._requests[0])
+        self._echoes = self._requests[0].echo
         self._identity = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
         self._started: set[int] = set()  # choices
         self._finished: list[Reply] = []
 
     def whole(self, reply: Reply) -> Iterator[str]:
         """The JSON text, a choice at a time, so that a large reply never holds up others while it is sent."""
-        opening = json.dumps(self._envelope(self.kinds[0], reply) | _totals(reply)).removesuffix("}")
-        yield opening + ', "choices": ['
+        opening = self._envelope(self.kinds[0], reply) | _totals(reply) | self._beside_choices(reply)
+        yield json.dumps(opening).removesuffix("}") + ', "choices": ['
         for place, choice in enumerate(reply.choices or [reply]):
             separator = ", " if place else ""
             yield separator + json.dumps(self._choice(choice))
@@ -63,7 +65,8 @@ class _Completion(Exchange):
 
     def events(self, chunk: Reply, usage_so_far: Usage) -> str:
         options = self._delivery.stream_options
-        body = self._envelope(self.kinds[1], chunk) | {"choices": [self._choice(chunk)]}
+        envelope = self._envelope(self.kinds[1], chunk)
+        body = envelope | {"choices": [self._choice(chunk)]} | self._beside_choices(chunk)
         if options.continuous_usage_stats:
             body["usage"] = asdict(usage_so_far)
         if chunk.finish_reason:
@@ -72,7 +75,7 @@ class _Completion(Exchange):
             return event(body)
         totals = _totals(total(self._finished, self._n))
         if options.include_usage:
-            return event(body) + event(body | {"choices": []} | totals) + _DONE
+            return event(body) + event(envelope | {"choices": []} | totals) + _DONE
         return event(body | {"specdec": totals["specdec"]}) + _DONE
 
     @abstractmethod
@@ -84,6 +87,9 @@ class _Completion(Exchange):
     @abstractmethod
     def _logprobs(self, choice: Reply) -> Json: ...
 
+    def _beside_choices(self, reply: Reply) -> Json:
+        return {}
+
     def _envelope(self, kind: str, reply: Reply) -> Json:
         return {**self._identity, "object": kind, "model": reply.model, "system_fingerprint": reply.system_fingerprint}
 
@@ -91,7 +97,8 @@ class _Completion(Exchange):
         entry = {
             "index": choice.index,
             **self._content(choice),
-            "logprobs": self._logprobs(choice) if self._wants_logprobs else None,
+            "logprobs": self._logprobs(choice) if self._tokens.has_logprobs else None,
+            **self._tokens.ids(choice),
             "finish_reason": choice.finish_reason,
         }
         if choice.token_origins:
@@ -137,11 +144,10 @@ class ChatExchange(_Completion):
         return {"delta": message}
 
     def _logprobs(self, choice: Reply) -> Json:
-        entries = []
-        for entry in choice.logprobs:
-            top_logprobs = list(map(_spelled, entry.top_logprobs))
-            entries.append(_spelled(entry) | {"top_logprobs": top_logprobs})
-        return {"content": entries}
+        return {"content": spelled_logprobs(choice)}
+
+    def _beside_choices(self, reply: Reply) -> Json:
+        return self._tokens.of_prompt(reply)
 
 
 class TextExchange(_Completion):
@@ -166,10 +172,10 @@ class TextExchange(_Completion):
         return requests
 
     def _content(self, choice: Reply) -> Json:
-        return {"text": choice.text}
+        return {"text": choice.text} | self._tokens.of_prompt(choice)
 
     def _logprobs(self, choice: Reply) -> Json:
-        entries = choice.prompt_logprobs + choice.logprobs
+        entries = choice.prompt_logprobs + choice.logprobs if self._echoes else choice.logprobs
         return {
             "tokens": [entry.token for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
@@ -196,10 +202,6 @@ def _totals(reply: Reply) -> Json:
     usage["prompt_tokens_details"] = {"cached_tokens": reply.specdec.cached_tokens}
     usage["completion_tokens_details"] = {"reasoning_tokens": reply.specdec.reasoning_tokens}
     return {"usage": usage, "specdec": statistics_fields(reply.specdec)}
-
-
-def _spelled(entry: TokenLogprob) -> Json:
-    return {"token": entry.token, "logprob": entry.logprob, "bytes": entry.bytes}
 
 
 def _by_spelling(entry: TokenLogprob) -> Json:

@@ -85,6 +85,7 @@ def encode_reply(reply: Reply) -> pb.GenerateReply:
         reasoning_content=reply.reasoning_content,
         tool_calls=map(asdict, reply.tool_calls),
         stop_string=reply.stop_string,
+        prompt_token_ids=reply.prompt_token_ids,
     )
     _add_logprobs(encoded.logprobs, reply.logprobs)
     _add_logprobs(encoded.prompt_logprobs, reply.prompt_logprobs)
@@ -141,6 +142,7 @@ def _add_logprobs(encoded: Any, entries: list[TokenLogprob]) -> None:
             logprob=entry.logprob,
             bytes=entry.bytes,
             text_offset=entry.text_offset,
+            rank=entry.rank,
         )
         if entry.top_logprobs:
             _add_logprobs(added.top_logprobs, entry.top_logprobs)

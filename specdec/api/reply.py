@@ -8,6 +8,7 @@ from specdec.protocol.fingerprint import fingerprint
 
 _COUNTS = ("verifier_passes", "drafted_tokens", "accepted_tokens", "reasoning_tokens")
 _MANY_ENTRIES = 200
+_IDS_PER_ENTRY = 50  # that take as long to write
 
 
 @dataclass(frozen=True)
@@ -16,10 +17,11 @@ class TokenLogprob:
 
     token_id: int
     token: str  # the text that it adds: a character in several tokens belongs to the last of them
-    logprob: float | None  # None for a prompt's first token
+    logprob: float | None  # None for a prompt's first token, and for those of its media
     top_logprobs: list["TokenLogprob"] = field(default_factory=list)
     bytes: list[int] = field(default_factory=list)  # its own, which may be part of a character
     text_offset: int = field(default=0, compare=False)  # in characters of the choice's text
+    rank: int | None = None  # among all tokens; the best has 1
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,9 @@ class Statistics:
 
 @dataclass(frozen=True)
 class Reply:
-    """Of a stream's chunks, only each choice's last has `finish_reason`, `usage` and `specdec`."""
+    """Of a stream's chunks, only each choice's first tells of the prompt, and only its last has `finish_reason`,
+    `usage` and `specdec`.
+    """
 
     model: str
     system_fingerprint: str
@@ -90,6 +94,7 @@ class Reply:
     reasoning_content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)  # a chunk has whole calls
     stop_string: str | None = None  # that ended it
+    prompt_token_ids: list[int] = field(default_factory=list)  # with `return_token_ids`
 
     @property
     def message(self) -> dict[str, Any]:
@@ -110,7 +115,8 @@ def is_large(reply: Reply) -> bool:
     """Whether writing it out would hold up an event loop."""
     choices = reply.choices or [reply]
     num_entries = sum(len(c.logprobs) + len(c.prompt_logprobs) + len(c.token_origins) for c in choices)
-    return num_entries > _MANY_ENTRIES
+    num_ids = sum(len(c.prompt_token_ids) for c in choices)
+    return num_entries + num_ids // _IDS_PER_ENTRY > _MANY_ENTRIES
 
 
 def join(chunks: Sequence[Reply]) -> Reply:
@@ -124,6 +130,7 @@ def join(chunks: Sequence[Reply]) -> Reply:
         logprobs=[entry for chunk in chunks for entry in chunk.logprobs],
         token_origins=[origin for chunk in chunks for origin in chunk.token_origins],
         prompt_logprobs=chunks[0].prompt_logprobs,
+        prompt_token_ids=chunks[0].prompt_token_ids,
         reasoning_content="".join(chunk.reasoning_content for chunk in chunks),
         tool_calls=[call for chunk in chunks for call in chunk.tool_calls],
     )

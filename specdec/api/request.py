@@ -25,7 +25,10 @@ _CHAT_FIELDS = ("tools", "chat_template_kwargs", "continue_final_message", "reas
 
 
 class Request(Schema):
-    """Exactly one of `messages`, `prompt` and `prompt_token_ids`; the last two skip the chat template."""
+    """One of `messages`, `prompt` and `prompt_token_ids`; the last two skip the chat template.
+
+    To be scored, `prompt_token_ids` may go on from `messages`, which bring the media that ids cannot hold.
+    """
 
     model: str | None = None
     messages: Conversation | None = None
@@ -66,6 +69,8 @@ class Request(Schema):
     echo: bool = False
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
+    prompt_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    return_token_ids: bool = False
     token_origins: bool = False
 
     speculation: Speculation | None = None
@@ -79,6 +84,13 @@ class Request(Schema):
     @property
     def media(self) -> list[MediaPart]:
         return [part for message in self.messages or () for part in message.media]
+
+    @property
+    def prompt_top_logprobs(self) -> int | None:
+        """How many of the best tokens each place of the prompt lists. None if the prompt is not scored."""
+        if self.prompt_logprobs is None and self.echo and self.logprobs:
+            return self.top_logprobs
+        return self.prompt_logprobs
 
     @property
     def has_earlier_calls(self) -> bool:
@@ -147,16 +159,19 @@ class Request(Schema):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if [self.messages, self.prompt, self.prompt_token_ids].count(None) != 2:
+        if self.messages and self.prompt_token_ids and self.prompt is None:
+            if self.max_tokens != 0:
+                raise ValueError("give exactly one of messages and prompt_token_ids, or both with max_tokens: 0")
+        elif [self.messages, self.prompt, self.prompt_token_ids].count(None) != 2:
             raise ValueError("give exactly one of messages, prompt and prompt_token_ids")
-        if self.max_tokens == 0 and not self.echo:
-            raise ValueError("max_tokens: it should be at least 1, or 0 with echo")
+        if self.max_tokens == 0 and not self.echo and self.prompt_logprobs is None:
+            raise ValueError("max_tokens: it should be at least 1, or 0 with echo or prompt_logprobs")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs: true")
         if self.echo and self.messages:
-            raise ValueError("echo needs a prompt, not messages")
+            raise ValueError("echo needs a prompt, not messages; prompt_logprobs scores either")
         if self.response_format.type != "text" and self.structured_outputs:
             raise ValueError("give response_format or structured_outputs, not both")
         if self.has_grammar and (self.min_tokens or self.ignore_eos):

@@ -164,9 +164,8 @@ def _toolbox(fields: Json) -> Toolbox:
 def _to_chat(fields: Json, toolbox: Toolbox) -> Json:
     if "prompt" in fields:
         raise InvalidRequestError("prompt: this server stores no prompts; send its text as `instructions`")
-    included = str(fields.pop("include", ""))
-    if "message.output_text.logprobs" in included or fields.get("top_logprobs") or "logprobs" in fields:
-        raise InvalidRequestError("logprobs: ask /v1/chat/completions for them")
+    if "message.output_text.logprobs" in str(fields.pop("include", "")):
+        raise InvalidRequestError("include: logprobs come for all of a reply's tokens, with logprobs: true")
     for name in "stream_options", "image":  # the latter permits compressing images
         fields.pop(name, None)
     rename(fields, {"max_output_tokens": "max_tokens"})

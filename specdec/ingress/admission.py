@@ -26,7 +26,7 @@ from specdec.ingress.terms import Terms
 from specdec.protocol.fingerprint import deciding_limits, deciding_settings, fingerprint, software
 from specdec.protocol.media import Media, MediaPrompt
 from specdec.protocol.pages import prompt_page_hashes
-from specdec.protocol.requests import PlacedInput, Prompt, Sampling, TokenizedRequest
+from specdec.protocol.requests import PlacedInput, Prompt, Sampling, Scoring, TokenizedRequest
 from specdec.text.description import describe_model
 from specdec.text.template_date import reads_date, spell_date, utc_today
 from specdec.text.tokenizer import ModelTokenizer
@@ -49,6 +49,7 @@ class Admitted:
     """One prompt: what the router needs of it, and what its reply does."""
 
     tokenized: TokenizedRequest
+    token_ids: list[int]
     page_hashes: list[bytes]
     seed: int  # as the client knows it
     fingerprint: str  # ingress's part
@@ -58,6 +59,8 @@ class Admitted:
     may_call_twice: bool
     skip_special_tokens: bool
     wants_origins: bool
+    wants_prompt_ids: bool
+    is_scored: bool
     wants_tokens: bool  # false if only the prompt is to be scored
     echo: str | None  # the text with which the reply begins
     media: list[Media]
@@ -127,8 +130,10 @@ class Admission:
         seed = new_seed() if request.seed is None else request.seed
         sampling = self._sampling(request, terms, seed, grammar)
         drafting = draft_settings(request, terms, outlines, drafter_sees_video=self._drafter_sees_video)
+        scoring = Scoring(min(request.prompt_top_logprobs or 0, self._vocab_size), *tokens.token_ids[len(prompt) :])
         return Admitted(
-            tokenized=TokenizedRequest(prompt, sampling, drafting, min(full_length, terms.room), request.n),
+            tokenized=TokenizedRequest(prompt, sampling, drafting, min(full_length, terms.room), request.n, scoring),
+            token_ids=tokens.token_ids,
             page_hashes=page_hashes,
             seed=seed,
             fingerprint=terms.fingerprint,
@@ -138,8 +143,10 @@ class Admission:
             may_call_twice=request.may_call_twice,
             skip_special_tokens=request.skip_special_tokens,
             wants_origins=request.token_origins,
+            wants_prompt_ids=request.return_token_ids,
+            is_scored=request.prompt_top_logprobs is not None,
             wants_tokens=request.max_tokens != 0,
-            echo=await _run(is_short, self._echo, request, prompt) if request.echo else None,
+            echo=await _run(is_short, self._echo, request, tokens.token_ids) if request.echo else None,
             media=tokens.media,
         )
 
@@ -158,7 +165,7 @@ class Admission:
         media = await self.reader.read(request, terms, owner, on_early_input)
         chat = await asyncio.to_thread(self._chats.write, request, terms.today)
         media_prompt = await self.reader.build_prompt(chat, media, terms.limits)
-        return PromptTokens(media_prompt.token_ids, media, media_prompt)
+        return PromptTokens(_continued(media_prompt.token_ids, request), media, media_prompt)
 
     def detokenize(self, token_ids: list[int]) -> str:
         self._check_token_ids("tokens", token_ids)
@@ -177,7 +184,7 @@ class Admission:
         self._check_token_ids("logit_bias", request.logit_bias)
         self._chats.check(request)
         # Tokenising a huge prompt only to refuse it would take minutes.
-        if request.prompt_token_ids is None and size > self.max_characters(context_length):
+        if (request.messages or request.prompt) and size > self.max_characters(context_length):
             raise past_the_context(context_length, f"the prompt has {size} characters, past the context")
         if len(request.messages or ()) >= context_length:
             raise past_the_context(context_length, "the messages are more than the context can hold")
@@ -196,30 +203,33 @@ class Admission:
         token_ids = tokens.token_ids
         if not token_ids:
             raise InvalidRequestError("the prompt is empty")
+        self._check_token_ids("prompt", token_ids)
+        inputs = [PlacedInput(*each) for each in tokens.media_prompt.encoder_inputs] if tokens.media_prompt else []
+        if request.max_tokens == 0 and len(token_ids) == terms.room > (inputs[-1].stop if inputs else 1):
+            token_ids = token_ids[:-1]  # so that a reply which has filled the context can be scored
         if len(token_ids) >= terms.room:
             problem = f"the prompt has {len(token_ids)} tokens, but it and the reply must fit a context of"
             raise past_the_context(terms.room, f"{problem} {terms.room}")
-        self._check_token_ids("prompt", token_ids)
         tenant = terms.tenant(request)
         cache_key = tenant if self.config.prefix_cache else None
         if not cache_key and request.n > 1:  # choices still share their prompt, under a key that nobody else has
             cache_key = secrets.token_bytes(len(tenant))
-        prompt = Prompt(token_ids, cache_key, tenant=tenant)
+        prompt = Prompt(token_ids, cache_key, inputs, tenant=tenant)
         if tokens.media_prompt:
-            inputs = [PlacedInput(start, content) for start, content in tokens.media_prompt.encoder_inputs]
-            prompt = replace(prompt, encoder_inputs=inputs, axes=tokens.media_prompt.positions)
+            axes = replace(prompt, axes=tokens.media_prompt.positions).axes_at(np.arange(len(prompt)))
+            prompt = replace(prompt, axes=axes)
         return prompt, prompt_page_hashes(prompt)
 
     def _encode(self, request: Request, terms: Terms) -> list[int]:
         if request.messages:
-            return self.tokenizer.encode_escaped(self._chats.write(request, terms.today))
+            return _continued(self.tokenizer.encode_escaped(self._chats.write(request, terms.today)), request)
         if request.prompt is not None:
             return self.tokenizer.encode(request.prompt, add_special_tokens=request.add_special_tokens is not False)
         self._check_token_ids("prompt", request.prompt_token_ids or ())
         return list(request.prompt_token_ids or ())
 
-    def _echo(self, request: Request, prompt: Prompt) -> str:
-        return request.prompt or self.tokenizer.backend.decode(prompt.token_ids, skip_special_tokens=False)
+    def _echo(self, request: Request, token_ids: list[int]) -> str:
+        return request.prompt or self.tokenizer.backend.decode(token_ids, skip_special_tokens=False)
 
     def _sampling(self, request: Request, terms: Terms, seed: int, grammar: str | None) -> Sampling:
         end_token_ids = frozenset() if request.ignore_eos else self.tokenizer.end_token_ids
@@ -256,6 +266,13 @@ def new_seed() -> int:
 
 async def _run(is_quick: bool, function: Callable[..., T], *arguments: object) -> T:
     return function(*arguments) if is_quick else await asyncio.to_thread(function, *arguments)
+
+
+def _continued(chat_ids: list[int], request: Request) -> list[int]:
+    token_ids = request.prompt_token_ids or chat_ids
+    if token_ids[: len(chat_ids)] != chat_ids:
+        raise InvalidRequestError(f"prompt_token_ids: they must begin with the {len(chat_ids)} tokens of `messages`")
+    return token_ids
 
 
 def _prompt_size(request: Request) -> int:

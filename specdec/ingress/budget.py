@@ -95,7 +95,7 @@ class ByteBudget:
         if num_bytes > max(self.max_bytes, self._small_reply_bytes):
             raise InvalidRequestError(
                 f"the reply could take {num_bytes} bytes or more, past max_buffered_bytes ({self.max_bytes}); "
-                "ask for fewer tokens, choices or logprobs, or stream it without echo"
+                "ask for fewer tokens, choices or logprobs, or stream it without echo or prompt_logprobs"
             )
         return num_bytes > self._small_reply_bytes
 

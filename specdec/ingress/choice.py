@@ -96,8 +96,8 @@ class Choice:
                 return
 
     def read(self, prompt_logprobs: list[TokenLogprob]) -> Reply:
-        """All that is new, as one chunk. The first has the prompt's logprobs."""
-        num_prompt_tokens = len(self.admitted.tokenized.prompt)
+        """All that is new, as one chunk. The first has the prompt's ids and logprobs."""
+        num_prompt_tokens = len(self.admitted.token_ids)
         usage = Usage(num_prompt_tokens, len(self.token_ids), num_prompt_tokens + len(self.token_ids))
         if (
             self.finish_reason == "length"
@@ -121,6 +121,7 @@ class Choice:
             reasoning_content="".join(self._reasoning),
             tool_calls=self._calls,
             stop_string=self._stops.found,
+            prompt_token_ids=self.admitted.token_ids if self.admitted.wants_prompt_ids and not self._num_read else [],
         )
         self._num_read = len(self.token_ids)
         self._is_end_read = bool(self.finish_reason)
@@ -162,7 +163,7 @@ class Choice:
     def _add_call(self, call: FunctionCall) -> None:
         """Its id follows from the conversation, like the rest of the reply, and so differs from turn to turn."""
         place = (self.index, self._num_calls)
-        digest = hashlib.sha256(array("i", [*place, *self.admitted.tokenized.prompt.token_ids, *self.token_ids]))
+        digest = hashlib.sha256(array("i", [*place, *self.admitted.token_ids, *self.token_ids]))
         arguments = json.dumps(call.arguments, ensure_ascii=False)
         self._calls.append(ToolCall(f"call_{digest.hexdigest()[:24]}", call.name, arguments, self._num_calls))
         self._num_calls += 1

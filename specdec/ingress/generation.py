@@ -21,10 +21,6 @@ class _PromptState:
     logprob_table: LogprobTable | None = None
     logprobs: list[TokenLogprob] = field(default_factory=list)  # spelled once, for all choices
 
-    @property
-    def wants_logprobs(self) -> bool:
-        return self.admitted.echo is not None and self.admitted.tokenized.sampling.top_logprobs is not None
-
 
 class Generation:
     """It has every token so far, so it can be submitted again to another router, and go on unchanged."""
@@ -46,7 +42,7 @@ class Generation:
             self.choices += choices
             self._prompts.append(_PromptState(admitted, choices))
         self.num_open = len(self.choices)
-        self._num_prompt_tokens = sum(len(admitted.tokenized.prompt) for admitted in prompts)
+        self._num_prompt_tokens = sum(len(admitted.token_ids) for admitted in prompts)
         self._num_tokens = 0
         self._num_unread_tokens = 0
         self._make_room = make_room
@@ -71,8 +67,8 @@ class Generation:
         for prompt in self._prompts:
             open_choices = [choice for choice in prompt.choices if not choice.finish_reason]
             outputs = {choice.index % self.n: choice.token_ids.copy() for choice in open_choices}
-            wants_logprobs = prompt.wants_logprobs and prompt.fingerprint is None
             admitted = prompt.admitted
+            wants_logprobs = admitted.is_scored and prompt.fingerprint is None
             submitted.append(
                 SubmittedPrompt(admitted.tokenized, admitted.page_hashes, outputs, wants_logprobs, prompt.fingerprint)
             )
@@ -143,7 +139,7 @@ class Generation:
             await self._has_output.wait()
         chunks = []
         for prompt in self._prompts:
-            if prompt.wants_logprobs and prompt.fingerprint and not prompt.logprobs:
+            if prompt.admitted.is_scored and prompt.fingerprint and not prompt.logprobs:
                 prompt.logprobs = await asyncio.to_thread(self._spell_prompt, prompt)
             for choice in prompt.choices:
                 if choice.num_unread_tokens:
@@ -152,5 +148,4 @@ class Generation:
         return chunks
 
     def _spell_prompt(self, prompt: _PromptState) -> list[TokenLogprob]:
-        token_ids = prompt.admitted.tokenized.prompt.token_ids
-        return self._speller.describe_prompt(token_ids, prompt.admitted.echo or "", prompt.logprob_table)
+        return self._speller.describe_prompt(prompt.admitted.token_ids, prompt.admitted.echo, prompt.logprob_table)

@@ -20,14 +20,19 @@ class Speller:
             if spelling == f" {text}":  # some tokenizers drop the space before the first word
                 own_bytes = own_bytes[1:]
             spelling = text
+        if not logprobs:
+            return TokenLogprob(token_id, spelling, None, [], own_bytes, offset)
         top = []
-        for other_id, logprob in logprobs.top if logprobs else ():
+        for rank, (other_id, logprob) in enumerate(logprobs.top, 1):
             other_spelling, other_bytes = (spelling, own_bytes) if other_id == token_id else self._alone(other_id)
-            top.append(TokenLogprob(other_id, other_spelling, logprob, [], other_bytes, offset))
-        return TokenLogprob(token_id, spelling, logprobs.chosen if logprobs else None, top, own_bytes, offset)
+            top.append(TokenLogprob(other_id, other_spelling, logprob, [], other_bytes, offset, rank))
+        # A token that ties with others still has a rank of its own beside the best.
+        own_rank = next((each.rank for each in top if each.token_id == token_id), max(logprobs.rank, len(top) + 1))
+        return TokenLogprob(token_id, spelling, logprobs.chosen, top, own_bytes, offset, own_rank)
 
-    def describe_prompt(self, token_ids: list[int], prompt: str, table: LogprobTable | None) -> list[TokenLogprob]:
-        """The first token has no logprob."""
+    def describe_prompt(self, token_ids: list[int], echo: str | None, table: LogprobTable | None) -> list[TokenLogprob]:
+        """The first token has no logprob, nor have those of media."""
+        prompt = echo or self._tokenizer.backend.decode_batch([token_ids], skip_special_tokens=False)[0]
         detokenizer = Detokenizer(self._tokenizer)
         entries = []
         offset = 0
@@ -39,7 +44,8 @@ class Speller:
             if is_control:
                 text = self._alone(token_id)[0]
             text = _as_written(text, prompt, offset, is_control=is_control)
-            entries.append(self.describe(token_id, text, offset, table.row(index - 1) if table and index else None))
+            logprobs = table.row(index - 1) if table and index and table.ranks[index - 1] else None
+            entries.append(self.describe(token_id, text, offset, logprobs))
             offset += len(text)
         return entries
 

@@ -15,6 +15,7 @@ MAX_NODES = 32  # of a draft. Both are as in kernels/round/table.h.
 
 class Logprobs(NamedTuple):
     chosen: float
+    rank: int
     top: list[tuple[int, float]]
 
 
@@ -22,12 +23,13 @@ class LogprobTable(NamedTuple):
     """The logprobs of many positions, as arrays."""
 
     chosen: np.ndarray  # [positions]
+    ranks: np.ndarray  # 0 where a position has not been scored
     top_token_ids: np.ndarray  # [positions, count]
     top: np.ndarray
 
     def row(self, index: int) -> Logprobs:
         top = zip(self.top_token_ids[index].tolist(), self.top[index].tolist(), strict=True)
-        return Logprobs(self.chosen[index].item(), list(top))
+        return Logprobs(self.chosen[index].item(), self.ranks[index].item(), list(top))
 
 
 @dataclass

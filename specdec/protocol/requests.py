@@ -109,6 +109,13 @@ class DraftSettings:
     outlines: list[Outline] = field(default_factory=list)
 
 
+class Scoring(NamedTuple):
+    """How a prompt's own logprobs are taken, if they are."""
+
+    top_logprobs: int = 0
+    last_token_id: int | None = None  # of a text that fills the context: it is scored, but not part of the prompt
+
+
 @dataclass(frozen=True, eq=False)
 class TokenizedRequest:
     prompt: Prompt
@@ -116,6 +123,7 @@ class TokenizedRequest:
     drafting: DraftSettings
     max_length: int  # of the prompt and the output together
     num_choices: int = 1
+    scoring: Scoring = field(default_factory=Scoring)
 
 
 def _continued(values: np.ndarray, indices: np.ndarray) -> np.ndarray:

@@ -106,13 +106,14 @@ class Prefills:
         for row, count in chunks.items():
             prefill, start = self._prefills[row], int(runner.pages.lengths[row])
             sequence = prefill.sequence
-            for first, stop in _blocks(sequence, start, start + count):
+            for first, following in self._blocks(sequence, start, start + count):
+                stop = first + len(following)
                 logits = runner.decoder.logits(hidden[first_row + first - start : first_row + stop - start])
                 best, _ = kernels.top_tokens(logits, kernels.greedy(len(logits)), NUM_PREDICTIONS)
                 runner.table.predictions[runner.table.verifier_slots[row, first:stop]] = best
                 if sequence.wants_prompt_logprobs:
-                    following = kernels.upload(np.array(sequence.tokens(first + 1, stop + 1), np.int32))
-                    scores = logprobs.compute(kernels, logits, following, sequence.request.sampling.top_logprobs or 0)
+                    num_top = sequence.request.scoring.top_logprobs
+                    scores = logprobs.compute(kernels, logits, kernels.upload(following), num_top)
                     prefill.unread.append((kernels.download(scores), partial(self._add_logprobs, sequence, first)))
             if num_rows := num_scored_rows(sequence, start, count):
                 prefill.unread.append((kernels.download(next(sums)), partial(_add_attention, prefill, num_rows)))
@@ -137,8 +138,21 @@ class Prefills:
         table = self._logprobs.take(prefill.sequence.id)
         result.prefills[prefill.sequence.id] = PrefillResult(prefill.num_cached_tokens, table, scores)
 
+    def _blocks(self, sequence: Sequence, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
+        """The rows of a chunk whose logits are wanted although a token follows: each block's first, and the tokens."""
+        runs: list[tuple[int, np.ndarray]] = []
+        if sequence.wants_prompt_logprobs:
+            runs += self._logprobs.runs(sequence, start, stop)
+        elif sequence.request.drafting.aligns:
+            inputs = sequence.prompt.encoder_inputs  # retrieval has no use for what follows a visual token
+            first = max(start, inputs[-1].stop if inputs else 0)
+            runs.append((first, np.array(sequence.prompt.token_ids[first + 1 : stop + 1])))
+        for first, following in runs:
+            for offset in range(0, len(following), _ROWS_AT_ONCE):
+                yield first + offset, following[offset : offset + _ROWS_AT_ONCE]
+
     def _add_logprobs(self, sequence: Sequence, start: int, scores: np.ndarray) -> None:
-        self._logprobs.add(sequence, start, logprobs.read(scores, sequence.request.sampling.top_logprobs or 0))
+        self._logprobs.add(sequence, start, logprobs.read(scores, sequence.request.scoring.top_logprobs))
 
     def _chunk_end(self, sequence: Sequence, start: int, stop: int) -> int:
         """Where a chunk of a prompt has to end, if not at `stop`."""
@@ -154,14 +168,6 @@ class Prefills:
 
 def _needs_logits(sequence: Sequence) -> bool:
     return sequence.request.drafting.aligns or sequence.wants_prompt_logprobs
-
-
-def _blocks(sequence: Sequence, start: int, stop: int) -> Iterator[tuple[int, int]]:
-    """The positions of a chunk whose logits are wanted although a prompt token follows."""
-    inputs = sequence.prompt.encoder_inputs  # retrieval has no use for what follows a visual token
-    stop = min(stop, len(sequence.prompt) - 1) if _needs_logits(sequence) else 0
-    for first in range(max(start, inputs[-1].stop if inputs else 0), stop, _ROWS_AT_ONCE):
-        yield first, min(first + _ROWS_AT_ONCE, stop)
 
 
 def _add_attention(prefill: _Prefill, num_rows: int, sums: np.ndarray) -> None:

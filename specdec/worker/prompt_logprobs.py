@@ -1,5 +1,6 @@
 """The logprobs of prompts, kept by page, so that a prefix that several share is scored once."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from specdec.protocol.pages import PAGE_SIZE, prompt_page_hashes
 from specdec.runtime.sequences import Sequence
 
 _REMEMBERED_PAGES = 8192  # of at most 3 KB
+_UNSCORED = -1
 
 # A page's rows score the token after each, so they also depend on the first token of the next page.
 Key = tuple[bytes, int, int]  # the page's hash, that token, and the number of top logprobs
@@ -17,6 +19,7 @@ Key = tuple[bytes, int, int]  # the page's hash, that token, and the number of t
 
 @dataclass
 class _Scoring:
+    targets: np.ndarray  # the token that each row scores
     table: LogprobTable
     keys: list[Key]
     num_pages: int = 0  # the leading ones, whose rows the table has
@@ -35,8 +38,15 @@ class PromptLogprobs:
             scoring.num_pages += 1
         return scoring.num_pages * PAGE_SIZE
 
+    def runs(self, sequence: Sequence, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Each run of these rows that scores text: its first row, and its tokens."""
+        targets = self._scoring(sequence).targets[start:stop]
+        borders = np.flatnonzero(np.diff(targets != _UNSCORED, prepend=False, append=False))
+        for first, end in borders.reshape(-1, 2).tolist():
+            yield start + first, targets[first:end]
+
     def add(self, sequence: Sequence, start: int, rows: LogprobTable) -> None:
-        """All the rows before `start` must have been added or recalled."""
+        """All the runs before `start` must have been added or recalled."""
         scoring = self._scoring(sequence)
         _write(scoring.table, start, rows)
         while scoring.num_pages < (start + len(rows.chosen)) // PAGE_SIZE and scoring.num_pages < len(scoring.keys):
@@ -50,15 +60,26 @@ class PromptLogprobs:
 
     def _scoring(self, sequence: Sequence) -> _Scoring:
         if sequence.id not in self._scorings:
-            count = sequence.request.sampling.top_logprobs or 0
-            shape = (len(sequence.prompt) - 1, count)
-            table = LogprobTable(np.empty(shape[0], np.float32), np.empty(shape, np.int32), np.empty(shape, np.float32))
-            next_token_ids = sequence.prompt.token_ids[PAGE_SIZE::PAGE_SIZE]
-            pages = zip(prompt_page_hashes(sequence.prompt), next_token_ids, strict=False)
-            self._scorings[sequence.id] = _Scoring(
-                table, [(page_hash, token_id, count) for page_hash, token_id in pages]
-            )
+            self._scorings[sequence.id] = _begin(sequence)
         return self._scorings[sequence.id]
+
+
+def _begin(sequence: Sequence) -> _Scoring:
+    prompt = sequence.prompt
+    count, last_token_id = sequence.request.scoring
+    token_ids = np.array(prompt.token_ids + ([] if last_token_id is None else [last_token_id]), np.int32)
+    for placed in prompt.encoder_inputs:
+        token_ids[placed.start : placed.stop] = _UNSCORED
+    size = len(token_ids) - 1
+    table = LogprobTable(
+        np.zeros(size, np.float32),
+        np.zeros(size, np.int32),
+        np.zeros((size, count), np.int32),
+        np.zeros((size, count), np.float32),
+    )
+    next_token_ids = token_ids[PAGE_SIZE : len(prompt) : PAGE_SIZE].tolist()
+    pages = zip(prompt_page_hashes(prompt), next_token_ids, strict=False)
+    return _Scoring(token_ids[1:], table, [(page_hash, token_id, count) for page_hash, token_id in pages])
 
 
 def _write(table: LogprobTable, start: int, rows: LogprobTable) -> None:

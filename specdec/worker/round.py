@@ -57,7 +57,7 @@ class Rounds:
         self._constraints = constraints
         self._launched: _Launched | None = None
         self._last_read = time.perf_counter()
-        self._logprobs = runner.decoder.workspace.buffer("logprobs", 1 + 2 * _MAX_TOP_LOGPROBS).flatten()
+        self._logprobs = runner.decoder.workspace.buffer("logprobs", logprobs.width(_MAX_TOP_LOGPROBS)).flatten()
 
     def run(self, step: Step, answered: np.ndarray | None) -> None:
         """`answered` holds the requests that a drafter's replica has met. It is None if the drafter is here."""
@@ -148,7 +148,7 @@ class Rounds:
         most_tokens = chooses + np.minimum(max_nodes, pass_rows - len(rows))
         self._unread[rows] += most_tokens
         self.results.statistics.batches.append((len(rows), pass_rows))
-        width = 1 + 2 * top_logprobs
+        width = logprobs.width(top_logprobs)
         return _Launched(
             rows,
             table.admissions[rows],

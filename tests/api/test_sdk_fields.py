@@ -37,7 +37,7 @@ ROUTES = {
 REASONS = re.compile(
     "stores no|obsolete|write only text|read only text|runs no tools|no moderation model|writes no summaries"
     "|its vendor's models|only OpenAI's models|is offered to the model|request's own fields|ask for one token"
-    "|ask /v1/chat/completions|filling in the middle|pick one|send the file itself"
+    "|logprobs: true|filling in the middle|pick one|send the file itself"
     "|audio is not supported|send tool_calls instead|only an assistant message has tool_calls"
 )
 # Where a type allows more than its API does.

@@ -97,6 +97,21 @@ def test_logprobs_and_scores_match_transformers(engines, video_model, any_family
     attention = expected.attentions[:, :, prompt.encoder_inputs[-1].stop : length, :length].mean((0, 1, 2))
     np.testing.assert_allclose(received, attention, atol=1e-5)
 
+    scored, again = (ask(engines(family), prompt_logprobs=0, return_token_ids=True) for _ in range(2))
+    assert (scored.prompt_token_ids, scored.logprobs[-1].logprob) == (prompt.token_ids, reply.logprobs[-1].logprob)
+    assert again.prompt_logprobs == scored.prompt_logprobs
+    assert again.specdec.cached_tokens > 0
+    rows = expected.logits.log_softmax(1)
+    theirs = [None, *(rows[at, token_id].item() for at, token_id in enumerate(prompt.token_ids[1:]))]
+    for placed in prompt.encoder_inputs:
+        theirs[placed.start : placed.stop] = [None] * placed.content.num_tokens
+    assert [entry.logprob for entry in scored.prompt_logprobs] == pytest.approx(theirs, abs=2e-4)
+
+    whole = ask(engines(family), prompt_token_ids=prompt.token_ids + reply.token_ids, prompt_logprobs=5, max_tokens=0)
+    assert [(e.logprob, e.rank) for e in whole.prompt_logprobs[length:]] == [
+        (e.logprob, e.rank) for e in reply.logprobs
+    ]
+
 
 @pytest.mark.parametrize("keep_ratio", [0, 0.1, 0.5, 1])
 def test_the_promise_holds_at_any_keep_ratio(engines, family, keep_ratio, free_drafts):

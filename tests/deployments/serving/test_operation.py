@@ -53,6 +53,24 @@ def test_completions_take_several_prompts_and_echo_them(official, engine):
     )
 
 
+def test_a_reply_is_scored_to_the_same_bits_over_http_and_grpc(official, client):
+    extra = {"return_token_ids": True, "speculation": "drafter"}
+    messages = [{"role": "user", "content": "Hi"}]
+    reply = official.chat.completions.create(
+        model="tiny", messages=messages, max_tokens=20, temperature=0.7, logprobs=True, extra_body=extra
+    )
+    [choice], start = reply.choices, len(reply.prompt_token_ids)
+    token_ids, sampled = reply.prompt_token_ids + choice.token_ids, [entry.logprob for entry in choice.logprobs.content]
+    scored = official.completions.create(
+        model="tiny", prompt=token_ids, max_tokens=0, extra_body={"prompt_logprobs": 0}
+    )
+    assert [
+        entry["logprob"] for place in scored.choices[0].prompt_logprobs[start:] for entry in place.values()
+    ] == sampled
+    over_grpc = client.generate(prompt_token_ids=token_ids, max_tokens=0, prompt_logprobs=0, return_token_ids=True)
+    assert (over_grpc.prompt_token_ids, [e.logprob for e in over_grpc.prompt_logprobs[start:]]) == (token_ids, sampled)
+
+
 def test_a_reply_that_is_sent_in_parts_is_one_json_value(official):
     reply = official.completions.create(model="tiny", prompt="x" * 200, echo=True, logprobs=2, n=32, max_tokens=1)
     assert [len(choice.logprobs.tokens) for choice in reply.choices] == [201] * 32
