@@ -9,7 +9,7 @@ from ray._common.usage.usage_lib import is_ray_init_cluster
 from ray._private.authentication.authentication_utils import is_token_auth_enabled
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
-from specdec.api.access import is_loopback, read_api_keys
+from specdec.api.access import is_loopback, read_admin_key, read_api_keys
 from specdec.errors import ConfigError
 
 logger = logging.getLogger("specdec")
@@ -37,6 +37,6 @@ def check_rays_ports() -> None:
         "Ray has no token, so anyone who reaches this machine can run code through its ports; "
         "use `specdec serve`, or start Ray with RAY_AUTH_MODE=token"
     )
-    if read_api_keys():
+    if read_api_keys() or read_admin_key():
         raise ConfigError(f"the API key would protect nothing: {problem}")
     logger.warning(problem)

@@ -1,9 +1,9 @@
-"""The HTTP routes: OpenAI's and Anthropic's, the tokenizer's, the metrics and the health probe."""
+"""The HTTP routes: OpenAI's and Anthropic's, the tokenizer's, the administrator's, the metrics and the health probe."""
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -14,6 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from specdec.api.access import Gate
+from specdec.api.admin import WeightsUpdate
 from specdec.api.anthropic import MessagesExchange, MessagesTokenCount
 from specdec.api.caller import Caller
 from specdec.api.event_stream import EventStream
@@ -27,7 +28,10 @@ from specdec.errors import InvalidRequestError, SpecdecError
 from specdec.ingress.open_request import OpenRequest, write_out
 from specdec.ingress.parser import read_http
 from specdec.ingress.service import Service
-from specdec.validation import quote
+from specdec.jsonl import parse_object
+from specdec.validation import Schema, quote
+
+Order = TypeVar("Order", bound=Schema)
 
 _POSTED: dict[str, type[Translation]] = {
     "/v1/chat/completions": ChatExchange,
@@ -81,6 +85,21 @@ def http_app(service: Service, gate: Callable[[], Gate], cors: CorsConfig) -> Fa
     @guarded.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"])
     async def stored_response(rest: str) -> Response:
         raise InvalidRequestError(f"{quote(f'/v1/responses/{rest}')}: {STATELESS}")
+
+    async def administer(kind: type[Order], request: Request) -> Order:
+        """To anyone, a server without the key has no such route."""
+        if not gate().has_admin:
+            raise HTTPException(404)
+        with OpenRequest(service, request.headers.get("x-request-id"), counts_success=False) as opened:
+            gate().check_admin(request.headers)
+            body = await opened.receive_json(request.stream(), int(request.headers.get("content-length", 0)))
+            return kind.parse(await opened.parse(parse_object, body))
+
+    @app.post("/update_weights_from_disk")
+    async def update_weights(request: Request) -> Response:
+        order = await administer(WeightsUpdate, request)
+        fingerprint = await service.update_weights(order.model, order.model_path)
+        return JSONResponse({"success": True, "message": "the weights are replaced", "system_fingerprint": fingerprint})
 
     for path, kind in _POSTED.items():
         app.add_route(path, _Posted(kind, service, gate), methods=["POST"])  # type: ignore[arg-type]

@@ -30,7 +30,7 @@ class IngressReplica:
         show_log(requests=True)
         narrow_the_replicas_port()
         config = sources.config
-        sources.check_before_loading(config.models, with_weights=False)
+        sources.check_before_loading(sources.never_updated(config.models), with_weights=False)
         self._router = router
         self._tunnels: set[IngressEnd] = set()
         self._introducing: asyncio.Task[None] | None = None

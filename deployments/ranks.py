@@ -3,7 +3,8 @@
 import gc
 import os
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import ray
@@ -12,6 +13,7 @@ from deployments.exposure import listening_host
 from specdec.architectures.architecture import Architecture
 from specdec.config import ModelConfig
 from specdec.progress import show_log
+from specdec.protocol.changes import ModelState
 from specdec.protocol.channel import Address
 from specdec.worker.server import WorkerServer
 
@@ -24,6 +26,7 @@ class Assignment:
     config: ModelConfig
     architectures: dict[str, Architecture]
     memory_share: float
+    state: ModelState = field(default_factory=ModelState)  # when its replica starts
 
 
 @ray.remote
@@ -63,7 +66,7 @@ class Rank:
             store = join_rendezvous(hosts[0], port) if rank else self._store
             group = RankGroup(store, rank, len(hosts), kernels.device, secret, hosts[rank])
         torch.set_num_threads(max(1, default_threads() // hosts.count(hosts[rank])))
-        load = load_verifier if assignment.role == "verifier" else load_drafter
+        load: Any = partial(load_verifier, state=assignment.state) if assignment.role == "verifier" else load_drafter
         self._worker: Any = load(assignment.config, assignment.architectures, assignment.memory_share, kernels, group)
         torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
         gc.collect()

@@ -41,7 +41,7 @@ class RouterReplica:
         self._has_user_config = False
         # The key is read here alone, so that ingress replicas on other nodes need not have it.
         self._gate = Gate.from_environment(config)
-        self._router = Router(config, directories)
+        self._router = Router(config, directories, {name: sources.store(name) for name in workers})
         await self._router.start()
         self._listener, self._address = await accept_channels(listening_host(), self._router.attach)
         self._announcement = asyncio.create_task(announce_when_serving())

@@ -16,12 +16,14 @@ from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
+from deployments.store import RayStore
 from specdec.checkpoints.disk_cache import json_digest
 from specdec.config import ModelConfig, ServerConfig
 from specdec.errors import ConfigError
 from specdec.plan.checks import check_model
 from specdec.plan.heads import with_heads_colocated
 from specdec.plan.revisions import local_digests, pin_revisions
+from specdec.protocol.changes import ModelState
 
 logger = logging.getLogger("specdec")
 
@@ -46,6 +48,13 @@ class Sources:
             check_model(model)
         config = with_heads_colocated(pin_revisions(config))
         return cls(args, config, local_digests(config.models), now)
+
+    def store(self, model: str) -> RayStore:
+        return RayStore(model, ModelState(build=repr(self.read_at)))
+
+    def never_updated(self, models: list[ModelConfig]) -> list[ModelConfig]:
+        """The others' folders may be a trainer's to write to. It is the router that checks their weights."""
+        return [model for model in models if not self.store(model.name).read().weights]
 
     def check_before_loading(self, models: list[ModelConfig], *, with_weights: bool) -> None:
         """For a replica that starts later, and would mix new files with the old ones of the others."""

@@ -10,6 +10,7 @@ import secrets
 import statistics
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -23,7 +24,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from deployments.exposure import narrow_the_replicas_port
 from deployments.ranks import Assignment, Rank
 from deployments.sources import Sources
+from specdec.checkpoints.files import stored_files
+from specdec.errors import ConfigError
 from specdec.progress import show_log
+from specdec.protocol.changes import ModelState
 from specdec.protocol.channel import Address
 from specdec.router.links import Link, SocketLink
 
@@ -40,12 +44,13 @@ class WorkerReplica:
         self._name = serve.get_replica_context().replica_id.unique_id
         size = assignment.config.workers[assignment.role].tensor_parallel
         self._ranks = [_start_rank(bundle, gpus) for bundle in range(size)]
-        sources.check_before_loading([assignment.config], with_weights=True)
+        sources.check_before_loading(sources.never_updated([assignment.config]), with_weights=True)
         hosts = ray.get([rank.host.remote() for rank in self._ranks])
         if len(set(hosts)) == 1:
             hosts = ["127.0.0.1"] * size
         port = ray.get(self._ranks[0].open_rendezvous.remote(hosts[0])) if size > 1 else 0
         secret = secrets.token_bytes()
+        assignment = replace(assignment, state=_readable(sources.store(assignment.config.name).read()))
         loaded = [rank.load.remote(assignment, number, hosts, port, secret) for number, rank in enumerate(self._ranks)]
         self._address: Address = ray.get(loaded)[0]
         self._is_healthy = True
@@ -75,6 +80,16 @@ class WorkerReplica:
 
     async def _idle_seconds(self) -> float:
         return await asyncio.wait_for(self._ranks[0].idle_seconds.remote(), _MEMBERSHIP_CHECK_SECONDS)
+
+
+def _readable(state: ModelState) -> ModelState:
+    """If the latest weights are gone, it starts on the config's. It serves nothing then, but takes the next update."""
+    try:
+        if state.weights:
+            stored_files(state.weights.path)
+    except ConfigError:
+        return replace(state, weights=None)
+    return state
 
 
 def _start_rank(bundle: int, gpus: float) -> Any:

@@ -105,6 +105,10 @@ spec:
                 - name: SPECDEC_API_KEY
                   valueFrom:
                     secretKeyRef: {name: specdec, key: api_key}
+                # Without it there are no routes that change weights or adapters.
+                - name: SPECDEC_ADMIN_KEY
+                  valueFrom:
+                    secretKeyRef: {name: specdec, key: admin_key, optional: true}
                 - &hub-token
                   name: HF_TOKEN
                   valueFrom:

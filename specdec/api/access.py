@@ -16,6 +16,7 @@ from specdec.errors import AuthenticationError, ConfigError, PermissionDeniedErr
 
 API_KEY_VARIABLE = "SPECDEC_API_KEY"
 FURTHER_KEYS_VARIABLE = "SPECDEC_API_KEYS"
+ADMIN_KEY_VARIABLE = "SPECDEC_ADMIN_KEY"
 
 _FORWARDING_HEADER = re.compile(r"(x-)?forwarded(-.+)?|via|.+-(real|client|connecting)-ip|x-envoy-external-address")
 _LOCAL_NAME = re.compile(r"(.+\.)?localhost|localhost\.localdomain|host\.docker\.internal")  # no site owns these
@@ -31,10 +32,20 @@ def read_api_keys() -> list[str]:
     return [key for key in keys if key.strip()]
 
 
+def read_admin_key() -> str:
+    key = os.environ.get(ADMIN_KEY_VARIABLE, "")
+    if key.isspace():
+        raise ConfigError(f"{ADMIN_KEY_VARIABLE} holds only blanks; put a key in it, or unset it")
+    return key
+
+
 class Gate:
     """With keys, those who send one. Without, this machine's programs, and whoever else the config allows."""
 
-    def __init__(self, api_keys: Iterable[str], *, allow_remote: bool = False, origins: Iterable[str] = ()) -> None:
+    def __init__(
+        self, api_keys: Iterable[str], *, allow_remote: bool = False, origins: Iterable[str] = (), admin_key: str = ""
+    ) -> None:
+        self._admin = _digest(admin_key) if admin_key else None
         self._tenants = [_digest(key) for key in api_keys]
         self._allow_remote = allow_remote
         self._origins = {origin.lower() for origin in origins}
@@ -42,11 +53,17 @@ class Gate:
     @classmethod
     def from_environment(cls, config: ServerConfig) -> Self:
         allow_remote = config.allow_remote_clients_without_api_key
-        return cls(read_api_keys(), allow_remote=allow_remote, origins=config.cors.allow_origins)
+        return cls(
+            read_api_keys(), allow_remote=allow_remote, origins=config.cors.allow_origins, admin_key=read_admin_key()
+        )
 
     @property
     def admits_other_machines(self) -> bool:
         return bool(self._tenants) or self._allow_remote
+
+    @property
+    def has_admin(self) -> bool:
+        return self._admin is not None
 
     def check(self, headers: Mapping[str, str], peer_host: str) -> Caller:
         """`headers` are HTTP's or gRPC's metadata, by their names in lower case."""
@@ -69,16 +86,15 @@ class Gate:
         if self._tenants and caller.tenant != self._tenants[0]:
             raise PermissionDeniedError("this route covers every tenant, so it takes only the server's first API key")
 
-    def _find_tenant(self, headers: Mapping[str, str]) -> bytes:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        if not scheme and "x-api-key" in headers:  # as Anthropic's clients send it
-            key = headers["x-api-key"]
-        elif scheme.lower() != "bearer":
-            raise AuthenticationError("the API key is missing: send it as `authorization: Bearer KEY`")
-        # Digests have one length, so the time taken does not even reveal the key's.
-        digest = _digest(key)
+    def check_admin(self, headers: Mapping[str, str]) -> None:
+        if not (self._admin and hmac.compare_digest(_shown_key(headers, "admin key"), self._admin)):
+            self._find_tenant(headers, "admin key")
+            raise PermissionDeniedError(f"this route takes only the key in {ADMIN_KEY_VARIABLE}")
+
+    def _find_tenant(self, headers: Mapping[str, str], wanted: str = "API key") -> bytes:
+        digest = _shown_key(headers, wanted)
         if not any(hmac.compare_digest(digest, tenant) for tenant in self._tenants):
-            raise AuthenticationError("the API key is wrong")
+            raise AuthenticationError(f"the {wanted} is wrong")
         return digest
 
 
@@ -92,6 +108,16 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _shown_key(headers: Mapping[str, str], wanted: str) -> bytes:
+    """Its digest. Those have one length, so the time that a comparison takes does not even reveal the key's."""
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    if not scheme and "x-api-key" in headers:  # as Anthropic's clients send it
+        key = headers["x-api-key"]
+    elif scheme.lower() != "bearer":
+        raise AuthenticationError(f"the {wanted} is missing: send it as `authorization: Bearer KEY`")
+    return _digest(key)
 
 
 def _digest(key: str) -> bytes:

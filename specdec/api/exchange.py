@@ -14,6 +14,7 @@ Json = dict[str, Any]
 
 _ERRORS: dict[type[errors.SpecdecError], tuple[int, str]] = {
     errors.InvalidRequestError: (400, "invalid_request_error"),
+    errors.ConfigError: (400, "invalid_request_error"),
     errors.AuthenticationError: (401, "authentication_error"),
     errors.PermissionDeniedError: (403, "permission_error"),
     errors.UnknownModelError: (404, "not_found_error"),

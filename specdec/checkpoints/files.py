@@ -33,6 +33,7 @@ from specdec.errors import ConfigError
 from specdec.progress import LoggedProgress
 
 ADAPTER_CONFIG = "adapter_config.json"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 _ADAPTER_FILE = "adapter_model.safetensors"
 _REPO_AND_QUANT = re.compile(r"([\w.-]+/[\w.-]+):([\w.-]+)(@.+)?")
@@ -134,12 +135,17 @@ def adapter_weights(adapter: str) -> Path:
     return folder / _ADAPTER_FILE
 
 
+def stored_files(model: str) -> list[Path]:
+    """That hold its weights."""
+    return gguf_files(model) if is_gguf(model) else weight_files(model)
+
+
 def stored_bytes(model: str) -> int | None:
     """Of its weights, if they are on this machine already."""
     if not is_gguf(model) and not _is_local(model):
         return None
     try:
-        paths = gguf_files(model) if is_gguf(model) else weight_files(model)
+        paths = stored_files(model)
     except ConfigError:
         return None
     return sum(path.stat().st_size for path in paths)

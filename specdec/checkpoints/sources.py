@@ -11,9 +11,12 @@ from specdec.checkpoints.towers import canonical_name
 from specdec.config import WITH_ADAPTER
 
 
-def open_tensors(checkpoint: str, architecture: Architecture, adapter: str | None = None) -> TensorSource:
+def open_tensors(
+    checkpoint: str, architecture: Architecture, adapter: str | None = None, given: TensorSource | None = None
+) -> TensorSource:
+    """`given` stands in for the checkpoint's own files."""
     model, _, named_adapter = checkpoint.partition(WITH_ADAPTER)
-    base: TensorSource = GgufCheckpoint(model) if is_gguf(model) else Checkpoint(model)
+    base = given or (GgufCheckpoint(model) if is_gguf(model) else Checkpoint(model))
     if experts := architecture.blocks(ExpertsSpec):
         base = SeparateExperts(base, is_interleaved=experts[0].is_interleaved)
     if architecture.ties_embeddings:

@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import os
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
@@ -14,6 +15,8 @@ from typing import Any, Self, TypeVar
 from specdec.api.caller import SOLE_USER
 from specdec.api.reply import Reply
 from specdec.api.request import Messages, Request, make_request, with_defaults
+from specdec.checkpoints.configs import read_architecture
+from specdec.checkpoints.given import GivenTensors, NamedTensors
 from specdec.config import ModelConfig, ServerConfig, with_verifier_keys
 from specdec.engine.identity import model_digest
 from specdec.engine.threaded_ranks import gpus_of, load_in_process, loading_order, use_gpu
@@ -24,6 +27,7 @@ from specdec.plan.checks import check_model
 from specdec.plan.config_file import find_model, read_config
 from specdec.plan.heads import with_heads_colocated
 from specdec.plan.revisions import pin_revisions
+from specdec.protocol.changes import Store
 from specdec.protocol.channel import Channel, LocalChannel
 from specdec.router.links import LocalWorker
 from specdec.router.router import Router
@@ -59,8 +63,10 @@ class Engine:
         server = with_heads_colocated(pin_revisions(server))
         self.config: ModelConfig = server.models[0]
 
+        self._architecture = read_architecture(self.config.verifier.checkpoint)
         self._server_config = server
         self._router: Router | None = None
+        self._store = Store()
         self._service = Service(server, self._connect)
         with ExitStack() as resources:  # frees the drafter if the verifier does not load
             self._workers = {role: self._load(role, resources) for role in loading_order(self.config)}
@@ -88,7 +94,8 @@ class Engine:
     @cached_property
     def model_digest(self) -> str:
         """Names the weights, the tokenizer and the settings that decide replies, but not the machine or the release."""
-        return model_digest(self.config)
+        weights = self._store.read().weights
+        return model_digest(self.config, weights.digest if weights else None)
 
     def generate(self, messages: Messages = None, **fields: Any) -> Reply:
         """A string is one user message. `fields` are those of the HTTP API."""
@@ -136,6 +143,18 @@ class Engine:
             for future in futures:
                 future.cancel()
 
+    def update_weights(self, source: str | os.PathLike[str] | NamedTensors) -> str:
+        """Replaces the weights, and returns the new `system_fingerprint`. If it raises, the old ones serve on.
+
+        `source` is a checkpoint, or all of the model's tensors under transformers' names, as in its `state_dict()`.
+        Requests that have begun end on the old weights first, and later ones wait.
+        """
+        path = os.fspath(source) if isinstance(source, str | os.PathLike) else GivenTensors(source, self._architecture)
+        try:
+            return _wait(self._submit(self._service.update_weights(None, path)))
+        finally:
+            vars(self).pop("model_digest", None)
+
     def metrics(self) -> str:
         """What a server shows at `/metrics`."""
         return _wait(self._submit(self._service.router.metrics())).decode()
@@ -169,7 +188,7 @@ class Engine:
 
     async def _connect(self) -> Channel:
         """Nobody else would replace a router that has failed."""
-        self._router = Router(self._server_config, {self.config.name: self._workers})
+        self._router = Router(self._server_config, {self.config.name: self._workers}, {self.config.name: self._store})
         await self._router.start()
         ours, theirs = LocalChannel.pair()
         self._router.attach(theirs)

@@ -20,10 +20,10 @@ _DESCRIBING_FILES = (
 )
 
 
-def model_digest(config: ModelConfig) -> str:
-    """Stored in batch outputs, so it must stay the same in later releases."""
+def model_digest(config: ModelConfig, weights: str | None = None) -> str:
+    """Stored in batch outputs, so it must stay the same in later releases. `weights` is the digest of replaced ones."""
     checkpoint = config.verifier.checkpoint
-    weights = open_tensors(checkpoint, read_architecture(checkpoint), config.verifier.adapter).digest()
+    weights = weights or open_tensors(checkpoint, read_architecture(checkpoint), config.verifier.adapter).digest()
     folder = model_folder(checkpoint)
     patterns = () if is_gguf(checkpoint) else _DESCRIBING_FILES
     files = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())

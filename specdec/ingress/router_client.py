@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -13,7 +13,7 @@ from specdec.errors import SpecdecError, UnavailableError
 from specdec.ingress.generation import Generation
 from specdec.protocol.channel import Channel
 from specdec.protocol.outputs import Output
-from specdec.protocol.submissions import AskForMetrics, Cancel, Failed, MetricsText, Started, Status, Submit, Tokens
+from specdec.protocol.submissions import Answer, AskForMetrics, Cancel, Failed, Started, Status, Submit, Tokens
 
 logger = logging.getLogger("specdec")
 
@@ -32,7 +32,7 @@ class RouterClient:
         self._ids = itertools.count()
         self._generations: dict[int, Generation] = {}
         self._fruitless_submissions: Counter[int] = Counter()
-        self._metrics_waiters: deque[asyncio.Future[bytes | None]] = deque()
+        self._answers: dict[int, asyncio.Future[Any]] = {}
         self._task: asyncio.Task[None] | None = None
 
     @property
@@ -75,14 +75,18 @@ class RouterClient:
             self._fail(generation_id, error)
 
     async def metrics(self) -> bytes:
-        text = None
-        if self._channel:
-            self._metrics_waiters.append(asyncio.get_running_loop().create_future())
-            self._channel.send(AskForMetrics())
-            text = await self._metrics_waiters[-1]
-        if text is None:
+        return await self.ask(AskForMetrics)
+
+    async def ask(self, kind: Callable[..., object], *fields: object) -> Any:
+        """Sends a message that gets an `Answer`."""
+        if not self._channel:
             raise UnavailableError("the router is being replaced")
-        return text
+        question_id = next(self._ids)
+        self._answers[question_id] = future = asyncio.get_running_loop().create_future()
+        self._channel.send(kind(question_id, *fields))
+        if isinstance(answer := await future, SpecdecError):
+            raise answer
+        return answer
 
     async def _open(self) -> Channel:
         """Returns once a router has answered."""
@@ -124,8 +128,8 @@ class RouterClient:
         if self._channel:
             self._channel.close()
         self._channel = None
-        while self._metrics_waiters:
-            self._answer_metrics(None)
+        for question_id in list(self._answers):
+            self._answer(question_id, UnavailableError("the router is being replaced, and has not answered; ask again"))
 
     def _send_submission(self, generation_id: int, *, is_resubmission: bool) -> None:
         generation = self._generations[generation_id]
@@ -149,8 +153,8 @@ class RouterClient:
                 self._generations[message.id].start(message)
             case Failed() if message.id in self._generations:
                 self._fail(message.id, message.error)
-            case MetricsText():
-                self._answer_metrics(message.text)
+            case Answer() if message.id in self._answers:
+                self._answer(message.id, message.value)
             case Status():
                 self.status = message
                 self._on_status(message)
@@ -171,7 +175,7 @@ class RouterClient:
         self._generations[generation_id].fail(error)
         self.cancel(generation_id)
 
-    def _answer_metrics(self, text: bytes | None) -> None:
-        waiter = self._metrics_waiters.popleft()
-        if not waiter.cancelled():
-            waiter.set_result(text)
+    def _answer(self, question_id: int, value: Any) -> None:
+        future = self._answers.pop(question_id)
+        if not future.cancelled():
+            future.set_result(value)

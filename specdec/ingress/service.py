@@ -7,7 +7,7 @@ from typing import Any
 
 from specdec.api.caller import Caller
 from specdec.config import Limits, ServerConfig
-from specdec.errors import QueueFullError, UnavailableError, UnknownModelError
+from specdec.errors import InvalidRequestError, QueueFullError, UnavailableError, UnknownModelError
 from specdec.ingress.admission import Admission
 from specdec.ingress.budget import ByteBudget
 from specdec.ingress.pacer import Pacer
@@ -16,7 +16,8 @@ from specdec.ingress.router_client import RouterClient
 from specdec.ingress.schemas import SchemaCompiler
 from specdec.ingress.terms import Terms
 from specdec.protocol.channel import Channel
-from specdec.protocol.submissions import CountArriving, ModelStatus, Status
+from specdec.protocol.fingerprint import fingerprint
+from specdec.protocol.submissions import CountArriving, ModelStatus, Status, UpdateWeights
 from specdec.sandbox import ForkServer, SandboxPool
 from specdec.validation import quote
 
@@ -105,10 +106,21 @@ class Service:
     def terms(self, model: Admission, caller: Caller) -> Terms:
         return model.terms(caller, self.limits, self.statuses[model.config.name].context_length)
 
+    async def update_weights(self, name: str | None, path: Any) -> str:
+        """Returns the `system_fingerprint` that replies have from now on."""
+        model = self._to_change(name)
+        of_verifier = await self.router.ask(UpdateWeights, model.config.name, path)
+        return fingerprint(of_verifier, self.terms(model, Caller()).fingerprint)
+
     def max_text_bytes(self) -> int:
         """The longest JSON string that could be any model's prompt."""
         lengths = [self.models[name].max_characters(status.context_length) for name, status in self.statuses.items()]
         return max(_MIN_TEXT_BYTES, _JSON_BYTES_PER_CHARACTER * max(lengths))
+
+    def _to_change(self, name: str | None) -> Admission:
+        if not name and len(self.models) > 1:
+            raise InvalidRequestError(f"model: say which of {', '.join(self.models)} is meant")
+        return self.find(name)
 
     def _apply(self, status: Status) -> None:
         """For requests that arrive from now on."""

@@ -93,6 +93,9 @@ class Decoder:
         if self.aux_states:
             move_rows(self.kernels, moves, self.aux_states.features)
 
+    def forget_programs(self) -> None:
+        self._programs.clear()
+
     def _record(self, rows: int) -> Program:
         program = Program(self.workspace, rows, self._add_up)
         deepstack = self._deepstack(program)

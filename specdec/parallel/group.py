@@ -26,6 +26,7 @@ _COLLECTIVE_TIMEOUT = timedelta(days=3650)
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 _LARGE_MESSAGE = 1 << 22  # numbers, enough for NCCL to use all its channels
 _SIGNATURE_BYTES = 32
+_TEXT_BYTES = 2048
 
 
 def open_rendezvous(host: str) -> tuple[dist.Store, int]:
@@ -123,6 +124,13 @@ class RankGroup:
         numbers = [torch.tensor([number]) for _ in range(self.size)]
         self._control.allgather([numbers], [torch.tensor([number])]).wait()
         return int(min(numbers))
+
+    def gather_text(self, text: str) -> list[str]:
+        """Every rank's, in rank order, and cut short if need be."""
+        padded = bytearray(text.encode(errors="replace")[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0"))
+        texts = list(torch.empty(self.size, _TEXT_BYTES, dtype=torch.uint8))
+        self._control.allgather([texts], [torch.frombuffer(padded, dtype=torch.uint8)]).wait()
+        return [bytes(each.numpy()).rstrip(b"\0").decode(errors="ignore") for each in texts]
 
     def _check_members(self) -> None:
         expected = [torch.tensor(list(self._sign(f"rank {rank}"))) for rank in range(self.size)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from specdec.config import Limits
 from specdec.errors import SpecdecError
+from specdec.protocol.changes import Change
 from specdec.protocol.costs import CostModel
 from specdec.protocol.drafts import DraftPlan, RemoteDrafts
 from specdec.protocol.media import EarlyInput
@@ -41,6 +42,10 @@ class VerifierInfo:
     max_rows: int
     max_sequences: int
     costs: CostModel
+    # How it stands to its `ModelState`.
+    build: str = ""
+    weights: str = ""  # their digest
+    adapters: frozenset[str] = frozenset()  # theirs
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,7 @@ class Step:
     drafts: RemoteDrafts | None = None  # None while there is no such drafter
     drafter: DrafterInfo | None = None  # sent once
     limits: Limits | None = None  # sent when they change
+    change: Change | None = None  # in place of any round
 
 
 @dataclass
@@ -104,6 +110,9 @@ class StepResult:
     prefers_halves: bool = False  # whether to draft half of the batch while the other half is verified
     is_encoding_early: bool = False  # whether it wants another step for that
     statistics: StepStatistics = field(default_factory=StepStatistics)
+    # After a change.
+    answer: str | SpecdecError | None = None
+    info: VerifierInfo | None = None
 
 
 @dataclass(frozen=True)

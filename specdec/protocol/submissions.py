@@ -4,7 +4,7 @@ A submission has one or more prompts with `n` choices each. An `index` counts th
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from specdec.config import ServerConfig
 from specdec.errors import SpecdecError
@@ -60,7 +60,14 @@ class CountArriving:
 
 @dataclass(frozen=True)
 class AskForMetrics:
-    pass
+    id: int
+
+
+@dataclass(frozen=True)
+class UpdateWeights:
+    id: int
+    model: str
+    path: Any  # as in a `Source`
 
 
 # From the router
@@ -105,5 +112,8 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class MetricsText:
-    text: bytes
+class Answer:
+    """To a question or an order."""
+
+    id: int
+    value: Any  # or the error

@@ -4,12 +4,14 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
 
 from specdec.config import Limits
+from specdec.errors import SpecdecError, UnavailableError
+from specdec.protocol.changes import Change
 from specdec.protocol.drafts import DraftPlan, RemoteDrafts
 from specdec.protocol.media import EarlyInput
 from specdec.protocol.steps import Step, StepResult, VerifierInfo
@@ -20,6 +22,7 @@ from specdec.router.sequences import SequenceGroup
 
 _MAX_EARLY_INPUTS = 32  # that wait here for the next step
 _REMEMBERED_EARLY_INPUTS = 1024
+_LOST = "a verifier was lost in the middle of the change, so nothing has changed"
 
 
 class _Drafting(NamedTuple):
@@ -53,6 +56,10 @@ class VerifierLoop:
         self._pruned: dict[int, np.ndarray] = {}
         self._sent_limits: Limits | None = None
         self._has_sent_drafter = False
+        self._change: Change | None = None  # that it has yet to send
+        self._answer = asyncio.Future[Any]()
+        self._is_closed = False
+        self.problem: str | None = None  # why it cannot be brought to its model's state
 
     def add(self, group: SequenceGroup) -> None:
         for sequence in group.sequences:
@@ -65,28 +72,50 @@ class VerifierLoop:
             self.encoded_early[early.key] = True
             self._has_work.set()
 
+    async def change(self, change: Change) -> Any:
+        """One at a time. Raises the verifier's refusal, or that it has been lost."""
+        if self._is_closed:
+            raise UnavailableError(_LOST)
+        self._change, self._answer = change, asyncio.Future()
+        self._has_work.set()
+        if isinstance(answer := await self._answer, SpecdecError):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._settle(UnavailableError(_LOST))
+
     async def run(self) -> None:
         """Serves until the verifier fails or hangs."""
         while True:
             await self._has_work.wait()
-            while self.scheduler.has_work or self._early_inputs or self._is_encoding_early:
+            while self.scheduler.has_work or self._early_inputs or self._is_encoding_early or self._change:
                 await self._run_step()
             self._has_work.clear()
 
     async def _run_step(self) -> None:
-        drafts = await self._next_drafts()
-        being_drafted = {sequence_id for drafting in self._drafting for sequence_id in drafting.sequence_ids}
-        step = self.scheduler.schedule(being_drafted)
-        step.drafts = drafts
+        if self._change:
+            step = Step(self.queues.released, change=self._change)
+            self.queues.released, self._change = [], None
+        else:
+            drafts = await self._next_drafts()
+            being_drafted = {sequence_id for drafting in self._drafting for sequence_id in drafting.sequence_ids}
+            step = self.scheduler.schedule(being_drafted)
+            step.drafts = drafts
         self._add_updates(step)
 
-        seconds = self._limits().max_step_seconds
+        limit = "max_failover_seconds" if step.change else "max_step_seconds"  # a load takes as long as a start
+        seconds = getattr(self._limits(), limit)
         try:
             async with asyncio.timeout(seconds):
                 result = await self.member.link.step(step)
         except TimeoutError:
-            raise TimeoutError(f"a step took more than max_step_seconds ({seconds:g})") from None
+            raise TimeoutError(f"a step took more than {limit} ({seconds:g})") from None
 
+        if result.info:
+            self.info = result.info
+            self._settle(result.answer)
         self.num_free_pages = result.num_free_pages
         self._is_encoding_early = result.is_encoding_early
         self.scheduler.commit(result)
@@ -94,6 +123,10 @@ class VerifierLoop:
         self._on_result(self, result)
         if result.plan:
             self._start_drafting(result.plan, result.prefers_halves)
+
+    def _settle(self, answer: Any) -> None:
+        if not self._answer.done():
+            self._answer.set_result(answer)
 
     def _add_updates(self, step: Step) -> None:
         """What the verifier has yet to be told."""

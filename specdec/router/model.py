@@ -3,8 +3,10 @@
 from collections.abc import Callable, Mapping
 
 from specdec.config import Limits
+from specdec.protocol.changes import Store
 from specdec.protocol.submissions import ModelStatus
 from specdec.router.drafters import DrafterPool
+from specdec.router.keeper import Keeper
 from specdec.router.links import Directory
 from specdec.router.membership import Membership
 from specdec.router.metrics import ModelMetrics
@@ -19,6 +21,7 @@ class RoutedModel:
         limits: Callable[[], Limits],
         metrics: ModelMetrics,
         on_change: Callable[[], None],
+        store: Store,
     ) -> None:
         """`directories` holds its verifiers and, if they are apart, its drafters."""
         self.metrics = metrics
@@ -29,7 +32,14 @@ class RoutedModel:
             for role, directory in directories.items()
         }
         self._drafters = DrafterPool(self.memberships["drafter"], limits) if "drafter" in directories else None
-        self.placement: Placement = Placement(self.memberships["verifier"], self._drafters, limits, metrics, on_change)
+
+        def on_join_or_loss() -> None:
+            self.keeper.wake()
+            on_change()
+
+        verifiers = self.memberships["verifier"]
+        self.placement: Placement = Placement(verifiers, self._drafters, limits, metrics, on_join_or_loss)
+        self.keeper: Keeper = Keeper(store, self.placement, on_change)
         self._context_length = 0
 
         metrics.waiting.set_function(self._num_waiting)
@@ -53,7 +63,7 @@ class RoutedModel:
         loops = self.placement.loops.values()
         if loops:
             self._context_length = max(loop.info.context_length for loop in loops)
-        return ModelStatus(self._context_length, has_verifier=bool(loops))
+        return ModelStatus(self._context_length, has_verifier=self.keeper.has_verifier)
 
     def _num_running(self) -> int:
         return sum(len(loop.queues.running) for loop in self.placement.loops.values())

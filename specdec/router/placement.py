@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from itertools import takewhile
 
 from cachetools import LRUCache
@@ -51,11 +52,29 @@ class Placement:
         self._likely_cached: dict[Member, LRUCache[bytes, bool]] = {}  # page hashes
         self._num_overtakes = 0
         self._stranded_since: dict[SequenceGroup, float] = {}
+        self.weights: str | None = None  # the digest that a verifier must have, once they have been replaced
+        self._held: set[SequenceGroup] | None = None  # while the verifiers are being drained
+        self._is_drained = asyncio.Event()
 
     def submit(self, groups: list[SequenceGroup]) -> None:
         self.queue += groups
+        if self._held is not None and not any(group.fingerprint for group in groups):
+            self._held.update(groups)
         self.num_sequences += sum(len(group.sequences) for group in groups)
         self.dispatch()
+
+    @asynccontextmanager
+    async def drained(self) -> AsyncIterator[None]:
+        """Begins once the requests so far have ended. Later ones wait until it is over."""
+        self._held = set()
+        try:
+            self.dispatch()
+            await self._is_drained.wait()
+            yield
+        finally:
+            self._held = None
+            self._is_drained.clear()
+            self.dispatch()
 
     def encode_early(self, early: EarlyInput) -> None:
         """Only an idle verifier takes it, so a request that is then refused has cost the others nothing."""
@@ -82,11 +101,13 @@ class Placement:
 
     def dispatch(self) -> None:
         """Oldest first. A group that waits for a verifier of its own kind holds up nobody."""
+        if self._is_drained.is_set():
+            return
         passed_over: list[SequenceGroup] = []
         num_blocked = 0
         while self.queue and num_blocked < _MAX_OVERTAKES:
             group = self.queue.popleft()
-            suitable = self._suitable(group)
+            suitable = [] if self._held and group in self._held else self._suitable(group)
             roomy = [loop for loop in suitable if _has_room(loop, group)]
             may_go = not num_blocked or self._num_overtakes < _MAX_OVERTAKES
             if roomy and may_go:
@@ -98,15 +119,20 @@ class Placement:
             if suitable:
                 num_blocked += 1
         self.queue.extendleft(reversed(passed_over))
+        if self._held is not None and not self._places:
+            self._is_drained.set()
 
     def expire_stranded(self) -> None:
         """Fails the groups that have waited too long for a verifier of their own kind."""
         now = time.monotonic()
         seconds = self._limits().max_failover_seconds
-        stranded = [group for group in self.queue if not self._suitable(group)]
+        stranded = [group for group in self.queue if self._held is None and not self._suitable(group)]
+        problems = [loop.problem for loop in self.loops.values()]
         self._stranded_since = {group: self._stranded_since.get(group, now) for group in stranded}
         for group in stranded:
-            if group.sequences and now - self._stranded_since[group] > seconds:
+            if group.sequences and problems and all(problems):
+                group.client.fail(UnavailableError("no verifier can load what this request needs; the log says why"))
+            elif group.sequences and now - self._stranded_since[group] > seconds:
                 group.client.fail(UnavailableError(f"its verifier was lost, and no other came within {seconds:g} s"))
 
     def close(self) -> None:
@@ -121,6 +147,7 @@ class Placement:
         self.dispatch()
 
     def on_loss(self, member: Member) -> None:
+        self.loops[member].close()
         orphans = _groups_on(self.loops.pop(member))
         self._tasks.pop(member).cancel()
         del self._likely_cached[member]
@@ -205,7 +232,9 @@ class Placement:
         suitable = [
             loop
             for loop in self.loops.values()
-            if group.fingerprint in (None, loop.info.fingerprint) and length < loop.info.context_length
+            if group.fingerprint in (None, loop.info.fingerprint)
+            and self.weights in (None, loop.info.weights)
+            and length < loop.info.context_length
         ]
         return [loop for loop in suitable if not loop.member.is_leaving] or suitable
 

@@ -6,18 +6,20 @@ from contextlib import suppress
 from typing import Any
 
 from specdec.config import ServerConfig
-from specdec.errors import QueueFullError, UnknownModelError
+from specdec.errors import QueueFullError, SpecdecError, UnknownModelError
+from specdec.protocol.changes import Store
 from specdec.protocol.channel import Channel
 from specdec.protocol.submissions import (
+    Answer,
     AskForMetrics,
     Cancel,
     CountArriving,
     CountRequest,
     EncodeEarly,
     Failed,
-    MetricsText,
     Status,
     Submit,
+    UpdateWeights,
 )
 from specdec.router import membership
 from specdec.router.links import Directory
@@ -27,13 +29,21 @@ from specdec.router.submission import Submission
 
 
 class Router:
-    """Lives on one event loop. It keeps nothing that ingress could not submit again to its successor."""
+    """Lives on one event loop. It keeps nothing that its successor could not get from ingress and the stores."""
 
-    def __init__(self, config: ServerConfig, workers: Mapping[str, Mapping[str, Directory]]) -> None:
+    def __init__(
+        self,
+        config: ServerConfig,
+        workers: Mapping[str, Mapping[str, Directory]],
+        stores: Mapping[str, Store] | None = None,
+    ) -> None:
         """`workers` holds each model's directories by role."""
+        stores = stores or {name: Store() for name in workers}
         self.metrics = Metrics()
         self.models = {
-            name: RoutedModel(directories, lambda: self._config.limits, ModelMetrics(self.metrics, name), self._report)
+            name: RoutedModel(
+                directories, lambda: self._config.limits, ModelMetrics(self.metrics, name), self._report, stores[name]
+            )
             for name, directories in workers.items()
         }
         self.has_stopped = False
@@ -56,6 +66,8 @@ class Router:
         for each in memberships:
             self._spawn(self._stop_when_superseded(each))
         self._spawn(self._expire_stranded_groups())
+        for model in self.models.values():
+            self._spawn(model.keeper.keep_forever())
 
     def stop(self) -> None:
         """Its ingress replicas find their connections closed, and look for its successor."""
@@ -109,7 +121,20 @@ class Router:
             case CountArriving() if message.model in self.models:
                 self.models[message.model].num_arriving[channel] = message.count
             case AskForMetrics():
-                channel.send(MetricsText(self.metrics.exposition()))
+                channel.send(Answer(message.id, self.metrics.exposition()))
+            case UpdateWeights():
+                self._spawn(self._administer(channel, message))
+
+    async def _administer(self, channel: Channel, order: UpdateWeights) -> None:
+        """It goes on if its ingress is lost."""
+        try:
+            if order.model not in self.models:
+                raise UnknownModelError(f"model {order.model!r} is no longer served")
+            answer = await self.models[order.model].keeper.update_weights(order.path)
+        except SpecdecError as error:
+            channel.send(Answer(order.id, error))
+        else:
+            channel.send(Answer(order.id, answer))
 
     def _submit(self, channel: Channel, message: Submit) -> None:
         model = self.models.get(message.model)

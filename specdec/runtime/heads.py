@@ -127,6 +127,10 @@ class BlockRunner(HeadRunner):
             if rows >= self.block_size:
                 self.replay(self.score_blocks, rows)
 
+    def forget_programs(self) -> None:
+        super().forget_programs()
+        self._writer.forget_programs()
+
     def _correct(self, logits: Tensor) -> Tensor | None:
         """DSpark: adds to each row what its last token says. Returns the chances that its best token is right."""
         markov = self.decoder.weights.markov

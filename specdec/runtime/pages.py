@@ -58,6 +58,10 @@ class PageAllocator:
             if self.states:
                 self.states.release(row)
 
+    def forget_prefixes(self) -> None:
+        for pool in self._pool, *(each.pool for each in (self.windows, self.states) if each):
+            pool.forget_all()
+
     def claim_cached_pages(self, row: int) -> None:
         """Skips ahead over the full pages that others have computed, as far as the sequence can do without rows."""
         table = self.tables[row]

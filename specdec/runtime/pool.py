@@ -26,6 +26,12 @@ class Pool:
             self._by_hash[content_hash] = entry
             self._hashes[entry] = (*self._hashes.get(entry, ()), content_hash)
 
+    def forget_all(self) -> None:
+        self._empty += self._evictable
+        self._evictable.clear()
+        self._by_hash.clear()
+        self._hashes.clear()
+
     def take(self) -> int:
         """Holds an entry that may be written."""
         if self._empty:

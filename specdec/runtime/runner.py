@@ -231,6 +231,11 @@ class ModelRunner:
         else:
             self._graphs[key] = self.kernels.graph(partial(stage, *shape))
 
+    def forget_programs(self) -> None:
+        """For weights that have moved. Each is recorded again when it is next needed."""
+        self._graphs.clear()
+        self.decoder.forget_programs()
+
     def pass_sizes(self) -> list[int]:
         """All that there can be. The largest comes first, so that the others' graphs fit in its memory."""
         return sorted(set(map(self.kernels.padded_rows, range(1, self.decoder.workspace.max_rows + 1))), reverse=True)

@@ -43,21 +43,26 @@ class Vision:
     """Remembers the latest embeddings, for a clip that comes back after its prefix has changed or gone."""
 
     def __init__(self, tower: VisionTower, kernels: Kernels, width: int, group: RankGroup | None) -> None:
-        self._tower = tower
         self._kernels = kernels
         self._width = width
         self._group = group
         self._num_ranks = group.size if group else 1
-        self._inputs_at_once = self._num_ranks * tower.frames_at_once
         self.early_inputs = EarlyInputs(max_tokens=_CACHE_BYTES // (width * torch.float32.itemsize))
         self._encoded = LRUCache[Key, Tensor](_CACHE_BYTES, getsizeof=lambda rows: self._counted_bytes(len(rows)))
         self._encoding: _Encoding | None = None  # known to rank 0 alone
         self._shares: list[list[EncoderInput]] = []  # by rank
         self._own_share: Pausable[list[Tensor]] | None = None
         self._progress: dict[int | None, LoggedProgress] = {}
-        tower.before_each_product(pause_if_due)
+        self.use(tower)
         if group:
             group.enrol(self)
+
+    def use(self, tower: VisionTower) -> None:
+        """In place of any other, which must be at work on nothing."""
+        self._tower = tower
+        self._inputs_at_once = self._num_ranks * tower.frames_at_once
+        self._encoded.clear()
+        tower.before_each_product(pause_if_due)
 
     def products(self, sequence: Sequence) -> int:
         """The multiplications that all its encoder inputs take."""

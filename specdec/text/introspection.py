@@ -9,13 +9,11 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, Tokenizers
 
 from specdec.checkpoints.configs import read_architecture
 from specdec.checkpoints.disk_cache import json_digest
-from specdec.checkpoints.files import is_gguf, model_folder, read_json
+from specdec.checkpoints.files import TOKENIZER_FILES, is_gguf, model_folder, read_json
 from specdec.checkpoints.formats.gguf.index import GGUF_SCORES
 from specdec.errors import ConfigError
 from specdec.text.description_fields import ModelDescription, TokenizerDescription
 from specdec.text.generation_config import read_generation_config
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def introspect(model: str) -> ModelDescription:
@@ -46,7 +44,7 @@ def introspect(model: str) -> ModelDescription:
 
 def _describe_tokenizer(model: str) -> TokenizerDescription:
     folder = model_folder(model)
-    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
+    if not any((folder / name).is_file() for name in TOKENIZER_FILES):
         raise ConfigError(f"{model}: tokenizer.json is missing")
     # A GGUF file's is complete as it is. For some families, transformers would put their usual rules in its place.
     loader: Any = TokenizersBackend if is_gguf(model) else AutoTokenizer

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -30,6 +31,7 @@ from specdec.runtime.translation import TranslatingRunner, match_tokens, token_t
 from specdec.worker.cache_sizes import CacheDemand
 
 if TYPE_CHECKING:
+    from specdec.models.vision.tower import VisionTower
     from specdec.runtime.vision import Vision
 
 logger = logging.getLogger("specdec")
@@ -67,10 +69,12 @@ class LoadedModel:
         kernels: Kernels,
         group: RankGroup | None,
         self_drafter: Precision | None = None,
+        weights: str | None = None,
     ) -> "LoadedModel":
+        """`weights` stand in for the checkpoint's own."""
         architecture = architectures[settings.checkpoint]
         sharing = architecture.sharing(settings.precision, self_drafter) if self_drafter else None
-        tensors = open_tensors(settings.checkpoint, architecture, settings.adapter)
+        tensors = open_tensors(weights or settings.checkpoint, architecture, settings.adapter)
         return cls(settings, architecture, tensors, kernels, group, sharing)
 
     def __post_init__(self) -> None:
@@ -80,6 +84,20 @@ class LoadedModel:
         self._fixed_matrices: dict[str, Matrix] = {}
         self.weights = self._read(self.architecture, self.precision)
         self.vision = self._load_vision() if self.architecture.vision_family else None
+
+    def with_tensors(self, tensors: TensorSource, kernels: Kernels) -> "LoadedModel":
+        """A copy whose decoder has been loaded from these."""
+        other = copy(self)
+        other.tensors, other.kernels, other._fixed_matrices = tensors, kernels, {}
+        other.weights = other._read(self.architecture, self.precision)
+        return other
+
+    def load_tower(self, tensors: TensorSource) -> "VisionTower":
+        # Imported here: transformers' vision code takes seconds, which a text model need not wait.
+        from specdec.models.vision.tower import load_tower
+
+        with _ONE_TOWER_AT_A_TIME:
+            return load_tower(self.settings.checkpoint, tensors, self.kernels, self.tower_precision)
 
     def drafting_weights(self, precision: Precision) -> Weights:
         if self.sharing is not Sharing.OWN_COPY:
@@ -130,9 +148,7 @@ class LoadedModel:
         }
 
     def _read(self, architecture: Architecture, precision: Precision) -> Weights:
-        logger.info(
-            "loading %s in %s on %s", self.settings.checkpoint, architecture.label(precision), self.kernels.name
-        )
+        logger.info("loading %s in %s on %s", self.tensors.name, architecture.label(precision), self.kernels.name)
         return load_weights(
             text_tensors(self.tensors, architecture),
             architecture,
@@ -144,10 +160,6 @@ class LoadedModel:
         )
 
     def _load_vision(self) -> "Vision":
-        # Imported here: transformers' vision code takes seconds, which a text model need not wait.
-        from specdec.models.vision.tower import load_tower
         from specdec.runtime.vision import Vision
 
-        with _ONE_TOWER_AT_A_TIME:
-            tower = load_tower(self.settings.checkpoint, self.tensors, self.kernels, self.tower_precision)
-        return Vision(tower, self.kernels, self.architecture.visual_width, self.group)
+        return Vision(self.load_tower(self.tensors), self.kernels, self.architecture.visual_width, self.group)

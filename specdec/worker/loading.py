@@ -14,6 +14,8 @@ from specdec.kernels.machine import default_threads
 from specdec.kernels.selection import create_kernels
 from specdec.models.kv_cache import KVCache
 from specdec.parallel.group import RankGroup
+from specdec.precision import Precision
+from specdec.protocol.changes import ModelState
 from specdec.protocol.fingerprint import fingerprint, software
 from specdec.runtime.drafters import DraftRunner, SelfDraftRunner
 from specdec.runtime.pages import PageAllocator
@@ -22,10 +24,13 @@ from specdec.worker.cache_sizes import affordable_sequences, affordable_tokens
 from specdec.worker.drafter import Drafter
 from specdec.worker.loaded_head import LoadedHead
 from specdec.worker.loaded_model import Architectures, LoadedModel, Room
+from specdec.worker.updater import Updater
 from specdec.worker.verifier import Verifier
 from specdec.worker.warm_up import warm_up
 
 logger = logging.getLogger("specdec")
+
+_AS_CONFIGURED = ModelState()
 
 
 def worker_kernels(settings: WorkerConfig) -> Kernels:
@@ -41,23 +46,30 @@ def load_verifier(
     memory_share: float = 1,
     kernels: Kernels | None = None,
     group: RankGroup | None = None,
+    state: ModelState = _AS_CONFIGURED,
 ) -> Verifier:
-    """`memory_share` is this rank's part of the device's default budget for KV caches."""
+    """`memory_share` is this rank's part of the device's default budget for KV caches.
+
+    It starts from what the `state`'s paths hold now. Whether that is still right is for the router to see.
+    """
     kernels = kernels or worker_kernels(config.verifier)
     drafter = config.drafter_at("colocated")
     self_precision = drafter.precision if drafter and drafter.is_self else None
-    model = LoadedModel.load(config.verifier, architectures, kernels, group, self_precision)
-    return verifier_of(model, config, architectures, memory_share)
+    weights = state.weights.path if state.weights else None
+    model = LoadedModel.load(config.verifier, architectures, kernels, group, self_precision, weights)
+    return verifier_of(model, config, architectures, memory_share, state.build)
 
 
 def verifier_of(
-    model: LoadedModel, config: ModelConfig, architectures: Architectures, memory_share: float = 1
+    model: LoadedModel, config: ModelConfig, architectures: Architectures, memory_share: float = 1, build: str = ""
 ) -> Verifier:
     """With its caches, and any colocated drafter."""
     drafter = config.drafter_at("colocated")
     is_leader = not model.group or model.group.rank == 0
     draft_runner: DraftRunner | None = None
+    drafts_with: Precision | LoadedModel | None = None
     if drafter and drafter.is_self:
+        drafts_with = drafter.precision
         weights = model.drafting_weights(drafter.precision)
         [room] = _rooms(config, [model], model.architecture, memory_share)
         runner = model.verifier(config, room)
@@ -70,12 +82,14 @@ def verifier_of(
         rooms = _rooms(config, models, model.architecture, memory_share)
         runner = model.verifier(config, rooms[0])
         if has_drafter:
+            drafts_with = models[1]
             draft_runner = models[1].drafter(config, rooms[1], model.architecture, runner)
-    arithmetic = _arithmetic(model)
     return Verifier(
         runner,
+        Updater(model, [runner, draft_runner] if draft_runner else [runner], drafts_with),
         model=config.verifier.checkpoint,
-        fingerprint=_fingerprint(model, arithmetic) if is_leader else "",  # only rank 0 need read all the weights
+        fingerprint=_fingerprint(model),
+        build=build,
         colocated_drafter=draft_runner,
     )
 
@@ -122,11 +136,13 @@ def _arithmetic(model: LoadedModel) -> tuple[str, int]:
     return formats, group.size
 
 
-def _fingerprint(model: LoadedModel, arithmetic: tuple[str, int]) -> str:
-    """Names all that decides the bits of what follows a given prompt."""
+def _fingerprint(model: LoadedModel) -> str:
+    """Names all but the weights that decides the bits of what follows a given prompt. Every rank calls it."""
+    arithmetic = _arithmetic(model)
+    if model.shard.rank:
+        return ""
     description = describe_model(model.settings.checkpoint)
     return fingerprint(
-        model.tensors.digest(),
         model.architecture,
         description.digest,
         description.input_shape,

@@ -35,7 +35,8 @@ class WorkerServer:
         self._lease = 0
         self._current: BlockingChannel | None = None
         self._worker_lock = threading.Lock()
-        self._max_step_seconds = Limits().max_step_seconds
+        self._limits = Limits()
+        self._max_step_seconds = self._limits.max_step_seconds
         self._step_started: float | None = None
         self._last_step_ended = 0.0
         self._num_failures = 0
@@ -106,8 +107,9 @@ class WorkerServer:
             channel.send(result)
 
     def _run(self, step: Any) -> Any:
-        if step.limits:
-            self._max_step_seconds = step.limits.max_step_seconds
+        self._limits = step.limits or self._limits
+        is_change = getattr(step, "change", None)
+        self._max_step_seconds = self._limits.max_failover_seconds if is_change else self._limits.max_step_seconds
         self._step_started = time.monotonic()
         result = self._call(self._worker.step, step)
         self._last_step_ended = time.monotonic()

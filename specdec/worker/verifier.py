@@ -1,9 +1,12 @@
 """The worker whose tokens are the reply. A step is a time slice of rounds, which worker/round.py runs."""
 
 import time
+from dataclasses import replace
 from functools import cached_property
 
+from specdec.protocol.changes import Change
 from specdec.protocol.drafts import NO_REQUESTS
+from specdec.protocol.fingerprint import fingerprint
 from specdec.protocol.steps import Step, StepResult, VerifierInfo
 from specdec.runtime.drafters import DraftRunner
 from specdec.runtime.grammar import Grammars
@@ -14,6 +17,7 @@ from specdec.worker.planner import Planner
 from specdec.worker.prefill import Prefills
 from specdec.worker.profiling import describe_drafter, measure_costs
 from specdec.worker.round import Rounds
+from specdec.worker.updater import Updater
 
 _COSTS_SECONDS = 2  # how often the router hears what has been learnt of the costs
 _EARLY_SECONDS = 0.05  # of encoding a clip before its prompt, for which a new request may have to wait
@@ -23,15 +27,19 @@ class Verifier:
     def __init__(
         self,
         runner: ModelRunner,
+        updater: Updater,
         *,
         model: str,
         fingerprint: str,
+        build: str,
         colocated_drafter: DraftRunner | None = None,
     ) -> None:
         self.runner = runner
         self.drafter = colocated_drafter
         self.table = runner.table
-        self._fingerprint = fingerprint
+        self._updater = updater
+        self._fingerprint = fingerprint  # of all but the weights
+        self._build = build
         self._prefills = Prefills(runner)
         self._grammars = Grammars(model, self.table.vocab_size)
         self._constraints = Constraints(self.table, self._grammars)
@@ -42,8 +50,11 @@ class Verifier:
 
     def reset(self) -> VerifierInfo:
         """Forgets every sequence, for a new router. The first call times the models."""
+        if self._updater.is_torn:
+            raise RuntimeError("its weights were replaced only in part")
         self._release_all()
-        return self._info
+        self._updater.run(Change("drop_staged"))
+        return self._info()
 
     def prepare_for_schemas(self) -> None:
         """Otherwise the first request with a schema waits a second for its sandbox."""
@@ -56,6 +67,8 @@ class Verifier:
     def step(self, step: Step) -> StepResult:
         self._apply(step)
         runner, rounds = self.runner, self._rounds
+        if step.change:
+            return self._change(step.change)
         if runner.vision and not self.table.by_id:
             is_encoding = runner.vision.encode_early(step.early_inputs, _EARLY_SECONDS)
             return StepResult(num_free_pages=runner.pages.num_free_pages, is_encoding_early=is_encoding)
@@ -78,12 +91,26 @@ class Verifier:
         result.num_computed_tokens = {each.id: int(runner.pages.lengths[each.row]) for each in prefilling}
         result.num_free_pages = runner.pages.num_free_pages
         if time.perf_counter() - self._costs_sent > _COSTS_SECONDS:
-            result.costs = self._info.costs
+            result.costs = self._timed.costs
             self._costs_sent = time.perf_counter()
         return result
 
-    @cached_property
+    def _change(self, change: Change) -> StepResult:
+        self._rounds.finish()
+        result = self._rounds.results.take()
+        if change.method == "swap_weights":
+            self._release_all()  # all that is left is the tower's early work
+        result.answer = self._updater.run(change)
+        result.info = self._info()
+        result.num_free_pages = self.runner.pages.num_free_pages
+        return result
+
     def _info(self) -> VerifierInfo:
+        weights = self._updater.digest
+        return replace(self._timed, fingerprint=fingerprint(self._fingerprint, weights), weights=weights)
+
+    @cached_property
+    def _timed(self) -> VerifierInfo:
         runner = self.runner
         if runner.kernels.has_graphs:
             self._rounds.capture()
@@ -98,6 +125,7 @@ class Verifier:
             max_rows=runner.max_rows,
             max_sequences=self.table.size,
             costs=self._planner.costs,
+            build=self._build,
         )
 
     def _apply(self, step: Step) -> None:

@@ -11,6 +11,7 @@ from specdec.config import ServerConfig
 from specdec.ingress.open_request import OpenRequest
 from specdec.ingress.service import Service
 from specdec.plan.checks import read_architectures
+from specdec.protocol.changes import Store
 from specdec.protocol.channel import LocalChannel
 from specdec.protocol.steps import SupersededError
 from specdec.router.router import Router
@@ -69,6 +70,7 @@ class Cluster:
         self.verifiers = Directory()
         self.drafters = Directory()
         self.has_router = True
+        self.store = Store()
 
     def add(self, verifiers=0, drafters=0, cache_tokens=None, **info):
         model = self.model | {"verifier": self.model["verifier"] | {"cache_tokens": cache_tokens}}
@@ -94,7 +96,9 @@ class Cluster:
         if not self.has_router:
             raise ConnectionError
         if not self.router or self.router.has_stopped:
-            self.router = Router(self.config, {"tiny": {"verifier": self.verifiers, "drafter": self.drafters}})
+            self.router = Router(
+                self.config, {"tiny": {"verifier": self.verifiers, "drafter": self.drafters}}, {"tiny": self.store}
+            )
             await self.router.start()
         ours, theirs = LocalChannel.pair()
         self.router.attach(theirs)
