@@ -49,6 +49,9 @@ class Prefills:
         self._prefills.pop(sequence.row, None)
         self._logprobs.take(sequence.id)
 
+    def forget_logprobs(self) -> None:
+        self._logprobs = PromptLogprobs()
+
     def claim_cached(self, is_decoding: np.ndarray) -> list[Sequence]:
         """Before each chunk, since another prefill may have got further with the same text. Returns the unfinished."""
         lengths = self._runner.pages.lengths

@@ -100,6 +100,7 @@ class Verifier:
         result = self._rounds.results.take()
         if change.method == "swap_weights":
             self._release_all()  # all that is left is the tower's early work
+            self._prefills.forget_logprobs()
         result.answer = self._updater.run(change)
         result.info = self._info()
         result.num_free_pages = self.runner.pages.num_free_pages

@@ -17,6 +17,7 @@ from specdec.worker import updater
 from tests.tiny_models import byte_tokenizer, edit_json, save_checkpoint
 
 FIELDS = {"prompt_token_ids": list(range(10, 60)), "max_tokens": 12, "ignore_eos": True, "logprobs": True, "seed": 1}
+FIELDS |= {"echo": True}
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
 
@@ -27,7 +28,13 @@ def trained(tmp_path_factory):
 
 def seen(engine, **fields):
     reply = engine.generate(**FIELDS | fields)
-    return reply.token_ids, reply.logprobs, reply.system_fingerprint, reply.specdec.accepted_tokens
+    return (
+        reply.token_ids,
+        reply.logprobs,
+        reply.system_fingerprint,
+        reply.specdec.accepted_tokens,
+        reply.prompt_logprobs,
+    )
 
 
 def fresh(model, **settings):
