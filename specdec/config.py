@@ -13,6 +13,9 @@ from specdec.validation import Schema
 
 Speculation = Literal["auto", "off", "drafter", "retrieval"]
 DraftShape = Literal["chain", "tree"]
+InstructionSet = Literal[
+    "amx", "avx512_bf16", "avx512", "avx512_no_vnni", "avx2", "neon_bf16", "neon_i8mm", "neon_dotprod", "portable"
+]
 DraftTokens = Annotated[int, Field(ge=1, le=32)]
 Count = Annotated[int, Field(ge=1, strict=True)]
 Seconds = Annotated[float, Field(gt=0)]
@@ -88,7 +91,7 @@ class WorkerConfig(Schema):
     cache_precision: CachePrecision = "bf16"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: Annotated[Count, Field(le=1024)] | None = None
-    instruction_set: Literal["amx", "avx512_bf16", "avx512", "avx512_no_vnni", "avx2", "portable"] | None = None
+    instruction_set: InstructionSet | None = None
     cache_tokens: Annotated[Count, Field(ge=16)] | None = None
     tensor_parallel: Count = 1
     spans_nodes: bool = False  # whether a replica's ranks may lie on several nodes

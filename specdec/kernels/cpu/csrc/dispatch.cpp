@@ -4,6 +4,10 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 #if defined(SPECDEC_HAS_AMX)
 #include <sys/syscall.h>
@@ -19,7 +23,23 @@ namespace avx512_no_vnni { extern const InstructionSet kernels; }
 namespace avx512 { extern const InstructionSet kernels; }
 namespace avx512_bf16 { extern const InstructionSet kernels; }
 namespace amx { extern const InstructionSet kernels; }
+namespace neon_dotprod { extern const InstructionSet kernels; }
+namespace neon_i8mm { extern const InstructionSet kernels; }
+namespace neon_bf16 { extern const InstructionSet kernels; }
 // clang-format on
+
+#if defined(__aarch64__)
+// By macOS's name for it, or by its bit in one of Linux's two words. glibc 2.28 has no names for the later bits.
+static bool has_feature([[maybe_unused]] const char* name, [[maybe_unused]] int word, [[maybe_unused]] int bit) {
+#if defined(__APPLE__)
+  int value = 0;
+  size_t size = sizeof(value);
+  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
+#else
+  return getauxval(word == 1 ? AT_HWCAP : AT_HWCAP2) >> bit & 1;
+#endif
+}
+#endif
 
 #if defined(SPECDEC_HAS_AMX)
 // Linux kills a process that uses the matrix unit without having asked for it.
@@ -44,6 +64,13 @@ std::vector<const InstructionSet*> supported_sets() {
   sets.insert(sets.begin(), &avx512::kernels);
   if (!__builtin_cpu_supports("avx512bf16")) return sets;
   sets.insert(sets.begin(), &avx512_bf16::kernels);
+#elif defined(__aarch64__)
+  if (!has_feature("hw.optional.arm.FEAT_DotProd", 1, 20)) return sets;
+  sets.insert(sets.begin(), &neon_dotprod::kernels);
+  if (!has_feature("hw.optional.arm.FEAT_I8MM", 2, 13)) return sets;
+  sets.insert(sets.begin(), &neon_i8mm::kernels);
+  if (!has_feature("hw.optional.arm.FEAT_BF16", 2, 14)) return sets;
+  sets.insert(sets.begin(), &neon_bf16::kernels);
 #endif
 #if defined(SPECDEC_HAS_AMX)
   if (is_granted_amx()) sets.insert(sets.begin(), &amx::kernels);

@@ -8,8 +8,8 @@
 
 namespace specdec {
 
-// Best first.
-std::vector<const InstructionSet*> supported_sets();
+// Best first. It is exported, so that the tests can put an emulated processor in its place.
+__attribute__((visibility("default"))) std::vector<const InstructionSet*> supported_sets();
 
 // Throws if this processor cannot run it.
 const InstructionSet& find_set(const std::string& name);

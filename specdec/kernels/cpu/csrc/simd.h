@@ -25,6 +25,12 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+
 using F32 = float __attribute__((vector_size(4 * kLanes)));
 using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -60,11 +66,26 @@ SPECDEC_INLINE U32 splat_word(const void* source) {
 #endif
 }
 
+// The word that every lane is multiplied by. Arm's products read it from the first lane, and filling the others
+// would take an arithmetic unit's turn.
+SPECDEC_INLINE U32 load_operand(const void* source) {
+#if defined(__ARM_FEATURE_DOTPROD)
+  using Word = uint32_t __attribute__((may_alias));
+  U32 operand;
+  asm("ldr %s0, %1" : "=w"(operand) : "m"(*static_cast<const Word*>(source)));  // GCC would insert it into zeros
+  return operand;
+#else
+  return splat_word(source);
+#endif
+}
+
 // Makes the compiler finish `v` here. Left alone, it regroups sums until they spill.
 template <class Vector>
 SPECDEC_INLINE void pin([[maybe_unused]] Vector& v) {
 #if defined(__x86_64__)
   asm("" : "+v"(v));
+#elif defined(__aarch64__) && !defined(__ARM_FEATURE_DOTPROD)
+  asm("" : "+w"(v));
 #endif
 }
 
@@ -86,7 +107,7 @@ SPECDEC_INLINE void store_some(float* target, int count, F32 v) {
 //   load_bf16   a vector of floats from as many bfloat16 numbers
 //   from_fp16   the same from the bits of float16 numbers
 //   load_int8   the same from signed bytes; `load_signed_bytes` only widens them
-//   dot_pairs   per 32-bit lane, the sum of two int16 products, added to `sum`
+//   dot_pairs   per 32-bit lane, the sum of two int16 products, added to `sum`; `b` is from `load_operand`
 //   look_up     each byte, which is below 16, replaced by that entry of a table
 //   zip_bytes   within every 16 bytes, the first or last 8 of `a` and of `b`, in turn
 //   transpose   of a square of 32-bit words
@@ -152,15 +173,29 @@ SPECDEC_INLINE void transpose(U32 (&v)[8]) {
   }
 }
 
+#elif defined(__aarch64__)
+
+SPECDEC_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+SPECDEC_INLINE F32 load_bf16(const void* source) { return F32(vshll_n_u16(load<uint16x4_t>(source), 16)); }
+SPECDEC_INLINE F32 from_fp16(Halves bits) { return vcvt_f32_f16(float16x4_t(bits)); }
+SPECDEC_INLINE Halves load_signed_bytes(const void* source) {
+  return Halves(vget_low_s16(vmovl_s8(int8x8_t(uint32x2_t{load<uint32_t>(source)}))));
+}
+SPECDEC_INLINE F32 load_int8(const void* source) { return to_float(vmovl_s16(int16x4_t(load_signed_bytes(source)))); }
+SPECDEC_INLINE I32 dot_pairs(I32 sum, U32 a, U32 b) {
+  constexpr uint8x16_t kFirstsThenSeconds{0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+  const I16 sorted = I16(vqtbl1q_u8(uint8x16_t(a), kFirstsThenSeconds));
+  return vmlal_high_laneq_s16(vmlal_laneq_s16(sum, vget_low_s16(sorted), I16(b), 0), sorted, I16(b), 1);
+}
+SPECDEC_INLINE U32 look_up(const uint8_t* table, U32 bytes) { return U32(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes))); }
+SPECDEC_INLINE U32 zip_bytes(U32 a, U32 b, int half) {
+  return U32(half ? vzip2q_u8(uint8x16_t(a), uint8x16_t(b)) : vzip1q_u8(uint8x16_t(a), uint8x16_t(b)));
+}
+SPECDEC_INLINE U32 zip(U32 a, U32 b, uint32_t half) { return half ? vzip2q_u32(a, b) : vzip1q_u32(a, b); }
+
 #else
 
-SPECDEC_INLINE F32 fma(F32 a, F32 b, F32 c) {
-#if defined(__aarch64__)
-  return vfmaq_f32(c, a, b);
-#else
-  return a * b + c;
-#endif
-}
+SPECDEC_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 SPECDEC_INLINE F32 load_bf16(const void* source) {
   return F32(__builtin_convertvector(load<Halves>(source), U32) << 16);
 }
@@ -177,15 +212,11 @@ SPECDEC_INLINE I32 dot_pairs(I32 sum, U32 a, U32 b) {
   return sum + (I32(a << 16) >> 16) * (I32(b << 16) >> 16) + (I32(a) >> 16) * (I32(b) >> 16);
 }
 SPECDEC_INLINE U32 look_up(const uint8_t* table, U32 bytes) {
-#if defined(__aarch64__)
-  return U32(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes)));
-#else
   for (int i = 0; i < kLanes; ++i) {
     const uint32_t word = bytes[i];
     bytes[i] = table[word & 15] | table[word >> 8 & 15] << 8 | table[word >> 16 & 15] << 16 | table[word >> 24] << 24;
   }
   return bytes;
-#endif
 }
 SPECDEC_INLINE U32 zip_bytes(U32 a, U32 b, int half) {
   using Bytes = uint8_t __attribute__((vector_size(16)));
@@ -212,6 +243,14 @@ SPECDEC_INLINE void transpose(U32 (&v)[kLanes]) {
   }
 }
 #endif
+
+SPECDEC_INLINE F32 fma_operand(F32 a, U32 operand, F32 c) {
+#if defined(__aarch64__)
+  return vfmaq_laneq_f32(c, a, F32(operand), 0);
+#else
+  return fma(a, F32(operand), c);
+#endif
+}
 
 // Folds a vector's lanes by halves, an order that never varies.
 template <class Vector, class Combine>
