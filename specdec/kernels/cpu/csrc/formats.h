@@ -5,6 +5,7 @@
 //   Input, encode   one row's activations for one group, and how to make them from floats
 //   unpack          a step's weights, ready to multiply; done once for all rows
 //   multiply        adds that step's products to a running sum
+//   multiply_pairs  where the processor has it, the same for two steps of two rows: see row_pairs.h
 //   kScales         how many scales a group has for each output: none, one, or one for each half
 //   kMaxRows        the tallest tile whose sums stay in registers
 #pragma once
@@ -43,7 +44,7 @@ struct Floats {
       store(input.values + i, Bytes == 4 ? v : round_to_bf16(v));
     }
   }
-  static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) { return fma(F32(weights), F32(x), sum); }
+  static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) { return fma_operand(F32(weights), x, sum); }
 };
 
 struct Fp32 : Floats<4> {
@@ -89,6 +90,25 @@ struct Bf16 {
   static SPECDEC_INLINE U32 unpack(const Lines& lines, int step, int column) { return lines.words(step, column); }
   static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) {
     return F32(_mm512_dpbf16_ps(__m512(sum), __m512bh(weights), __m512bh(x)));
+  }
+};
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+struct Bf16 {
+  static constexpr int kScales = 0, kNumPlanes = kPlanes, kWords = kGroup / 2, kSteps = kPlanes, kMaxRows = 6;
+  using Sum = F32;
+  struct Input {
+    uint16_t values[kGroup];
+  };
+
+  static SPECDEC_INLINE void encode(const float* x, const Encoding&, Input& input) {
+    for (int i = 0; i < kGroup; i += kLanes) store(input.values + i, vcvt_bf16_f32(load<F32>(x + i)));
+  }
+  static SPECDEC_INLINE U32 unpack(const Lines& lines, int step, int column) { return lines.words(step, column); }
+  static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) {
+    return vbfdotq_laneq_f32(sum, bfloat16x8_t(weights), bfloat16x8_t(x), 0);
+  }
+  static SPECDEC_INLINE Sum multiply_pairs(Sum sums, U32 weights, U32 x) {
+    return vbfmmlaq_f32(sums, bfloat16x8_t(x), bfloat16x8_t(weights));
   }
 };
 #else
@@ -183,6 +203,20 @@ struct ByteProducts : Integers<int8_t, 1 << (Bits - 1), Scales> {
   static SPECDEC_INLINE F32 total(Sum sum) { return to_float(sum); }
 };
 
+#elif defined(__ARM_FEATURE_DOTPROD)
+
+template <int Bits, int Scales>
+struct ByteProducts : Integers<int8_t, Bits == 8 ? 0 : 1 << (Bits - 1), Scales> {
+  static constexpr int kMaxRows = 6;
+  using Sum = I32;
+  static SPECDEC_INLINE U32 from_unsigned(U32 codes) { return Bits == 8 ? codes ^ 0x80808080 : codes; }
+  static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) { return vdotq_laneq_s32(sum, int8x16_t(weights), int8x16_t(x), 0); }
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+  static SPECDEC_INLINE Sum multiply_pairs(Sum sums, U32 weights, U32 x) { return vmmlaq_s32(sums, int8x16_t(x), int8x16_t(weights)); }
+#endif
+  static SPECDEC_INLINE F32 total(Sum sum) { return to_float(sum); }
+};
+
 #else
 
 // Per 16-bit lane, the sum of two byte products; `a` holds values up to 128, `b` from -127.
@@ -247,6 +281,7 @@ struct Bytes : ByteProducts<8, 1> {
 template <int Bits>
 struct Nibbles : ByteProducts<Bits, Bits == 6 ? 2 : 1> {
   static constexpr int kNumPlanes = Bits, kWords = Bits, kSteps = 8, kLowBits = Bits - 4;
+  static constexpr int kMaxRows = kLanes == 4 && kLowBits ? 4 : Nibbles::ByteProducts::kMaxRows;  // masks take registers
 
   static SPECDEC_INLINE U32 unpack(const Lines& lines, int step, int column) {
     const U32 highs = lines.words(step / 2, column);

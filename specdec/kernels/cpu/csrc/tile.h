@@ -5,6 +5,7 @@
 #pragma once
 
 #include "formats.h"
+#include "row_pairs.h"
 
 namespace specdec::SPECDEC_ISA {
 
@@ -66,7 +67,7 @@ SPECDEC_INLINE void fetch_round(const uint8_t* first, const Spacing& spacing, in
 }
 
 // Short tiles are wide, so that enough independent sums hide the instructions' latency.
-constexpr int tile_vectors(int rows) { return std::min(kPanel / kLanes, rows == 1 ? 8 : rows == 2 ? 4 : 2); }
+constexpr int tile_vectors(int rows) { return std::min(kPanel / kLanes, rows == 1 ? 8 : rows == 2 || kRegisters == 32 ? 4 : 2); }
 
 // The channels of a group that share a scale: all of them, or the half of this number.
 template <class Format, int Rows, int Vectors>
@@ -83,12 +84,16 @@ SPECDEC_INLINE void multiply_part(const Groups<Format>& weights, int part, int c
       if (step * Format::kNumPlanes % Format::kSteps < Format::kNumPlanes)  // the plane's first step
         for (size_t byte = 0; byte < Vectors * sizeof(U32); byte += 64)
           __builtin_prefetch(prefetcher.next + prefetcher.spacing.to_plane(plane) + byte, 0, kIntoL2);
+      if constexpr (kPairsRows<Format, Rows>) {
+        if (step % 2) multiply_row_pairs<Format>(lines, step - 1, column, x - 4, sums);
+        continue;
+      }
       U32 unpacked[Vectors];
       SPECDEC_UNROLL
       for (int v = 0; v < Vectors; ++v) unpacked[v] = Format::unpack(lines, step, column + v * kLanes);
       SPECDEC_UNROLL
       for (int row = 0; row < Rows; ++row) {
-        const U32 activations = splat_word(x + row * sizeof(*inputs));
+        const U32 activations = load_operand(x + row * sizeof(*inputs));
         SPECDEC_UNROLL
         for (int v = 0; v < Vectors; ++v) {
           sums[row][v] = Format::multiply(sums[row][v], unpacked[v], activations);
@@ -142,8 +147,10 @@ __attribute__((noinline)) void multiply_tile(const Product<Format>& shared_produ
     typename Format::Sum sums[Rows][kVectors];
     if constexpr (Format::kScales == 0) {
       each([&](int row, int v, float* out) { sums[row][v] = load<F32>(out); });
+      transpose_row_pairs<Format>(sums);
       for (int group = 0; group < product.groups; ++group, weights = weights.from(1), inputs += product.inputs_per_group)
         multiply_part<Format>(weights, 0, column, inputs, sums, prefetcher);
+      transpose_row_pairs<Format>(sums);
       each([&](int row, int v, float* out) { store(out, sums[row][v]); });
     } else {
       const float* scales = product.scales + column;
@@ -151,7 +158,9 @@ __attribute__((noinline)) void multiply_tile(const Product<Format>& shared_produ
         SPECDEC_UNROLL
         for (int part = 0; part < Format::kScales; ++part, scales += kPanel) {
           each([&](int row, int v, float*) { sums[row][v] = typename Format::Sum(splat_word(inputs[row].corrections + part)); });
+          transpose_row_pairs<Format>(sums);
           multiply_part<Format>(weights, part, column, inputs, sums, prefetcher);
+          transpose_row_pairs<Format>(sums);
           F32 own_scales[kVectors];
           for (int v = 0; v < kVectors; ++v) own_scales[v] = load<F32>(scales + v * kLanes);
           each([&](int row, int v, float* out) {
