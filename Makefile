@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONFIG ?= serve_config.yaml
 BIN := .venv/bin
 
-.PHONY: install serve test rehearse lint proto
+.PHONY: install serve test test-arm rehearse lint proto
 
 install: .venv/installed
 
@@ -20,6 +20,9 @@ serve: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+
+test-arm: install
+	$(BIN)/pytest tests/kernels/arm/thorough.py --timeout 3600
 
 rehearse: install
 	$(BIN)/pytest rehearsals --timeout 1200
