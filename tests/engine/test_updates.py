@@ -14,6 +14,7 @@ from specdec.checkpoints.tensors import Checkpoint
 from specdec.errors import ConfigError
 from specdec.models.decoder import Decoder
 from specdec.worker import updater
+from tests.replies import content
 from tests.tiny_models import byte_tokenizer, edit_json, save_checkpoint
 
 FIELDS = {"prompt_token_ids": list(range(10, 60)), "max_tokens": 12, "ignore_eos": True, "logprobs": True, "seed": 1}
@@ -27,7 +28,9 @@ def trained(tmp_path_factory):
 
 
 def seen(engine, **fields):
-    reply = engine.generate(**FIELDS | fields)
+    """The second reply takes its prompt, and that one's logprobs, from the caches."""
+    first, reply = (engine.generate(**FIELDS | fields) for _ in range(2))
+    assert content(first) == content(reply)
     return (
         reply.token_ids,
         reply.logprobs,
