@@ -29,6 +29,7 @@ class GivenTensors(TensorSource):
         """Reads them all, so whatever `pairs` raises comes before anything has changed."""
         if architecture.is_quantized:
             raise ConfigError("this model's checkpoint is quantised, so its new weights have to come from a folder")
+        self._architecture = architecture
         self._tensors: dict[str, Tensor] = {}
         for pair in pairs.items() if isinstance(pairs, Mapping) else pairs:
             match pair:
@@ -45,6 +46,13 @@ class GivenTensors(TensorSource):
         if architecture.ties_embeddings:
             self._drop_tied_head()
         _alive[id(self)] = self
+
+    def named_as(self, checkpoint: TensorSource) -> "GivenTensors":
+        """transformers renames a video model's tensors when it loads them, and back again when it saves them."""
+        stored = {canonical_name(name): name for name in checkpoint.names()}
+        renamed = GivenTensors({}, self._architecture)
+        renamed._tensors = {stored.get(canonical_name(name), name): tensor for name, tensor in self._tensors.items()}
+        return renamed if len(renamed._tensors) == len(self._tensors) else self  # whose twins the loader will refuse
 
     def names(self) -> set[str]:
         return set(self._tensors)

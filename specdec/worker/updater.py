@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from specdec.checkpoints.configs import read_architecture
 from specdec.checkpoints.files import TOKENIZER_FILES, model_folder, stored_files
+from specdec.checkpoints.given import GivenTensors
 from specdec.checkpoints.sources import open_tensors
 from specdec.checkpoints.tensors import TensorSource
 from specdec.errors import ConfigError, SpecdecError
@@ -123,11 +124,12 @@ class Updater:
             raise _changed(source)
         return _Staged(overwrite, tower, digest.result())
 
-    def _open(self, path: str | TensorSource) -> TensorSource:
+    def _open(self, path: str | GivenTensors) -> TensorSource:
         model = self._model
         if isinstance(path, str):
             return open_tensors(path, model.architecture, model.settings.adapter)
-        return open_tensors(model.settings.checkpoint, model.architecture, model.settings.adapter, given=path)
+        given = path.named_as(model.tensors)
+        return open_tensors(model.settings.checkpoint, model.architecture, model.settings.adapter, given)
 
     def _check_small_files(self, path: str) -> None:
         """Ingress and the caches were made for the running ones. What a folder lacks stays as it is."""
@@ -172,7 +174,7 @@ class Updater:
         return result
 
 
-def _stamps(path: str | TensorSource) -> list[tuple[int, ...]]:
+def _stamps(path: str | GivenTensors) -> list[tuple[int, ...]]:
     files = stored_files(path) if isinstance(path, str) else []
     return [(status.st_ino, status.st_size, status.st_ctime_ns) for status in (file.stat() for file in files)]
 

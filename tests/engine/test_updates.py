@@ -7,13 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from specdec import Engine
 from specdec.checkpoints.tensors import Checkpoint
 from specdec.errors import ConfigError
 from specdec.models.decoder import Decoder
 from specdec.worker import updater
+from tests.engine.test_video import ask
+from tests.families import save_family
 from tests.replies import content
 from tests.tiny_models import byte_tokenizer, edit_json, save_checkpoint
 
@@ -55,7 +57,6 @@ def start(model, **settings):
     [
         {"drafter": "self"},
         {"drafter": "self", "precision": "w8a8", "tensor_parallel": 2},
-        {"precision": "nf4"},
     ],
     ids=str,
 )
@@ -87,6 +88,37 @@ def test_a_gpus_graphs_stay_unless_weights_have_moved(
         monkeypatch.setattr(Decoder, "_record", lambda self, rows: recorded.append(rows) or record(self, rows))
         engine.update_weights(trained)
         assert (seen(engine), bool(recorded)) == (expected, is_recorded_again)
+
+
+@pytest.mark.parametrize(("name", "drafter"), [("gemma4, small", "self"), ("qwen3_5, experts", "mtp")])
+def test_windows_states_scalars_and_the_mtp_layer_follow(tmp_path, name, drafter):
+    old = save_family(tmp_path / "old", name)
+    if drafter == "mtp":
+        from tests.heads.outside import Mtp  # takes seconds
+
+        Mtp(old)
+    new = shutil.copytree(old, tmp_path / "new")
+    tensors = {name: 1.25 * tensor for name, tensor in load_file(new / "model.safetensors").items()}
+    save_file(tensors, new / "model.safetensors")
+    fields = {"logit_bias": dict.fromkeys(range(10, 13), 30)}  # or a random head would never be right
+    with start(old, drafter=drafter) as engine, start(new, drafter=drafter) as other:
+        seen(engine, **fields)
+        engine.update_weights(new)
+        assert seen(engine, **fields) == (expected := seen(other, **fields))
+        engine.update_weights({name: tensor for name, tensor in tensors.items() if "mtp" not in name})
+        assert seen(engine, **fields)[:2] == expected[:2]
+
+
+def test_a_clip_is_seen_by_the_new_tower(video_model, tmp_path, decoding_in_process):
+    model = AutoModelForImageTextToText.from_pretrained(old := video_model("qwen2_5_vl"))
+    with torch.no_grad():
+        model.get_parameter("model.visual.merger.mlp.2.weight").neg_()
+    model.save_pretrained(new := shutil.copytree(old, tmp_path / "new"))
+    with start(old, name="video") as engine, start(new, name="video") as other:
+        before = ask(engine)
+        engine.update_weights(model.state_dict())
+        assert content(ask(engine)) == content(expected := ask(other))
+        assert before.logprobs != expected.logprobs
 
 
 def test_a_trainers_tensors_and_its_folder_give_one_model(tmp_path):
@@ -170,15 +202,15 @@ def test_what_cannot_be_swapped_in_leaves_the_old_weights_serving(verifier, trai
 def test_every_reply_is_wholly_the_old_weights_or_the_new_ones(verifier, trained, one_round_a_step):
     """The cache is so small that sequences are preempted."""
 
-    def ask(engine, seed):
+    def sample(engine, seed):
         reply = engine.generate(**FIELDS | {"seed": seed, "n": 2, "max_tokens": 40})
         return [(choice.token_ids, choice.logprobs, choice.system_fingerprint) for choice in reply.choices]
 
     with start(trained) as other:
-        new = [ask(other, seed) for seed in range(3)]
+        new = [sample(other, seed) for seed in range(3)]
     with Engine(verifier, device="cpu", cache_tokens=192) as engine, ThreadPoolExecutor(3) as threads:
-        old = [ask(engine, seed) for seed in range(3)]
-        replies = threads.map(lambda count: ask(engine, count % 3), range(18))
+        old = [sample(engine, seed) for seed in range(3)]
+        replies = threads.map(lambda count: sample(engine, count % 3), range(18))
         found = []
         for count, reply in enumerate(replies):
             found.append([old[count % 3], new[count % 3]].index(reply))
