@@ -60,7 +60,7 @@ class Rank:
         from specdec.worker.loading import load_drafter, load_verifier, worker_kernels
         from specdec.worker.verifier import Verifier
 
-        kernels = worker_kernels(assignment.config.workers[assignment.role])
+        kernels = worker_kernels(assignment.config.workers[assignment.role], rank)
         group = None
         if len(hosts) > 1:
             store = join_rendezvous(hosts[0], port) if rank else self._store

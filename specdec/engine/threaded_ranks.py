@@ -64,7 +64,7 @@ def load_in_process(config: ModelConfig, role: str) -> tuple[Any, Callable[[], N
     def run_rank(rank: int) -> None:
         try:
             use_gpu(gpus[rank])
-            kernels = worker_kernels(settings)
+            kernels = worker_kernels(settings, rank)
             group = RankGroup(store, rank, size, kernels.device, secret, are_threads=True)
             worker = load(config, architectures, memory_share, kernels, group)
             if rank:

@@ -6,18 +6,21 @@ import torch
 
 from specdec.errors import ConfigError
 from specdec.kernels.interface import Kernels
-from specdec.kernels.machine import default_threads
+from specdec.kernels.machine import default_threads, own_cores
 
 
-def create_kernels(device: str = "auto", threads: int | None = None, instruction_set: str | None = None) -> Kernels:
-    """`auto` is the GPU if there is one, unless an instruction set asks for the CPU."""
+def create_kernels(
+    device: str = "auto", threads: int | None = None, instruction_set: str | None = None, rank: int = 0, ranks: int = 1
+) -> Kernels:
+    """`auto` is the GPU if there is one, unless an instruction set asks for the CPU. `ranks` divide its cores."""
     if device == "cuda" and instruction_set:
         raise ConfigError(f"the instruction_set {instruction_set} is a CPU's, but the device is 'cuda'")
     if device == "cuda" or (device == "auto" and not instruction_set and _has_gpu()):
         return _gpu_kernels()
     from specdec.kernels.cpu.backend import CpuKernels
 
-    return CpuKernels(threads or default_threads(), instruction_set)
+    threads = threads or max(1, default_threads() // ranks)
+    return CpuKernels(threads, instruction_set, cores=own_cores(threads, rank, ranks))
 
 
 def count_gpus() -> int:

@@ -10,7 +10,6 @@ from specdec.config import ModelConfig, WorkerConfig
 from specdec.errors import ConfigError
 from specdec.kernels.formats import INT8, SPLIT_INT8
 from specdec.kernels.interface import Kernels
-from specdec.kernels.machine import default_threads
 from specdec.kernels.selection import create_kernels
 from specdec.models.kv_cache import KVCache
 from specdec.parallel.group import RankGroup
@@ -33,11 +32,10 @@ logger = logging.getLogger("specdec")
 _AS_CONFIGURED = ModelState()
 
 
-def worker_kernels(settings: WorkerConfig) -> Kernels:
+def worker_kernels(settings: WorkerConfig, rank: int = 0) -> Kernels:
     """Unless they span nodes, a group's ranks divide the cores."""
     sharing = 1 if settings.spans_nodes else settings.tensor_parallel
-    threads = settings.threads or max(1, default_threads() // sharing)
-    return create_kernels(settings.device, threads, settings.instruction_set)
+    return create_kernels(settings.device, settings.threads, settings.instruction_set, rank % sharing, sharing)
 
 
 def load_verifier(

@@ -89,7 +89,8 @@ class AttentionProblem:
 
     NUM_SLOTS = 700
 
-    def __init__(self, kernels, heads, kv_heads, head_dim, dtype, qk_norm=False):
+    def __init__(self, kernels, heads, kv_heads, head_dim, dtype, qk_norm=False, num_slots=NUM_SLOTS):
+        self.NUM_SLOTS = num_slots
         self.kernels = kernels
         self.width = heads * head_dim
         self.qkv = randn(4, 256, (heads + 2 * kv_heads) * head_dim)

@@ -114,7 +114,7 @@ def test_a_size_that_may_give_other_bits_has_its_own_fingerprint(tmp_path, caplo
 
 
 def test_ranks_with_different_kernels_do_not_claim_the_fingerprint_of_one(wide, monkeypatch):
-    def worker_kernels(settings):
+    def worker_kernels(settings, rank):
         kernels = CpuKernels(1)
         kernels.name += "" if current_thread().name.endswith("rank-0") else " on another node"
         return kernels

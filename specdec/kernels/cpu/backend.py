@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import timeit
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from specdec.errors import ConfigError
 from specdec.kernels.activation import SILU, Activation
-from specdec.kernels.coded import Coded, Factor, offset_factors, scale_factors
+from specdec.kernels.coded import Coded, Factor, Factors, offset_factors, scale_factors
 from specdec.kernels.cpu.packing import (
     CompressedMatrix,
     HugePageArena,
@@ -23,9 +24,11 @@ from specdec.kernels.cpu.packing import (
     write_by_channel,
     write_factors,
 )
+from specdec.kernels.cpu.placement import place
 from specdec.kernels.formats import FACTOR_TYPES, Layout, WeightFormat
 from specdec.kernels.fusion import fused_shape
 from specdec.kernels.interface import AttentionBatch, DeltaRule, Experts, Heads, Kernels, Matrix, Norm, StateBatch
+from specdec.kernels.machine import Core, has_several_nodes
 from specdec.precision import GROUP_SIZE
 
 _BY_CHANNEL = (Layout.FP16, Layout.FP8)
@@ -46,16 +49,19 @@ class CpuKernels(Kernels):
         *,
         one_stream: bool | None = None,
         compresses: bool | None = None,
+        cores: Sequence[Core] = (),
     ) -> None:
+        """With `cores`, each thread is pinned to one."""
         available = instruction_sets()
         self.name = instruction_set or available[0]
         if self.name not in available:
             raise ConfigError(f"this processor cannot run the {self.name} kernels, only {', '.join(available)}")
         self.build = hashlib.sha256(Path(_native.__file__).read_bytes()).hexdigest()
-        self._processor = _native.Processor(self.name, num_threads)
+        self._processor = _native.Processor(self.name, num_threads, [core.processors for core in cores])
+        self._nodes = [core.node for core in cores] if cores and has_several_nodes() else []
         one_stream = _native.prefers_one_stream() if one_stream is None else one_stream
         compresses = self.name != "portable" if compresses is None else compresses
-        self._empty_matrix = partial(empty_matrix, arena=HugePageArena(), one_stream=one_stream, compresses=compresses)
+        self._allocate = partial(empty_matrix, arena=HugePageArena(), one_stream=one_stream, compresses=compresses)
         self._recording: Any = None
 
     def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, weight_format: WeightFormat) -> Matrix:
@@ -177,6 +183,23 @@ class CpuKernels(Kernels):
         finally:
             self._recording = None
         return partial(self._processor.run, program)
+
+    def time_tasks(self, run: Callable[[], object], num_threads: int) -> tuple[float, list[int], list[float]]:
+        """Runs it on one thread, cut up as for so many. Returns its seconds, each stage's tasks, and their seconds."""
+        self._processor.record(num_threads)
+        try:
+            seconds = timeit.timeit(run, number=1)
+        finally:
+            recording = self._processor.take_recording()
+        return seconds, *recording
+
+    def _empty_matrix(
+        self, outputs: int, inputs: int, weight_format: WeightFormat, like: Factors | None = None
+    ) -> Matrix:
+        matrix = self._allocate(outputs, inputs, weight_format, like=like)
+        if self._nodes:
+            place(matrix, self._nodes)
+        return matrix
 
     @contextmanager
     def _program(self) -> Iterator[Any]:

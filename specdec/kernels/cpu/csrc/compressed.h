@@ -20,7 +20,7 @@ constexpr int kExpandedBytes = Bf16::kWords * kLineBytes;  // of a group
 constexpr int kTableSize = 16;
 constexpr uint32_t kEndOfEscapes = ~0u;
 
-// Reads a panel from front to back.
+// Reads a panel from its first leaf on.
 //
 // The memory stays busy only if expanding and multiplying share the fetching of later groups. Of a group's three rounds,
 // expanding fetches one and leaves two to the product. If it fetched them all, it would wait for them.
@@ -29,9 +29,12 @@ class Expander {
   static constexpr int kBytesLeftPerLine = 2 * kPlanes * kLineBytes / Bf16::kWords;  // of expanded weights
 
   Expander(const Matrix& matrix, int panel)
-      : lines_(Groups<Compressed>{matrix.planes, matrix.spacing}.from(int64_t(panel) * matrix.groups)),
+      : lines_(Groups<Compressed>{matrix.planes, matrix.spacing}.from(int64_t(panel) * matrix.groups + matrix.leaves.borders[0])),
         table_(matrix.high_bytes.tables + panel * kTableSize),
-        escape_(matrix.high_bytes.escapes + matrix.high_bytes.first_escapes[panel]) {}
+        escape_(matrix.high_bytes.escapes + matrix.high_bytes.first_escapes[panel]),
+        position_(matrix.leaves.borders[0] * kExpandedBytes / 2) {
+    while (*escape_ >> 8 < position_) ++escape_;
+  }
 
   // Writes the next groups as bf16, with kLinesInOrder. Returns where the product should go on fetching.
   SPECDEC_INLINE const uint8_t* expand(int groups, uint8_t* out) {
@@ -72,7 +75,7 @@ class Expander {
   Groups<Compressed> lines_;
   const uint8_t* table_;
   const uint32_t* escape_;  // a weight's position in the expanded panel, then its high byte
-  uint32_t position_ = 0;
+  uint32_t position_;
 };
 
 // Fills `table` with the commonest high bytes of a sample, and gives every byte's place in it, or kTableSize.

@@ -23,10 +23,11 @@ class DeltaRuleKernel {
   void run(Runtime& runtime) const {
     const int rows = batch_.row_offsets[op_.rows], sequences = batch_.count_sequences(op_.rows);
     if (rows == 0) return;
-    for_each_row(rows, width_, runtime, [&](int64_t row, Scratch&) {
-      std::copy_n(op_.x + row * width_, width_, input_at(batch_.write_slots[row]));
+    const int heads = 2 * op_.key_heads + op_.value_heads;
+    runtime.for_each_run(heads, ceil_div(kChannelsWorthATask, op_.taps * op_.key_size * rows), [&](int begin, int end, Scratch& scratch) {
+      for (int row = 0; row < rows; ++row) keep_input(row, begin, end);
+      for (int row = 0; row < rows; ++row) prepare(row, begin, end, scratch);
     });
-    runtime.parallel_for(rows, [&](int row, Scratch& scratch) { prepare(row, scratch); });
     const int tiles = op_.value_heads * panels_;
     runtime.parallel_for(sequences * tiles, [&](int task, Scratch& scratch) { walk(task / tiles, task % tiles, scratch); });
   }
@@ -37,8 +38,19 @@ class DeltaRuleKernel {
   float* input_at(int slot) const { return op_.cache + slot * op_.cache_width; }
   float* step_at(int slot) const { return op_.cache + (op_.num_slots + slot) * op_.cache_width; }
 
+  // The heads of queries, keys and values count as one list here.
+  int channel_of(int head) const {
+    return head < 2 * op_.key_heads ? head * op_.key_size : values_ + (head - 2 * op_.key_heads) * op_.value_size;
+  }
+
+  void keep_input(int64_t row, int first_head, int end_head) const {
+    const float* x = op_.x + row * width_;
+    float* input = input_at(batch_.write_slots[row]);
+    std::copy(x + channel_of(first_head), x + channel_of(end_head), input + channel_of(first_head));
+  }
+
   // The convolution over the row's latest ancestors, and the nonlinearities.
-  void prepare(int row, Scratch& scratch) const {
+  void prepare(int row, int first_head, int end_head, Scratch& scratch) const {
     const int sequence = std::upper_bound(batch_.row_offsets, batch_.row_offsets + op_.rows, row) - batch_.row_offsets - 1;
     const int count = batch_.key_count(row), taps = std::min(op_.taps, count), channels = strengths_;
     const float** recent = scratch.reserve<const float*>(taps);
@@ -47,18 +59,18 @@ class DeltaRuleKernel {
 
     float* token = step_at(batch_.write_slots[row]);
     const float* weights = op_.convolution + (op_.taps - taps) * channels;
-    for (int i = 0; i < channels; i += kLanes) {
+    for (int i = channel_of(first_head), end = channel_of(end_head); i < end; i += kLanes) {
       F32 sum{};
       for (int tap = 0; tap < taps; ++tap)
-        sum = fma(load_some(recent[tap] + i, channels - i), load_some(weights + tap * channels + i, channels - i), sum);
-      store_some(token + i, channels - i, sum * sigmoid(sum));
+        sum = fma(load_some(recent[tap] + i, end - i), load_some(weights + tap * channels + i, end - i), sum);
+      store_some(token + i, end - i, sum * sigmoid(sum));
     }
-    for (int head = 0; head < 2 * op_.key_heads; ++head) {
+    for (int head = first_head; head < std::min(end_head, 2 * op_.key_heads); ++head) {
       const bool is_query = head < op_.key_heads;
       set_length(token + head * op_.key_size, is_query ? 1 / std::sqrt(float(op_.key_size)) : 1);
     }
-    const float* own = recent[taps - 1];
-    for (int head = 0; head < op_.value_heads; ++head) {
+    const float* own = op_.x + int64_t(row) * width_;
+    for (int head = std::max(0, first_head - 2 * op_.key_heads); head < end_head - 2 * op_.key_heads; ++head) {
       // In double precision, so that the C library's last bit does not show.
       const double input = own[decays_ + head] + op_.decay_biases[head];
       const double softplus = input > 20 ? input : std::log1p(std::exp(input));

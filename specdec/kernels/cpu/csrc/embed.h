@@ -41,12 +41,12 @@ inline void embed_compressed_row(const Matrix& matrix, int token, float* out) {
   }
 }
 
-inline void embed(const Embed& op, Runtime&) {
+inline void embed(const Embed& op, Runtime& runtime) {
   Matrix table = op.matrix;
   table.encoding.bits = 8;  // which picks a format that unpacks to bytes
   with_format(table, [&]<class Format>(Format) {
     const auto look_up_row = table.high_bytes.tables ? embed_compressed_row : embed_row<Format>;
-    for (int row = 0; row < op.rows; ++row) look_up_row(table, op.token_ids[row], op.out + int64_t(row) * table.inputs);
+    runtime.parallel_for(op.rows, [&](int row, Scratch&) { look_up_row(table, op.token_ids[row], op.out + int64_t(row) * table.inputs); });
   });
 }
 

@@ -5,6 +5,8 @@
 // Pairs whose expert is on another rank get no band.
 #pragma once
 
+#include <span>
+
 #include "linear.h"
 
 namespace specdec::SPECDEC_ISA {
@@ -29,7 +31,11 @@ class ExpertsKernel {
     sort_into_bands();
     multiply({op_.gate_up, op_.x, activated, op_.rows, op_.norm, op_.gate_up_bias, true, op_.activation, 1, false, inner}, 2 * inner);
     multiply({op_.down, activated, outputs, num_pairs_, {}, op_.down_bias, false, {}, 1, false, hidden}, hidden);
-    for_each_row(op_.rows, hidden * op_.top_k, runtime_, [&](int row, Scratch& scratch) { add_up(row, outputs, scratch); });
+    const int panels = ceil_div(hidden, kPanel);
+    runtime_.for_each_run(op_.rows * panels, ceil_div(2 * kChannelsWorthATask, op_.top_k * kPanel), [&](int begin, int end, Scratch& scratch) {
+      for (int row = begin / panels; row * panels < end; ++row)
+        add_up(row, std::max(0, begin - row * panels) * kPanel, std::min(hidden, (end - row * panels) * kPanel), outputs, scratch);
+    });
   }
 
  private:
@@ -101,16 +107,20 @@ class ExpertsKernel {
     Input* inputs = runtime_.shared.reserve<Input>(size_t(groups) * num_pairs_);
     const auto inputs_of = [&](const Band& band) { return inputs + size_t(band.first) * groups; };  // [group][row]
 
-    for_each_row(stack.rows, stack.matrix.inputs, runtime_, [&](int row, Scratch& scratch) {
-      const Pair *begin = pairs_ + row * pairs_per_row, *end = begin + pairs_per_row;
-      if (std::all_of(begin, end, [](const Pair& pair) { return pair.band < 0; })) return;
-      float* x = scratch.reserve<float>(row_room(stack.matrix) + groups * sizeof(Input) / sizeof(float));
-      Input* encoded = reinterpret_cast<Input*>(x + row_room(stack.matrix));
-      encode_row<Format>(stack, row, x, encoded, 1);
-      for (const Pair* pair = begin; pair < end; ++pair) {
-        if (pair->band < 0) continue;
-        const Band& band = bands_[pair->band];
-        for (int group = 0; group < groups; ++group) inputs_of(band)[group * band.rows + pair->place] = encoded[group];
+    runtime_.for_each_run(stack.rows * groups, kChannelsWorthATask / kGroup, [&](int begin, int end, Scratch& scratch) {
+      float* x;
+      Input* encoded;
+      scratch.share_out(Share{x, size_t(row_room(stack.matrix))}, Share{encoded, size_t(groups)});
+      for (int row = begin / groups; row * groups < end; ++row) {
+        const std::span pairs(pairs_ + row * pairs_per_row, pairs_per_row);
+        if (std::ranges::all_of(pairs, [](const Pair& pair) { return pair.band < 0; })) continue;
+        const int first = std::max(0, begin - row * groups), stop = std::min(groups, end - row * groups);
+        encode_row<Format>(stack, row, first, stop, x, encoded, 1);
+        for (const Pair& pair : pairs) {
+          if (pair.band < 0) continue;
+          const Band& band = bands_[pair.band];
+          for (int group = first; group < stop; ++group) inputs_of(band)[group * band.rows + pair.place] = encoded[group];
+        }
       }
     });
 
@@ -127,17 +137,18 @@ class ExpertsKernel {
     });
   }
 
-  void add_up(int row, const float* outputs, Scratch& scratch) const {
+  void add_up(int row, int first_channel, int end_channel, const float* outputs, Scratch& scratch) const {
     const int64_t hidden = op_.gate_up.inputs;
-    const int padded = ceil_div(hidden, kLanes) * kLanes;
-    float *sums = scratch.reserve<float>(kOpenSums * padded), *out = op_.out + row * hidden;
+    const int size = end_channel - first_channel, padded = ceil_div(size, kLanes) * kLanes;
+    float *sums = scratch.reserve<float>(kOpenSums * padded), *out = op_.out + row * hidden + first_channel;
+    outputs += first_channel;
     add_in_pairs(op_.leaves, padded, sums, [&](int begin, int end, float* leaf) {
       for (int pair = row * op_.top_k; pair < (row + 1) * op_.top_k; ++pair)
         if (begin <= pairs_[pair].expert && pairs_[pair].expert < end)
-          for (int i = 0; i < hidden; i += kLanes)
-            store(leaf + i, load<F32>(leaf + i) + pairs_[pair].weight * load_some(outputs + pair * hidden + i, hidden - i));
+          for (int i = 0; i < size; i += kLanes)
+            store(leaf + i, load<F32>(leaf + i) + pairs_[pair].weight * load_some(outputs + pair * hidden + i, size - i));
     });
-    for (int i = 0; i < hidden; ++i) out[i] = op_.accumulate ? out[i] + sums[i] * op_.scale : sums[i] * op_.scale;
+    for (int i = 0; i < size; ++i) out[i] = op_.accumulate ? out[i] + sums[i] * op_.scale : sums[i] * op_.scale;
   }
 
   const Experts& op_;

@@ -23,4 +23,22 @@ SPECDEC_INLINE void add_in_pairs(const Leaves& leaves, int size, float* sums, au
   }
 }
 
+// The leaves of one of `parts` equal subtrees.
+inline Leaves subtree(const Leaves& leaves, int part, int parts) {
+  Leaves own{leaves.count / parts, {}};
+  std::copy_n(leaves.borders.begin() + part * own.count, own.count + 1, own.borders.begin());
+  return own;
+}
+
+// The same tree over any run of leaves, as if the others were empty. `make(leaf, target)` fills `size` floats, for each
+// leaf in turn, and `merge(left, right)` leaves its result on the left. `levels` has room for each level of the tree.
+template <class Make, class Merge>
+void merge_in_pairs(int first, int end, float* levels, int size, const Make& make, const Merge& merge) {
+  if (end - first == 1) return make(first, levels);
+  const int middle = (end - 1) & -std::bit_floor(unsigned(first ^ (end - 1)));
+  merge_in_pairs(first, middle, levels, size, make, merge);
+  merge_in_pairs(middle, end, levels + size, size, make, merge);
+  merge(levels, levels + size);
+}
+
 }  // namespace specdec::SPECDEC_ISA

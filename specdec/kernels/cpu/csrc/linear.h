@@ -15,6 +15,7 @@ constexpr int kBlockBytes = 8192;  // of weights, kept in the L1 cache while eve
 constexpr int kRowsPerTask = 144;  // their sums share that cache
 constexpr int kSumsPerTask = kOpenSums * kRowsPerTask * kPanel;
 constexpr int kRowsPerEncoding = 4;
+constexpr int kRowsWorthABand = 24, kGroupsWorthAPart = 8;
 
 // The orthonormal Hadamard transform. Five rounds of sums and differences of neighbours make it up.
 inline void rotate_group(float* x) {
@@ -56,18 +57,21 @@ Groups<Format> panel_of(const Matrix& matrix, int panel) {
 // The floats that `encode_row` works in: the row as it is stored, and if that is another order, as it came.
 inline int row_room(const Matrix& matrix) { return (matrix.order ? 2 : 1) * matrix.groups * kGroup; }
 
-// Puts a row of `op.x` into `inputs`, whose groups lie `stride` apart.
+// Puts a row's groups from `begin` to `end` into `inputs`, whose groups lie `stride` apart.
 template <class Format>
-void encode_row(const Linear& op, int row, float* x, typename Format::Input* inputs, int stride) {
+void encode_row(const Linear& op, int row, int begin, int end, float* x, typename Format::Input* inputs, int stride) {
   const Matrix& matrix = op.matrix;
-  const int channels = matrix.groups * kGroup;
-  float* normalized = matrix.order ? x + channels : x;
-  normalize(op.x + int64_t(row) * matrix.inputs, matrix.inputs, op.norm, normalized);
-  if (matrix.order)
-    for (int i = 0; i < channels; ++i) x[i] = matrix.order[i] < 0 ? 0 : normalized[matrix.order[i]];
-  for (int group = 0; group < matrix.groups; ++group, inputs += stride) {
+  const float* source = op.x + int64_t(row) * matrix.inputs;
+  if (matrix.order) {
+    float* normalized = x + matrix.groups * kGroup;
+    normalize(source, matrix.inputs, op.norm, normalized);
+    for (int i = begin * kGroup; i < end * kGroup; ++i) x[i] = matrix.order[i] < 0 ? 0 : normalized[matrix.order[i]];
+  } else {
+    normalize(source, matrix.inputs, op.norm, x, begin * kGroup, end * kGroup);
+  }
+  for (int group = begin; group < end; ++group) {
     if (matrix.rotated) rotate_group(x + group * kGroup);
-    Format::encode(x + group * kGroup, matrix.encoding, *inputs);
+    Format::encode(x + group * kGroup, matrix.encoding, inputs[group * stride]);
   }
 }
 
@@ -137,18 +141,37 @@ void linear_as(const Linear& op, Runtime& runtime) {
   const int groups = op.matrix.groups, panels = ceil_div(op.matrix.outputs, kPanel);
   Input* inputs = runtime.shared.reserve<Input>(size_t(groups) * op.rows);
 
-  runtime.parallel_for(ceil_div(op.rows, kRowsPerEncoding), [&](int task, Scratch& scratch) {
+  const int least_groups = kChannelsWorthATask / (kGroup * std::min(op.rows, kRowsPerEncoding));
+  runtime.for_each_run(ceil_div(op.rows, kRowsPerEncoding) * groups, least_groups, [&](int begin, int end, Scratch& scratch) {
     float* x = scratch.reserve<float>(row_room(op.matrix));
-    for (int row = task * kRowsPerEncoding; row < std::min(op.rows, (task + 1) * kRowsPerEncoding); ++row)
-      encode_row<Format>(op, row, x, inputs + row, op.rows);
+    for (int row = begin / groups * kRowsPerEncoding; row < std::min(op.rows, ceil_div(end, groups) * kRowsPerEncoding); ++row) {
+      const int passed = row / kRowsPerEncoding * groups;
+      encode_row<Format>(op, row, std::max(0, begin - passed), std::min(groups, end - passed), x, inputs + row, op.rows);
+    }
   });
 
-  const int bands = ceil_div(op.rows, kRowsPerTask), band_rows = ceil_div(op.rows, bands);
-  runtime.parallel_for(bands * panels, [&](int task, Scratch&) {
-    const int panel = task % panels, first_row = task / panels * band_rows;
+  // Where the panels are too few for the threads, the rows are cut into more bands, and then the leaves into parts.
+  const int wanted = ceil_div(runtime.enough_tasks(), panels);
+  const int band_rows = ceil_div(op.rows, std::max(ceil_div(op.rows, kRowsPerTask), std::min(wanted, op.rows / kRowsWorthABand)));
+  const int bands = ceil_div(op.rows, band_rows), size = band_rows * kPanel;
+  const int parts = std::bit_floor<unsigned>(std::max(1, std::min({wanted / bands, op.matrix.leaves.count, groups / kGroupsWorthAPart})));
+  float* handed_over = parts > 1 ? runtime.between.reserve<float>(size_t(bands) * panels * parts * size) : nullptr;
+  if (parts > 1) runtime.arrivals.reserve(bands * panels);
+  runtime.parallel_for(bands * panels * parts, [&](int task, Scratch&) {
+    const int tile = task / parts, panel = tile % panels, first_row = tile / panels * band_rows;
     const int rows = std::min(band_rows, op.rows - first_row);
     alignas(64) float sums[kSumsPerTask];
-    multiply_panel<Format>(op.matrix, panel, inputs + first_row, op.rows, rows, sums);
+    if (parts == 1) {
+      multiply_panel<Format>(op.matrix, panel, inputs + first_row, op.rows, rows, sums);
+    } else {
+      Matrix part = op.matrix;
+      part.leaves = subtree(op.matrix.leaves, task % parts, parts);
+      multiply_panel<Format>(part, panel, inputs + first_row, op.rows, rows, sums);
+      std::copy_n(sums, rows * kPanel, handed_over + task * size);
+      if (!runtime.arrivals.is_last(tile, parts)) return;
+      add_in_pairs({parts, {0, 1, 2, 3, 4, 5, 6, 7, 8}}, rows * kPanel, sums,
+                   [&](int index, int, float* leaf) { std::copy_n(handed_over + (tile * parts + index) * size, rows * kPanel, leaf); });
+    }
     for (int row = 0; row < rows; ++row) write_outputs(op, first_row + row, panel, sums + row * kPanel);
   });
 }

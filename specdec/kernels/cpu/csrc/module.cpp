@@ -251,7 +251,10 @@ class Program {
 // An instruction set and the threads that run it.
 class Processor {
  public:
-  Processor(const std::string& name, int num_threads) : set_(find_set(name)), runtime_(new Runtime(num_threads)) {}
+  Processor(const std::string& name, int num_threads, const std::vector<Core>& cores) : set_(find_set(name)) {
+    require(num_threads > 0 && (cores.empty() || int(cores.size()) == num_threads), "each thread needs a core, or none does");
+    runtime_ = std::make_unique<Runtime>(num_threads, cores);
+  }
 
   void run(const Program& program) {
     exclusively([&] { program.run(set_, *runtime_); });
@@ -286,16 +289,30 @@ class Processor {
     require(draws.shape(0) == logits.shape(0) && draws.shape(1) == sizeof(rounds::Draw) && draws.shape(0) == tokens.shape(0) &&
                 tokens.size() == scores.size() && tokens.shape(1) <= logits.shape(1),
             "top_tokens: the shapes do not match");
-    for_each_row(logits, [&](int row, const float* values, int size, Scratch& scratch) {
-      const auto [temperature, top_k, top_p, min_p, noise_key] = reinterpret_cast<const rounds::Draw*>(draws.data())[row];
-      const Ranking ranking{&tokens(row, 0), &scores(row, 0), int(tokens.shape(1))};
-      set_.top_tokens(values, size, {temperature, top_p, min_p, top_k, noise_key}, ranking, scratch);
-    });
+    static_assert(sizeof(Draw) == sizeof(rounds::Draw));
+    const TopTokens op{logits.data(), reinterpret_cast<const Draw*>(draws.data()), tokens.data(), scores.data(),
+                       int(logits.shape(0)), int(logits.shape(1)), int(tokens.shape(1))};
+    if (op.count > 0) exclusively([&] { set_.top_tokens(op, *runtime_); });
   }
 
   void log_sum_exp(const Rows& logits, const Floats& out) {
     require(logits.shape(0) == out.size(), "log_sum_exp: the shapes do not match");
-    for_each_row(logits, [&](int row, const float* values, int size, Scratch&) { out(row) = set_.log_sum_exp(values, size); });
+    const int64_t size = logits.shape(1);
+    exclusively([&] {
+      runtime_->parallel_for(out.size(), [&](int row, Scratch&) { out(row) = set_.log_sum_exp(logits.data() + row * size, size); });
+    });
+  }
+
+  // Until `take_recording`, the caller runs every task itself, as they would be cut for so many threads.
+  void record(int num_threads) {
+    exclusively([&] { runtime_->recording.reset(new Recording{num_threads}); });
+  }
+
+  std::tuple<std::vector<int>, std::vector<float>> take_recording() {
+    std::unique_ptr<Recording> recording;
+    exclusively([&] { recording.swap(runtime_->recording); });
+    require(bool(recording), "nothing is being recorded");
+    return {recording->counts, recording->seconds};
   }
 
  private:
@@ -304,15 +321,6 @@ class Processor {
     nb::gil_scoped_release released;
     std::lock_guard lock(busy_);
     work();
-  }
-
-  template <class Visit>
-  void for_each_row(const Rows& rows, Visit visit) {
-    exclusively([&] {
-      runtime_->parallel_for(rows.shape(0), [&](int row, Scratch& scratch) {
-        visit(row, rows.data() + row * rows.shape(1), rows.shape(1), scratch);
-      });
-    });
   }
 
   const InstructionSet& set_;
@@ -346,6 +354,7 @@ NB_MODULE(_specdec_cpu, module) {
     return names;
   });
   module.def("prefers_one_stream", &prefers_one_stream);
+  module.def("prefer_node", &prefer_node);
   module.def("launch", &launch);
 
   // No conversion: a program bound to a silent copy of a buffer would never see it change.
@@ -365,7 +374,9 @@ NB_MODULE(_specdec_cpu, module) {
            "rotation"_a.none(), "out"_a.noconvert(), "heads"_a);
 
   nb::class_<Processor>(module, "Processor")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, int, const std::vector<Core>&>())
+      .def("record", &Processor::record)
+      .def("take_recording", &Processor::take_recording)
       .def("run", &Processor::run)
       .def("pack", &Processor::pack, "parts"_a, "gated"_a, "target"_a, "first_row"_a)
       .def("top_tokens", &Processor::top_tokens, "logits"_a, "draws"_a, "tokens"_a.noconvert(), "scores"_a.noconvert())

@@ -206,16 +206,18 @@ struct DeltaRule {
 };
 
 struct Draw {
-  float temperature, top_p, min_p;
+  float temperature;
   int top_k;
+  float top_p, min_p;
   uint64_t noise_key;
 };
 
-// Where to put a row's best tokens.
-struct Ranking {
-  int32_t* tokens;
+struct TopTokens {
+  const float* logits;
+  const Draw* draws;
+  int32_t* tokens;  // [row][count], as are the scores
   float* scores;
-  int count;
+  int rows, vocab_size, count;
 };
 
 struct InstructionSet {
@@ -229,7 +231,7 @@ struct InstructionSet {
   void (*delta_rule)(const DeltaRule&, Runtime&);
   void (*embed)(const Embed&, Runtime&);
   void (*attention)(const Attention&, Runtime&);
-  void (*top_tokens)(const float* logits, int vocab_size, const Draw&, Ranking, Scratch&);
+  void (*top_tokens)(const TopTokens&, Runtime&);
   float (*log_sum_exp)(const float* logits, int vocab_size);
 };
 
