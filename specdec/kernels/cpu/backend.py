@@ -190,8 +190,8 @@ class CpuKernels(Kernels):
         try:
             seconds = timeit.timeit(run, number=1)
         finally:
-            recording = self._processor.take_recording()
-        return seconds, *recording
+            counts, task_seconds = self._processor.take_recording()
+        return seconds, counts, task_seconds
 
     def _empty_matrix(
         self, outputs: int, inputs: int, weight_format: WeightFormat, like: Factors | None = None

@@ -1,0 +1,116 @@
+"""Predicts how well a pass would use many cores, on a machine that has few.
+
+It cuts a real pass into the tasks that so many threads would get, and times each on one thread. Then it deals them
+out as the runtime does, and adds a fixed cost for each barrier. Whatever lies outside the tasks, Python included,
+stays serial. It knows nothing of the memory's limit, so it also prints the bandwidth that the prediction would need.
+
+Run as `python -m benchmarks.cores MODEL`.
+"""
+
+import heapq
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Annotated, NamedTuple
+
+import numpy as np
+import typer
+
+from specdec.config import ModelConfig
+from specdec.kernels.cpu.backend import CpuKernels
+from specdec.kernels.interface import Draw
+from specdec.models.decoder import Decoder
+from specdec.models.segments import Segment, StateUpdate, load_pass
+from specdec.plan.checks import read_architectures
+from specdec.precision import Precision
+from specdec.worker.loading import load_verifier
+
+_DRAW = Draw(temperature=0.8, top_p=0.95)  # among the dearest to sample
+
+
+class Recording(NamedTuple):
+    serial: float  # seconds
+    stages: list[np.ndarray]  # the seconds of each task, between two barriers
+
+    @property
+    def total(self) -> float:
+        return self.serial + sum(stage.sum() for stage in self.stages)
+
+    def predict(self, threads: int, barrier: float) -> float:
+        return self.serial + sum(stage_seconds(stage.tolist(), threads) + barrier for stage in self.stages)
+
+
+def stage_seconds(tasks: Sequence[float], threads: int) -> float:
+    """Follows csrc/runtime.cpp: a thread walks its own lane, then steals from the ends of some others."""
+    lanes = [deque(tasks[len(tasks) * lane // threads : len(tasks) * (lane + 1) // threads]) for lane in range(threads)]
+    some = [1 << bit for bit in range((threads - 1).bit_length())]
+    working = [(0.0, thread) for thread in range(threads) if lanes[thread] or thread == 0]
+    now = 0.0
+    while working:
+        now, thread = heapq.heappop(working)
+        others = (lanes[(thread + offset) % threads] for offset in (some if thread else range(threads)))
+        if lanes[thread]:
+            heapq.heappush(working, (now + lanes[thread].popleft(), thread))
+        elif victim := next(filter(None, others), None):
+            heapq.heappush(working, (now + victim.pop(), thread))
+    return now
+
+
+def record(kernels: CpuKernels, run: Callable[[], None], teams: Sequence[int], repeats: int) -> list[Recording]:
+    """The medians, for each number of threads. Those take turns, so that the machine's drift hits them alike."""
+    run()
+    recordings = []
+    for samples in zip(*([kernels.time_tasks(run, threads) for threads in teams] for _ in range(repeats)), strict=True):
+        seconds, counts, tasks = zip(*samples, strict=True)
+        outside = np.median(seconds - np.sum(tasks, 1))
+        stages = np.split(np.median(tasks, 0), np.cumsum(counts[0])[:-1])
+        alone = sum(stage.sum() for stage in stages if len(stage) == 1)  # the caller does those, with no barrier
+        recordings.append(Recording(outside + alone, [stage for stage in stages if len(stage) > 1]))
+    return recordings
+
+
+def sampled_pass(decoder: Decoder, rows: int, context: int) -> Callable[[], None]:
+    """From the token ids to the sampled tokens. What the cache holds does not change the work."""
+    slots = np.arange(context + rows, dtype=np.int32)
+    segment = Segment(slots, range(context, context + rows), state=StateUpdate(0, context, 1, context + 1))
+    load_pass(decoder, range(100, 100 + rows), [segment])
+    draws = decoder.kernels.draws([_DRAW._replace(noise_key=row) for row in range(rows)])
+
+    def run() -> None:
+        decoder.kernels.top_tokens(decoder.logits(decoder.forward(rows)), draws)
+
+    return run
+
+
+def main(
+    model: str,
+    precision: Annotated[list[Precision] | None, typer.Option(help="By default bf16.")] = None,
+    rows: Annotated[list[int] | None, typer.Option(min=1, help="By default 1 and 4.")] = None,
+    context: Annotated[list[int] | None, typer.Option(min=1, help="Cached tokens. By default 128 and 4,096.")] = None,
+    threads: Annotated[list[int] | None, typer.Option(min=2, help="By default 16, 32 and 64.")] = None,
+    barrier_microseconds: Annotated[float, typer.Option(min=0, help="Assumed, not measured.")] = 2,
+    repeats: Annotated[int, typer.Option(min=1)] = 7,
+) -> None:
+    rows, context, threads = rows or [1, 4], context or [128, 4096], threads or [16, 32, 64]
+    print(f"A prediction, not a measurement: {barrier_microseconds:g} µs a barrier, and no limit to the bandwidth.")
+    print("precision context rows threads  work ms  serial ms  barriers  predicted ms  efficiency  GB/s of weights")
+    for each in precision or [Precision.BF16]:
+        worker = {"model": model, "precision": each, "device": "cpu", "cache_tokens": max(context) + max(rows)}
+        config = ModelConfig.parse({"name": model, "verifier": worker})
+        decoder = load_verifier(config, read_architectures(config)).runner.decoder
+        assert isinstance(decoder.kernels, CpuKernels)
+        for storage in *decoder.cache.groups.values(), *decoder.cache.states.values():
+            storage.fill_(1)  # untouched pages would all be one
+        for length, count in product(context, rows):
+            alone, *recordings = record(decoder.kernels, sampled_pass(decoder, count, length), [1, *threads], repeats)
+            for team, recording in zip(threads, recordings, strict=True):
+                seconds = recording.predict(team, barrier_microseconds / 1e6)
+                print(
+                    f"{decoder.architecture.label(each):9} {length:7} {count:4} {team:7} {1000 * alone.total:8.1f}",
+                    f"{1000 * recording.serial:10.2f} {len(recording.stages):9} {1000 * seconds:13.2f}",
+                    f"{alone.total / team / seconds:11.0%} {decoder.weights.bytes_read(count) / seconds / 1e9:16.0f}",
+                )
+
+
+if __name__ == "__main__":
+    typer.run(main)
