@@ -10,7 +10,7 @@
 
 namespace emulation {
 
-using specdec::InstructionSet, specdec::Runtime, specdec::Scratch;
+using specdec::InstructionSet, specdec::Runtime;
 
 constexpr int kNumKernels = sizeof(InstructionSet) / sizeof(void*) - 1;  // which follow the name
 
@@ -26,9 +26,7 @@ struct Request {
 // Threads and scratch memory are not sent: the guest has its own.
 struct GuestsOwn {
   GuestsOwn(const Runtime&) {}
-  GuestsOwn(const Scratch&) {}
   operator Runtime&() const;
-  operator Scratch&() const;
 };
 
 template <class Argument>

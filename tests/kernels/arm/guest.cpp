@@ -14,11 +14,6 @@ GuestsOwn::operator Runtime&() const {
   return runtime;
 }
 
-GuestsOwn::operator Scratch&() const {
-  static Scratch scratch;
-  return scratch;
-}
-
 using AnyKernel = void (*)();
 void (*runners[kNumKernels])(AnyKernel, void* call);
 
