@@ -48,7 +48,7 @@ class Adapted(TensorSource):
         self._settings = adapter_settings(adapter)
         self._stored_names = {name: name for name in base.names()}
         by_canonical_name = {canonical_name(name): name for name in base.names()}
-        changes = _group_changes(self._path)
+        changes = group_changes(self._path)
         if ties_embeddings and changes.keys() & _TABLES:
             if rows := changes.get(_EMBEDDING, {}).get("rows"):  # PEFT saves only one set, if both tables take it
                 changes[_HEAD].setdefault("rows", rows)
@@ -75,7 +75,7 @@ class Adapted(TensorSource):
         self.check_shape(name, tuple(weight.shape), shape)
         if not tensors:
             return weight
-        module, _ = _module(stored_names[next(iter(tensors))])  # they all belong to one
+        module, _ = module_of(stored_names[next(iter(tensors))])  # they all belong to one
         try:
             return self._merge(weight, tensors, module)
         except (KeyError, IndexError, RuntimeError, TypeError, ValueError) as error:
@@ -98,12 +98,10 @@ class Adapted(TensorSource):
             return weight.index_copy(0, torch.tensor(self._settings.trained_tokens(module)).long(), tensors["rows"])
         is_embedding = "embedding down" in tensors
         down, up = (tensors[f"embedding {role}" if is_embedding else role] for role in ("down", "up"))
-        if not self._settings.adapts(module):
-            raise ValueError("target_modules, exclude_modules or layers_to_transform leaves it out")
+        if problem := self._settings.problem_with(module, len(down)):
+            raise ValueError(problem)
         if self._settings.uses_dora != ("magnitude" in tensors):
             raise ValueError(f"the adapter's config says use_dora {self._settings.uses_dora}")
-        if len(down) != (rank := self._settings.rank(module)):
-            raise ValueError(f"the adapter's config says rank {rank}")
         by_output = weight.T if is_embedding else weight
         if (len(up), down.shape[1]) != by_output.shape:
             raise ValueError("it was made for another model")
@@ -130,7 +128,7 @@ def _rounded_for_exact_sums(rows: Tensor) -> Tensor:
     return (rows / steps).round() * steps
 
 
-def _module(stored_name: str) -> tuple[str, str]:
+def module_of(stored_name: str) -> tuple[str, str]:
     """The module that a tensor of the adapter belongs to, and the rest of its name."""
     name = stored_name.removeprefix("base_model.model.")
     ending = next((ending for ending in _ROLES if name.endswith(f".{ending}")), "")
@@ -147,13 +145,13 @@ def _share_base_table(changes: dict[str, dict[str, str]]) -> None:
             changes.setdefault(other, {}).setdefault("replacement", stored_name)
 
 
-def _group_changes(path: Path) -> dict[str, dict[str, str]]:
+def group_changes(path: Path) -> dict[str, dict[str, str]]:
     """By the canonical name of each changed tensor, the adapter's tensors by their roles."""
     changes: dict[str, dict[str, str]] = defaultdict(dict)
     for stored_name in tensor_names(path):
         if ".original_module." in stored_name:  # beside a resized table in `modules_to_save`, which replaces it
             continue
-        module, ending = _module(stored_name)
+        module, ending = module_of(stored_name)
         kind, role = _ROLES[ending]
         changes[canonical_name(f"{module}.{kind}")][role] = stored_name
     if not changes:

@@ -54,8 +54,13 @@ class LoraSettings:
             return self._tokens or []
         return next((tokens for name, tokens in self._tokens.items() if _is_among(module, [name])), [])
 
-    def adapts(self, module: str) -> bool:
-        """Whether PEFT would use a pair of matrices that was saved for it."""
+    def problem_with(self, module: str, rank: int) -> str | None:
+        """Why PEFT would not use a pair of matrices that was saved for it."""
+        if not self._adapts(module):
+            return "target_modules, exclude_modules or layers_to_transform leaves it out"
+        return None if rank == self.rank(module) else f"the adapter's config says rank {self.rank(module)}"
+
+    def _adapts(self, module: str) -> bool:
         if self.keeps_tables_tied and module.endswith(("embed_tokens", "lm_head")):
             return True
         if _is_among(module, self._excluded):

@@ -1,7 +1,8 @@
 """Reads one rank's part of a checkpoint's tensors, in the form that the kernels take."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -19,12 +20,22 @@ from specdec.parallel.sharding import WHOLE, Shard, Share, leaves_of
 from specdec.precision import Precision
 
 
+class Piece(NamedTuple):
+    """The part of a module's weight that a matrix holds, and so the part of an adapter that it needs."""
+
+    module: str
+    shape: tuple[int, int]  # of the whole
+    rows: tuple[range, ...]
+    columns: range
+
+
 @dataclass(frozen=True)
 class Linear:
     """Projections of one input. They are one matrix, unless the checkpoint holds them in different formats."""
 
     weights: list[Matrix]
     bias: Tensor | None
+    pieces: Sequence[tuple[Piece, ...]] = ((),)  # of each matrix; none where no adapter can change it
 
     @property
     def inputs(self) -> int:
@@ -38,7 +49,8 @@ class Linear:
         """One for each matrix."""
         sizes = [weight.outputs for weight in self.weights]
         biases = [None] * len(sizes) if self.bias is None else self.bias.split(sizes)
-        return [Linear([weight], bias) for weight, bias in zip(self.weights, biases, strict=True)]
+        parts = zip(self.weights, biases, self.pieces, strict=True)
+        return [Linear([weight], bias, [pieces]) for weight, bias, pieces in parts]
 
 
 class Channels(NamedTuple):
@@ -141,10 +153,12 @@ class Reader:
             if not runs or not can_fuse([runs[-1][0], part]):
                 runs.append([])
             runs[-1].append(part)
+        remaining = iter(projections)
+        pieces = [self.pieces(islice(remaining, len(parts)), inputs, joins=not gated) for parts in runs]
         gated = gated and len(runs) == 1
         whole_outputs = sum({module: rows.total for module, rows in projections}.values())
         matrices = [replace(self.pack([parts], gated=gated), whole_outputs=whole_outputs) for parts in runs]
-        linear = Linear(matrices, None)
+        linear = Linear(matrices, None, pieces)
         if self._rounds_to_nf4 and self.hidden.total % NF4_BLOCK_SIZE:
             self._depart("NF4's blocks run on from one row into the next")
         if not any(self.has(f"{module}.bias") for module, _ in projections):
@@ -163,6 +177,16 @@ class Reader:
         if self.shard == WHOLE and len(borders) == 2:  # no ranks can share it, so the back end may cut it as it likes
             return linear
         return replace(linear, weights=[replace(matrix, leaves=tuple(border - inputs.own.start for border in borders))])
+
+    def pieces(self, projections: Iterable[Projection], inputs: Channels, *, joins: bool = True) -> tuple[Piece, ...]:
+        """With `joins`, neighbours from one module make one piece."""
+        pieces: list[Piece] = []
+        for module, rows in projections:
+            name = self.prefix + module
+            earlier = pieces.pop().rows if joins and pieces and pieces[-1].module == name else ()
+            own_rows = *earlier, range(rows.total)[rows.own]
+            pieces.append(Piece(name, (rows.total, inputs.total), own_rows, range(inputs.total)[inputs.own]))
+        return tuple(pieces)
 
     def leaves(self, module: str, shard: Shard, share: Share, most: int, unit: int = 1) -> tuple[int, ...]:
         borders = leaves_of(shard, share, most, unit)

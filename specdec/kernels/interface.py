@@ -13,6 +13,7 @@ from specdec.kernels.activation import SILU, Activation, Weighting
 from specdec.kernels.coded import Coded, Factors
 from specdec.kernels.formats import HIGH_NIBBLES, SPLIT_INT8, WeightFormat
 from specdec.kernels.fusion import block_height, fused_blocks, fused_shape
+from specdec.kernels.low_rank import Adaptation
 from specdec.kernels.machine import available_memory
 from specdec.kernels.round.structs import STRUCTS
 from specdec.kernels.waiting import Download, Stopwatch
@@ -186,17 +187,29 @@ class Kernels(ABC):
         out: Tensor,
         *,
         norm: Norm | None = None,
+        addend: Tensor | None = None,
         bias: Tensor | None = None,
         gated: bool = False,
         activation: Activation = SILU,
         scale: float = 1,
         accumulate: bool = False,
     ) -> None:
-        """Writes `scale * (norm(x) @ weight.T + bias)` to `out`, or adds it with `accumulate`.
+        """Writes `scale * (norm(x) @ weight.T + addend + bias)` to `out`, or adds it with `accumulate`.
 
         With `gated`, outputs alternate between gate and up, and each pair gives `activation(gate) * up`.
-        Rows of `out` may lie apart.
+        Rows of `out` may lie apart. `addend` is [rows, outputs].
         """
+
+    @abstractmethod
+    def shrink(self, x: Tensor, adaptation: Adaptation, out: Tensor) -> None:
+        """Multiplies each leaf of a row by its adapter's `down`, for each projection.
+
+        `out` is [rows, leaves, projections, MAX_RANK]. What lies past an adapter's rank stays as it was.
+        """
+
+    @abstractmethod
+    def expand(self, reduced: Tensor, adaptation: Adaptation, out: Tensor) -> None:
+        """Adds up the leaves that `reduced` has, and writes `scale * up` times that, or else zeros, as an addend."""
 
     @abstractmethod
     def experts(

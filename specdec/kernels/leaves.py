@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+MAX_LEAVES = 8
+
 
 def add_in_pairs(terms: Sequence[Tensor]) -> Tensor:
     half = len(terms) // 2

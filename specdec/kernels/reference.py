@@ -15,6 +15,7 @@ from specdec.kernels.coded import Coded, Factor, combine_rows
 from specdec.kernels.formats import SPLIT_INT8, WeightFormat
 from specdec.kernels.interface import AttentionBatch, DeltaRule, Draw, Experts, Heads, Kernels, Matrix, Norm, StateBatch
 from specdec.kernels.leaves import add_in_pairs
+from specdec.kernels.low_rank import Adaptation, from_panels
 from specdec.kernels.noise import gumbel_noise
 from specdec.kernels.quantization import quantize_weights, rotate, round_activations, round_to_fp8
 from specdec.kernels.round.structs import STRUCTS
@@ -43,6 +44,7 @@ class ReferenceKernels(Kernels):
         out: Tensor,
         *,
         norm: Norm | None = None,
+        addend: Tensor | None = None,
         bias: Tensor | None = None,
         gated: bool = False,
         activation: Activation = SILU,
@@ -50,9 +52,28 @@ class ReferenceKernels(Kernels):
         accumulate: bool = False,
     ) -> None:
         dense = _dense(weight)
-        for row, target in zip(x, out, strict=True):
-            y = _product(_normalize(row, norm), weight, dense, bias)
+        for index, (row, target) in enumerate(zip(x, out, strict=True)):
+            y = _product(_normalize(row, norm), weight, dense, None if addend is None else addend[index])
+            y = y if bias is None else y + bias
             _write(target, scale * (_gated(y, activation) if gated else y), accumulate)
+
+    def shrink(self, x: Tensor, adaptation: Adaptation, out: Tensor) -> None:
+        table, slots, projections, leaves = adaptation
+        for row, slot, target in zip(x, slots.tolist(), out, strict=True):
+            for place, entry in enumerate(projections[:, 0].tolist()):
+                if change := table.changes[slot][entry]:
+                    down = from_panels(change.down).float()
+                    for leaf, (start, stop) in enumerate(pairwise(leaves.tolist())):
+                        target[leaf, place, : len(down)] = (down[:, start:stop] * row[start:stop]).sum(1)
+
+    def expand(self, reduced: Tensor, adaptation: Adaptation, out: Tensor) -> None:
+        out.zero_()
+        table, slots, projections, _ = adaptation
+        for leaves, slot, target in zip(reduced, slots.tolist(), out, strict=True):
+            for row, (entry, first, step, count) in zip(add_in_pairs(list(leaves)), projections.tolist(), strict=True):
+                if change := table.changes[slot][entry]:
+                    up = from_panels(change.up).T[:count].float().contiguous()
+                    target[first::step][:count] = (up * row[: up.shape[1]]).sum(1) * change.scale
 
     def experts(
         self,

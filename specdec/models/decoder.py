@@ -8,6 +8,7 @@ from torch import Tensor
 
 from specdec.architectures.architecture import Architecture
 from specdec.kernels.interface import LANES, Kernels, Matrix
+from specdec.models.adapters import Adapters
 from specdec.models.aux_states import AuxStates
 from specdec.models.kv_cache import KVCache, move_rows
 from specdec.models.program import AddUp, Program, Target
@@ -36,9 +37,11 @@ class Decoder:
         max_sequences: int,
         context_length: int,
         slot_lists: SlotLists | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
         self.architecture = architecture
         self.weights = weights
+        self.adapters = adapters
         self.kernels = kernels
         self.cache = cache
         self.max_rows = max_rows
@@ -46,15 +49,21 @@ class Decoder:
         self.context_length = context_length
         rows = kernels.padded_rows(max_rows + architecture.max_image_tokens)
         self.workspace = Workspace(architecture, kernels, cache, rows, max_sequences, context_length, slot_lists)
-        self._programs: dict[int, Program] = {}
+        self._programs: dict[tuple[int, bool], Program] = {}
 
-    def forward(self, rows: int, embeddings: Embeddings = (), scorings: Sequence[Scoring] = ()) -> Tensor:
-        """Runs the rows that lie in the workspace, and caches their keys. The result lasts until the next pass."""
-        if rows not in self._programs:
-            program = self._record(rows)
+    def forward(
+        self, rows: int, embeddings: Embeddings = (), scorings: Sequence[Scoring] = (), is_adapted: bool = False
+    ) -> Tensor:
+        """Runs the rows that lie in the workspace, and caches their keys. The result lasts until the next pass.
+
+        `is_adapted` says that some have an adapter. Other passes spend nothing on adapters.
+        """
+        if (rows, is_adapted) not in self._programs:
+            program = Program(self.workspace, rows, self._add_up, self.adapters if is_adapted else None)
+            self._record(program)
             program.compile(captures=True, with_collectives=self._captures_collectives)
-            self._programs[rows] = program
-        program = self._programs[rows]
+            self._programs[rows, is_adapted] = program
+        program = self._programs[rows, is_adapted]
         workspace = self.workspace
         self._embed(program, embeddings)
         if scorings:
@@ -96,8 +105,7 @@ class Decoder:
     def forget_programs(self) -> None:
         self._programs.clear()
 
-    def _record(self, rows: int) -> Program:
-        program = Program(self.workspace, rows, self._add_up)
+    def _record(self, program: Program) -> None:
         deepstack = self._deepstack(program)
         if self.weights.layer_inputs:
             self.weights.layer_inputs.record(program)
@@ -109,7 +117,6 @@ class Decoder:
                 program.rescale(deepstack[index], Target(program.hidden, accumulate=True))
         if self.aux_states:
             self.aux_states.record(program, len(self.weights.layers))
-        return program
 
     def _deepstack(self, program: Program) -> list[Tensor]:
         """What is added after each of the first layers: a further embedding for a visual row, and else zeros."""

@@ -1,17 +1,22 @@
 """A pass as a list of calls on fixed buffers, which the blocks write down once for each row count."""
 
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from specdec.checkpoints.reader import Linear
 from specdec.kernels.interface import Kernels, Norm
+from specdec.kernels.leaves import add_in_pairs
+from specdec.kernels.low_rank import MAX_RANK, Adaptation
+from specdec.models.adapters import Adapters
 from specdec.models.workspace import Workspace
 
 Call = Callable[[], object]
@@ -46,12 +51,16 @@ class _Step:
 
 
 class Program:
-    def __init__(self, workspace: Workspace, rows: int, add_up: AddUp | None = None) -> None:
+    def __init__(
+        self, workspace: Workspace, rows: int, add_up: AddUp | None = None, adapters: Adapters | None = None
+    ) -> None:
+        """With `adapters`, each row gets the one that the workspace names. A row with none keeps its bits."""
         self.workspace = workspace
         self.kernels = workspace.kernels
         self.rows = rows
         self.hidden = self.buffer("hidden", workspace.architecture.hidden_size)
         self._add_up = add_up
+        self._adapters = adapters
         self._steps: list[_Step] = []
         self._stages: list[Call] = []
 
@@ -77,26 +86,30 @@ class Program:
 
     def finish_shared(self, x: Tensor, linear: Linear, target: Target) -> None:
         """The same, where each rank has a share of the inputs."""
-        own = replace(linear, bias=None) if self._add_up else linear
-        with self.summed_over_ranks(target, linear.bias) as part:
-            self.finish(x, own, part)
-
-    @contextmanager
-    def summed_over_ranks(self, target: Target, bias: Tensor | None = None) -> Iterator[Target]:
-        """Gives the target for this rank's part. The bias and the scale follow the sum, as on a lone rank."""
         if not self._add_up:
-            yield target
+            self.finish(x, linear, target)
             return
-        part = self.buffer("part", target.out.shape[1])
-        yield Target(part)
-        self._steps.append(_Step(_Kind.COLLECTIVE, partial(_write_sum, self.kernels, self._add_up, part, bias, target)))
+        add_up = self._add_up
+        if adaptation := self._adaptation(linear):
+            addend = self.buffer("addend", linear.outputs)
+            add_up = partial(_add_up_adapted, self.kernels, add_up, adaptation, self._shrink(x, adaptation), addend)
+        with self._summed(add_up, target, linear.bias) as part:
+            self.finish(x, Linear(linear.weights, None), part)
+
+    def summed_over_ranks(self, target: Target) -> AbstractContextManager[Target]:
+        """Gives the target for this rank's part."""
+        return self._summed(self._add_up, target, None) if self._add_up else nullcontext(target)
 
     def multiply(self, x: Tensor, linear: Linear, out: Tensor, **options: Any) -> None:
         """Each of its matrices writes its own columns."""
         start = 0
         for part in linear.apart():
+            addend = None
+            if adaptation := self._adaptation(part, gated=options.get("gated", False)):
+                addend = self.buffer("addend", part.outputs)
+                self.call(self.kernels.expand, self._shrink(x, adaptation, options.get("norm")), adaptation, addend)
             own = out[:, start : start + part.outputs]
-            self.call(self.kernels.linear, x, part.weights[0], own, bias=part.bias, **options)
+            self.call(self.kernels.linear, x, part.weights[0], own, addend=addend, bias=part.bias, **options)
             start += part.outputs
 
     def rescale(self, x: Tensor, target: Target, norm: Norm | None = None) -> None:
@@ -118,6 +131,37 @@ class Program:
     def run_and_score(self) -> None:
         """Runs uncaptured, since each layer's queries must be read before the next layer overwrites them."""
         _run_all(self._steps)
+
+    @contextmanager
+    def _summed(self, add_up: AddUp, target: Target, bias: Tensor | None) -> Iterator[Target]:
+        """The bias and the scale follow the sum, as on a lone rank."""
+        part = self.buffer("part", target.out.shape[1])
+        yield Target(part)
+        self._steps.append(_Step(_Kind.COLLECTIVE, partial(_write_sum, self.kernels, add_up, part, bias, target)))
+
+    def _adaptation(self, linear: Linear, *, gated: bool = False) -> Adaptation | None:
+        if self._adapters is None or not linear.pieces[0]:
+            return None
+        return self._adapters.adaptation(linear, self.workspace.adapter_slots[: self.rows], gated=gated)
+
+    def _shrink(self, x: Tensor, adaptation: Adaptation, norm: Norm | None = None) -> Tensor:
+        normalized = self.buffer("normalized", x.shape[1]) if norm else x
+        if norm:
+            self.rescale(x, Target(normalized), norm)
+        shape = len(adaptation.leaves) - 1, len(adaptation.projections), MAX_RANK
+        reduced = self.buffer("reduced", math.prod(shape)).unflatten(1, shape)
+        self.call(self.kernels.shrink, normalized, adaptation, reduced)
+        return reduced
+
+
+def _add_up_adapted(
+    kernels: Kernels, add_up: AddUp, adaptation: Adaptation, reduced: Tensor, addend: Tensor, part: Tensor
+) -> Tensor:
+    """The adapters' sums are shared too. They travel with the product's, and then every rank expands them."""
+    joined = add_up(torch.cat([part, add_in_pairs(reduced.unbind(1)).flatten(1)], 1))
+    total, reduced = joined.tensor_split([part.shape[1]], 1)
+    kernels.expand(reduced[:, None, None].contiguous(), adaptation, addend)
+    return total + addend
 
 
 def _write_sum(kernels: Kernels, add_up: AddUp, part: Tensor, bias: Tensor | None, target: Target) -> None:

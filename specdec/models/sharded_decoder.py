@@ -31,11 +31,13 @@ class ShardedDecoder(Decoder):
         self._vocabularies = [shard.channels(self.architecture.vocab_size) for shard in shards]
         group.enrol(self)
 
-    def forward(self, rows: int, embeddings: Embeddings = (), scorings: Sequence[Scoring] = ()) -> Tensor:
+    def forward(
+        self, rows: int, embeddings: Embeddings = (), scorings: Sequence[Scoring] = (), is_adapted: bool = False
+    ) -> Tensor:
         group = self._group
         workspace = self.workspace
         runs = [(row, len(values)) for row, values in embeddings]
-        with group.leading(self, "follow_forward", rows, runs, scorings):
+        with group.leading(self, "follow_forward", rows, runs, scorings, is_adapted):
             parts = [
                 workspace.inputs[:, : rows + 1],
                 *(pool[: rows * MAX_NODES] for pool in workspace.slot_lists.pools),
@@ -44,7 +46,7 @@ class ShardedDecoder(Decoder):
             for part, values in zip(parts, message.split([part.numel() for part in parts]), strict=True):
                 part.copy_(values.view(part.shape))
             embeddings = [(row, group.broadcast(values.contiguous())) for row, values in embeddings]
-            hidden = super().forward(rows, embeddings, scorings)
+            hidden = super().forward(rows, embeddings, scorings, is_adapted)
             for sums in workspace.attention_sums if scorings else ():
                 sums.copy_(group.add_up(sums))
             return hidden
@@ -69,10 +71,9 @@ class ShardedDecoder(Decoder):
         with self._group.leading(self, "follow_moves", len(moves)):
             super().move_slots(self._group.broadcast(moves))
 
-    def follow_forward(self, rows: int, runs: Sequence[tuple[int, int]], scorings: Sequence[Scoring]) -> None:
-        self.forward(
-            rows, [(row, self._empty(length, self.architecture.visual_width)) for row, length in runs], scorings
-        )
+    def follow_forward(self, rows: int, runs: Sequence[tuple[int, int]], *options: Any) -> None:
+        embeddings = [(row, self._empty(length, self.architecture.visual_width)) for row, length in runs]
+        self.forward(rows, embeddings, *options)
 
     def follow_logits(self, count: int) -> None:
         self.logits(self._empty(count, self.architecture.hidden_size))

@@ -10,7 +10,7 @@ from torch import Tensor
 from specdec.architectures.architecture import Architecture
 from specdec.architectures.specs import LayerInputSpec
 from specdec.checkpoints.matrices import Storage, dense
-from specdec.checkpoints.reader import Channels, Reader
+from specdec.checkpoints.reader import Channels, Linear, Piece, Reader
 from specdec.checkpoints.tensors import TensorSource
 from specdec.errors import ConfigError
 from specdec.kernels.interface import Experts, Kernels, Matrix, Norm
@@ -32,7 +32,17 @@ class Weights:
 
     def matrices(self) -> Iterator[tuple[Matrix, float]]:
         """Those that a pass multiplies by, each with the share of it that one row uses."""
-        return _matrices([self.layer_inputs and self.layer_inputs.projection, self.layers, self.head])
+        for product in self._products():
+            if isinstance(product, Experts):
+                yield from ((matrix, product.top_k / product.count) for matrix in (product.gate_up, product.down))
+            else:
+                yield from ((matrix, 1) for matrix in product.weights)
+        yield self.head, 1
+
+    def pieces(self) -> Iterator[Piece]:
+        """All that an adapter can change."""
+        linears = (product for product in self._products() if isinstance(product, Linear))
+        return (piece for linear in linears for pieces in linear.pieces for piece in pieces)
 
     def tune(self, kernels: Kernels) -> None:
         kernels.tune(matrix for matrix, share in self.matrices() if share == 1)  # experts have another kernel
@@ -64,6 +74,9 @@ class Weights:
 
         # A lookup reads one row, so it may as well read all of its bits.
         return replace(relabel(self), embedding=self.embedding)
+
+    def _products(self) -> Iterator[Linear | Experts]:
+        return _products_in([self.layer_inputs, self.layers])
 
 
 def load_weights(
@@ -118,14 +131,11 @@ def _check_biases(source: TensorSource, architecture: Architecture) -> None:
             raise ConfigError(f"{source.name} holds {name}, but by its config that module has no bias")
 
 
-def _matrices(value: Any) -> Iterator[tuple[Matrix, float]]:
-    if isinstance(value, Matrix):
-        yield value, 1
-    elif isinstance(value, Experts):
-        yield value.gate_up, value.top_k / value.count
-        yield value.down, value.top_k / value.count
+def _products_in(value: Any) -> Iterator[Linear | Experts]:
+    if isinstance(value, Linear | Experts):
+        yield value
     elif isinstance(value, list):
         for part in value:
-            yield from _matrices(part)
+            yield from _products_in(part)
     elif is_dataclass(value):
-        yield from _matrices(list(vars(value).values()))
+        yield from _products_in(list(vars(value).values()))

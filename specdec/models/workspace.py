@@ -77,11 +77,11 @@ class Workspace:
         self.slot_lists = slot_lists or SlotLists(cache, kernels.device, rows, num_lists, length)
 
         # One tensor, so that other ranks get it in one message.
-        self.inputs = torch.zeros(12 + 2 * MAX_VIEWS, rows + 1, dtype=torch.int32, device=kernels.device)
+        self.inputs = torch.zeros(13 + 2 * MAX_VIEWS, rows + 1, dtype=torch.int32, device=kernels.device)
         scalars, self.states, self.write_slots, self.slot_offsets, self.trunk_lengths, self.first_keys = (
-            self.inputs.split([4, 4, 2, 2, MAX_VIEWS, MAX_VIEWS])
+            self.inputs.split([5, 4, 2, 2, MAX_VIEWS, MAX_VIEWS])
         )
-        self.token_ids, self.positions, self.row_offsets, self.branch_offsets = scalars
+        self.token_ids, self.positions, self.adapter_slots, self.row_offsets, self.branch_offsets = scalars
 
         # The entries past the context are for one round's M-RoPE positions, and then for LongRoPE's long sequences.
         ropes = {spec.rope for spec in attentions if spec.rope}

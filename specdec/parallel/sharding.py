@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from specdec.architectures.architecture import Architecture
 from specdec.architectures.specs import AttentionSpec, DeltaNetSpec, MlpSpec
 from specdec.errors import ConfigError
+from specdec.kernels.leaves import MAX_LEAVES
 from specdec.precision import GROUP_SIZE
 
-_MAX_LEAVES = 8
 _WIDE_UNIT = 128  # the channels that a GPU's product takes in at a time
 
 
@@ -27,7 +27,7 @@ class Shard:
 
     def channels(self, total: int) -> slice:
         """Of an MLP or of the vocabulary."""
-        is_wide = total >= _WIDE_UNIT * max(self.size, _MAX_LEAVES)
+        is_wide = total >= _WIDE_UNIT * max(self.size, MAX_LEAVES)
         return _cut(total, self.rank, self.size, _WIDE_UNIT if is_wide else GROUP_SIZE)
 
     def experts(self, count: int) -> slice:
@@ -104,7 +104,7 @@ def count_leaves(architecture: Architecture) -> int:
     """As many as the model can have ranks, out of 1, 2, 4 and 8. See kernels/leaves.py."""
     count = 1
     with suppress(ConfigError):
-        while count < _MAX_LEAVES:
+        while count < MAX_LEAVES:
             count = len(split(architecture, 2 * count))
     return count
 

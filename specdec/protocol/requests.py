@@ -37,6 +37,7 @@ class Prompt:
     origins: np.ndarray | None = None  # in a drafter's pruned copy, the position that each token came from
     tenant: bytes = b""  # scopes every other cache, since a hit shows in the timing
     is_long: bool = False  # whether LongRoPE turns all its sequence's tokens by the long factors
+    adapter: str | None = None  # by its digest, which `cache_key` must hold too
 
     def __len__(self) -> int:
         return len(self.token_ids)

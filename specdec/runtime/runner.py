@@ -2,9 +2,10 @@
 
 import socket
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from enum import IntEnum
 from functools import partial
+from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -61,6 +62,8 @@ class ModelRunner:
         self._graphs: dict[tuple[object, ...], Callable[[], None] | None] = {}
         self._timings: deque[tuple[Stopwatch, int, int, int]] = deque()
         self._has_met_axes = False
+        self._adapter_slots = np.zeros(table.size, np.int64)
+        self._is_adapted = False  # whether any sequence of the batch has an adapter
         self._rope_shifts = np.zeros(table.size, np.int64)  # of the tokens after each prompt
         self._first_shifted = np.zeros(table.size, np.int64)  # the position from which that holds
         self.num_hidden = np.zeros(table.size, np.int64)  # the slots that pruning hides from a self-drafter
@@ -72,9 +75,8 @@ class ModelRunner:
         self._draws = kernels.greedy(workspace.max_rows)
         names = "feature_rows", "hidden_rows", "feedback_rows", "last_tokens", "places", "nodes"
         self._columns = dict(zip(names, workspace.inputs.new_zeros(len(names), workspace.max_rows), strict=True))
-        inputs = {
-            name: getattr(workspace, name) for name in ("token_ids", "positions", "row_offsets", "branch_offsets")
-        }
+        input_names = "token_ids", "positions", "adapter_slots", "row_offsets", "branch_offsets"
+        inputs = {name: getattr(workspace, name) for name in input_names}
         tensors = self._columns | inputs | {"moves": self._moves, "draws": self._draws}
         model = Records(kernels, "Model")
         record = model.blank(
@@ -161,6 +163,7 @@ class ModelRunner:
         pages = self.pages
         starts = pages.lengths[rows]
         self.send_pages()
+        self._is_adapted = bool(self.decoder.adapters and self._adapter_slots[rows].any())
         if pages.states and "states" not in fields:
             fields["states"] = pages.states.advance(rows, starts + num_tokens, lambda row: pages.tables[row].sequence)
         capacities = pages.capacities[rows]
@@ -188,7 +191,7 @@ class ModelRunner:
                 own_rows = slice(first_row + count - scored, first_row + count)
                 scorings.append(Scoring(own_rows, slice(first_slot, first_slot + start + count)))
             first_row += count
-        return self.decoder.forward(rows, embeddings or self._inputs_beside_tokens(rows), scorings)
+        return self.decoder.forward(rows, embeddings or self._inputs_beside_tokens(rows), scorings, self._is_adapted)
 
     def after_paths(self, hidden: Tensor, logit_rows: int) -> Tensor:
         """The states of the roots and the nodes."""
@@ -223,7 +226,7 @@ class ModelRunner:
 
     def replay(self, stage: Callable[..., None], *shape: int) -> None:
         """Runs a stage that needs nothing of the host. A GPU keeps a graph of it for each shape."""
-        key = stage.__name__, *shape
+        key = stage.__name__, self._is_adapted, *shape
         if graph := self._graphs.get(key):
             graph()
         elif self.decoder.is_sharded:  # the other ranks have to be told of each pass
@@ -236,9 +239,15 @@ class ModelRunner:
         self._graphs.clear()
         self.decoder.forget_programs()
 
-    def pass_sizes(self) -> list[int]:
-        """All that there can be. The largest comes first, so that the others' graphs fit in its memory."""
-        return sorted(set(map(self.kernels.padded_rows, range(1, self.decoder.workspace.max_rows + 1))), reverse=True)
+    def pass_sizes(self) -> Iterator[int]:
+        """All that there can be, and once more as adapted passes if it has adapters.
+
+        The largest comes first, so that the others' graphs fit in its memory.
+        """
+        sizes = set(map(self.kernels.padded_rows, range(1, self.decoder.workspace.max_rows + 1)))
+        for size, is_adapted in product(sorted(sizes, reverse=True), {bool(self.decoder.adapters), False}):
+            self._is_adapted = is_adapted
+            yield size
 
     def record_timing(self, stopwatch: Stopwatch, rows: int, keys: int, pairs: float) -> None:
         stopwatch.stop()
@@ -265,11 +274,14 @@ class ModelRunner:
                 arrays["image_ends"][own] = own.stop
         tensors = {name: self.kernels.upload(values.astype(np.int32)) for name, values in arrays.items()}
         sequence.memory += tensors.values()
+        if self.decoder.adapters is not None:
+            self._adapter_slots[row] = self.decoder.adapters.slot(prompt.adapter)
         cursor = self._cursors.blank(
             **{name: tensor.data_ptr() for name, tensor in tensors.items()},
             prompt_length=len(prompt),
             list=row + (self.table.size if num_hidden else 0),
             num_hidden=num_hidden,
+            adapter=self._adapter_slots[row],
             long_shift=workspace.long_shift if prompt.is_long else 0,
         )
         self._cursors.write(row, cursor)

@@ -5,8 +5,10 @@ import threading
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
+
+import torch
 
 from specdec.architectures.architecture import Architecture, Sharing
 from specdec.checkpoints.sources import open_tensors
@@ -14,6 +16,7 @@ from specdec.checkpoints.tensors import TensorSource
 from specdec.checkpoints.towers import text_tensors
 from specdec.config import DrafterConfig, ModelConfig, WorkerConfig
 from specdec.kernels.interface import Kernels, Matrix
+from specdec.models.adapters import Adapters
 from specdec.models.cache_layout import CacheLayout
 from specdec.models.decoder import Decoder
 from specdec.models.kv_cache import KVCache
@@ -99,6 +102,11 @@ class LoadedModel:
         with _ONE_TOWER_AT_A_TIME:
             return load_tower(self.settings.checkpoint, tensors, self.kernels, self.tower_precision)
 
+    @cached_property
+    def adapters(self) -> Adapters:
+        dtype = torch.float32 if self.precision is Precision.FP32 else torch.bfloat16
+        return Adapters(self.architecture, self.weights.pieces(), self.kernels, dtype)
+
     def drafting_weights(self, precision: Precision) -> Weights:
         if self.sharing is not Sharing.OWN_COPY:
             weights = self.weights.for_drafting(precision)
@@ -118,9 +126,9 @@ class LoadedModel:
 
     def decoder(self, config: ModelConfig, weights: Weights, room: Room, lists: SlotLists | None = None) -> Decoder:
         build = partial(ShardedDecoder, self.group) if self.group else Decoder
-        return build(
-            self.architecture, weights, self.kernels, room.cache, **self._sizes(config, room), slot_lists=lists
-        )
+        adapters = None if isinstance(self.settings, DrafterConfig) else self.adapters  # a self-drafter has them too
+        sizes = self._sizes(config, room)
+        return build(self.architecture, weights, self.kernels, room.cache, **sizes, slot_lists=lists, adapters=adapters)
 
     def verifier(self, config: ModelConfig, room: Room) -> ModelRunner:
         decoder = self.decoder(config, self.weights, room)

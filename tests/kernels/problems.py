@@ -13,6 +13,7 @@ from specdec.kernels.activation import GELU_TANH, SILU, Activation, Weighting
 from specdec.kernels.cpu.packing import CompressedMatrix
 from specdec.kernels.interface import DeltaRule, Draw, Experts, Heads, Norm, StateBatch
 from specdec.kernels.leaves import add_in_pairs
+from specdec.kernels.low_rank import MAX_RANK, NO_ADAPTER, Adaptation, AdapterTable, LowRank, in_panels
 from specdec.kernels.reference import ReferenceKernels
 from specdec.models.segments import Segment, StateUpdate, View, flatten, flatten_states, view_batch
 from specdec.precision import Precision
@@ -184,6 +185,37 @@ def run_experts(kernels, precision, x, weighting=Weighting.SOFTMAX_OF_CHOSEN, co
     experts = Experts(count, (0, 1, 3, 3, count), top_k, weighting, Activation(1.7, 0, 1.5, 1), gate_up, down, *vectors)
     out, logits = x.to(device, copy=True), x[:, :count].round().to(device)
     kernels.experts(out, logits, experts, out, norm=Norm(randn(4, hidden).to(device), 1e-5), scale=0.3, accumulate=True)
+    return out.cpu()
+
+
+ADAPTER_SLOTS = [1, 1, 1, 0, 2, 3, 3, 1, 2, 2, 2, 2, 0, 0, 3, 3, 3, 3, 1]
+
+
+def run_adapted(kernels, dtype, x, slots, *, gated=False):
+    """Two projections of 300 channels. The three adapters have odd ranks, and the last leaves a projection alone."""
+    device, inputs, outputs = kernels.device, x.shape[1], 300
+
+    def change(seed, rank):
+        down, up = randn(seed, rank, inputs) / inputs**0.5, randn(seed + 1, rank, outputs) / rank**0.5
+        return LowRank(*(in_panels(each).to(device, dtype) for each in (down, up)), scale=seed / 20)
+
+    def integers(values):
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    table = AdapterTable(3, dtype, device)
+    for slot, ranks in enumerate([(16, 16), (1, 23), (0, 6)], NO_ADAPTER + 1):
+        table.put(slot, [None, *(change(10 * slot + 2 * i, rank) if rank else None for i, rank in enumerate(ranks))])
+    projections = [(1 + i, i, 2, outputs) if gated else (1 + i, i * outputs, 1, outputs) for i in range(2)]
+    adaptation = Adaptation(table, integers(slots), integers(projections), integers([0, 32, 32, 192, inputs]))
+
+    x, weight = x.to(device), pack_matrix(kernels, [randn(1, 2 * outputs, inputs) / inputs**0.5], Precision.FP32)
+    reduced, addend = (x.new_full((len(x), *shape), torch.nan) for shape in ((4, 2, MAX_RANK), (2 * outputs,)))
+    out = x.new_empty(len(x), outputs if gated else 2 * outputs)
+    if any(slots):
+        kernels.shrink(x, adaptation, reduced)
+        kernels.expand(reduced, adaptation, addend)
+    bias = randn(3, 2 * outputs).to(device)
+    kernels.linear(x, weight, out, addend=addend if any(slots) else None, bias=bias, gated=gated)
     return out.cpu()
 
 

@@ -12,6 +12,7 @@ from specdec.kernels.reference import ReferenceKernels
 from specdec.models.segments import Segment
 from specdec.precision import Precision
 from tests.kernels.problems import (
+    ADAPTER_SLOTS,
     ATTENTION_TOLERANCES,
     LEAVES,
     SHARED_CASES,
@@ -23,6 +24,7 @@ from tests.kernels.problems import (
     mixed_draws,
     path_to,
     randn,
+    run_adapted,
     run_experts,
     run_fp16,
     run_linear,
@@ -248,6 +250,18 @@ def test_experts_are_row_invariant(cpu_kernels, precision):
     together, other_threads = run_experts(cpu_kernels, precision, x), CpuKernels(5, cpu_kernels.name)
     for rows in 1, 2, 7, 150:
         assert torch.equal(run_experts(other_threads, precision, x[-rows:]), together[-rows:])
+
+
+@pytest.mark.parametrize(("dtype", "gated"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_adapters_match_the_reference_and_are_row_invariant(cpu_kernels, dtype, gated):
+    x = randn(0, len(ADAPTER_SLOTS), 205)
+    together = run_adapted(cpu_kernels, dtype, x, ADAPTER_SLOTS, gated=gated)
+    expected = run_adapted(ReferenceKernels(), dtype, x, ADAPTER_SLOTS, gated=gated)
+    torch.testing.assert_close(together, expected, atol=2e-5, rtol=1e-5)
+    for row in 1, 3, 9, 17:
+        assert torch.equal(
+            run_adapted(cpu_kernels, dtype, x[[row]], [ADAPTER_SLOTS[row]], gated=gated)[0], together[row]
+        )
 
 
 def test_the_small_operators_match_the_reference_and_are_row_invariant(cpu_kernels):

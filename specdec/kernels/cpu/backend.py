@@ -28,6 +28,7 @@ from specdec.kernels.cpu.placement import place
 from specdec.kernels.formats import FACTOR_TYPES, Layout, WeightFormat
 from specdec.kernels.fusion import fused_shape
 from specdec.kernels.interface import AttentionBatch, DeltaRule, Experts, Heads, Kernels, Matrix, Norm, StateBatch
+from specdec.kernels.low_rank import Adaptation
 from specdec.kernels.machine import Core, has_several_nodes
 from specdec.precision import GROUP_SIZE
 
@@ -101,6 +102,7 @@ class CpuKernels(Kernels):
         out: Tensor,
         *,
         norm: Norm | None = None,
+        addend: Tensor | None = None,
         bias: Tensor | None = None,
         gated: bool = False,
         activation: Activation = SILU,
@@ -108,7 +110,15 @@ class CpuKernels(Kernels):
         accumulate: bool = False,
     ) -> None:
         with self._program() as program:
-            program.linear(x, _describe(weight), out, norm, bias, gated, activation, scale, accumulate)
+            program.linear(x, _describe(weight), out, norm, addend, bias, gated, activation, scale, accumulate)
+
+    def shrink(self, x: Tensor, adaptation: Adaptation, out: Tensor) -> None:
+        with self._program() as program:
+            program.shrink(x, _describe_adaptation(adaptation), out)
+
+    def expand(self, reduced: Tensor, adaptation: Adaptation, out: Tensor) -> None:
+        with self._program() as program:
+            program.expand(reduced, _describe_adaptation(adaptation), out)
 
     def experts(
         self,
@@ -215,6 +225,11 @@ class CpuKernels(Kernels):
 def _is_packable(rows: Tensor) -> bool:
     """Whether the native code reads these rows as they are."""
     return rows.dtype in (torch.float32, torch.bfloat16) and rows.stride(1) == 1
+
+
+def _describe_adaptation(adaptation: Adaptation) -> tuple[Any, ...]:
+    table, *tensors = adaptation
+    return table.addresses, table.dtype == torch.bfloat16, *tensors
 
 
 def _describe(matrix: Matrix) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ from torch import Tensor
 from specdec.errors import ConfigError
 from specdec.kernels.activation import SILU, Activation
 from specdec.kernels.coded import Coded
-from specdec.kernels.cuda import decoding, elementwise, packing, sampling, trials
+from specdec.kernels.cuda import decoding, elementwise, low_rank, packing, sampling, trials
 from specdec.kernels.cuda.attention import attend
 from specdec.kernels.cuda.delta_rule import run_delta_rule
 from specdec.kernels.cuda.experts import run_experts
@@ -28,6 +28,7 @@ from specdec.kernels.cuda.nvrtc import SOURCES, RoundOperators
 from specdec.kernels.cuda.rotation import SCALE_BYTES
 from specdec.kernels.formats import FP8, FP8_BY_FP8, WeightFormat
 from specdec.kernels.interface import AttentionBatch, DeltaRule, Experts, Heads, Kernels, Matrix, Norm, StateBatch
+from specdec.kernels.low_rank import Adaptation
 from specdec.kernels.waiting import Download, GpuDownload, GpuStopwatch, Stopwatch
 
 _USABLE_SHARE = 0.9  # the rest is for graphs, remembered embeddings and the allocator's waste
@@ -96,13 +97,22 @@ class TritonKernels(Kernels):
         out: Tensor,
         *,
         norm: Norm | None = None,
+        addend: Tensor | None = None,
         bias: Tensor | None = None,
         gated: bool = False,
         activation: Activation = SILU,
         scale: float = 1,
         accumulate: bool = False,
     ) -> None:
-        linear(x, weight, out, self._counters, norm, Epilogue(bias, gated, activation, scale, accumulate))
+        linear(x, weight, out, self._counters, norm, Epilogue(bias, gated, activation, scale, accumulate, addend))
+
+    @_in_turn
+    def shrink(self, x: Tensor, adaptation: Adaptation, out: Tensor) -> None:
+        low_rank.shrink(x, adaptation, out)
+
+    @_in_turn
+    def expand(self, reduced: Tensor, adaptation: Adaptation, out: Tensor) -> None:
+        low_rank.expand(reduced, adaptation, out)
 
     @_in_turn
     def experts(

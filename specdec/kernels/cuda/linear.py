@@ -33,6 +33,7 @@ class Epilogue(NamedTuple):
     activation: Activation = SILU
     scale: float = 1
     accumulate: bool = False
+    addend: Tensor | None = None
 
     def arguments(self) -> tuple[object, ...]:
         """As `finish` takes them."""
@@ -69,6 +70,7 @@ def linear(
         own_input.scales,
         *own_input.arguments,
         tuple(weights),
+        epilogue.addend,
         out if epilogue.bias is None else epilogue.bias,
         out,
         out.stride(0),
@@ -126,6 +128,7 @@ def _product(
     row_tasks,
     is_normed,
     weights,
+    addend,
     bias,
     out,
     out_stride,
@@ -173,6 +176,9 @@ def _product(
         if not is_last:
             total, is_last = gather_parts(total, partial_sums, counters + 2, live)
     if is_last:
+        if addend is not None:
+            terms = addend + rows.to(tl.int64)[None, :] * output_count + outputs[:, None]
+            total += tl.load(terms, live[None, :] & (outputs < output_count)[:, None], 0.0)
         targets = out + rows.to(tl.int64) * out_stride
         finish(total, bias, targets, live, first_output, output_count, (biased, gated, accumulate, scale, activation))
 

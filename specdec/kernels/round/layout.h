@@ -104,7 +104,7 @@ inline int slot_of(const Model& model, const Member& member, int pool, int index
 }
 
 inline void pad(const Model& model, int row) {
-  model.token_ids[row] = model.positions[row] = model.feature_rows[row] = 0;
+  model.token_ids[row] = model.positions[row] = model.adapter_slots[row] = model.feature_rows[row] = 0;
   model.branch_offsets[row + 1] = model.num_branch_slots;
   for (const Pool& pool : model.pools) pool.write_slots[row] = pool.spare_slot;
   for (const View& view : model.views) view.trunk_lengths[row] = view.first_keys[row] = 0;
@@ -149,6 +149,7 @@ inline void lay_out(Thread thread, const Model* pointer, i64 kind) {
   }
 
   model.token_ids[row] = own_token(model, token);
+  model.adapter_slots[row] = cursor.adapter;
   model.positions[row] = position + member.grant.rope_shift + (position < model.short_length ? cursor.long_shift : 0);
   model.branch_offsets[row + 1] = branch_end;
   for (int pool = 0; pool < 2; ++pool) model.pools[pool].write_slots[row] = slot_of(model, member, pool, index);

@@ -191,6 +191,7 @@ struct Cursor {
   int list;         // its row of the slots of full attention
   int num_hidden;   // the slots that this list leaves out
   int long_shift;   // by which LongRoPE's first positions move in the rotation tables
+  int adapter;      // its slot; see kernels/low_rank.py
 };
 
 // The slots of full attention, or those of layers with a window.
@@ -230,6 +231,7 @@ struct Model {
   int* moves;  // their number, and for each a source and a target in either pool
   int* token_ids;
   int* positions;
+  int* adapter_slots;
   int* row_offsets;
   int* branch_offsets;
   int* states[4];

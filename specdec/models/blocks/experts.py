@@ -78,7 +78,8 @@ def _load_router(spec: ExpertsSpec, reader: Reader) -> Linear:
     weight = reader.tensor(f"{spec.router}.weight", spec.count, reader.hidden.total)
     bias_name = f"{spec.router}.bias"
     bias = reader.vector(reader.tensor(bias_name, spec.count)) if reader.has(bias_name) else None
-    return Linear([pack_matrix(reader.kernels, [weight], precision)], bias)
+    pieces = reader.pieces([(spec.router, Channels(spec.count))], reader.hidden)
+    return Linear([pack_matrix(reader.kernels, [weight], precision)], bias, [pieces])
 
 
 def _load_separate(spec: ExpertsSpec, reader: Reader, own: slice) -> tuple[Matrix, Matrix]:

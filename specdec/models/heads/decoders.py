@@ -74,8 +74,7 @@ class FeedbackDecoder(HeadDecoder):
 class ContextWriter(HeadDecoder):
     """A block head's other pass. Features, which come as embeddings, become keys and values in every layer."""
 
-    def _record(self, rows: int) -> Program:
-        program = Program(self.workspace, rows)
+    def _record(self, program: Program) -> None:
         assert self.weights.context
         for layer, keys_and_values in zip(self.weights.layers, self.weights.context, strict=True):
             block = layer.residuals[0].branches[0].block
@@ -84,9 +83,8 @@ class ContextWriter(HeadDecoder):
             width = keys_and_values.outputs // 2
             qkv = program.buffer("context", 3 * width)
             program.multiply(program.hidden, keys_and_values, qkv[:, width:], norm=self.weights.state_norm)
-            batch = self.workspace.batch(View(block.spec.window, block.spec.sees_whole_images), rows)
+            batch = self.workspace.batch(View(block.spec.window, block.spec.sees_whole_images), program.rows)
             rotation = self.workspace.rotations[block.spec.rope]
             cache = self.cache.layers[block.cache_layer]
             unread = program.buffer("unread", width)
             program.call(self.kernels.attention, qkv, cache, batch, rotation, unread, block.heads)
-        return program

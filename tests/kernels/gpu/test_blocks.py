@@ -1,4 +1,4 @@
-"""Experts, the delta rule and the small operators."""
+"""Experts, adapters, the delta rule and the small operators."""
 
 import pytest
 import torch
@@ -9,7 +9,15 @@ from specdec.kernels.activation import Weighting
 from specdec.kernels.reference import ReferenceKernels
 from specdec.kernels.selection import create_kernels
 from specdec.precision import Precision
-from tests.kernels.problems import DeltaProblem, path_to, randn, run_experts, run_small_operators
+from tests.kernels.problems import (
+    ADAPTER_SLOTS,
+    DeltaProblem,
+    path_to,
+    randn,
+    run_adapted,
+    run_experts,
+    run_small_operators,
+)
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 
@@ -33,6 +41,17 @@ def test_a_row_of_nans_leaves_the_others_alone():
     expected = run_experts(kernels, Precision.FP32, x)
     x[0] = torch.nan
     assert torch.equal(run_experts(kernels, Precision.FP32, x)[1], expected[1])
+
+
+@pytest.mark.parametrize(("dtype", "gated", "bound"), [(torch.float32, True, 2e-5), (torch.bfloat16, False, 4e-2)])
+def test_adapters_match_the_reference_and_are_row_invariant(dtype, gated, bound):
+    """Beside bf16 weights, the tensor cores take the activations in bf16 too."""
+    kernels, x = create_kernels("cuda"), randn(0, len(ADAPTER_SLOTS), 205)
+    together = run_adapted(kernels, dtype, x, ADAPTER_SLOTS, gated=gated)
+    expected = run_adapted(ReferenceKernels(), dtype, x, ADAPTER_SLOTS, gated=gated)
+    torch.testing.assert_close(together, expected, atol=bound, rtol=1e-5)
+    for row in 3, 9:
+        assert torch.equal(run_adapted(kernels, dtype, x[[row]], [ADAPTER_SLOTS[row]], gated=gated)[0], together[row])
 
 
 def test_mxfp4_keeps_its_numbers():

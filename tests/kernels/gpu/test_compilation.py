@@ -20,6 +20,7 @@ from specdec.kernels.cuda.linear import COUNTERS
 from specdec.kernels.cuda.packing import empty_matrix, with_factors
 from specdec.kernels.formats import FP16, format_of
 from specdec.kernels.interface import DeltaRule, Experts, Heads, Norm, StateBatch
+from specdec.kernels.low_rank import MAX_RANK, Adaptation, AdapterTable
 from specdec.models.cache_layout import CacheLayout
 from specdec.models.decoder import Decoder
 from specdec.models.kv_cache import KVCache
@@ -190,6 +191,22 @@ def test_experts_route_and_multiply_on_the_device(capability, precision):
     assert_fit(binaries, capability, {"_route", "_list_pairs", "_add_up"})
     instruction = (BF16 if precision is Precision.BF16 else INT8)[capability]
     assert all(re.search(instruction, binary.ptx) for binary in named(binaries, "_expert_product"))
+
+
+def test_adapters_multiply_on_the_tensor_cores_with_one_binary_for_any_rows(capability):
+    kernels, table = MetaKernels(), AdapterTable(3, torch.bfloat16, META)
+    weight = kernels.pack([], 4608, 3584, format_of(Precision.BF16))
+    with compiled_for(capability) as binaries:
+        for rows in 1, 2048:
+            x, reduced, out = empty(rows, 3584), empty(rows, 8, 3, MAX_RANK), empty(rows, 4608)
+            adaptation = Adaptation(table, *(empty(*shape, dtype=torch.int32) for shape in ((rows,), (3, 4), (9,))))
+            kernels.shrink(x, adaptation, reduced)
+            kernels.expand(reduced, adaptation, out)
+            kernels.linear(x, weight, empty(rows, 4608), addend=out)
+    assert_fit(binaries, capability, {"_product"})
+    for name in "_shrink", "_expand":
+        [binary] = named(binaries, name)
+        assert re.search(r"mma\.sync\S*bf16", binary.ptx)
 
 
 @pytest.mark.parametrize(("size", "writes_cache"), [(256, True), (512, False)])

@@ -5,6 +5,7 @@
 #include "embed.h"
 #include "experts.h"
 #include "linear.h"
+#include "low_rank.h"
 #include "pack.h"
 #include "sampling.h"
 
@@ -14,6 +15,6 @@
 namespace specdec::SPECDEC_ISA {
 
 extern const InstructionSet kernels{
-    SPECDEC_NAME(SPECDEC_ISA), pack, linear, experts, rescale, gate, soft_cap, delta_rule, embed, attention, top_tokens, log_sum_exp};
+    SPECDEC_NAME(SPECDEC_ISA), pack, linear, shrink, expand, experts, rescale, gate, soft_cap, delta_rule, embed, attention, top_tokens, log_sum_exp};
 
 }  // namespace specdec::SPECDEC_ISA

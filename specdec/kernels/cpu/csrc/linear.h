@@ -32,6 +32,8 @@ inline void rotate_group(float* x) {
 
 inline void write_outputs(const Linear& op, int row, int panel, float* sums) {
   int first = panel * kPanel, count = std::min(kPanel, op.matrix.outputs - first);
+  if (op.addend)
+    for (int i = 0; i < count; ++i) sums[i] += op.addend[int64_t(row) * op.matrix.outputs + first + i];
   if (op.bias)
     for (int i = 0; i < count; ++i) sums[i] += op.bias[first + i];
   if (op.gated) {

@@ -43,6 +43,8 @@ using Strided = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using NormArg = std::optional<std::tuple<Floats, float>>;
 using VectorArg = std::optional<Floats>;
 using ActivationArg = std::tuple<float, float, float, float>;
+using ReducedRows = Array<float, nb::ndim<4>>;
+using AdaptationArg = std::tuple<Array<int64_t, nb::ndim<1>>, bool, Ints, Array<int32_t, nb::shape<-1, 4>>, Ints>;
 using RoutingArg = std::tuple<int, int, int, VectorArg, LeavesArg>;
 using BiasedArg = std::tuple<MatrixArg, VectorArg>;
 using HeadsArg = std::tuple<int, float, NormArg, NormArg, NormArg, VectorArg>;
@@ -126,14 +128,24 @@ std::vector<SourceRow> list_rows(const std::vector<Strided>& parts, bool gated) 
 // Kernel calls bound to their buffers, which it keeps alive.
 class Program {
  public:
-  void linear(const Rows& x, const MatrixArg& weight, const SpacedRows& out, const NormArg& norm,
+  void linear(const Rows& x, const MatrixArg& weight, const SpacedRows& out, const NormArg& norm, const std::optional<Rows>& addend,
               const VectorArg& bias, bool gated, const ActivationArg& activation, float scale, bool accumulate) {
     const Matrix matrix = bind(weight);
     require(int(x.shape(1)) == matrix.inputs && x.shape(0) == out.shape(0) &&
-                int(out.shape(1)) * (gated ? 2 : 1) == matrix.outputs && (out.shape(1) == 1 || out.stride(1) == 1),
+                int(out.shape(1)) * (gated ? 2 : 1) == matrix.outputs && (out.shape(1) == 1 || out.stride(1) == 1) &&
+                (!addend || (addend->shape(0) == x.shape(0) && int(addend->shape(1)) == matrix.outputs)),
             "linear: the shapes do not match");
     add(&InstructionSet::linear, Linear{matrix, keep(x), keep(out), int(x.shape(0)), bind(norm), bind(bias), gated,
-                                        bind(activation), scale, accumulate, out.stride(0)});
+                                        bind(activation), scale, accumulate, out.stride(0), addend ? keep(*addend) : nullptr});
+  }
+
+  void shrink(const Rows& x, const AdaptationArg& adaptation, const ReducedRows& out) {
+    require(out.shape(1) + 1 == std::get<4>(adaptation).size(), "shrink: the leaves do not match");
+    add(&InstructionSet::shrink, bind(adaptation, x, out));
+  }
+
+  void expand(const ReducedRows& reduced, const AdaptationArg& adaptation, const Rows& out) {
+    add(&InstructionSet::expand, bind(adaptation, out, reduced));
   }
 
   void experts(const Rows& x, const Rows& router_logits, const RoutingArg& routing, const BiasedArg& gate_up,
@@ -230,6 +242,16 @@ class Program {
       for (const auto& factor : factors) keep(std::get<0>(factor));
     if (order) keep(*order);
     return describe(matrix);
+  }
+
+  Adaptation bind(const AdaptationArg& adaptation, const Rows& full, const ReducedRows& reduced) {
+    const auto& [addresses, is_bf16, slots, projections, leaves] = adaptation;
+    require(full.shape(0) == slots.size() && reduced.shape(0) == slots.size() && reduced.shape(1) <= kMaxLeaves &&
+                reduced.shape(2) == projections.shape(0) && reduced.shape(3) == kMaxRank,
+            "an adaptation's shapes do not match");
+    return {keep(full), keep(reduced), int(full.shape(0)), int(full.shape(1)), reinterpret_cast<const LowRank* const*>(keep(addresses)),
+            is_bf16, keep(slots), reinterpret_cast<const Projection*>(keep(projections)), keep(leaves),
+            int(reduced.shape(2)), int(reduced.shape(1))};
   }
 
   Norm bind(const NormArg& norm) { return norm ? Norm{keep(std::get<0>(*norm)), std::get<1>(*norm)} : Norm{}; }
@@ -361,7 +383,9 @@ NB_MODULE(_specdec_cpu, module) {
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
       .def("linear", &Program::linear, "x"_a.noconvert(), "weight"_a, "out"_a.noconvert(), "norm"_a.none(),
-           "bias"_a.none(), "gated"_a, "activation"_a, "scale"_a, "accumulate"_a)
+           "addend"_a.noconvert().none(), "bias"_a.none(), "gated"_a, "activation"_a, "scale"_a, "accumulate"_a)
+      .def("shrink", &Program::shrink, "x"_a.noconvert(), "adaptation"_a.noconvert(), "out"_a.noconvert())
+      .def("expand", &Program::expand, "reduced"_a.noconvert(), "adaptation"_a.noconvert(), "out"_a.noconvert())
       .def("experts", &Program::experts, "x"_a.noconvert(), "router_logits"_a.noconvert(), "routing"_a, "gate_up"_a,
            "down"_a, "activation"_a, "out"_a.noconvert(), "norm"_a.none(), "scale"_a, "accumulate"_a)
       .def("rescale", &Program::rescale, "x"_a.noconvert(), "out"_a.noconvert(), "norm"_a.none(), "scale"_a, "accumulate"_a)

@@ -101,6 +101,35 @@ struct Linear {
   float scale;
   bool accumulate;
   int64_t out_stride;
+  const float* addend = nullptr;  // [rows][outputs]
+};
+
+// These follow kernels/low_rank.py.
+constexpr int kMaxRank = 256;
+
+struct LowRank {
+  const void *down, *up;
+  int rank;
+  float scale;
+};
+
+struct Projection {
+  int entry, first_output, step, outputs;
+};
+
+struct Adaptation {
+  float *full, *reduced;  // `shrink` goes from the first to the second, and `expand` back
+  int rows, width;
+  const LowRank* const* entries;  // by slot
+  bool is_bf16;
+  const int32_t* slots;
+  const Projection* projections;
+  const int32_t* leaves;
+  int num_projections, num_leaves;
+
+  float* reduced_of(int64_t row, int leaf, int place) const {
+    return reduced + ((row * num_leaves + leaf) * num_projections + place) * kMaxRank;
+  }
 };
 
 enum class Weighting { kSoftmaxOfChosen, kSoftmaxOfAll, kSigmoid };
@@ -224,6 +253,8 @@ struct InstructionSet {
   const char* name;
   void (*pack)(const Pack&, Runtime&);
   void (*linear)(const Linear&, Runtime&);
+  void (*shrink)(const Adaptation&, Runtime&);
+  void (*expand)(const Adaptation&, Runtime&);
   void (*experts)(const Experts&, Runtime&);
   void (*rescale)(const Rescale&, Runtime&);
   void (*gate)(const Gate&, Runtime&);
