@@ -86,7 +86,7 @@ def _describe_weights(settings: WorkerConfig, config: ModelConfig) -> str:
         spec = read_head(settings.checkpoint, config.verifier.checkpoint).head
         assert spec
         layers = ", ".join(map(str, spec.aux_states.layers))
-        return f"{settings.checkpoint} in {settings.precision}: {spec.kind} head, which reads the inputs of layers {layers}"
+        return f"{settings.checkpoint} in {settings.precision}: {spec.kind} head on the inputs of layers {layers}"
     adapter = find_adapter(settings.base, settings.adapter)
     text = f"{settings.base} in {read_architecture(settings.checkpoint).label(settings.precision)}"
     return f"{text}, with the adapter {adapter}" if adapter else text
