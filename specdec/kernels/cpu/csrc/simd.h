@@ -257,10 +257,10 @@ template <class Vector, class Combine>
 SPECDEC_INLINE auto fold(Vector v, Combine combine) {
   SPECDEC_UNROLL
   for (int width = kLanes / 2; width > 0; width /= 2) {
-    Vector upper = v;
+    Vector swapped = v;  // in every lane, so that it compiles to one shuffle
     SPECDEC_UNROLL
-    for (int i = 0; i < width; ++i) upper[i] = v[i + width];
-    v = combine(v, upper);
+    for (int i = 0; i < kLanes; ++i) swapped[i] = v[i ^ width];
+    v = combine(v, swapped);
   }
   return v[0];
 }
