@@ -17,8 +17,9 @@
 
 namespace specdec::SPECDEC_ISA {
 
-constexpr int kQueriesPerTask = 48;
+constexpr int kQueriesPerTask = 48, kFewRows = 8;
 constexpr int kSpan = 256;
+constexpr int kStoresWorthATask = 512;  // channels, which miss the cache
 constexpr int kBlocksAhead = 3;  // are fetched while one is gathered
 static_assert(kPanel == kGroup, "a panel of scores is reused as a group of activations");
 
@@ -36,12 +37,6 @@ class AttentionKernel {
         sharing_(op.heads / op.kv_heads) {}
 
   void run(Runtime& runtime) const {
-    if (op_.writes_cache)
-      runtime.for_each_run(op_.kv_heads * op_.rows, ceil_div(kChannelsWorthATask, 2 * dim_), [&](int begin, int end, Scratch& scratch) {
-        float* x = scratch.reserve<float>(dim_);
-        for (int item = begin; item < end; ++item) store_key_and_value(item / op_.kv_heads, item % op_.kv_heads, x);
-      });
-
     int64_t spans = 0;
     int bands = 0;
     for_each_band([&](const Band& band) { spans += band.end_span - band.first_span, ++bands; });
@@ -55,6 +50,15 @@ class AttentionKernel {
       for (int index = first, leader = count; index < end; ++index) parts[count++] = {band, index, first, end, leader, floats};
       if (end - first > 1) floats += (end - first) * softmax_size(band);
     });
+
+    // If one task alone reads a head's keys, it also stores the new ones. Many are quicker row by row, in a stage of their own.
+    const bool tasks_store = op_.writes_cache && count == 1 && op_.rows <= kFewRows;
+    if (op_.writes_cache && !tasks_store)
+      runtime.for_each_run(op_.kv_heads * op_.rows, ceil_div(kStoresWorthATask, 2 * dim_), [&](int begin, int end, Scratch& scratch) {
+        float* x = scratch.reserve<float>(dim_);
+        for (int item = begin; item < end; ++item) store_key_and_value(item / op_.kv_heads, item % op_.kv_heads, x);
+      });
+
     float* handed_over = runtime.shared.reserve<float>(floats * op_.kv_heads);
     if (floats) runtime.arrivals.reserve(count * op_.kv_heads);
 
@@ -62,6 +66,8 @@ class AttentionKernel {
       const auto& [band, index, first, end, leader, offset] = parts[task % count];
       const int kv_head = task / count, size = softmax_size(band);
       Workspace work = make_workspace(band, kv_head, scratch);
+      if (tasks_store)
+        for (int row = 0; row < op_.rows; ++row) store_key_and_value(row, kv_head, work.query);
       attend(work, std::max(band.first_span, index * part_spans), std::min(band.end_span, (index + 1) * part_spans));
       if (end - first > 1) {
         const auto of_part = [&, all = handed_over + kv_head * floats + offset, first = first](int part) { return all + (part - first) * size; };
