@@ -14,6 +14,7 @@ class Precision(StrEnum):
     FP32 = "fp32"
     BF16 = "bf16"
     W8A8 = "w8a8"
+    W5A8 = "w5a8"
     W4A16 = "w4a16"
     W4A8 = "w4a8"
     W4A4 = "w4a4"
@@ -21,11 +22,11 @@ class Precision(StrEnum):
 
     @property
     def weight_bits(self) -> int:
-        return {"fp32": 32, "bf16": 16, "w8a8": 8}.get(self, 4)
+        return {"fp32": 32, "bf16": 16, "w8a8": 8, "w5a8": 5}.get(self, 4)
 
     @property
     def activation_bits(self) -> int:
-        return {"fp32": 32, "w8a8": 8, "w4a8": 8, "w4a4": 4}.get(self, 16)
+        return {"fp32": 32, "w8a8": 8, "w5a8": 8, "w4a8": 8, "w4a4": 4}.get(self, 16)
 
     @property
     def is_quantized(self) -> bool:
@@ -41,4 +42,4 @@ class Precision(StrEnum):
         """The precision of the embedding, the output layer and a vision tower, which 4 bits would hurt the most."""
         if self is Precision.NF4:
             return Precision.BF16  # as bitsandbytes leaves them
-        return Precision.W8A8 if self.is_quantized else self
+        return Precision.W8A8 if self.weight_bits == 4 else self

@@ -15,4 +15,4 @@ applications:
       models:
         - name: smollm2-1.7b
           verifier: {model: HuggingFaceTB/SmolLM2-1.7B-Instruct, precision: w4a8}
-          drafter: {model: HuggingFaceTB/SmolLM2-135M-Instruct, precision: w4a8, placement: colocated}
+          drafter: {model: HuggingFaceTB/SmolLM2-135M-Instruct, precision: w5a8, placement: colocated}

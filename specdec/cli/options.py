@@ -12,7 +12,7 @@ Config = Annotated[Path | None, Option(help=f"A Serve config; by default {DEFAUL
 Model = Annotated[str | None, Option(help="A served model's name; by default the first that will do.")]
 LocalModel = Annotated[str | None, Option(help="A hub id, a folder, a GGUF file, or a model's name in the config.")]
 Drafter = Annotated[str | None, Option(help="A model, a head, self, mtp or none; by default one that fits the memory.")]
-Precision = Annotated[str | None, Option(help="bf16 (the default), w8a8, w4a8, w4a16, nf4 or fp32.")]
+Precision = Annotated[str | None, Option(help="bf16 (the default), w8a8, w5a8, w4a8, w4a16, nf4 or fp32.")]
 Adapter = Annotated[str | None, Option(help="A LoRA adapter's folder or hub id, merged on load.")]
 ContextLength = Annotated[int | None, Option(help="The most tokens in a prompt and its reply; by default the model's.")]
 CacheTokens = Annotated[int | None, Option(help="The KV cache's size; by default it follows the free memory.")]

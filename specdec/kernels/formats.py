@@ -86,4 +86,4 @@ def with_codebook(name: str, values: torch.Tensor) -> WeightFormat:
 
 def format_of(precision: Precision) -> WeightFormat:
     """What dense weights become."""
-    return {32: FP32, 16: BF16, 8: INT8, 4: INT4}[precision.weight_bits]
+    return ({32: FP32, 16: BF16} | INTEGERS)[precision.weight_bits]

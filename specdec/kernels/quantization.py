@@ -11,6 +11,7 @@ from specdec.precision import GROUP_SIZE
 LARGEST_FP8 = torch.finfo(torch.float8_e4m3fn).max
 
 _HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(GROUP_SIZE)] for i in range(GROUP_SIZE)])
+_CODE_RANGES = {4: (-8, 7), 5: (-16, 15), 8: (-127, 127)}
 # Where a group's peak may fall among 4-bit codes. They have one to spare, -8, so it takes that side whatever its sign.
 _PEAK_CODES = (-8, -7, -7.25, -7.5, -7.75, -8.25, -8.5, -8.75)
 
@@ -33,7 +34,7 @@ def rotate(rows: Tensor) -> Tensor:
 
 
 def quantize_weights(weight: Tensor | Coded, weight_format: WeightFormat) -> Coded:
-    """To 4 or 8 bits. No group depends on another, so a shard cut at group borders holds the same numbers as the whole.
+    """To 4, 5 or 8 bits. No group depends on another, so a shard cut at group borders has the numbers of the whole.
 
     cpu/csrc/pack.h gives the same bits.
     """
@@ -43,8 +44,9 @@ def quantize_weights(weight: Tensor | Coded, weight_format: WeightFormat) -> Cod
     lowest = groups.amin(-1)
     highest = groups.amax(-1)
     peaks = torch.where(highest > -lowest, highest, lowest)
-    scales = _clip_scales(groups, peaks) if weight_format.bits == 4 else (peaks / -127).bfloat16()
-    codes = _nearest_codes(groups, scales, weight_format.bits).to(torch.int8)
+    bits = weight_format.bits
+    scales = _clip_scales(groups, peaks) if bits == 4 else (peaks / _CODE_RANGES[bits][0]).bfloat16()
+    codes = _nearest_codes(groups, scales, bits).to(torch.int8)
     return Coded(weight_format, codes.flatten(1)[:, : weight.shape[1]], {"scale": Factor(scales, GROUP_SIZE)})
 
 
@@ -63,9 +65,8 @@ def round_to_fp8(x: Tensor) -> Tensor:
 
 
 def _nearest_codes(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
-    smallest, largest = (-8, 7) if bits == 4 else (-127, 127)
     divisors = torch.where(scales == 0, 1, scales).float()
-    return (groups / divisors[..., None]).round_().clamp_(smallest, largest)
+    return (groups / divisors[..., None]).round_().clamp_(*_CODE_RANGES[bits])
 
 
 def _clip_scales(groups: Tensor, peaks: Tensor) -> Tensor:

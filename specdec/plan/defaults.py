@@ -102,12 +102,8 @@ def _pick_drafter(settings: Settings, downloads: bool) -> Settings:
             *(plain.name, gib(_needed_bytes(plain)), gib(max(room, 0))),
         )
     reason = "no small relative is known, and a 4-bit copy would save too little"
-    # Beside a quick verifier, a drafter's speed counts for more than its few extra right guesses.
-    is_quick = describe_model(plain.verifier.checkpoint).architecture.weight_bits(plain.verifier.precision) == 4
     for candidate in _candidates(plain):
         drafter = {"drafter": candidate | {"placement": "colocated"}}
-        if is_quick:
-            drafter["drafter"]["precision"] = Precision.W4A8.value
         config = _parse(settings | drafter)
         assert config.drafter
         try:
@@ -149,10 +145,11 @@ def _candidates(config: ModelConfig) -> Iterator[Settings]:
             if re.fullmatch(pattern, model.partition("@")[0], re.IGNORECASE):
                 yield f"{maker}/{relative}"
 
+    # With 4 bits a small model makes far more wrong guesses, and with 8 hardly fewer.
     for relative in matching(_SMALL_RELATIVES):
-        yield {"model": relative}
+        yield {"model": relative, "precision": Precision.W5A8.value}
     for relative in matching(_TRANSLATED_RELATIVES):
-        yield {"model": relative, "translate_tokens": True}
+        yield {"model": relative, "precision": Precision.W5A8.value, "translate_tokens": True}
     precision = config.verifier.precision
     if (
         architecture.weight_bits(precision) >= 16

@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from specdec.kernels.cpu.backend import CpuKernels
 from specdec.kernels.cpu.packing import CompressedMatrix
-from specdec.kernels.formats import BF16, FP32, INT4, INT8
+from specdec.kernels.formats import BF16, FP32, INT4, INT5, INT8
 from specdec.kernels.quantization import quantize_weights, split_groups
 from tests.kernels.problems import randn
 
@@ -89,6 +89,15 @@ def test_a_nan_weight_spoils_its_output_alone(cpu_kernels, weight_format):
     out = torch.empty(1, 3)
     cpu_kernels.linear(torch.ones(1, 32), cpu_kernels.pack_fused([weight], weight_format, gated=False), out)
     assert out.isnan().tolist() == [[False, True, False]]
+
+
+def test_five_bits_round_as_in_the_reference(cpu_kernels):
+    weight = randn(0, 50, 96)
+    weight[0, :32], weight[1] = torch.arange(-15, 17).where(torch.arange(32) % 2 == 1, 2.5), 0  # ties, and zeros
+    rounded = torch.empty_like(weight)
+    cpu_kernels.embed(torch.arange(50, dtype=torch.int32), cpu_kernels.pack_fused([weight], INT5, gated=False), rounded)
+    assert torch.equal(rounded, quantize_weights(weight, INT5).dense())
+    assert (rounded - weight).norm() < 0.05 * weight.norm()
 
 
 @pytest.mark.parametrize("weight_format", [INT8, INT4])

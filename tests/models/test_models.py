@@ -61,7 +61,9 @@ def test_fp32_logits_match_transformers(tmp_path, family, config):
         torch.testing.assert_close(our_logits(folder, kernels), their_logits(folder), atol=4e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("precision", "bound"), [("bf16", 0.03), ("w8a8", 0.08), ("w4a16", 0.08), ("w4a8", 0.08)])
+@pytest.mark.parametrize(
+    ("precision", "bound"), [("bf16", 0.03), ("w8a8", 0.08), ("w5a8", 0.08), ("w4a16", 0.08), ("w4a8", 0.08)]
+)
 def test_lower_precisions_match_transformers_on_the_rounded_weights(verifier, copy, precision, bound):
     tensors, precision = load_file(copy / "model.safetensors"), Precision(precision)
     for name, weight in tensors.items():

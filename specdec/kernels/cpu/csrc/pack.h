@@ -63,7 +63,7 @@ SPECDEC_INLINE F32 peak_of(const F32 (&channels)[kGroup]) {
 
 template <int kBits>
 SPECDEC_INLINE F32 nearest_codes(F32 weights, F32 scales) {
-  constexpr float kSmallest = kBits == 4 ? -8 : -127, kLargest = kBits == 4 ? 7 : 127;
+  constexpr float kLargest = (1 << (kBits - 1)) - 1, kSmallest = kBits == 8 ? -127 : -kLargest - 1;
   const F32 exact = weights / (scales == 0.0f ? splat(1) : scales);
   return min(max(exact, splat(kSmallest)), splat(kLargest)) + kRounder - kRounder;
 }
@@ -92,7 +92,7 @@ SPECDEC_INLINE F32 clip_scales(const F32 (&channels)[kGroup], F32 peaks) {
 template <int kBits>
 SPECDEC_INLINE U32 quantize_tile(const F32 (&channels)[kGroup], U32 (&codes)[kGroup / 4]) {
   const F32 peaks = peak_of(channels);
-  const F32 scales = kBits == 4 ? clip_scales(channels, peaks) : F32(bf16_bits(peaks / -127.0f));
+  const F32 scales = kBits == 4 ? clip_scales(channels, peaks) : F32(bf16_bits(peaks / (kBits == 5 ? -16.0f : -127.0f)));
   for (int word = 0; word < kGroup / 4; ++word) {
     U32 bytes{};
     SPECDEC_UNROLL
@@ -140,7 +140,9 @@ SPECDEC_INLINE void pack_tile(const Matrix& matrix, const SourceRow* rows, int p
         lines[line] = matrix.bits == 32 ? U32(channels[line]) : bf16_bits(channels[2 * line]) >> 16 | bf16_bits(channels[2 * line + 1]);
       return write(lines);
     }
-    const U32 found = matrix.bits == 4 ? quantize_tile<4>(channels, codes) : quantize_tile<8>(channels, codes);
+    const U32 found = matrix.bits == 4   ? quantize_tile<4>(channels, codes)
+                      : matrix.bits == 5 ? quantize_tile<5>(channels, codes)
+                                         : quantize_tile<8>(channels, codes);
     uint16_t* scales = reinterpret_cast<uint16_t*>(matrix.scale[0].values) + index * kPanel + output;
     for (int lane = 0; lane < kLanes; ++lane) scales[lane] = rows[lane] ? found[lane] : 0;
   }
