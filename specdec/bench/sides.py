@@ -96,7 +96,7 @@ def open_sides(
         key = (path, fields.get("model"))
         if key not in engines:
             engines[key] = resources.enter_context(specdec.Engine.from_config(*key))
-        sides.append(Side(name, partial(_stream_engine, engines[key]), fields))
+        sides.append(Side(name, partial(stream_engine, engines[key]), fields))
     return sides
 
 
@@ -139,7 +139,7 @@ def _literal(text: str) -> Any:
         return text
 
 
-def _stream_engine(engine: "specdec.Engine", request: dict[str, Any]) -> Iterator[Chunk]:
+def stream_engine(engine: "specdec.Engine", request: dict[str, Any]) -> Iterator[Chunk]:
     for chunk in engine.stream(**request):
         if chunk.usage and chunk.specdec:
             yield Chunk(chunk.reasoning_content + chunk.text, chunk.usage.completion_tokens, asdict(chunk.specdec))
