@@ -12,9 +12,9 @@ from specdec.protocol.steps import NewSequence
 from specdec.runtime.table import SequenceTable
 
 
-def tokenized(token_ids, max_length=10**6, *, n=1, cache_key=None, tenant=b"", **drafting):
+def tokenized(token_ids, max_length=10**6, *, n=1, cache_key=None, tenant=b"", stops=(), **drafting):
     prompt = Prompt(list(token_ids), cache_key, tenant=tenant)
-    return TokenizedRequest(prompt, Sampling(), DraftSettings(**drafting), max_length, n)
+    return TokenizedRequest(prompt, Sampling(stop_token_ids=frozenset(stops)), DraftSettings(**drafting), max_length, n)
 
 
 def new_table(context_length=1000, vocab_size=1000):

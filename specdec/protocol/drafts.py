@@ -10,7 +10,10 @@ from specdec.protocol.costs import Timing
 
 # What one sequence is to draft. Its `min_nodes` are drafted whether or not they pay.
 REQUEST = np.dtype(
-    [("id", "i8"), ("row", "i8"), ("min_nodes", "i4"), ("max_nodes", "i4"), ("uses_model", "?"), ("uses_lookups", "?")],
+    [
+        *[("id", "i8"), ("row", "i8"), ("min_nodes", "i4"), ("max_nodes", "i4")],
+        *[("uses_model", "?"), ("uses_lookups", "?"), ("skims", "?")],
+    ],
     align=True,
 )
 NO_REQUESTS = np.empty(0, REQUEST)

@@ -19,6 +19,8 @@ from specdec.runtime.table import SequenceTable
 logger = logging.getLogger("specdec")
 
 _MAX_WIDTH = 4  # nodes of each tree in a pass, where the host cannot see which would pay
+# A model that has read the text copies from it well enough. One that has skimmed it leaves more to the lookups.
+_LOOKUP_TRUST = np.array([0.1, 0.5])
 _LEAST_WORTH = 1e-9
 _LEAST_FIRST_GUESSES = 32  # before a head is judged: `auto` gives up on a useless one soon after
 _LEAST_RIGHT = 0.15  # a head that suits its verifier is right in about half of its first guesses, or more
@@ -95,7 +97,8 @@ class Drafting:
         least_lags, most_lags = self._lags(runner, rows, unread)
         uses_lookups = requests["uses_lookups"] > table.is_chain[rows]
         num_read = most_lags if runner.block_size else least_lags
-        runner.grant(rows, num_read, **_limits(requests, plan), uses_lookups=uses_lookups)
+        trust = _LOOKUP_TRUST[runner.skims[rows].astype(int)]
+        runner.grant(rows, num_read, **_limits(requests, plan), uses_lookups=uses_lookups, lookup_trust=trust)
         num_tokens = min(int(most_lags.sum()), runner.max_rows)
         keys = int((table.lengths(rows) - runner.num_skipped[rows] - runner.num_hidden[rows]).sum())
         if isinstance(runner, BlockRunner):
@@ -169,6 +172,9 @@ class Drafting:
         """Reads at most `max_rows`. Returns which have their pages, and little enough left for the first pass."""
         table, pages = self._table, runner.pages
         rows = requests["row"]
+        for row in rows[runner.skims[rows] > requests["skims"]].tolist():
+            self.release(table.by_row[row])  # to read it again, closely
+        runner.skims[rows] = np.where(runner.is_open[rows], runner.skims[rows], requests["skims"])
         for row in rows[~(runner.is_open[rows] | self._is_too_long[rows])].tolist():
             runner.open(table.by_row[row])
         if runner.shares_cache:

@@ -10,8 +10,8 @@ import numpy as np
 from specdec.protocol.costs import SHARED_STEP_SECONDS, CostModel, Timing
 from specdec.protocol.drafts import REQUEST, DraftCosts, DraftPlan
 from specdec.protocol.steps import DrafterInfo, Step
-from specdec.runtime.sequences import Sequence
 from specdec.runtime.table import SPECULATIONS, SequenceTable
+from specdec.worker.backlogs import Backlogs
 
 if TYPE_CHECKING:
     from specdec.runtime.vision import Vision
@@ -24,6 +24,11 @@ _HOPEFUL_ACCEPTANCE = 0.8
 _BEST_LOOKUP = 0.85  # about the chance of the surest retrieved token
 _EXPECTED_TOKENS = 128  # still to come, plus as many as have come, unless `max_tokens` says fewer
 _LOOKUP_YIELD = 1.3  # tokens a pass that a drafter has to beat
+_CLOSE_READING_GAIN = 0.04  # rounds saved for each token, by a drafter that has not just skimmed the prompt
+# The drafter may put a reply so many tokens behind plain decoding, and more as the reply proves long.
+_ADVANCE, _ADVANCE_PER_TOKEN = 1.5, 0.1
+_MAX_LOSS = 16  # tokens, that are held against the replies to come
+_FORGIVEN_SHARE = 0.01  # of the tokens go to paying off what drafting has lost
 _PROBE_SHARE = 0.01  # of the time may go to retrying a drafter that does not pay
 _MARGIN = 1.1  # on every cost: of many estimates, those that look best are the likeliest to be too high
 _NEARLY_FREE = 0.02  # tokens for each sequence
@@ -75,19 +80,20 @@ class Planner:
         """`overlaps` says whether the host works while the device does."""
         self.drafter: DrafterInfo | None = None
         self.pass_seconds = 0.0  # of the latest plan's round, without drafts
+        self.backlogs = Backlogs(table)
         self._table = table
         self._max_rows = max_rows
         self._overlaps = overlaps
-        # By row: what a drafter has seen, what it never reads, and what its tower has yet to do.
-        self._num_seen, self._num_pruned, self._num_in_middle = np.zeros((3, table.size), np.int64)
-        self._tower_products = np.zeros(table.size)
-        self._acceptance = _Average(_HOPEFUL_ACCEPTANCE)  # how often the drafter is right where lookups are not
+        self._acceptance = _Average(_HOPEFUL_ACCEPTANCE)  # how often the drafter adds a token to the lookups'
+        self._skill = _Average(_HOPEFUL_ACCEPTANCE)  # the same, in the rounds that lookups alone have not carried
         self._hop, self._host_round, self._host_pass = _Least(), _Least(), _Least()
         self._yield = _Average(1)  # a drafting round's tokens, and its time, over a plain round's
         self._slowdown = _Average(1)
         self._drafting_seconds = _Average(0)
         self._rows_per_sequence = _Average(1)
         self._paying_nodes = _Average(_MAX_NODES / 4)  # for each sequence that drafts
+        self._savings = 0.0  # the tokens by which drafting is ahead of plain decoding. A loss outlasts its reply.
+        self._invested = np.zeros(table.size)  # by row, what the drafter's catching up has cost
         self._probe_credit_seconds = 0.0
         self._is_probing = False
         self._unlearnt: list[RoundReport] = []
@@ -112,6 +118,8 @@ class Planner:
             self._draft_costs[shape] = plain_rate, plain_costs, plain_costs.times(speed_up)
         plain_rate, plain_costs, costs = self._draft_costs[shape]
 
+        # What earlier replies have saved is not this one's to lose.
+        self._savings = min(max(self._savings, -_MAX_LOSS), int(table.num_outputs[decoding].sum()))
         requests = self._requests(rows)
         depth = 0
         if answered is None and self.drafter:
@@ -154,12 +162,7 @@ class Planner:
         if len(self._unlearnt) >= (_ROUNDS_A_LESSON if self._overlaps else 1):
             self._learn_costs()
         if self.drafter:
-            outcomes = reports["is_model_right"].tolist()
-            if num_trees := count - outcomes.count(-1):
-                self._acceptance.add(
-                    outcomes.count(1) / num_trees, num_trees, _PROBE_RATE if self._is_probing else _RATE
-                )
-                self._is_probing = False
+            self._learn_acceptance(reports)
         if not count:
             return
         self._probe_credit_seconds += _PROBE_SHARE * report.seconds
@@ -174,6 +177,15 @@ class Planner:
             self._slowdown.add(report.seconds / report.plain_seconds)
             self._drafting_seconds.add(sum(timing.seconds for timing in report.drafter_timings))
             self._rows_per_sequence.add(1 + sum(reports["num_drafted"].tolist()) / count)
+        self._savings += _FORGIVEN_SHARE * count + (
+            self._saved_by(report, self.drafter) if costs and self.drafter else 0
+        )
+
+    def observe_prefill(self, row: int, num_cached_tokens: int, vision: "Vision | None") -> None:
+        self.backlogs.open(row, num_cached_tokens, vision)
+        self._invested[row] = 0
+        # That lookups have left the drafter nothing to add in one reply says little of the next.
+        self._acceptance.value += (self._skill.value - self._acceptance.value) / len(self._table.by_row)
 
     def observe_host(
         self, round_seconds: float | None, drafting_seconds: float, passes: int, report: RoundReport
@@ -192,16 +204,14 @@ class Planner:
         """Learns what a call to the drafter's replica costs beyond its own work."""
         self._hop.append(seconds)
 
-    def observe_prefill(self, row: int, num_cached_tokens: int, vision: "Vision | None") -> None:
-        sequence = self._table.by_row[row]
-        # What the verifier had cached, the drafter has most likely seen too.
-        self._num_seen[row] = 0 if sequence.prompt.encoder_inputs else num_cached_tokens
-        self._num_in_middle[row] = len(sequence.prompt.middle)
-        self._tower_products[row] = vision.products(sequence) if vision else 0
-        self.observe_pruning(sequence)
-
-    def observe_pruning(self, sequence: Sequence) -> None:
-        self._num_pruned[sequence.row] = 0 if sequence.visible is None else len(sequence.prompt) - len(sequence.visible)
+    def _learn_acceptance(self, reports: np.ndarray) -> None:
+        outcomes = reports["is_model_right"].tolist()
+        num_right, rate = outcomes.count(1), _PROBE_RATE if self._is_probing else _RATE
+        if num_trees := len(outcomes) - outcomes.count(-1):
+            self._acceptance.add(num_right / num_trees, num_trees, rate)
+            self._is_probing = False
+        if num_tests := num_right + reports["num_tokens"][reports["is_model_right"] == 0].tolist().count(1):
+            self._skill.add(num_right / num_tests, num_tests, rate)
 
     def _learn_costs(self) -> None:
         self.costs.observe(*(timing for report in self._unlearnt for timing in report.verifier_timings))
@@ -209,6 +219,13 @@ class Planner:
             self.drafter.costs.observe(*(timing for report in self._unlearnt for timing in report.drafter_timings))
         self._unlearnt.clear()
         self._draft_costs.clear()
+
+    def _saved_by(self, report: RoundReport, drafter: DrafterInfo) -> float:
+        """In tokens. It goes by the usual costs, so that a stall is not held against the drafts."""
+        reports, count = report.reports, len(report.reports)
+        seconds = self.costs.seconds(count + sum(reports["num_drafted"].tolist())) - self.costs.seconds(count)
+        seconds += sum(drafter.costs.seconds(*timing[:3]) for timing in report.drafter_timings)
+        return sum(reports["num_tokens"].tolist()) - count - seconds * count / self.pass_seconds
 
     def _with_host(self, device_seconds: float, host: _Least) -> float:
         return max(device_seconds, host.seconds) if self._overlaps else device_seconds + host.seconds
@@ -218,7 +235,7 @@ class Planner:
         verifier_rows = self.costs.added_seconds(rows, most_rows, keys / len(decoding))
         if not self.drafter:
             return DraftCosts(verifier_rows)
-        keys -= int(self._num_skipped(decoding).sum())
+        keys -= int(self.backlogs.num_skipped(self.drafter, decoding).sum())
         costs = self.drafter.costs
         rows_each = self.drafter.block_size or 1
         pass_seconds = self._with_host(costs.seconds(rows_each, keys, rows_each * keys), self._host_pass)
@@ -238,6 +255,7 @@ class Planner:
 
     def _ask_drafter(self, requests: np.ndarray, costs: DraftCosts, plain_rate: float, has_prefill: bool) -> int:
         """Marks the requests that are to use it, and returns the passes that it is likely to need."""
+        assert self.drafter
         table, rows = self._table, requests["row"]
         # Only with its first token does the host learn what pruning keeps of a prompt.
         speculations = np.where(table.num_outputs[rows], table.speculations[rows], _OFF)
@@ -247,38 +265,49 @@ class Planner:
         if len(automatic) or not table.is_chain[rows].all():
             gain, depth = self._forecast(costs, len(automatic) or len(rows), self._acceptance.value)
         if len(automatic):
-            catch_up_seconds = self._catch_up_seconds(rows[automatic])
-            uses_model[automatic] = self._is_repaid(rows[automatic], gain, catch_up_seconds, plain_rate, has_prefill)
-            nearest = catch_up_seconds.argmin()
+            own_rows, gain = rows[automatic], gain - self._hop.seconds * plain_rate
+            backlog_costs = self.backlogs.seconds(self.drafter, own_rows) * plain_rate
+            uses_model[automatic], skims = self._choose_reading(own_rows, gain, backlog_costs, has_prefill)
+            requests["skims"][automatic] = skims
+            catch_up_costs = np.where(skims, backlog_costs[1], backlog_costs[0])
+            self._invested[own_rows] += uses_model[automatic] * catch_up_costs
+            nearest = catch_up_costs.argmin()
             if uses_model[automatic].any():
                 self._probe_credit_seconds = 0
-            elif self._is_worth_probing(len(automatic), catch_up_seconds[nearest], costs, plain_rate):
+            elif self._is_worth_probing(len(automatic), catch_up_costs[nearest], costs, plain_rate):
                 self._probe_credit_seconds = 0
                 self._is_probing = uses_model[automatic[nearest]] = True
                 requests[["min_nodes", "max_nodes", "uses_lookups"]][automatic[nearest]] = 1, 1, False
         requests["uses_model"] = uses_model
-        # Once it has begun to catch up, it may as well go on.
-        chosen = rows[uses_model]
-        self._num_seen[chosen], self._tower_products[chosen] = table.lengths(chosen), 0
+        self.backlogs.clear(rows[uses_model], requests["skims"][uses_model])
 
         min_nodes, max_nodes = requests["min_nodes"], requests["max_nodes"]
         tree_depths = np.maximum(np.minimum(depth, max_nodes), is_fixed * -(-min_nodes // _CHILDREN))
         return int(np.where(table.is_chain[rows], max_nodes, tree_depths)[uses_model].max(initial=0))
 
-    def _is_repaid(
-        self, rows: np.ndarray, gain: float, catch_up_seconds: np.ndarray, plain_rate: float, has_prefill: bool
-    ) -> np.ndarray:
-        """Whether each one's remaining tokens repay the drafter's catching up."""
-        gain_each = max(0, gain - self._hop.seconds * plain_rate) / len(rows)
-        saved_rounds = 1 / _LOOKUP_YIELD - 1 / (_LOOKUP_YIELD + gain_each)  # for each token to come
-        # While prompts are being read, the batch is about to grow, and today's gain says little of the reply's.
-        expected_tokens = 1 if has_prefill else _EXPECTED_TOKENS + self._table.num_outputs[rows]
-        return catch_up_seconds * plain_rate < saved_rounds * np.minimum(expected_tokens, self._tokens_left(rows))
+    def _choose_reading(
+        self, rows: np.ndarray, gain: float, backlog_costs: np.ndarray, has_prefill: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Whether the drafter is to catch up with each, and whether by skimming. `gain` is a round's, for all.
 
-    def _is_worth_probing(self, count: int, catch_up_seconds: float, costs: DraftCosts, plain_rate: float) -> bool:
+        The tokens to come have to repay it. And since a reply may end at any time, it has to be affordable now.
+        """
+        num_outputs = self._table.num_outputs[rows]
+        saved_rounds = 1 / _LOOKUP_YIELD - 1 / (_LOOKUP_YIELD + max(0, gain) / len(rows))  # for each token to come
+        # While prompts are being read, the batch is about to grow, and today's gain says little of the reply's.
+        expected_tokens = 1 if has_prefill else _EXPECTED_TOKENS + num_outputs
+        expected_tokens = np.minimum(expected_tokens, self._tokens_left(rows))
+        affordable = self._savings + self._invested[rows] + _ADVANCE + _ADVANCE_PER_TOKEN * num_outputs
+        limits = np.minimum(saved_rounds * expected_tokens, affordable)
+        closely, skimming = backlog_costs
+        skims = closely - skimming > _CLOSE_READING_GAIN * expected_tokens
+        skims |= self.backlogs.is_skimmed[rows] & (closely >= limits)
+        return np.where(skims, skimming, closely) < limits, skims
+
+    def _is_worth_probing(self, count: int, catch_up_cost: float, costs: DraftCosts, plain_rate: float) -> bool:
         """The text may have become easier, or the drafter or the host quicker, and only a try can tell."""
         passes_cost = costs.drafter_pass + costs.verifier_rows[:2].sum()
-        seconds = self._hop.seconds + catch_up_seconds + passes_cost / plain_rate
+        seconds = self._hop.seconds + (catch_up_cost + passes_cost) / plain_rate
         if seconds > self._probe_credit_seconds:
             return False
         hoped = replace(costs, drafter_pass=max(0, costs.drafter_pass - self._host_pass.seconds * plain_rate))
@@ -295,27 +324,13 @@ class Planner:
         gains = (acceptance**depths).cumsum() - costs.verifier_rows[1 : len(depths) + 1] - passes_costs
         return float(gains.max()), int(depths[gains.argmax()])
 
-    def _catch_up_seconds(self, rows: np.ndarray) -> np.ndarray:
-        assert self.drafter
-        costs = self.drafter.costs
-        if self.drafter.shares_cache:
-            return np.full(len(rows), costs.row_seconds())
-        lags = self._table.lengths(rows) - np.maximum(self._num_seen[rows], self._num_skipped(rows))
-        tower_seconds = self._tower_products[rows] * (costs.product_seconds * self.drafter.has_tower)
-        return lags * (self.drafter.catch_up_share * costs.row_seconds()) + tower_seconds
-
     def _max_catch_up_rows(self, rows: np.ndarray, is_shared: bool) -> int:
         most_rows = _CATCH_UP_PASSES * self._max_rows
         if not (is_shared and self.drafter):
             return most_rows
-        longest = int((self._table.lengths(rows) - self._num_skipped(rows)).max())
+        longest = int((self._table.lengths(rows) - self.backlogs.num_skipped(self.drafter, rows)).max())
         affordable = int(SHARED_STEP_SECONDS / self.drafter.costs.row_seconds(longest) / self.drafter.catch_up_share)
         return min(most_rows, max(2 * _MAX_NODES, affordable))
-
-    def _num_skipped(self, rows: np.ndarray) -> np.ndarray:
-        """Of each prompt, the tokens that the drafter never reads."""
-        assert self.drafter
-        return self._num_pruned[rows] + self._num_in_middle[rows] * self.drafter.skips_middles
 
     def _tokens_left(self, rows: np.ndarray) -> np.ndarray:
         return self._table.max_lengths[rows] - self._table.lengths(rows)

@@ -141,7 +141,7 @@ class Verifier:
         for sequence_id, visible in step.visible.items():
             sequence = self.table.by_id[sequence_id]
             sequence.visible = visible
-            self._planner.observe_pruning(sequence)
+            self._planner.backlogs.prune(sequence)
         if step.limits:
             self._grammars.max_seconds = step.limits.max_schema_seconds
         if step.drafter:

@@ -25,7 +25,7 @@ def drafted(table, prompt, outputs=(), depth=1, min_nodes=0, predictions=None, *
         table.predictions[: len(prompt)] = torch.tensor(
             [predictions.get(at + 1, [-1] * 3) for at in range(len(prompt))]
         )
-    requests = np.array([(0, sequence.row, min_nodes, 16, False, True)], REQUEST)
+    requests = np.array([(0, sequence.row, min_nodes, 16, False, True, False)], REQUEST)
     Drafting(table, None).draft(DraftPlan(requests, DraftCosts(np.zeros(20)), 0), requests, np.zeros(table.size))
     [draft] = table.drafts.read(sequence.row, sequence.row + 1)
     table.admissions[sequence.row] = 0  # without remembering it
@@ -51,6 +51,11 @@ def test_the_index_finds_the_longest_match_as_a_search_would(table):
         tokens = [token_id for (token_id,) in drafted(table, text[:40], text[40:])]
         assert set(tokens) <= {token_id for _, token_id in found}
         assert not found or max(n for n, token_id in found if token_id == tokens[0]) > max(found)[0] // 2
+
+
+def test_a_stop_token_is_worth_no_row_and_nothing_is_looked_up_after_it(table):
+    assert list(drafted(table, [1, 2, 3, 4, 1, 2], depth=2, stops=[3])) == [(3,)]
+    assert table.drafts.read(0, 1)["probabilities"][0, 0] == 0
 
 
 def test_retrieval_drafts_each_continuation_the_longest_match_first(table):

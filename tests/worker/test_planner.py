@@ -19,7 +19,8 @@ class Machine:
         self.table = new_table(context_length=10_000)
         self.planner = Planner(self.table, max_rows=256, overlaps=overlaps)
         self.planner.costs = CostModel([1, free_rows], [PASS_SECONDS] * 2, 0, 0)
-        self.planner.drafter = DrafterInfo(CostModel([1, free_rows], [DRAFT_SECONDS] * 2, 0, 0), "here")
+        drafter_costs = CostModel([1, free_rows], [DRAFT_SECONDS] * 2, 0, 0)
+        self.planner.drafter = DrafterInfo(drafter_costs, "here", skips_middles=True)
         self.overlaps = overlaps
         self.start(20, streams=streams)
 
@@ -54,7 +55,7 @@ class Machine:
             reports["is_model_right"] = np.where(drafted, hits, -1)
             timings = [Timing(1, 0, 0, DRAFT_SECONDS)] * passes
             report = RoundReport(seconds, PASS_SECONDS if plan else None, [], timings, reports)
-            self.planner.observe(report)
+            self.planner.observe(report, plan and plan.costs)
             self.planner.observe_host(0, launching, passes, report)
             used.append(bool(passes))
         return used
@@ -69,7 +70,7 @@ def test_a_useless_drafter_is_dropped_retried_and_taken_back(streams):
 
 def test_a_drafter_that_gains_too_little_to_catch_up_is_still_retried():
     machine = Machine(streams=1, free_rows=8)
-    machine.planner._acceptance.value = 0.1
+    machine.planner._acceptance.value = machine.planner._skill.value = 0.1
     assert any(any(machine.start(2000, room=100).simulate(acceptance=0.8, rounds=90)) for _ in range(20))
 
 
@@ -104,10 +105,43 @@ def test_nothing_is_drafted_when_no_row_is_cheap():
     assert machine.plan() is None
 
 
-@pytest.mark.parametrize(("room", "uses_model"), [(4, False), (400, True)])
+@pytest.mark.parametrize(("room", "uses_model"), [(2, False), (400, True)])
 def test_the_drafter_does_not_read_a_long_prompt_for_a_short_reply(room, uses_model):
     [request] = Machine(streams=1, free_rows=8).start(1500, room).plan().requests
     assert (request["uses_model"], request["uses_lookups"]) == (uses_model, True)
+
+
+def first_request_of_the_drafter(machine, rounds):
+    for _ in range(rounds):
+        [request] = machine.plan().requests
+        if request["uses_model"]:
+            return request
+        machine.table.num_outputs[machine.rows] += 1
+    return None
+
+
+def test_a_long_prompt_is_skimmed_until_the_reply_has_proved_long():
+    machine = Machine(streams=1, free_rows=8).start(2000)
+    assert first_request_of_the_drafter(machine, 10)["skims"]
+    machine.simulate(acceptance=0.8, rounds=20)
+    assert machine.plan().requests["skims"][0]
+    machine.simulate(acceptance=0.8, rounds=150)
+    assert machine.plan().requests[["uses_model", "skims"]].tolist() == [(True, False)]
+
+
+def test_replies_that_end_at_once_lose_little_and_a_long_one_still_gets_the_drafter():
+    machine = Machine(streams=1, free_rows=8)
+    reading_seconds = 150 * DRAFT_SECONDS / 8
+    lost_seconds = 0
+    for _ in range(100):
+        plan = machine.start(150).plan()
+        timings = [Timing(150, 0, 0, reading_seconds)] * int(plan.requests["uses_model"][0])
+        seconds = len(timings) * reading_seconds
+        reports = machine.table.reports.blank(num_tokens=1, is_model_right=-1)
+        machine.planner.observe(RoundReport(PASS_SECONDS + seconds, PASS_SECONDS, [], timings, reports), plan.costs)
+        lost_seconds += seconds
+    assert 0 < lost_seconds < 0.03 * 100 * PASS_SECONDS
+    assert first_request_of_the_drafter(machine.start(150), 8) is not None
 
 
 def test_the_drafter_catches_up_in_smaller_parts_while_another_client_streams():

@@ -10,6 +10,7 @@ from specdec import Engine
 from specdec.errors import ConfigError
 from specdec.protocol.requests import Prompt
 from specdec.runtime.translation import match_tokens
+from specdec.worker.planner import Planner
 from tests.tiny_models import byte_tokenizer, save_checkpoint
 
 REQUEST = {"prompt": "Once upon a time", "max_tokens": 41, "ignore_eos": True, "seed": 0, "logprobs": True}
@@ -67,7 +68,31 @@ def test_translation_has_to_be_asked_for_and_needs_another_model(verifier, renum
 
 @pytest.mark.parametrize(("length", "num_kept"), [(1, 1), (2111, 2111), (2112, 1088), (3135, 2111), (8000, 1856)])
 def test_a_long_prompt_keeps_its_opening_and_its_end(length, num_kept):
-    assert length - len(Prompt([0] * length).middle) == num_kept
+    assert length - len(Prompt([0] * length).middle(skims=False)) == num_kept
+
+
+@pytest.mark.parametrize("placement", ["colocated", "replica"])
+def test_a_drafter_that_has_skimmed_a_prompt_can_read_it_again_closely(tmp_path, monkeypatch, placement):
+    """It is a copy of the verifier, so it is right exactly when it has seen the whole prompt."""
+    ask_drafter = Planner._ask_drafter
+
+    def skim_at_first(planner, requests, *arguments):
+        depth = ask_drafter(planner, requests, *arguments)
+        requests["skims"] = planner._table.num_outputs[requests["row"]] < 20
+        return depth
+
+    monkeypatch.setattr(Planner, "_ask_drafter", skim_at_first)
+    model = save_checkpoint(tmp_path, max_position_embeddings=1024)
+    request = REQUEST | {"prompt": None, "prompt_token_ids": random.Random(0).choices(range(2, 258), k=600)}
+    with Engine(
+        {"model": model, "device": "cpu"}, {"model": model, "precision": "bf16", "placement": placement}
+    ) as engine:
+        plain = engine.generate(**request, speculation="off")
+        drafted = engine.generate(**request, **CHAINS, token_origins=True)
+    assert (drafted.token_ids, drafted.logprobs) == (plain.token_ids, plain.logprobs)
+    are_drafted = [origin.source == "drafter" for origin in drafted.token_origins]
+    assert sum(are_drafted[:16]) < 10
+    assert sum(are_drafted[24:40]) == 12
 
 
 def test_a_drafter_drafts_for_a_prompt_that_is_longer_than_its_own_context(tmp_path):

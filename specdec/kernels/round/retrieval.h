@@ -85,7 +85,5 @@ inline int favoured_token(const Sequence& sequence, const Text& text) {
     for (int index = 0; index < kNgramSizes; ++index) is_recent |= length >= ngram_size(index) && found[index]++ < kOccurrences;
     if (is_recent && length > longest) longest = length, token = sequence.tokens[position];
   }
-  for (int i = 0; i < sequence.num_stops; ++i)
-    if (sequence.stops[i] == token) return -1;
-  return token;
+  return is_stop(sequence, token) ? -1 : token;
 }

@@ -78,6 +78,7 @@ struct Grant {
   int max_nodes;
   int uses_lookups;
   float cheapest_row;  // no less likely node can pay
+  float lookup_trust;  // how much of a looked-up token's chance stands, whatever the drafter thinks of it
   u32* masks;  // by a grammar: the bits of the tokens that may follow the root, and then each node
 };
 
@@ -93,6 +94,7 @@ struct Candidate {
   int depth;
   int source;
   int slot;  // in the order that the drafter has run them, from the root's 0. Until then it is -1.
+  int is_stop;
   int is_looked_up;
   float chance;
   float probability;  // that the whole path to it is accepted

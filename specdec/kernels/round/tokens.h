@@ -55,12 +55,17 @@ inline void take_in(const Table& table, Sequence& sequence, int position) {
       sequence.earlier[position * kNgramSizes + index] = exchange(bucket_of(sequence, Text(sequence, position), index), position);
 }
 
+inline bool is_stop(const Sequence& sequence, int token) {
+  for (int i = 0; i < sequence.num_stops; ++i)
+    if (sequence.stops[i] == token) return true;
+  return false;
+}
+
 inline void append(const Table& table, Sequence& sequence, int token) {
   sequence.tokens[sequence.length] = token;
   take_in(table, sequence, sequence.length++);
   if (sequence.length >= sequence.max_length) sequence.finish = kLength;
-  for (int i = 0; i < sequence.num_stops; ++i)
-    if (sequence.stops[i] == token) sequence.finish = kStop;
+  if (is_stop(sequence, token)) sequence.finish = kStop;
 }
 
 // Takes in the tokens of a row that the host has just written.

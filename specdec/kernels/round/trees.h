@@ -7,7 +7,6 @@
 constexpr int kGuesses = 4;  // of a drafter's, that become children
 constexpr float kLeastLikely = 0.02f;
 constexpr float kFirstChoicePrior = 0.7f;
-constexpr float kUnconfirmedShare = 0.1f;  // what is left of a looked-up token's chance if the drafter has passed it over
 
 inline bool is_too_small(const Member& member) { return member.tree.size - 1 < member.grant.min_nodes; }
 
@@ -19,9 +18,11 @@ inline Candidate* child_of(Tree& tree, int parent, int token) {
 }
 
 // Null if the tree is full.
-inline Candidate* add_child(Tree& tree, int parent, int token, int source) {
+inline Candidate* add_child(const Member& member, int parent, int token, int source) {
+  Tree& tree = member.tree;
   if (tree.size == kMaxCandidates) return nullptr;
-  return &(tree.candidates[tree.size++] = {token, parent, tree.candidates[parent].depth + 1, source, -1, 0, 0, 0, 0, {}, {}});
+  const int depth = tree.candidates[parent].depth + 1;
+  return &(tree.candidates[tree.size++] = {token, parent, depth, source, -1, is_stop(member.sequence, token), 0, 0, 0, 0, {}, {}});
 }
 
 // At most one of a node's children is right, so their chances may add up to 1.
@@ -40,7 +41,8 @@ inline void rank(const Member& member) {
   const int limit = member.grant.max_nodes;
   for (int node = 1; node < tree.size; ++node) {
     Candidate& candidate = tree.candidates[node];
-    candidate.probability = candidate.chance * tree.candidates[candidate.parent].probability;
+    // A stop token's row could yield nothing, since the reply ends with its parent's.
+    candidate.probability = candidate.is_stop ? 0 : candidate.chance * tree.candidates[candidate.parent].probability;
     int place = least(node - 1, limit);
     for (; place && candidate.probability > tree.candidates[tree.likeliest[place - 1]].probability; --place)
       if (place < limit) tree.likeliest[place] = tree.likeliest[place - 1];
@@ -58,7 +60,7 @@ inline void look_up(const Member& member, int node) {
   if (member.sequence.outlines) follow_outlines(member, text, findings);
   for (int i = 0; i < (member.sequence.is_chain ? least(findings.size, 1) : findings.size); ++i) {
     const auto& [token, source, found] = findings.items[i];
-    if (Candidate* child = token < member.table.vocab_size ? add_child(tree, node, token, source) : nullptr) child->found = found;
+    if (Candidate* child = token < member.table.vocab_size ? add_child(member, node, token, source) : nullptr) child->found = found;
   }
   tree.candidates[node].is_looked_up = true;
   share_out(tree, node);
@@ -144,7 +146,7 @@ inline void begin_trees(Thread thread, const Table* table, const Model* drafter)
   tree.max_depth = sequence.finish ? 0 : least(member.grant.max_nodes, sequence.max_length - sequence.length - 1);
   tree.first_guess = -1;
   tree.first_choice = estimate(member, kFirstChoicePrior, kFirstChoice);
-  tree.candidates[0] = {0, -1, 0, kVerifier, -1, 0, 1, 1, 0, {}, {}};
+  tree.candidates[0] = {0, -1, 0, kVerifier, -1, 0, 0, 1, 1, 0, {}, {}};
   extend(member);
   if (!drafter) return;
 
@@ -183,20 +185,21 @@ inline void weigh(const Member& member, int node, const Guesses& guesses, short 
   const float grades[] = {0.1f, 0.25f, 0.4f, 0.55f, 0.7f, 0.85f, 0.95f};
   Tree& tree = member.tree;
   if (member.grant.uses_lookups && !tree.candidates[node].is_looked_up) look_up(member, node);
+  const float trust = member.grant.lookup_trust, left = 1 - trust * tree.candidates[node].covered;
   for (int place = 0; place < (member.sequence.is_chain ? least(guesses.size, 1) : guesses.size); ++place) {
     Candidate* twin = child_of(tree, node, guesses.tokens[place]);
-    Candidate* child = twin ? twin : add_child(tree, node, guesses.tokens[place], kDrafter);
+    Candidate* child = twin ? twin : add_child(member, node, guesses.tokens[place], kDrafter);
     if (!child) continue;
     int grade = 0;
     for (const float each : grades) grade += guesses.confidences[place] >= each;
-    // A model that has read the text copies from it well enough, so agreement starts out as no evidence.
+    const float prior = left * guesses.confidences[place] + trust * child->chance;
     const short agreement = feature(kAgreement, 2 * (twin ? 1 + int(4 * twin->found.chance) : 0) + !place);
     const short sureness = feature(kSureness, 4 * grade + 2 * (member.sequence.draw.temperature == 0) + !place);
-    child->weighed = estimate(member, guesses.confidences[place], place ? kLaterGuess : kBestGuess, sureness, agreement, depth_feature);
+    child->weighed = estimate(member, prior, place ? kLaterGuess : kBestGuess, sureness, agreement, depth_feature);
   }
   for (Candidate* child = tree.candidates + node + 1; child < tree.candidates + tree.size; ++child)
     if (child->parent == node && !child->weighed.features[0])
-      child->weighed = estimate(member, kUnconfirmedShare * child->found.chance, kUnconfirmed,
+      child->weighed = estimate(member, trust * child->chance, kUnconfirmed,
                                 feature(kUnconfirmedChance, int(4 * child->found.chance)));
   share_out(tree, node);
 }

@@ -1,0 +1,57 @@
+"""What a drafter has yet to read of each sequence, as the planner reckons it. The drafter may be on another replica."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from specdec.protocol.steps import DrafterInfo
+from specdec.runtime.sequences import Sequence
+from specdec.runtime.table import SequenceTable
+
+if TYPE_CHECKING:
+    from specdec.runtime.vision import Vision
+
+
+class Backlogs:
+    """There are two ways to read a prompt: closely, and by skimming it. See `Prompt.middle`."""
+
+    def __init__(self, table: SequenceTable) -> None:
+        self.is_skimmed = np.zeros(table.size, bool)
+        self._table = table
+        # By the way of reading, and by row.
+        self._num_seen, self._num_in_middle = np.zeros((2, 2, table.size), np.int64)
+        self._num_pruned = np.zeros(table.size, np.int64)
+        self._tower_products = np.zeros(table.size)
+
+    def open(self, row: int, num_cached_tokens: int, vision: "Vision | None") -> None:
+        sequence = self._table.by_row[row]
+        prompt = sequence.prompt
+        # What the verifier had cached, the drafter has most likely seen too.
+        self._num_seen[:, row] = 0 if prompt.encoder_inputs else num_cached_tokens
+        self._num_in_middle[:, row] = len(prompt.middle(skims=False)), len(prompt.middle(skims=True))
+        self.is_skimmed[row] = False
+        self._tower_products[row] = vision.products(sequence) if vision else 0
+        self.prune(sequence)
+
+    def prune(self, sequence: Sequence) -> None:
+        self._num_pruned[sequence.row] = 0 if sequence.visible is None else len(sequence.prompt) - len(sequence.visible)
+
+    def clear(self, rows: np.ndarray, skims: np.ndarray) -> None:
+        """Once the drafter has begun to catch up, it may as well go on."""
+        self.is_skimmed[rows], self._tower_products[rows] = skims, 0
+        self._num_seen[skims.astype(int), rows] = self._num_seen[1, rows] = self._table.lengths(rows)
+
+    def seconds(self, drafter: DrafterInfo, rows: np.ndarray) -> np.ndarray:
+        """That catching up would take: [closely or by skimming, rows]."""
+        costs = drafter.costs
+        if drafter.shares_cache:
+            return np.full((2, len(rows)), costs.row_seconds())
+        num_skipped = self._num_pruned[rows] + self._num_in_middle[:, rows] * drafter.skips_middles
+        lags = self._table.lengths(rows) - np.maximum(self._num_seen[:, rows], num_skipped)
+        tower_seconds = self._tower_products[rows] * (costs.product_seconds * drafter.has_tower)
+        return lags * (drafter.catch_up_share * costs.row_seconds()) + tower_seconds
+
+    def num_skipped(self, drafter: DrafterInfo, rows: np.ndarray) -> np.ndarray:
+        """Of each prompt, the tokens that the drafter leaves out."""
+        num_in_middle = self._num_in_middle[self.is_skimmed[rows].astype(int), rows]
+        return self._num_pruned[rows] + num_in_middle * drafter.skips_middles
