@@ -44,7 +44,9 @@ async def _serve_inference(service: Service, gate: Gate, scope: Scope, receive: 
     with OpenRequest(service, scope["request_id"], counts_success=method != "ListModels") as opened:
         opened.caller = gate.check(scope["metadata"], scope["peer_host"])  # before the message is read
         if method == "ListModels":
-            models = [pb.Model(**model) for model in service.list_models()]
+            models = [
+                pb.Model(id=model["id"], context_length=model["context_length"]) for model in service.list_models()
+            ]
             await send(pb.ListModelsReply(models=models).SerializeToString())
         elif method == "Generate":
             await opened.start([await _read(opened, receive)], is_streamed=False)

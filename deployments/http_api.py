@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from specdec.api.access import Gate
-from specdec.api.admin import WeightsUpdate
+from specdec.api.admin import AdapterLoad, AdapterUnload, WeightsUpdate
 from specdec.api.anthropic import MessagesExchange, MessagesTokenCount
 from specdec.api.caller import Caller
 from specdec.api.event_stream import EventStream
@@ -80,7 +80,8 @@ def http_app(service: Service, gate: Callable[[], Gate], cors: CorsConfig) -> Fa
 
     @guarded.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return JSONResponse(_models(service)[service.find(name).config.name])
+        found = service.find(name)
+        return JSONResponse(_models(service)[name or found.config.name])
 
     @guarded.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"])
     async def stored_response(rest: str) -> Response:
@@ -100,6 +101,18 @@ def http_app(service: Service, gate: Callable[[], Gate], cors: CorsConfig) -> Fa
         order = await administer(WeightsUpdate, request)
         fingerprint = await service.update_weights(order.model, order.model_path)
         return JSONResponse({"success": True, "message": "the weights are replaced", "system_fingerprint": fingerprint})
+
+    @app.post("/v1/load_lora_adapter")
+    async def load_adapter(request: Request) -> Response:
+        order = await administer(AdapterLoad, request)
+        fingerprint = await service.load_adapter(order.model, order.lora_name, order.lora_path)
+        return JSONResponse({"success": True, "message": "the adapter is loaded", "system_fingerprint": fingerprint})
+
+    @app.post("/v1/unload_lora_adapter")
+    async def unload_adapter(request: Request) -> Response:
+        order = await administer(AdapterUnload, request)
+        await service.unload_adapter(order.model, order.lora_name)
+        return JSONResponse({"success": True, "message": "the adapter is unloaded"})
 
     for path, kind in _POSTED.items():
         app.add_route(path, _Posted(kind, service, gate), methods=["POST"])  # type: ignore[arg-type]

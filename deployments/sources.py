@@ -7,7 +7,7 @@ those have changed, the application submits its own config again, with a mark th
 import asyncio
 import logging
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import ray
@@ -22,7 +22,7 @@ from specdec.config import ModelConfig, ServerConfig
 from specdec.errors import ConfigError
 from specdec.plan.checks import check_model
 from specdec.plan.heads import with_heads_colocated
-from specdec.plan.revisions import local_digests, pin_revisions
+from specdec.plan.revisions import configured_state, local_digests, pin_revisions
 from specdec.protocol.changes import ModelState
 
 logger = logging.getLogger("specdec")
@@ -38,6 +38,7 @@ class Sources:
     args: dict[str, Any]
     config: ServerConfig  # with its templates' text, and its hub models' commits
     digests: dict[str, str]
+    states: dict[str, ModelState]  # that its models begin in
     read_at: float = field(compare=False)
 
     @classmethod
@@ -47,14 +48,21 @@ class Sources:
         for model in config.models:
             check_model(model)
         config = with_heads_colocated(pin_revisions(config))
-        return cls(args, config, local_digests(config.models), now)
+        states = {model.name: configured_state(model) for model in config.models}
+        return cls(args, config, local_digests(config.models), states, now)
 
     def store(self, model: str) -> RayStore:
-        return RayStore(model, ModelState(build=repr(self.read_at)))
+        return RayStore(model, replace(self.states[model], build=repr(self.read_at)))
 
     def never_updated(self, models: list[ModelConfig]) -> list[ModelConfig]:
-        """The others' folders may be a trainer's to write to. It is the router that checks their weights."""
-        return [model for model in models if not self.store(model.name).read().weights]
+        """Without the folders that may be a trainer's to write to. It is the router that checks those."""
+        kept = []
+        for model in models:
+            state = self.store(model.name).read()
+            if not state.weights:
+                is_as_configured = state.adapters == self.states[model.name].adapters
+                kept.append(model if is_as_configured else model.model_copy(update={"adapters": {}}))
+        return kept
 
     def check_before_loading(self, models: list[ModelConfig], *, with_weights: bool) -> None:
         """For a replica that starts later, and would mix new files with the old ones of the others."""

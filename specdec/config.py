@@ -20,6 +20,7 @@ DraftTokens = Annotated[int, Field(ge=1, le=32)]
 Count = Annotated[int, Field(ge=1, strict=True)]
 Seconds = Annotated[float, Field(gt=0)]
 FrameRate = Annotated[float, Field(ge=1e-6, le=1000)]
+Name = Annotated[str, Field(min_length=1)]
 FrameCount = Annotated[int, Field(ge=1)]
 
 WITH_ADAPTER = " with the adapter "
@@ -189,6 +190,7 @@ class ModelConfig(Schema):
     name: str = Field(min_length=1)
     verifier: WorkerConfig
     drafter: DrafterConfig | None = None
+    adapters: dict[Name, Name] = Field({})  # LoRAs that requests pick by these names
     speculation: Speculation = "auto"
     draft_tokens: DraftTokens | None = None
     draft_shape: DraftShape = "chain"  # of a draft whose size `draft_tokens` fixes
@@ -301,7 +303,7 @@ class ServerConfig(Schema):
     @field_validator("models")
     @classmethod
     def _distinct_names(cls, models: list[ModelConfig]) -> list[ModelConfig]:
-        names = [model.name for model in models]
+        names = [name for model in models for name in (model.name, *model.adapters)]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"the name {repeated[0]!r} is used twice")
         return models

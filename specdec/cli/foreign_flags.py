@@ -23,7 +23,7 @@ _ADVICE = {
     "--revision": "use --set verifier.revision=REVISION",
     "--speculative-config --speculative-model --model-draft -md --hf-repo-draft -hfd": "use --drafter",
     "--num-speculative-tokens --draft --draft-max --draft-n": "use --set draft_tokens=N, or leave the choice to it",
-    "--enable-lora --lora-modules --lora": "use --adapter",
+    "--enable-lora --lora-modules --lora": "use --set adapters.NAME=FOLDER, or --adapter to merge one",
     "--chat-template-file": "use --chat-template",
     "--chat-template-kwargs --default-chat-template-kwargs": "use --set chat_template_kwargs.NAME=VALUE",
     "--no-enable-prefix-caching": "use --set prefix_cache=false",

@@ -101,8 +101,9 @@ def generate(
             "--input, --output, --resume and --overwrite are for JSON Lines; leave out the prompt"
         )
     messages = [*system_messages(system), user_message(prompt, media)]
-    with models.load(models.find(model, needs_vision=bool(media))) as engine:
-        print_stream(engine.stream(messages, **fields))
+    found = models.find(model, needs_vision=bool(media))
+    with models.load(found) as engine:
+        print_stream(engine.stream(messages, model=model if model in found.adapters else None, **fields))
 
 
 def _run_job(

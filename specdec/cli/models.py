@@ -47,6 +47,8 @@ class ModelOptions:
     def _assign(self, assignment: str) -> None:
         key, equals, text = assignment.partition("=")
         *parents, last = path = key.strip().replace("-", "_").split(".")
+        if parents[:1] == ["adapters"]:  # the rest is a name
+            parents, last = ["adapters"], key.strip().partition(".")[2]
         if not equals or not all(path):
             raise ConfigError(f"--set takes KEY=VALUE, such as verifier.revision=abc, and not {quote(assignment)}")
         if path[0] not in ModelConfig.model_fields.keys() | WorkerConfig.model_fields.keys() - {"model"}:
@@ -62,7 +64,7 @@ class ModelOptions:
                 raise ConfigError(f"--set {key}: {parent} is set already")
         if last in holder:
             raise ConfigError(f"--set {key}: it is set already")
-        holder[last] = text if last in _TEXT_KEYS else _value(text)
+        holder[last] = text if last in _TEXT_KEYS or parents == ["adapters"] else _value(text)
 
 
 def _value(text: str) -> Any:
@@ -95,7 +97,7 @@ class Models:
         return find_model(self._config, name, needs_vision=needs_vision)
 
     def is_configured(self, name: str) -> bool:
-        return self._config is not None and any(model.name == name for model in self._config.models)
+        return self._config is not None and any(name in (model.name, *model.adapters) for model in self._config.models)
 
     def load(self, model: ModelConfig) -> "specdec.Engine":
         hosts = self._config.media_hosts if self._config else None

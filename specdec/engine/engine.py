@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from specdec.api.admin import AdapterLoad
 from specdec.api.caller import SOLE_USER
 from specdec.api.reply import Reply
 from specdec.api.request import Messages, Request, make_request, with_defaults
@@ -26,7 +27,7 @@ from specdec.ingress.service import Service
 from specdec.plan.checks import check_model
 from specdec.plan.config_file import find_model, read_config
 from specdec.plan.heads import with_heads_colocated
-from specdec.plan.revisions import pin_revisions
+from specdec.plan.revisions import configured_state, pin_revisions
 from specdec.protocol.changes import Store
 from specdec.protocol.channel import Channel, LocalChannel
 from specdec.router.links import LocalWorker
@@ -57,6 +58,8 @@ class Engine:
         workers = {"verifier": _as_mapping(verifier), "drafter": _as_mapping(drafter)}
         if isinstance(settings.get("adapter"), Path):
             settings["adapter"] = str(settings["adapter"])
+        if isinstance(adapters := settings.get("adapters"), dict):
+            settings["adapters"] = {name: str(at) if isinstance(at, Path) else at for name, at in adapters.items()}
         model = with_verifier_keys({"name": workers["verifier"].get("model"), **workers, **settings})
         server = ServerConfig.parse({"models": [model], "limits": limits, "media_hosts": media_hosts})
         check_model(server.models[0])
@@ -66,7 +69,7 @@ class Engine:
         self._architecture = read_architecture(self.config.verifier.checkpoint)
         self._server_config = server
         self._router: Router | None = None
-        self._store = Store()
+        self._store = Store(configured_state(self.config))
         self._service = Service(server, self._connect)
         with ExitStack() as resources:  # frees the drafter if the verifier does not load
             self._workers = {role: self._load(role, resources) for role in loading_order(self.config)}
@@ -154,6 +157,18 @@ class Engine:
             return _wait(self._submit(self._service.update_weights(None, path)))
         finally:
             vars(self).pop("model_digest", None)
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> str:
+        """Lets requests pick a LoRA adapter as their `model`, and returns its `system_fingerprint`.
+
+        Requests that have begun on another of this name end on that one.
+        """
+        order = AdapterLoad.parse({"lora_name": name, "lora_path": os.fspath(path)})
+        return _wait(self._submit(self._service.load_adapter(None, order.lora_name, order.lora_path)))
+
+    def unload_adapter(self, name: str) -> None:
+        """Its memory is freed once its requests have ended."""
+        _wait(self._submit(self._service.unload_adapter(None, name)))
 
     def metrics(self) -> str:
         """What a server shows at `/metrics`."""

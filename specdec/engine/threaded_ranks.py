@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import nullcontext
+from functools import partial
 from threading import Thread
 from typing import Any
 
@@ -15,6 +16,7 @@ from specdec.errors import ConfigError
 from specdec.kernels.selection import count_gpus
 from specdec.parallel.group import RankGroup
 from specdec.plan.checks import read_architectures
+from specdec.plan.revisions import configured_state
 from specdec.worker.loading import load_drafter, load_verifier, worker_kernels
 
 _JOIN_SECONDS = 5
@@ -48,7 +50,7 @@ def use_gpu(index: int | None) -> None:
 
 def load_in_process(config: ModelConfig, role: str) -> tuple[Any, Callable[[], None]]:
     """The worker, and what to call when it is no longer needed."""
-    load = load_verifier if role == "verifier" else load_drafter
+    load: Any = partial(load_verifier, state=configured_state(config)) if role == "verifier" else load_drafter
     settings = config.workers[role]
     size = settings.tensor_parallel
     architectures = read_architectures(config)

@@ -53,6 +53,7 @@ class Admitted:
     page_hashes: list[bytes]
     seed: int  # as the client knows it
     fingerprint: str  # ingress's part
+    model: str  # as the client knows it
     full_length: int  # that it may reach, if a verifier's cache holds so much
     stop: list[str]
     expected: Expectation | None  # None without a chat
@@ -102,15 +103,19 @@ class Admission:
     def max_characters(self, context_length: int) -> int:
         return context_length * self.tokenizer.longest_token
 
-    def terms(self, caller: Caller, limits: Limits, room: int) -> Terms:
-        """For a request that arrives now. `room` is the most tokens that a verifier takes."""
+    def terms(self, caller: Caller, limits: Limits, room: int, adapter: tuple[str, str] | None = None) -> Terms:
+        """For a request that arrives now. `room` is the most tokens that a verifier takes.
+
+        `adapter` is the name and the digest of one that it has picked.
+        """
         config = self.config
         today = config.template_date or utc_today()
         context_length = min(self._context_length, config.context_length or self._context_length)
         of_media = (deciding_limits(limits), self._processor) if self.reader else None
         of_date = spell_date(today) if reads_date(self.tokenizer.template) else None
-        name = fingerprint(self._identity, deciding_settings(config), context_length, of_media, of_date)
-        return Terms(caller, config, limits, today, context_length, room, name)
+        name, digest = adapter or (config.name, None)
+        identity = fingerprint(self._identity, deciding_settings(config), context_length, of_media, of_date, digest)
+        return Terms(caller, config, limits, today, context_length, room, identity, name, digest)
 
     async def admit(
         self, request: Request, terms: Terms, owner: object, on_early_input: OnEarlyInput = None
@@ -137,6 +142,7 @@ class Admission:
             page_hashes=page_hashes,
             seed=seed,
             fingerprint=terms.fingerprint,
+            model=terms.name,
             full_length=full_length,
             stop=request.stop,
             expected=expected,
@@ -211,10 +217,10 @@ class Admission:
             problem = f"the prompt has {len(token_ids)} tokens, but it and the reply must fit a context of"
             raise past_the_context(terms.room, f"{problem} {terms.room}")
         tenant = terms.tenant(request)
-        cache_key = tenant if self.config.prefix_cache else None
+        cache_key = tenant + (terms.adapter or "").encode() if self.config.prefix_cache else None
         if not cache_key and request.n > 1:  # choices still share their prompt, under a key that nobody else has
             cache_key = secrets.token_bytes(len(tenant))
-        prompt = Prompt(token_ids, cache_key, inputs, tenant=tenant)
+        prompt = Prompt(token_ids, cache_key, inputs, tenant=tenant, adapter=terms.adapter)
         if tokens.media_prompt:
             axes = replace(prompt, axes=tokens.media_prompt.positions).axes_at(np.arange(len(prompt)))
             prompt = replace(prompt, axes=axes)

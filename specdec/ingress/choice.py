@@ -26,7 +26,7 @@ class Choice:
         self.finish_reason: str | None = None
         self.fingerprint = ""
         self.statistics = Statistics(admitted.seed, video=admitted.video)
-        self._model = admission.config.name
+        self._model = admitted.model
         self._speller = admission.speller
         self._min_tokens = request.sampling.min_tokens
         expected = admitted.expected

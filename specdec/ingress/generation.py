@@ -29,7 +29,8 @@ class Generation:
         self, prompts: list[Admitted], admission: Admission, arrived: float, make_room: Callable[[int], int]
     ) -> None:
         """`make_room` is told how many tokens are unread. It returns how many may be, or raises why they may not."""
-        self.model = admission.config.name
+        self.model = prompts[0].model  # which may be an adapter
+        self.base_model = admission.config.name
         self.arrived = arrived
         self.choices: list[Choice] = []
         self.error: SpecdecError | None = None

@@ -154,7 +154,7 @@ class OpenRequest:
     async def count_tokens(self, question: TokenCount) -> Json:
         request = question.request
         model = self._service.find(request.model, needs_vision=bool(request.media))
-        terms = self._service.terms(model, self.caller)
+        terms = self._service.terms(model, self.caller, request.model)
         token_ids = (await model.tokenize(request, terms, self)).token_ids
         spellings = None
         if question.wants_spellings:
@@ -178,20 +178,20 @@ class OpenRequest:
 
     async def _admit(self, model: Admission, requests: list[Request]) -> list[Admitted]:
         name = model.config.name
-        terms = self._service.terms(model, self.caller)
+        terms = self._service.terms(model, self.caller, requests[0].model)
 
         def encode_early(early: EarlyInput) -> None:
             self._service.router.send(EncodeEarly(name, early))
 
         prompts = []
-        self._service.count_arriving(name, 1)
+        self._service.count_arriving(terms, 1)
         try:
             for request in _with_one_seed(requests):
                 prompts.append(await model.admit(request, terms, self, encode_early))
                 if len(requests) > 1:
                     await asyncio.sleep(0)
         finally:
-            self._service.count_arriving(name, -1)
+            self._service.count_arriving(terms, -1)
         return prompts
 
     def _bound_unread(self, num_tokens: int) -> int:

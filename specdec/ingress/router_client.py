@@ -141,7 +141,7 @@ class RouterClient:
             return
         self._fruitless_submissions[generation_id] += 1
         waited_seconds = time.monotonic() - generation.arrived
-        self.send(Submit(generation_id, generation.model, generation.to_submit(), waited_seconds, is_resubmission))
+        self.send(Submit(generation_id, generation.base_model, generation.to_submit(), waited_seconds, is_resubmission))
 
     def _handle(self, message: Any) -> None:
         match message:

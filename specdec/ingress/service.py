@@ -17,7 +17,7 @@ from specdec.ingress.schemas import SchemaCompiler
 from specdec.ingress.terms import Terms
 from specdec.protocol.channel import Channel
 from specdec.protocol.fingerprint import fingerprint
-from specdec.protocol.submissions import CountArriving, ModelStatus, Status, UpdateWeights
+from specdec.protocol.submissions import CountArriving, ModelStatus, SetAdapter, Status, UpdateWeights
 from specdec.sandbox import ForkServer, SandboxPool
 from specdec.validation import quote
 
@@ -40,7 +40,7 @@ class Service:
         self.is_draining = False
         # Of the requests.
         self.num_open = 0
-        self._num_arriving: Counter[str] = Counter()  # by model: not yet submitted
+        self._arriving = {name: Counter[str | None]() for name in self.models}  # by adapter: not yet submitted
         self.num_waiting: Counter[str] = Counter()  # by model: without a first token
         self.pacer = Pacer()
 
@@ -85,26 +85,38 @@ class Service:
         if num_waiting >= self.limits.max_queued_requests:
             raise QueueFullError(f"the queue is full: {num_waiting} requests are waiting")
 
-    def count_arriving(self, model: str, change: int) -> None:
-        self._num_arriving[model] += change
-        self.router.send(CountArriving(model, self._num_arriving[model]))
+    def count_arriving(self, terms: Terms, change: int) -> None:
+        counts = self._arriving[terms.config.name]
+        counts += Counter({terms.adapter: change})  # which drops those that reach zero
+        self.router.send(CountArriving(terms.config.name, counts.total(), frozenset(filter(None, counts))))
 
     def list_models(self) -> list[dict[str, Any]]:
-        return [{"id": name, "context_length": status.context_length} for name, status in self.statuses.items()]
+        """Adapters come last, and name their `parent`."""
+        models = [{"id": name, "context_length": status.context_length} for name, status in self.statuses.items()]
+        return models + [
+            model | {"id": name, "parent": model["id"]}
+            for model, status in zip(models, self.statuses.values(), strict=True)
+            for name in status.adapters
+        ]
 
     def find(self, name: str | None, *, needs_vision: bool = False) -> Admission:
-        """With no name, the first model that can take the request."""
-        if name and name not in self.statuses:
-            raise UnknownModelError(f"model {quote(name)} is not served, only {', '.join(self.statuses)}")
+        """By its own name or an adapter's. With none, the first model that can take the request."""
         if name:
-            return self.models[name]
+            for model_name, status in self.statuses.items():
+                if name == model_name or name in status.adapters:
+                    return self.models[model_name]
+            served = ", ".join(model["id"] for model in self.list_models())
+            raise UnknownModelError(f"model {quote(name)} is not served, only {served}")
         for model in self.models.values():
             if model.reader or not needs_vision:
                 return model
         return next(iter(self.models.values()))  # which will refuse the media
 
-    def terms(self, model: Admission, caller: Caller) -> Terms:
-        return model.terms(caller, self.limits, self.statuses[model.config.name].context_length)
+    def terms(self, model: Admission, caller: Caller, name: str | None = None) -> Terms:
+        """`name` is the one by which the model was found."""
+        status = self.statuses[model.config.name]
+        adapter = (name, status.adapters[name]) if name and name in status.adapters else None
+        return model.terms(caller, self.limits, status.context_length, adapter)
 
     async def update_weights(self, name: str | None, path: Any) -> str:
         """Returns the `system_fingerprint` that replies have from now on."""
@@ -112,14 +124,26 @@ class Service:
         of_verifier = await self.router.ask(UpdateWeights, model.config.name, path)
         return fingerprint(of_verifier, self.terms(model, Caller()).fingerprint)
 
+    async def load_adapter(self, model_name: str | None, name: str, path: str) -> str:
+        """Returns the `system_fingerprint` of its replies."""
+        model = self._to_change(model_name, name)
+        of_verifier, digest = await self.router.ask(SetAdapter, model.config.name, name, path)
+        return fingerprint(of_verifier, model.terms(Caller(), self.limits, 0, (name, digest)).fingerprint)
+
+    async def unload_adapter(self, model_name: str | None, name: str) -> None:
+        await self.router.ask(SetAdapter, self.find(model_name or name).config.name, name, None)
+
     def max_text_bytes(self) -> int:
         """The longest JSON string that could be any model's prompt."""
         lengths = [self.models[name].max_characters(status.context_length) for name, status in self.statuses.items()]
         return max(_MIN_TEXT_BYTES, _JSON_BYTES_PER_CHARACTER * max(lengths))
 
-    def _to_change(self, name: str | None) -> Admission:
+    def _to_change(self, name: str | None, adapter: str | None = None) -> Admission:
+        name = name or next((model for model, status in self.statuses.items() if adapter in status.adapters), None)
         if not name and len(self.models) > 1:
             raise InvalidRequestError(f"model: say which of {', '.join(self.models)} is meant")
+        if name and name != self.find(name).config.name:
+            raise InvalidRequestError(f"model: {quote(name)} is an adapter; name its model")
         return self.find(name)
 
     def _apply(self, status: Status) -> None:
@@ -133,7 +157,7 @@ class Service:
                 model.config = settings
         for name, model in self.models.items():
             is_served = any(model.config is settings for settings in status.config.models)
-            self.statuses[name] = status.models[name] if is_served else ModelStatus(0, has_verifier=False)
+            self.statuses[name] = status.models[name] if is_served else ModelStatus(0, has_verifier=False, adapters={})
 
     def _pools(self) -> list[SandboxPool]:
         return [self.parsers, *(model.reader.decoders for model in self.models.values() if model.reader)]

@@ -20,6 +20,8 @@ class Terms:
     context_length: int
     room: int  # the part of that which a verifier's cache holds. It follows free memory, so it shapes no prompt.
     fingerprint: str  # ingress's part
+    name: str  # of the model or its adapter
+    adapter: str | None  # its digest
 
     def tenant(self, request: Request) -> bytes:
         """Only requests that agree in this share a cache."""

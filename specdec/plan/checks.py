@@ -36,6 +36,7 @@ def check_model(config: ModelConfig) -> None:
             raise ConfigError(f"{config.verifier.model} is a draft head: give it as the `drafter` of its verifier")
         verifier = describe_model(config.verifier.checkpoint)
         _check_verifier(config, verifier.architecture)
+        adapter_bytes(config)  # refuses those that cannot be served
         if config.chat_template:
             _check_template(config.chat_template)
         if config.drafter and config.drafter.translate_tokens and (config.drafter.is_self or has_head(config)):
@@ -48,6 +49,16 @@ def check_model(config: ModelConfig) -> None:
             _check_drafter(config.drafter, verifier)
     except ConfigError as error:
         raise ConfigError(f"{config.name}: {error}") from error
+
+
+def adapter_bytes(config: ModelConfig) -> dict[str, int]:
+    """Of those that requests pick, by their names. Their weights have to be fetched for that."""
+    if not config.adapters:
+        return {}
+    from specdec.checkpoints.adapters import check_adapter  # imports torch
+
+    architecture = read_architecture(config.verifier.checkpoint)
+    return {name: check_adapter(path, architecture) for name, path in config.adapters.items()}
 
 
 def _check_template(template: str) -> None:

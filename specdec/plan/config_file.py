@@ -65,10 +65,10 @@ def parse_serve_config(document: Any) -> ServerConfig:
 
 
 def find_model(config: ServerConfig, name: str | None, *, needs_vision: bool = False) -> ModelConfig:
-    """With no name, the first model that will do."""
+    """By its own name or an adapter's. With none, the first model that will do."""
     for model in config.models:
         if name:
-            is_wanted = model.name == name
+            is_wanted = name in (model.name, *model.adapters)
         else:
             is_wanted = not needs_vision or read_architecture(model.verifier.checkpoint).vision_family is not None
         if is_wanted:

@@ -46,6 +46,8 @@ def model_settings(model: str, /, *, downloads: bool = True, **keys: Any) -> Set
     verifier = {"model": model} | _as_mapping(keys.pop("verifier", {}))
     settings = with_verifier_keys({"name": model, "verifier": verifier} | keys)
     settings["verifier"] = _with_absolute_paths(settings["verifier"])
+    if isinstance(adapters := settings.get("adapters"), dict):
+        settings["adapters"] = {name: _absolute(str(path)) for name, path in adapters.items()}
     plain = settings | {"speculation": None}  # which may call for the drafter
     check_model(_parse(plain))
 

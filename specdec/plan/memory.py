@@ -15,6 +15,7 @@ from specdec.checkpoints.head_configs import read_head
 from specdec.config import ModelConfig, WorkerConfig
 from specdec.models.cache_layout import CacheLayout
 from specdec.parallel.sharding import WHOLE, Shard, split, width
+from specdec.plan.checks import adapter_bytes
 from specdec.plan.heads import colocate_head, has_head
 from specdec.precision import GROUP_SIZE, Precision
 from specdec.text.description import describe_model
@@ -45,6 +46,8 @@ def describe(config: ModelConfig) -> Iterator[str]:
     yield f"verifier: {_describe_weights(config.verifier, config)}"
     if config.drafter:
         yield f"drafter: {_describe_weights(config.drafter, config)}"
+    for name, size in adapter_bytes(config).items():
+        yield f"adapter {name}: {config.adapters[name]}, {size / 2**20:.1f} MiB"
     for role, settings in config.workers.items():
         memory = estimate(config, role)
         num_ranks = settings.tensor_parallel * settings.min_replicas
@@ -56,10 +59,12 @@ def describe(config: ModelConfig) -> Iterator[str]:
 
 
 def estimate(config: ModelConfig, role: str) -> RankMemory:
-    """A verifier's includes its colocated drafter."""
+    """A verifier's includes its adapters and its colocated drafter."""
     settings = config.workers[role]
     architecture = read_architecture(settings.checkpoint)
     weights = weight_bytes(settings)
+    if role == "verifier":  # at the most: a rank holds one of each pair of matrices whole, and a part of the other
+        weights += sum(adapter_bytes(config).values()) * (2 if settings.precision is Precision.FP32 else 1)
     cache_tokens = settings.cache_tokens or config.context_length or architecture.context_length
     cache = _cache_bytes(config, settings, cache_tokens)
 

@@ -3,19 +3,28 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from specdec.checkpoints import files
 from specdec.checkpoints.digests import contents_digest
 from specdec.checkpoints.files import hub_commit, is_on_the_hub
 from specdec.config import ModelConfig, ServerConfig, WorkerConfig
 from specdec.errors import ConfigError
+from specdec.protocol.changes import ModelState, Source
 
 Worker = TypeVar("Worker", bound=WorkerConfig)
 
 
 def pin_revisions(config: ServerConfig) -> ServerConfig:
     return config.model_copy(update={"models": list(map(_pin_model, config.models))})
+
+
+def configured_state(model: ModelConfig) -> ModelState:
+    if not model.adapters:
+        return ModelState()
+    from specdec.checkpoints.adapters import adapter_digest  # imports torch
+
+    return ModelState(adapters={name: Source(path, adapter_digest(path)) for name, path in model.adapters.items()})
 
 
 def local_digests(models: Iterable[ModelConfig], *, with_weights: bool = True) -> dict[str, str]:
@@ -33,7 +42,7 @@ def local_digests(models: Iterable[ModelConfig], *, with_weights: bool = True) -
 
 def _local_names(models: Iterable[ModelConfig]) -> Iterator[str]:
     for model in models:
-        names = [model.verifier.model, model.verifier.adapter]
+        names = [model.verifier.model, model.verifier.adapter, *model.adapters.values()]
         if model.drafter:
             names += [None if model.drafter.is_built_in else model.drafter.model, model.drafter.adapter]
         yield from (name for name in names if name and not is_on_the_hub(name))
@@ -48,10 +57,12 @@ def _adapter_files(name: str) -> list[Path]:
 
 
 def _pin_model(model: ModelConfig) -> ModelConfig:
-    workers = {"verifier": _pin_worker(model.verifier)}
+    pinned: dict[str, Any] = {"verifier": _pin_worker(model.verifier)}
     if model.drafter and not model.drafter.is_built_in:
-        workers["drafter"] = _pin_worker(model.drafter)
-    return model.model_copy(update=workers)
+        pinned["drafter"] = _pin_worker(model.drafter)
+    if model.adapters:
+        pinned["adapters"] = {name: _pin_adapter(path) for name, path in model.adapters.items()}
+    return model.model_copy(update=pinned)
 
 
 def _pin_worker(settings: Worker) -> Worker:
@@ -59,6 +70,10 @@ def _pin_worker(settings: Worker) -> Worker:
     if is_on_the_hub(settings.model):
         pinned["model"] = settings.model.partition("@")[0]
         pinned["revision"] = hub_commit(settings.base)
-    if settings.adapter and is_on_the_hub(settings.adapter):
-        pinned["adapter"] = f"{settings.adapter.partition('@')[0]}@{hub_commit(settings.adapter)}"
+    if settings.adapter:
+        pinned["adapter"] = _pin_adapter(settings.adapter)
     return settings.model_copy(update=pinned)
+
+
+def _pin_adapter(adapter: str) -> str:
+    return f"{adapter.partition('@')[0]}@{hub_commit(adapter)}" if is_on_the_hub(adapter) else adapter

@@ -18,6 +18,14 @@ class ModelState:
     adapters: dict[str, Source] = field(default_factory=dict)  # by name
     retired: tuple[Source, ...] = ()  # adapters that have lost their name, but may still have requests
 
+    @property
+    def all_adapters(self) -> list[Source]:
+        return [*self.adapters.values(), *self.retired]
+
+    def has_weights(self, digest: str) -> bool:
+        """Until they are replaced, any that the config has led a verifier to."""
+        return not self.weights or self.weights.digest == digest
+
 
 class Store:
     """Holds a model's state for longer than a router lives."""

@@ -30,7 +30,7 @@ _SPEED_SETTINGS_OF_A_WORKER = {"threads", "cache_tokens", "spans_nodes", "replic
 _SPEED_SETTINGS_OF_A_CLIP = {"keep_ratio", "guided"}
 # What these come to counts in their place: the files' bytes, the formats, the kernels, the order of the
 # sums, the context and the date.
-_RESOLVED_SETTINGS = {"context_length", "template_date"}
+_RESOLVED_SETTINGS = {"adapters", "context_length", "template_date"}
 _RESOLVED_SETTINGS_OF_A_WORKER = {
     "model",
     "revision",

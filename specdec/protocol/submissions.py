@@ -56,6 +56,7 @@ class CountArriving:
 
     model: str
     count: int
+    adapters: frozenset[str] = frozenset()  # the digests of those that they have picked
 
 
 @dataclass(frozen=True)
@@ -70,12 +71,21 @@ class UpdateWeights:
     path: Any  # as in a `Source`
 
 
+@dataclass(frozen=True)
+class SetAdapter:
+    id: int
+    model: str
+    name: str
+    path: str | None  # None unloads it
+
+
 # From the router
 
 
 class ModelStatus(NamedTuple):
     context_length: int  # of the roomiest verifier, or the last that there was
     has_verifier: bool
+    adapters: dict[str, str]  # their digests, by name
 
 
 @dataclass(frozen=True)

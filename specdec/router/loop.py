@@ -60,6 +60,7 @@ class VerifierLoop:
         self._answer = asyncio.Future[Any]()
         self._is_closed = False
         self.problem: str | None = None  # why it cannot be brought to its model's state
+        self.next_attempt = 0.0
 
     def add(self, group: SequenceGroup) -> None:
         for sequence in group.sequences:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from specdec.config import Limits
 from specdec.protocol.changes import Store
-from specdec.protocol.submissions import ModelStatus
+from specdec.protocol.submissions import CountArriving, ModelStatus
 from specdec.router.drafters import DrafterPool
 from specdec.router.keeper import Keeper
 from specdec.router.links import Directory
@@ -26,7 +26,7 @@ class RoutedModel:
         """`directories` holds its verifiers and, if they are apart, its drafters."""
         self.metrics = metrics
         self.scores = new_score_memory()
-        self.num_arriving: dict[object, int] = {}  # at each ingress
+        self.arriving: dict[object, CountArriving] = {}  # at each ingress
         self.memberships = {
             role: Membership(role, directory, lambda: self.placement.num_sequences)
             for role, directory in directories.items()
@@ -39,7 +39,7 @@ class RoutedModel:
 
         verifiers = self.memberships["verifier"]
         self.placement: Placement = Placement(verifiers, self._drafters, limits, metrics, on_join_or_loss)
-        self.keeper: Keeper = Keeper(store, self.placement, on_change)
+        self.keeper: Keeper = Keeper(store, self.placement, self._adapters_in_use, on_change)
         self._context_length = 0
 
         metrics.waiting.set_function(self._num_waiting)
@@ -63,13 +63,18 @@ class RoutedModel:
         loops = self.placement.loops.values()
         if loops:
             self._context_length = max(loop.info.context_length for loop in loops)
-        return ModelStatus(self._context_length, has_verifier=self.keeper.has_verifier)
+        adapters = {name: str(source.digest) for name, source in self.keeper.state.adapters.items()}
+        return ModelStatus(self._context_length, self.keeper.has_verifier, adapters)
+
+    def _adapters_in_use(self) -> set[str | None]:
+        submitted = {group.request.prompt.adapter for group in self.placement.groups}
+        return submitted.union(*(each.adapters for each in self.arriving.values()))
 
     def _num_running(self) -> int:
         return sum(len(loop.queues.running) for loop in self.placement.loops.values())
 
     def _num_waiting(self) -> int:
-        return self.placement.num_sequences - self._num_running() + sum(self.num_arriving.values())
+        return self.placement.num_sequences - self._num_running() + sum(each.count for each in self.arriving.values())
 
     def _cache_use(self) -> float:
         loops = self.placement.loops.values()

@@ -10,7 +10,8 @@ from itertools import takewhile
 from cachetools import LRUCache
 
 from specdec.config import Limits
-from specdec.errors import UnavailableError
+from specdec.errors import UnavailableError, UnknownModelError
+from specdec.protocol.changes import ModelState
 from specdec.protocol.channel import Channel
 from specdec.protocol.media import EarlyInput
 from specdec.protocol.outputs import Outputs
@@ -52,9 +53,13 @@ class Placement:
         self._likely_cached: dict[Member, LRUCache[bytes, bool]] = {}  # page hashes
         self._num_overtakes = 0
         self._stranded_since: dict[SequenceGroup, float] = {}
-        self.weights: str | None = None  # the digest that a verifier must have, once they have been replaced
+        self.state = ModelState()  # as the keeper has set it
         self._held: set[SequenceGroup] | None = None  # while the verifiers are being drained
         self._is_drained = asyncio.Event()
+
+    @property
+    def groups(self) -> list[SequenceGroup]:
+        return [*self._places, *self.queue]
 
     def submit(self, groups: list[SequenceGroup]) -> None:
         self.queue += groups
@@ -130,9 +135,13 @@ class Placement:
         problems = [loop.problem for loop in self.loops.values()]
         self._stranded_since = {group: self._stranded_since.get(group, now) for group in stranded}
         for group in stranded:
-            if group.sequences and problems and all(problems):
+            if not group.sequences:
+                continue
+            if group.request.prompt.adapter not in (None, *(source.digest for source in self.state.all_adapters)):
+                group.client.fail(UnknownModelError("its adapter has been unloaded"))
+            elif problems and all(problems):
                 group.client.fail(UnavailableError("no verifier can load what this request needs; the log says why"))
-            elif group.sequences and now - self._stranded_since[group] > seconds:
+            elif now - self._stranded_since[group] > seconds:
                 group.client.fail(UnavailableError(f"its verifier was lost, and no other came within {seconds:g} s"))
 
     def close(self) -> None:
@@ -228,12 +237,13 @@ class Placement:
 
     def _suitable(self, group: SequenceGroup) -> list[VerifierLoop]:
         """A replica that is leaving is the last resort."""
-        length = group.length
+        length, adapter = group.length, group.request.prompt.adapter
         suitable = [
             loop
             for loop in self.loops.values()
             if group.fingerprint in (None, loop.info.fingerprint)
-            and self.weights in (None, loop.info.weights)
+            and self.state.has_weights(loop.info.weights)
+            and (not adapter or adapter in loop.info.adapters)
             and length < loop.info.context_length
         ]
         return [loop for loop in suitable if not loop.member.is_leaving] or suitable

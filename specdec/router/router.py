@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from specdec.config import ServerConfig
-from specdec.errors import QueueFullError, SpecdecError, UnknownModelError
+from specdec.errors import InvalidRequestError, QueueFullError, SpecdecError, UnknownModelError
 from specdec.protocol.changes import Store
 from specdec.protocol.channel import Channel
 from specdec.protocol.submissions import (
@@ -17,6 +17,7 @@ from specdec.protocol.submissions import (
     CountRequest,
     EncodeEarly,
     Failed,
+    SetAdapter,
     Status,
     Submit,
     UpdateWeights,
@@ -26,6 +27,7 @@ from specdec.router.links import Directory
 from specdec.router.metrics import Metrics, ModelMetrics
 from specdec.router.model import RoutedModel
 from specdec.router.submission import Submission
+from specdec.validation import quote
 
 
 class Router:
@@ -106,7 +108,7 @@ class Router:
         for submission in list(self._submissions.pop(channel).values()):
             submission.cancel()
         for model in self.models.values():
-            model.num_arriving.pop(channel, None)
+            model.arriving.pop(channel, None)
 
     def _handle(self, channel: Channel, message: Any) -> None:
         match message:
@@ -119,22 +121,35 @@ class Router:
             case CountRequest():
                 self.metrics.requests.labels(message.status).inc()
             case CountArriving() if message.model in self.models:
-                self.models[message.model].num_arriving[channel] = message.count
+                self.models[message.model].arriving[channel] = message
             case AskForMetrics():
                 channel.send(Answer(message.id, self.metrics.exposition()))
-            case UpdateWeights():
+            case UpdateWeights() | SetAdapter():
                 self._spawn(self._administer(channel, message))
 
-    async def _administer(self, channel: Channel, order: UpdateWeights) -> None:
+    async def _administer(self, channel: Channel, order: UpdateWeights | SetAdapter) -> None:
         """It goes on if its ingress is lost."""
         try:
             if order.model not in self.models:
                 raise UnknownModelError(f"model {order.model!r} is no longer served")
-            answer = await self.models[order.model].keeper.update_weights(order.path)
+            keeper = self.models[order.model].keeper
+            answer: Any = None
+            if isinstance(order, UpdateWeights):
+                answer = await keeper.update_weights(order.path)
+            elif order.path is None:
+                await keeper.unload_adapter(order.name)
+            else:
+                self._check_adapter_name(order)
+                answer = await keeper.load_adapter(order.name, order.path)
         except SpecdecError as error:
             channel.send(Answer(order.id, error))
         else:
             channel.send(Answer(order.id, answer))
+
+    def _check_adapter_name(self, order: SetAdapter) -> None:
+        for name, model in self.models.items():
+            if order.name == name or (name != order.model and order.name in model.keeper.state.adapters):
+                raise InvalidRequestError(f"lora_name: {quote(order.name)} is taken by the model {name}")
 
     def _submit(self, channel: Channel, message: Submit) -> None:
         model = self.models.get(message.model)

@@ -13,7 +13,6 @@ from specdec.kernels.interface import Kernels
 from specdec.kernels.selection import create_kernels
 from specdec.models.kv_cache import KVCache
 from specdec.parallel.group import RankGroup
-from specdec.precision import Precision
 from specdec.protocol.changes import ModelState
 from specdec.protocol.fingerprint import fingerprint, software
 from specdec.runtime.drafters import DraftRunner, SelfDraftRunner
@@ -29,7 +28,7 @@ from specdec.worker.warm_up import warm_up
 
 logger = logging.getLogger("specdec")
 
-_AS_CONFIGURED = ModelState()
+_PLAIN = ModelState()
 
 
 def worker_kernels(settings: WorkerConfig, rank: int = 0) -> Kernels:
@@ -44,7 +43,7 @@ def load_verifier(
     memory_share: float = 1,
     kernels: Kernels | None = None,
     group: RankGroup | None = None,
-    state: ModelState = _AS_CONFIGURED,
+    state: ModelState = _PLAIN,
 ) -> Verifier:
     """`memory_share` is this rank's part of the device's default budget for KV caches.
 
@@ -55,19 +54,24 @@ def load_verifier(
     self_precision = drafter.precision if drafter and drafter.is_self else None
     weights = state.weights.path if state.weights else None
     model = LoadedModel.load(config.verifier, architectures, kernels, group, self_precision, weights)
-    return verifier_of(model, config, architectures, memory_share, state.build)
+    return verifier_of(model, config, architectures, memory_share, state)
 
 
 def verifier_of(
-    model: LoadedModel, config: ModelConfig, architectures: Architectures, memory_share: float = 1, build: str = ""
+    model: LoadedModel,
+    config: ModelConfig,
+    architectures: Architectures,
+    memory_share: float = 1,
+    state: ModelState = _PLAIN,
 ) -> Verifier:
-    """With its caches, and any colocated drafter."""
+    """With its adapters, its caches, and any colocated drafter."""
     drafter = config.drafter_at("colocated")
     is_leader = not model.group or model.group.rank == 0
     draft_runner: DraftRunner | None = None
-    drafts_with: Precision | LoadedModel | None = None
+    updater = Updater(model)
+    updater.start_with(state.adapters.values())  # before the caches take what memory is left
     if drafter and drafter.is_self:
-        drafts_with = drafter.precision
+        updater.drafts_with = drafter.precision
         weights = model.drafting_weights(drafter.precision)
         [room] = _rooms(config, [model], model.architecture, memory_share)
         runner = model.verifier(config, room)
@@ -80,14 +84,15 @@ def verifier_of(
         rooms = _rooms(config, models, model.architecture, memory_share)
         runner = model.verifier(config, rooms[0])
         if has_drafter:
-            drafts_with = models[1]
+            updater.drafts_with = models[1]
             draft_runner = models[1].drafter(config, rooms[1], model.architecture, runner)
+    updater.runners = [runner, draft_runner] if draft_runner else [runner]
     return Verifier(
         runner,
-        Updater(model, [runner, draft_runner] if draft_runner else [runner], drafts_with),
+        updater,
         model=config.verifier.checkpoint,
         fingerprint=_fingerprint(model),
-        build=build,
+        build=state.build,
         colocated_drafter=draft_runner,
     )
 

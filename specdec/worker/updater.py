@@ -1,12 +1,14 @@
 """Changes what a verifier holds, on all of its ranks or on none."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from specdec.checkpoints.adapters import adapter_digest
 from specdec.checkpoints.configs import read_architecture
 from specdec.checkpoints.files import TOKENIZER_FILES, model_folder, stored_files
 from specdec.checkpoints.given import GivenTensors
@@ -14,6 +16,7 @@ from specdec.checkpoints.sources import open_tensors
 from specdec.checkpoints.tensors import TensorSource
 from specdec.errors import ConfigError, SpecdecError
 from specdec.kernels.machine import available_memory
+from specdec.models.adapters import Adapter
 from specdec.models.overwrite import Overwrite, staging
 from specdec.precision import Precision
 from specdec.protocol.changes import Change, Source
@@ -38,13 +41,13 @@ class _Staged:
 class Updater:
     """Every rank has one. Only rank 0 reads all of the weights' bytes, so only it knows their digest."""
 
-    def __init__(
-        self, model: LoadedModel, runners: list[ModelRunner], drafts_with: Precision | LoadedModel | None
-    ) -> None:
-        """`runners` are the verifier's and its colocated drafter's, which is itself in a precision, or a model."""
+    # Once they have been made.
+    runners: list[ModelRunner]  # the verifier's, and any colocated drafter's
+    drafts_with: Precision | LoadedModel | None = None  # its own weights in a precision, or a model
+
+    def __init__(self, model: LoadedModel) -> None:
         self._model = model
-        self._runners = runners
-        self._drafts_with = drafts_with
+        self.adapters: set[str] = set()
         self._group = model.group
         self._is_leader = not model.group or model.group.rank == 0
         self._description = describe_model(model.settings.checkpoint) if self._is_leader else None
@@ -61,6 +64,36 @@ class Updater:
                 return getattr(self, change.method)(*change.arguments)
             except SpecdecError as error:
                 return ConfigError(str(error))  # whose traceback would hold what was loaded
+
+    def start_with(self, adapters: Iterable[Source]) -> None:
+        """Every rank calls it. One whose files have changed is left to the router, which keeps asking for it."""
+        for source in adapters:
+            try:
+                self._together(partial(_check_adapter, source))
+            except ConfigError:
+                continue
+            self.add_adapter(source)
+
+    def add_adapter(self, source: Source) -> str:
+        """Returns its digest."""
+        adapters = self._model.adapters
+
+        def read() -> Adapter:
+            digest = _check_adapter(source)
+            if (adapter := adapters.read(source.path)).digest != digest:
+                raise _overwritten(source)
+            return adapter
+
+        adapter = self._together(read)
+        if self._group and len(set(self._group.gather_text(adapter.digest))) > 1:
+            raise ConfigError(f"the ranks found different files at {source.path}")
+        adapters.add(adapter)
+        self.adapters.add(adapter.digest)
+        return adapter.digest
+
+    def remove_adapter(self, digest: str) -> None:
+        self._model.adapters.remove(digest)
+        self.adapters.remove(digest)
 
     def check_weights(self, source: Source) -> None:
         """What shows without loading them, and so before any request has to wait."""
@@ -93,7 +126,7 @@ class Updater:
             keeps_programs = self._group.least(keeps_programs)
         self.is_torn = True
         staged.overwrite.apply()
-        for runner in self._runners:
+        for runner in self.runners:
             runner.pages.forget_prefixes()
             if not keeps_programs:
                 runner.forget_programs()
@@ -111,15 +144,15 @@ class Updater:
             digest = thread.submit(tensors.digest if self._is_leader else str)
             new = model.with_tensors(tensors, staging(model.kernels))
             overwrite.add(model.weights, new.weights)
-            if isinstance(self._drafts_with, Precision):
-                overwrite.add(self._runners[1].decoder.weights, new.drafting_weights(self._drafts_with))
-            elif isinstance(head := self._drafts_with, LoadedHead):
+            if isinstance(self.drafts_with, Precision):
+                overwrite.add(self.runners[1].decoder.weights, new.drafting_weights(self.drafts_with))
+            elif isinstance(head := self.drafts_with, LoadedHead):
                 # A trainer's tensors lack the MTP layer. The old one then goes on drafting, which changes no token.
                 with suppress(ConfigError):
                     overwrite.add(head.weights, LoadedHead(head.settings, head.architecture, new).weights)
             tower = model.load_tower(tensors) if model.vision else None
         if _stamps(source.path) != stamps:
-            raise ConfigError(f"{source.path} was written to while it was being loaded")
+            raise _overwritten(source)
         if self._is_leader and source.digest not in (None, digest.result()):
             raise _changed(source)
         return _Staged(overwrite, tower, digest.result())
@@ -148,7 +181,7 @@ class Updater:
         model = self._model
         tensors = {
             id(tensor): tensor.nbytes
-            for runner in self._runners
+            for runner in self.runners
             for matrix in (runner.decoder.weights.embedding, *(each for each, _ in runner.decoder.weights.matrices()))
             for tensor in matrix.tensors
         }
@@ -177,6 +210,17 @@ class Updater:
 def _stamps(path: str | GivenTensors) -> list[tuple[int, ...]]:
     files = stored_files(path) if isinstance(path, str) else []
     return [(status.st_ino, status.st_size, status.st_ctime_ns) for status in (file.stat() for file in files)]
+
+
+def _check_adapter(source: Source) -> str:
+    digest = adapter_digest(source.path)
+    if source.digest not in (None, digest):
+        raise _changed(source)
+    return digest
+
+
+def _overwritten(source: Source) -> ConfigError:
+    return ConfigError(f"{source.path} was written to while it was being loaded")
 
 
 def _changed(source: Source) -> ConfigError:

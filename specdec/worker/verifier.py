@@ -107,8 +107,9 @@ class Verifier:
         return result
 
     def _info(self) -> VerifierInfo:
-        weights = self._updater.digest
-        return replace(self._timed, fingerprint=fingerprint(self._fingerprint, weights), weights=weights)
+        weights, adapters = self._updater.digest, frozenset(self._updater.adapters)
+        name = fingerprint(self._fingerprint, weights)
+        return replace(self._timed, fingerprint=name, weights=weights, adapters=adapters)
 
     @cached_property
     def _timed(self) -> VerifierInfo:

@@ -1,3 +1,4 @@
+import pickle
 import socket
 
 import pytest
@@ -106,3 +107,21 @@ def test_only_the_pages_that_the_config_names_are_served(make_gate, origin, allo
     with pytest.raises(AuthenticationError, match="allow_origins"):
         gate.check(OWN_HOST | {"origin": origin}, "::1")
     assert make_gate(cors={"allow_origins": ["*"]}).check(OWN_HOST | {"origin": origin}, "::1") == Caller()
+
+
+def test_the_admin_key_and_the_api_keys_open_only_their_own_routes(make_gate, monkeypatch):
+    assert not make_gate("secret").has_admin
+    monkeypatch.setenv("SPECDEC_ADMIN_KEY", "admin\n")
+    gate = make_gate("secret")
+    gate.check_admin(bearer("admin"))
+    assert b"admin\n" not in pickle.dumps(gate)
+    with pytest.raises(PermissionDeniedError, match="SPECDEC_ADMIN_KEY"):
+        gate.check_admin(bearer("secret"))
+    with pytest.raises(AuthenticationError, match="API key is wrong"):
+        gate.check(bearer("admin"), "127.0.0.1")
+    for headers in {}, bearer(""), bearer("admi"):
+        with pytest.raises(AuthenticationError, match="the admin key is"):
+            make_gate().check_admin(headers)
+    monkeypatch.setenv("SPECDEC_ADMIN_KEY", " ")
+    with pytest.raises(ConfigError, match="only blanks"):
+        make_gate()

@@ -26,6 +26,7 @@ class Worker:
         self.worker = worker
         self.info = info
         self.fault = None  # an exception, or "hang"
+        self.dies_in = None  # a change's method
         self.is_listed = True
         self.admitted = []
         self._first_tokens = {}
@@ -39,6 +40,8 @@ class Worker:
 
     async def step(self, step):
         self.is_busy = True
+        if getattr(step, "change", None) and step.change.method == self.dies_in:
+            self.fault = MemoryError()
         await asyncio.sleep(1000 if self.fault == "hang" else 0.001)
         if self.fault:
             raise self.fault

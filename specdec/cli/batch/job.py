@@ -13,7 +13,7 @@ from specdec.api.request import Request
 from specdec.cli.batch.lines import Line
 from specdec.cli.batch.local_media import media_parts_of
 from specdec.cli.batch.outputs import Output
-from specdec.cli.batch.resuming import Review
+from specdec.cli.batch.resuming import Review, with_adapter
 from specdec.cli.fields import given
 from specdec.cli.models import Models
 from specdec.config import ModelConfig
@@ -32,6 +32,10 @@ class Job:
 
     def run(self, lines: Sequence[Line]) -> None:
         models = {line.key: model for line in lines if not line.error and (model := self._model_of(line))}
+        for line in lines:
+            name = line.fields.get("model") or self.model
+            if line.key in models and isinstance(name, str) and name in models[line.key].adapters:
+                line.adapter = name
         self.output.keep(Review(self.models, models, self.folder).is_current)
         waiting = [line for line in lines if line.key not in self.output.has_failed]
         bar = tqdm if sys.stderr.isatty() else LoggedProgress
@@ -54,7 +58,10 @@ class Job:
         needs_vision = not name and bool(media_parts_of(line.fields))
         if (name, needs_vision) not in self._found:
             try:
-                self._found[name, needs_vision] = self.models.find(name, needs_vision=needs_vision)
+                # The adapters of a model that no config has are known only by way of that model.
+                is_adapter = self.model and name in self.models.options.keys.get("adapters", ())
+                wanted = self.model if is_adapter else name
+                self._found[name, needs_vision] = self.models.find(wanted, needs_vision=needs_vision)
             except SpecdecError as error:
                 if not own and not needs_vision:  # the command is at fault, and not the line
                     raise
@@ -82,14 +89,16 @@ class Job:
 
         results: list[Reply | SpecdecError] = []
         with self.models.load(model) as engine:
-            digest = engine.model_digest  # at once, while the files are those that were loaded
+            # At once, while the files are those that were loaded.
+            adapters = {line.adapter for line in lines}
+            digests = {name: with_adapter(engine.model_digest, model, name) for name in adapters}
             for result in engine.generate_many(requests()):
                 results.append(result)
                 while begun and begun[0][1] <= len(results):
                     line, count = begun.popleft()
-                    yield line, results[:count], digest
+                    yield line, results[:count], digests[line.adapter]
                     del results[:count]
-        yield from ((line, [], digest) for line, _ in begun)
+        yield from ((line, [], digests[line.adapter]) for line, _ in begun)
 
 
 def _group(lines: list[Line], models: dict[str, ModelConfig]) -> list[tuple[ModelConfig | None, list[Line]]]:

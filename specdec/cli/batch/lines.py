@@ -16,7 +16,7 @@ from specdec.api.reply import Reply, total
 from specdec.api.request import Request, with_defaults
 from specdec.api.responses import ResponsesExchange
 from specdec.cli.batch.local_media import files_of, with_local_media
-from specdec.cli.fields import Fields
+from specdec.cli.fields import Fields, given
 from specdec.config import Limits
 from specdec.errors import InvalidRequestError, SpecdecError
 from specdec.jsonl import read_objects
@@ -49,6 +49,7 @@ class Line:
     error: SpecdecError | None = None
     request_digest: str = ""
     media_digest: str | None = None  # of its local files, once they have been read
+    adapter: str | None = None  # the one of its model's that it or the command names
     _exchange: Exchange | None = None
     _n: int = 1
 
@@ -70,7 +71,7 @@ class Line:
         if self.error:
             return []
         try:
-            fields = self.read_media(folder, limits)
+            fields = self.read_media(folder, limits) | given(model=self.adapter)
             if not self.route:
                 return [Request.parse(fields)]
             self._exchange = _ROUTES[self.route](fields | {"stream": False}, limits.max_choices)
@@ -153,8 +154,8 @@ def _in_order(value: Any) -> Any:
         return [_in_order(item) for item in value]
     if not isinstance(value, dict):
         return value
-    given = sorted(name for name in value if value[name] is not None and (name, value[name]) != ("video", {}))
-    return {name: _in_order(value[name]) if name in _UNORDERED_FIELDS else value[name] for name in given}
+    names = sorted(name for name in value if value[name] is not None and (name, value[name]) != ("video", {}))
+    return {name: _in_order(value[name]) if name in _UNORDERED_FIELDS else value[name] for name in names}
 
 
 def _digest(value: Any) -> str:

@@ -21,7 +21,7 @@ class Review:
     models: Models
     by_line: dict[str, ModelConfig]  # of the lines whose model was found
     folder: Path  # from which the paths of media start
-    _digests: dict[str, str] = field(default_factory=dict)  # by the model's name
+    _digests: dict[str, str] = field(default_factory=dict)  # by the model's or the adapter's name
     _named: dict[str, str | None] = field(default_factory=dict)  # by a name in a record
 
     def is_current(self, line: Line, record: Stored) -> bool:
@@ -36,7 +36,7 @@ class Review:
         earlier = record.job.get("model")
         if not model:
             return not has_changed
-        if earlier == self._digest(model):
+        if earlier == self._digest(model, line.adapter):
             return not has_changed and self._has_its_media(line, record)
         if record.has_failed:
             return False
@@ -58,12 +58,13 @@ class Review:
     def _digests_in_use(self) -> set[str]:
         return set(map(self._digest, self.by_line.values()))
 
-    def _digest(self, model: ModelConfig) -> str:
+    def _digest(self, model: ModelConfig, adapter: str | None = None) -> str:
         from specdec.engine.identity import model_digest
 
-        if model.name not in self._digests:
-            self._digests[model.name] = model_digest(model)
-        return self._digests[model.name]
+        name = adapter or model.name
+        if name not in self._digests:
+            self._digests[name] = with_adapter(self._digest(model), model, adapter) if adapter else model_digest(model)
+        return self._digests[name]
 
     def _names_another(self, name: str, model: ModelConfig) -> bool:
         """For a record that has only its model's name. A name that means nothing here may be this model's old one."""
@@ -82,11 +83,20 @@ class Review:
         return is_hub_id and model.name == model.verifier.model and is_on_the_hub(model.name)
 
 
+def with_adapter(digest: str, model: ModelConfig, adapter: str | None) -> str:
+    """From the model's digest, that of this adapter on it. It is stored, so it must stay the same in later releases."""
+    from specdec.checkpoints.adapters import adapter_digest
+    from specdec.checkpoints.disk_cache import json_digest
+
+    return json_digest([digest, adapter_digest(model.adapters[adapter])])[:16] if adapter else digest
+
+
 def _another_model(line: Line, record: Stored, model: ModelConfig) -> InvalidRequestError:
-    if record.model_name == model.name:
-        problem = f"another model of the name {quote(model.name)}: its weights, files or settings have changed"
+    name = line.adapter or model.name
+    if record.model_name == name:
+        problem = f"another model of the name {quote(name)}: its weights, files or settings have changed"
     else:
-        problem = f"another model, {quote(record.model_name)}, and not by {quote(model.name)}"
+        problem = f"another model, {quote(record.model_name)}, and not by {quote(name)}"
     return InvalidRequestError(
         f"--resume: line {line.number} was answered by {problem}. Go on with that model, or start over with --overwrite"
     )

@@ -1,6 +1,7 @@
 """Processes and nodes that end in mid-stream, on a Ray cluster of several nodes on loopback."""
 
 import os
+import shutil
 import signal
 from contextlib import suppress
 from unittest.mock import patch
@@ -14,12 +15,18 @@ from ray.cluster_utils import Cluster
 
 from deployments.app import build
 from deployments.ray_setup import QUIET_SETTINGS
-from specdec import Client
+from specdec import Client, Engine
+from specdec.api.access import ADMIN_KEY_VARIABLE
 from specdec.errors import ConfigError
+from tests.checkpoints.test_lora import save_adapter
+from tests.replies import content
 from tests.servers import SERVICER, descendants, free_ports, metric
 from tests.streams import Stream, check_all
 from tests.tiny_models import save_checkpoint
 from tests.waiting import eventually
+
+ADMIN_KEY = "the trainer's"
+REQUEST = {"prompt": "Once", "seed": 1, "max_tokens": 8, "logprobs": True}
 
 
 class Site:
@@ -65,19 +72,44 @@ class Site:
         wanted = (verifiers, drafters)
         eventually(lambda: (metric(self.http, "verifiers"), metric(self.http, "drafters")) == wanted, 300)
 
+    def administer(self, route, key=ADMIN_KEY, **body):
+        return self.http.post(route, json=body, headers={"authorization": f"Bearer {key}"})
+
+    def replies(self):
+        """Of each listed model, to one request."""
+        names = [model["id"] for model in self.http.get("/v1/models").json()["data"]]
+        return {name: content(self.client.generate(model=name, **REQUEST)) for name in names}
+
     def open_streams(self):
         return [Stream(self.client, seed, speculation="drafter", draft_tokens=1) for seed in range(2)]
 
 
 @pytest.fixture(scope="module")
-def site(roomy, tmp_path_factory):
+def site(tmp_path_factory):
     drafter = save_checkpoint(tmp_path_factory.mktemp("drafter"), jitter=0.05, max_position_embeddings=100_000)
-    with patch.dict(os.environ, QUIET_SETTINGS):
-        site = Site(roomy, drafter)
+    folder = shutil.copytree(drafter, tmp_path_factory.mktemp("trainer") / "model")  # the weights before training
+    with patch.dict(os.environ, QUIET_SETTINGS | {ADMIN_KEY_VARIABLE: ADMIN_KEY}):
+        site = Site(str(folder), drafter)
         yield site
     site.client.close()
     ray.shutdown()
     site.cluster.shutdown()
+
+
+@pytest.fixture(scope="module")
+def trained(site, roomy, tmp_path_factory):
+    """The site's replies once a trainer has saved over its folder, and has had it load that and an adapter."""
+    adapter = save_adapter(roomy, tmp_path_factory.mktemp("adapter"), target_modules=["q_proj", "down_proj"])
+    site.wait_for(verifiers=2)
+    folder = shutil.copytree(roomy, site.worker["model"], dirs_exist_ok=True)
+    updated = site.administer("/update_weights_from_disk", model_path=folder).json()
+    loaded = site.administer("/v1/load_lora_adapter", lora_name="tuned", lora_path=adapter).json()
+    with Engine(roomy, name="tiny", device="cpu", adapters={"tuned": adapter}) as fresh:
+        replies = {name: content(fresh.generate(model=name, **REQUEST)) for name in ("tiny", "tuned")}
+    assert [each["system_fingerprint"] for each in (updated, loaded)] == [
+        r.system_fingerprint for r in replies.values()
+    ]
+    return replies
 
 
 def has_ended(process):
@@ -93,11 +125,24 @@ def test_a_server_without_a_key_serves_local_programs_but_no_web_page_or_proxy(s
     assert status(page) == status({"host": "site.example"}) == status({"x-forwarded-for": "127.0.0.1"}) == 401
 
 
+def test_only_the_admin_key_changes_weights_and_adapters(site, trained, tmp_path):
+    assert site.replies() == trained
+    assert site.http.get("/v1/models/tuned").json()["parent"] == "tiny"
+    for route in "/update_weights_from_disk", "/v1/load_lora_adapter", "/v1/unload_lora_adapter":
+        assert (
+            site.http.post(route).status_code == site.administer(route, "another", lora_name="tuned").status_code == 401
+        )
+    assert site.administer("/update_weights_from_disk", model_path=str(tmp_path)).status_code == 400
+    assert site.administer("/v1/unload_lora_adapter", lora_name="nobody").status_code == 404
+    assert site.replies() == trained
+
+
 @pytest.mark.parametrize("fault", ["a verifier dies", "a rank dies", "a rank hangs", "a node dies"])
-def test_streams_move_to_the_other_replica(site, fault):
+def test_streams_move_to_the_other_replica(site, trained, fault):
     site.wait_for(verifiers=2)
     moves = metric(site.http, "moved_sequences_total")
     [router] = site.processes(":router")
+    assert site.replies() == trained
     leaders = site.leaders("verifier")
     leader = next(leader for leader in leaders if leader.ppid() != router.ppid())
     followers = set(site.processes("ray::Rank")) - {*leaders, *site.leaders("drafter")}
@@ -127,7 +172,7 @@ def test_streams_go_on_without_their_drafter(site):
     check_all(streams)
 
 
-def test_streams_go_on_with_a_new_router_which_takes_the_workers_over(site):
+def test_streams_go_on_with_a_new_router_which_takes_the_workers_over(site, trained):
     site.wait_for(verifiers=1)
     leaders = site.leaders("verifier")
     [router] = site.processes(":router")
@@ -136,7 +181,7 @@ def test_streams_go_on_with_a_new_router_which_takes_the_workers_over(site):
     eventually(lambda: site.http.get("/health").status_code == 503)
     eventually(lambda: site.http.get("/health").status_code == 200, 200)
     check_all(streams)
-    assert site.leaders("verifier") == leaders
+    assert (site.leaders("verifier"), site.replies()) == (leaders, trained)
     eventually(lambda: metric(site.http, "cache_use_ratio") == 0)
 
 

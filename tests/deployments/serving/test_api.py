@@ -258,3 +258,8 @@ def test_specdec_chat_and_bench_reach_the_server(server, engine, tmp_path):
     assert (off["side"], off["category"], off["tokens_per_pass"]) == ("off", "all", 1)
     assert drafting["tokens_per_pass"] > 1
     assert drafting["same_text"] == drafting["requests"] == 6
+
+
+def test_without_an_admin_key_no_route_changes_weights_or_adapters(http, verifier):
+    for route in "/update_weights_from_disk", "/v1/load_lora_adapter", "/v1/unload_lora_adapter":
+        assert http.post(route, json={"model": "tiny", "model_path": verifier}).status_code == 404
