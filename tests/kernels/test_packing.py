@@ -23,7 +23,8 @@ def expand(matrix):
     lines = matrix.codes[0].transpose(0, 1).reshape(len(tables), -1, 3, 128)
     nibbles = torch.stack([lines[:, :, 2] & 15, lines[:, :, 2] >> 4], 2)
     highs = tables.gather(1, nibbles.flatten(1).long()).view(nibbles.shape)
-    weights = torch.stack([lines[:, :, :2], highs], -1).unflatten(3, (8, 2, 8)).transpose(3, 4).flatten(1, -2)
+    weights = torch.stack([lines[:, :, :2], highs], -1).unflatten(3, (8, 2, 8)).transpose(3, 4).flatten(0, -2)
+    weights = weights.view(len(first_escapes), -1, 2)
     for panel, first in zip(weights, first_escapes, strict=True):
         own = escapes[first:].tolist()
         for escape in own[: own.index(-1)]:
@@ -140,8 +141,9 @@ def test_compressing_bf16_changes_no_bit(cpu_kernels, weight):
         rows = torch.empty(outputs, inputs)
         kernels.embed(torch.arange(outputs, dtype=torch.int32), matrix, rows)
         assert torch.equal(rows.view(torch.int32), weight.bfloat16().float().view(torch.int32))
-        results.append(torch.empty(13, outputs))
-        kernels.linear(randn(2, 13, inputs) / 1e4, matrix, results[-1])
+        results.append(torch.empty(43, outputs))
+        for x, out in zip(randn(2, 43, inputs).split([1, 13, 29]), results[-1].split([1, 13, 29]), strict=True):
+            kernels.linear(x / 1e4, matrix, out)  # many rows share an expanded copy, and a few do without
     assert torch.equal(results[0].view(torch.int32), results[1].view(torch.int32))
 
 
@@ -150,4 +152,5 @@ def test_compressed_bf16_takes_a_quarter_less(share_of_zeros):
     weight = randn(0, 64, 2048) / 50
     weight[:, : int(2048 * share_of_zeros)] = 0  # as in a pruned model
     matrix = CpuKernels(1, compresses=True).pack_fused([weight], BF16, gated=False)
-    assert 12 <= 8 * sum(tensor.nbytes for tensor in matrix.tensors) / weight.numel() < 12.1
+    bits = 8 * sum(tensor.nbytes for tensor in matrix.tensors) / weight.numel()
+    assert bits == pytest.approx(12 + 1 / 8, abs=0.01)  # a table of 16 bytes serves 1,024 weights

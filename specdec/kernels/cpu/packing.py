@@ -14,11 +14,11 @@ plane. In those, a word's four bytes again hold four channels at a time, from th
 
 Compressed bf16 has three lines in place of every four. The first holds the low bytes of two of them, eight of each in
 turn, and the second those of the other two. The third holds a nibble for each of those bytes, the first line's in its
-low nibbles, which picks the weight's high byte from a table of the panel's. An *escape* corrects a weight whose high
-byte is not in the table: it is the weight's place in the uncompressed panel, times 256, plus that byte. -1 ends a
-panel's escapes.
+low nibbles, which picks the weight's high byte from its group's table. These lines are dealt out to six planes.
+An *escape* corrects a weight whose high byte is not in the table: it is the weight's place in the uncompressed panel,
+times 256, plus that byte. -1 ends a panel's escapes.
 
-Some cores read four streams faster than one, and others the reverse. So the planes lie far apart, or else with
+Some cores read several streams faster than one, and others the reverse. So the planes lie far apart, or else with
 `one_stream` the rounds follow each other. Either way, the low nibbles of split bytes lie apart from the high ones.
 """
 
@@ -45,12 +45,13 @@ _CACHE_LINE = 64
 _PLANE_GAP = 17 * _CACHE_LINE  # keeps the planes out of each other's cache sets
 _ARENA_BYTES = 256 << 20
 _COMPRESSED_BITS = 12
+_COMPRESSED_PLANES = 6
 _TABLE_SIZE = 16
 _MAX_COMPRESSED_INPUTS = 1 << 18  # an escape has 24 bits for its place
 
 
 class HighBytes(NamedTuple):
-    tables: Tensor  # uint8 [panels, 16]
+    tables: Tensor  # uint8 [panels * groups, 16]
     escapes: Tensor  # int32
     first_escapes: Tensor  # int32 [panels]
 
@@ -97,9 +98,11 @@ def empty_matrix(
     """Room for a matrix with factors like these, or else with the scales that csrc/pack.h makes."""
     num_panels = math.ceil(outputs / _PANEL_SIZE)
     num_groups = math.ceil(inputs / GROUP_SIZE)
-    num_planes = weight_format.bits if weight_format.layout is Layout.NIBBLES else _NUM_PLANES
     is_compressed = compresses and weight_format == BF16 and inputs <= _MAX_COMPRESSED_INPUTS
-    stored_bits = _COMPRESSED_BITS if is_compressed else weight_format.bits
+    stored_bits = weight_format.bits
+    num_planes = stored_bits if weight_format.layout is Layout.NIBBLES else _NUM_PLANES
+    if is_compressed:
+        stored_bits, num_planes = _COMPRESSED_BITS, _COMPRESSED_PLANES
     num_rounds = num_panels * num_groups * stored_bits // num_planes
     parts = [_NUM_PLANES, _NUM_PLANES] if num_planes == 2 * _NUM_PLANES else [num_planes]
     if one_stream:
@@ -109,7 +112,7 @@ def empty_matrix(
         codes = list(planes[:, :-_PLANE_GAP].unflatten(1, (-1, _LINE)).split(parts))
 
     if is_compressed:
-        tables = torch.empty(num_panels, _TABLE_SIZE, dtype=torch.uint8)
+        tables = arena.allocate(num_panels * num_groups * _TABLE_SIZE).view(-1, _TABLE_SIZE)
         none_yet = torch.empty(0, dtype=torch.int32)
         high_bytes = HighBytes(tables, none_yet, none_yet)
         return CompressedMatrix(weight_format, outputs, inputs, tuple(codes), high_bytes=high_bytes)

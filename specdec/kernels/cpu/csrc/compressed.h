@@ -1,125 +1,131 @@
 // bf16 weights in 12 bits, with no loss. kernels/cpu/packing.py has the layout.
 //
-// A weight's high byte is its sign and most of its exponent, and a panel uses few of those. So a nibble picks it from
-// the panel's 16 commonest, and a short list corrects the others. A product expands a few groups into the L1 cache and
-// multiplies them as bf16, so its result has the very same bits.
+// A weight's high byte is its sign and most of its exponent, and a group uses few of those. So a nibble picks it from
+// the group's table of 16, and a short list corrects the weights of the rare group that has more. The weights are put
+// together again and multiplied as bf16, so the result has the very same bits.
 #pragma once
 
-#include <numeric>
+#include <utility>
 
 #include "tile.h"
 
 namespace specdec::SPECDEC_ISA {
 
-// How the lines of a group lie. Every three stand for four of bf16: two hold their low bytes, and one the nibbles.
-struct Compressed {
-  static constexpr int kNumPlanes = kPlanes, kWords = 12;
-};
-
 constexpr int kExpandedBytes = Bf16::kWords * kLineBytes;  // of a group
+constexpr int kExpandedWeights = kGroup * kPanel;
 constexpr int kTableSize = 16;
 constexpr uint32_t kEndOfEscapes = ~0u;
 
+// Every three lines stand for four of bf16: two hold their low bytes, and one the nibbles.
+// As a format, it puts the weights together in registers, and knows no escapes.
+struct Compressed : Bf16 {
+  static constexpr int kNumPlanes = 6, kWords = 12, kSteps = 2 * Bf16::kSteps, kTableBytes = kTableSize;
+  static constexpr int kMaxRows = std::min(8, Bf16::kMaxRows);
+  static constexpr int kExpandedLines = 8;  // of a round
+
+  static SPECDEC_INLINE U32 words(const Lines& lines, int expanded_line, int column) {
+    const int first = expanded_line / 4 * 3, pair = expanded_line / 2 % 2;
+    const U32 highs = look_up(lines.table, lines.words(first + 2, column) >> 4 * pair & 0x0f0f0f0f);
+    return zip_bytes(lines.words(first + pair, column), highs, expanded_line % 2);
+  }
+  static SPECDEC_INLINE U32 unpack(const Lines& lines, int step, int column) {
+    const U32 pairs = words(lines, step * kExpandedLines / kSteps, column);
+    return kSteps == kExpandedLines ? pairs : widen_half(pairs, step % 2);
+  }
+};
+
+inline Groups<Compressed> compressed_panel(const Matrix& matrix, int panel) {
+  return Groups<Compressed>{matrix.planes, matrix.spacing, matrix.high_bytes.tables}.from(int64_t(panel) * matrix.groups);
+}
+
 // Reads a panel from its first leaf on.
 //
-// The memory stays busy only if expanding and multiplying share the fetching of later groups. Of a group's three rounds,
-// expanding fetches one and leaves two to the product. If it fetched them all, it would wait for them.
+// The memory stays busy only if expanding and multiplying share the fetching of later groups. Of the six planes,
+// expanding fetches two and leaves four to the product. If it fetched them all, it would wait for them.
 class Expander {
  public:
-  static constexpr int kBytesLeftPerLine = 2 * kPlanes * kLineBytes / Bf16::kWords;  // of expanded weights
+  static constexpr int kGroupsAhead = 8, kGroupBytesPerPlane = Groups<Compressed>::kRounds * kLineBytes;
+  static constexpr int kBytesLeftPerLine = kPlanes * kGroupBytesPerPlane / Bf16::kWords;  // of expanded weights
 
   Expander(const Matrix& matrix, int panel)
-      : lines_(Groups<Compressed>{matrix.planes, matrix.spacing}.from(int64_t(panel) * matrix.groups + matrix.leaves.borders[0])),
-        table_(matrix.high_bytes.tables + panel * kTableSize),
+      : lines_(compressed_panel(matrix, panel).from(matrix.leaves.borders[0])),
         escape_(matrix.high_bytes.escapes + matrix.high_bytes.first_escapes[panel]),
-        position_(matrix.leaves.borders[0] * kExpandedBytes / 2) {
+        position_(matrix.leaves.borders[0] * kExpandedWeights) {
     while (*escape_ >> 8 < position_) ++escape_;
+  }
+
+  int groups_before_an_escape() const { return ((*escape_ >> 8) - position_) / kExpandedWeights; }
+
+  // The next groups as they lie.
+  SPECDEC_INLINE Groups<Compressed> take(int groups) {
+    for (int byte = 0; byte < groups * kTableSize; byte += 64) __builtin_prefetch(lines_.from(4 * kGroupsAhead).table + byte);
+    position_ += groups * kExpandedWeights;
+    return std::exchange(lines_, lines_.from(groups));
   }
 
   // Writes the next groups as bf16, with kLinesInOrder. Returns where the product should go on fetching.
   SPECDEC_INLINE const uint8_t* expand(int groups, uint8_t* out) {
-    const Groups<Compressed> upcoming = lines_.from(kGroupsAhead);
+    const uint32_t start = position_;
+    const Groups<Compressed> lines = take(groups);
+    const uint8_t* upcoming = lines.from(kGroupsAhead).lines;
+    const int64_t apart = lines.spacing.is_one_stream() ? groups * kGroupBytesPerPlane : lines.spacing.plane;
     for (int group = 0; group < groups; ++group) {
-      fetch_round(upcoming.round(group).first, upcoming.spacing, kLineBytes);
-      expand_group(lines_.from(group), out + group * kExpandedBytes);
+      for (int byte = group * kGroupBytesPerPlane; byte < (group + 1) * kGroupBytesPerPlane; byte += 64)
+        for (int plane = 0; plane < 2; ++plane) __builtin_prefetch(upcoming + plane * apart + byte, 0, kIntoL2);
+      expand_group(lines.from(group), out + group * kExpandedBytes);
     }
-    const uint32_t end = position_ + groups * kExpandedBytes / 2;
-    for (; *escape_ >> 8 < end; ++escape_) out[2 * ((*escape_ >> 8) - position_) + 1] = uint8_t(*escape_);
-    lines_ = lines_.from(groups);
-    position_ = end;
-    return upcoming.round(groups).first;
+    for (; *escape_ >> 8 < position_; ++escape_) out[2 * ((*escape_ >> 8) - start) + 1] = uint8_t(*escape_);
+    return upcoming + 2 * apart;
   }
 
  private:
-  static constexpr int kGroupsAhead = 8;
-
-  SPECDEC_INLINE void expand_group(const Groups<Compressed> lines, uint8_t* __restrict out) const {
-    uint8_t table[kTableSize];
-    std::copy_n(table_, kTableSize, table);
+  static SPECDEC_INLINE void expand_group(Groups<Compressed> lines, uint8_t* __restrict out) {
     SPECDEC_UNROLL
-    for (int first = 0; first < Compressed::kWords; first += 3, out += 4 * kLineBytes) {
+    for (int first = 0; first < Bf16::kWords; first += 4) {
       SPECDEC_UNROLL
-      for (int byte = 0; byte < kLineBytes; byte += sizeof(U32)) {
-        const U32 nibbles = load<U32>(lines.line(first + 2) + byte);
-        SPECDEC_UNROLL
-        for (int pair = 0; pair < 2; ++pair) {
-          const U32 lows = load<U32>(lines.line(first + pair) + byte);
-          const U32 highs = look_up(table, nibbles >> 4 * pair & 0x0f0f0f0f);
-          store(out + 2 * pair * kLineBytes + byte, zip_bytes(lows, highs, 0));
-          store(out + (2 * pair + 1) * kLineBytes + byte, zip_bytes(lows, highs, 1));
-        }
+      for (int column = 0; column < kPanel; column += kLanes) {
+        Lines round = lines.round(first / Compressed::kExpandedLines);
+        U32 words[4];
+        for (int i = 0; i < 4; ++i) words[i] = Compressed::words(round, first % Compressed::kExpandedLines + i, column);
+        for (int i = 0; i < 4; ++i) store(out + (first + i) * kLineBytes + 4 * column, words[i]);
       }
     }
   }
 
   Groups<Compressed> lines_;
-  const uint8_t* table_;
   const uint32_t* escape_;  // a weight's position in the expanded panel, then its high byte
   uint32_t position_;
 };
 
-// Fills `table` with the commonest high bytes of a sample, and gives every byte's place in it, or kTableSize.
-inline std::array<uint8_t, 256> choose_high_bytes(const uint8_t* expanded, int count, uint8_t* table) {
-  constexpr int kSampleStride = 7;
-  std::array<int, 256> counts{};
-  for (int i = 0; i < count; i += kSampleStride) ++counts[expanded[2 * i + 1]];
-  std::array<uint8_t, 256> commonest, places;
-  std::iota(commonest.begin(), commonest.end(), 0);
-  std::partial_sort_copy(commonest.begin(), commonest.end(), table, table + kTableSize,
-                         [&](int a, int b) { return counts[a] > counts[b]; });
-  places.fill(kTableSize);
-  for (int place = 0; place < kTableSize; ++place) places[table[place]] = place;
-  return places;
-}
-
-// The reverse of Expander, for a whole panel.
+// The reverse of Expander, for a whole panel. A table holds the first high bytes that its group meets.
 inline void compress_panel(const uint8_t* expanded, const Matrix& matrix, int panel, std::vector<uint32_t>& escapes) {
-  const int count = matrix.groups * kExpandedBytes / 2;
-  const auto places = choose_high_bytes(expanded, count, matrix.high_bytes.tables + panel * kTableSize);
-  const auto lines = Groups<Compressed>{matrix.planes, matrix.spacing}.from(int64_t(panel) * matrix.groups);
   constexpr int kPerLine = kLineBytes / 2;
-  for (int first = 0; first < count; first += 4 * kPerLine) {
-    uint8_t lows[2][kLineBytes], nibbles[2][kLineBytes], all_places = 0;
-    for (int line = 0; line < 4; ++line)
-      for (int run = 0; run < kPerLine; run += 8) {
-        const uint8_t* source = expanded + 2 * (first + line * kPerLine + run);
-        const int target = 2 * run + line % 2 * 8;  // where `zip_bytes` takes it from
-        for (int i = 0; i < 8; ++i) {
-          lows[line / 2][target + i] = source[2 * i];
-          nibbles[line / 2][target + i] = places[source[2 * i + 1]];
+  uint32_t position = 0;
+  for (int group = 0; group < matrix.groups; ++group) {
+    const Groups<Compressed> lines = compressed_panel(matrix, panel).from(group);
+    uint8_t table[kTableSize] = {}, places[256], used = 0;
+    std::memset(places, kTableSize, sizeof(places));
+    for (int first_line = 0; first_line < Compressed::kWords; first_line += 3) {
+      uint8_t lows[2][kLineBytes], nibbles[2][kLineBytes];
+      for (int line = 0; line < 4; ++line)
+        for (int run = 0; run < kPerLine; run += 8) {
+          const int target = 2 * run + line % 2 * 8;  // where `zip_bytes` takes it from
+          for (int i = 0; i < 8; ++i, ++position, expanded += 2) {
+            const uint8_t high = expanded[1];
+            if (places[high] == kTableSize) [[unlikely]] {
+              if (used < kTableSize) table[used] = high, places[high] = used++;
+              else escapes.push_back(position << 8 | high);
+            }
+            lows[line / 2][target + i] = expanded[0];
+            nibbles[line / 2][target + i] = places[high];
+          }
         }
-      }
-    for (int i = 0; i < kLineBytes; ++i) {
-      all_places |= nibbles[0][i] | nibbles[1][i];
-      nibbles[0][i] = (nibbles[0][i] & 15) | nibbles[1][i] << 4;
+      for (int i = 0; i < kLineBytes; ++i) nibbles[0][i] = (nibbles[0][i] & 15) | nibbles[1][i] << 4;
+      std::memcpy(lines.line(first_line), lows[0], kLineBytes);
+      std::memcpy(lines.line(first_line + 1), lows[1], kLineBytes);
+      std::memcpy(lines.line(first_line + 2), nibbles[0], kLineBytes);
     }
-    const int first_line = first / (4 * kPerLine) * 3;
-    std::memcpy(lines.line(first_line), lows[0], kLineBytes);
-    std::memcpy(lines.line(first_line + 1), lows[1], kLineBytes);
-    std::memcpy(lines.line(first_line + 2), nibbles[0], kLineBytes);
-    if (all_places < kTableSize) continue;
-    for (uint32_t position = first; position < uint32_t(first + 4 * kPerLine); ++position)
-      if (const uint8_t high = expanded[2 * position + 1]; places[high] == kTableSize) escapes.push_back(position << 8 | high);
+    std::memcpy(matrix.high_bytes.tables + (int64_t(panel) * matrix.groups + group) * kTableSize, table, kTableSize);
   }
   escapes.push_back(kEndOfEscapes);
 }

@@ -22,7 +22,7 @@ constexpr int kGroupVectors = kGroup / kLanes;
 struct Lines {
   const uint8_t* first;
   Spacing spacing;
-  const Codebook* codebook;
+  const uint8_t* table;  // that nibbles index, in the formats that have one
 
   SPECDEC_INLINE const uint8_t* in_plane(int plane) const { return first + spacing.to_plane(plane); }
   SPECDEC_INLINE U32 words(int plane, int column) const { return load<U32>(in_plane(plane) + 4 * column); }
@@ -44,7 +44,15 @@ struct Floats {
       store(input.values + i, Bytes == 4 ? v : round_to_bf16(v));
     }
   }
-  static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) { return fma_operand(F32(weights), x, sum); }
+  static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) {
+#if defined(__AVX2__)
+    // Given the choice, GCC takes the forms that overwrite a factor, and then copies and spills the sums.
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+    return sum;
+#else
+    return fma_operand(F32(weights), x, sum);
+#endif
+  }
 };
 
 struct Fp32 : Floats<4> {
@@ -75,6 +83,9 @@ struct Fp8 : Floats<1> {
   }
   static SPECDEC_INLINE F32 total(Sum sum) { return sum; }
 };
+
+// The first or second bf16 number of each word, as fp32.
+SPECDEC_INLINE U32 widen_half(U32 pairs, int half) { return half ? pairs & 0xffff0000 : pairs << 16; }
 
 #if defined(__AVX512BF16__)
 struct Bf16 {
@@ -114,8 +125,7 @@ struct Bf16 {
 #else
 struct Bf16 : Floats<2> {
   static SPECDEC_INLINE U32 unpack(const Lines& lines, int step, int column) {
-    const U32 pairs = lines.words(step / 2, column);
-    return step % 2 ? pairs & 0xffff0000 : pairs << 16;
+    return widen_half(lines.words(step / 2, column), step % 2);
   }
 };
 #endif
@@ -125,7 +135,7 @@ struct Bf16 : Floats<2> {
 template <class Code, int Bias, int Scales = 1>
 struct Integers {
   static constexpr int kScales = Scales, kBias = Bias;
-  static constexpr int kMaxRows = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
+  static constexpr int kMaxRows = kLanes >= 8 ? 6 : 4;
   struct Input {
     Code values[kGroup];
     float scale;
@@ -185,7 +195,7 @@ using W4A16 = NibblesByPairs<8>;
 struct Indexed : NibblesByPairs<0> {
   static SPECDEC_INLINE U32 unpack(const Lines& lines, int step, int column) {
     const U32 indices = NibblesByPairs::unpack(lines, step, column);
-    return U32(U16(look_up(lines.codebook->low, indices)) + (U16(look_up(lines.codebook->high, indices)) << 8));
+    return U32(U16(look_up(lines.table, indices)) + (U16(look_up(lines.table + sizeof(Codebook::low), indices)) << 8));
   }
 };
 

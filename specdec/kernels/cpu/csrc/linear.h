@@ -52,7 +52,7 @@ inline void write_outputs(const Linear& op, int row, int panel, float* sums) {
 
 template <class Format>
 Groups<Format> panel_of(const Matrix& matrix, int panel) {
-  const Groups<Format> all{matrix.planes, matrix.spacing, matrix.codebook ? &*matrix.codebook : nullptr};
+  const Groups<Format> all{matrix.planes, matrix.spacing, matrix.codebook ? matrix.codebook->low : nullptr};
   return all.from(int64_t(panel) * matrix.groups);
 }
 
@@ -102,14 +102,26 @@ const uint8_t* upcoming_lines(const Matrix& matrix, int64_t group, int block_gro
   return all.from(next_run + 2 * within - kRunGroups).lines + matrix.spacing.fifth_plane;
 }
 
+// Each tile puts the weights together for itself, unless the tiles are so many that they gain by sharing a copy in the
+// L1 cache. The matrix unit needs that copy, and so do Arm's tiles, whose sums leave no registers.
 inline void multiply_compressed_panel(const Matrix& matrix, int panel, const Bf16::Input* inputs, int stride, int rows, float* sums) {
   constexpr int kBlockGroups = kBlockBytes / kExpandedBytes;
+  constexpr int kMaxDirectRows = kLanes > 4 && kChannelsPerInstruction<Bf16> < kGroup ? 3 * Compressed::kMaxRows : 0;
   const Tiling<Bf16> tiling(rows, Expander::kBytesLeftPerLine);
+  const Tiling<Compressed> direct(rows);
   Expander expander(matrix, panel);
   alignas(64) uint8_t expanded[kBlockBytes];
   add_in_pairs(matrix.leaves, rows * kPanel, sums, [&](int begin, int end, float* leaf) {
-    for (int group = begin; group < end; group += kBlockGroups) {
-      const int count = std::min(kBlockGroups, end - group);
+    for (int group = begin, count; group < end; group += count) {
+      count = std::min(kBlockGroups, end - group);
+      if (kMaxDirectRows > 0 && rows <= kMaxDirectRows) {
+        if ((count = std::min({Expander::kGroupsAhead, end - group, expander.groups_before_an_escape()})) > 0) {
+          const Product<Compressed> product{expander.take(count), count, inputs + group * stride, stride, leaf};
+          direct.multiply(product, product.weights.from(Expander::kGroupsAhead).lines, matrix.spacing);
+          continue;
+        }
+        count = 1;  // the group with the escape
+      }
       const uint8_t* upcoming = expander.expand(count, expanded);
       tiling.multiply({{expanded, kLinesInOrder}, count, inputs + group * stride, stride, leaf}, upcoming, matrix.spacing);
     }

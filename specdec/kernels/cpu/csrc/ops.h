@@ -53,7 +53,7 @@ struct Spacing {
 
 // What compressed bf16 has besides its planes.
 struct HighBytes {
-  uint8_t* tables;  // [panel][16], or null if the matrix is not compressed
+  uint8_t* tables;  // [panel][group][16], or null if the matrix is not compressed
   const uint32_t* escapes;
   const int32_t* first_escapes;  // of each panel
 };

@@ -15,6 +15,10 @@ constexpr Spacing kLinesInOrder{kLineBytes, kPlanes * kLineBytes};
 template <class Format>
 inline constexpr int kChannelsPerInstruction = kGroup / Format::kWords;
 
+// Whether each group has a table of its own.
+template <class Format>
+inline constexpr bool kHasTables = requires { Format::kTableBytes; };
+
 // Groups of packed weights, whose lines are dealt out to the planes in turn.
 template <class Format>
 struct Groups {
@@ -22,13 +26,17 @@ struct Groups {
 
   uint8_t* lines;
   Spacing spacing;
-  const Codebook* codebook = nullptr;
+  const uint8_t* table = nullptr;
 
   SPECDEC_INLINE uint8_t* line(int index) const {
     return lines + spacing.to_plane(index % Format::kNumPlanes) + index / Format::kNumPlanes * spacing.round;
   }
-  SPECDEC_INLINE Lines round(int index) const { return {lines + index * spacing.round, spacing, codebook}; }
-  SPECDEC_INLINE Groups from(int64_t group) const { return {lines + group * kRounds * spacing.round, spacing, codebook}; }
+  SPECDEC_INLINE Lines round(int index) const { return {lines + index * spacing.round, spacing, table}; }
+  SPECDEC_INLINE Groups from(int64_t group) const {
+    Groups later{lines + group * kRounds * spacing.round, spacing, table};
+    if constexpr (kHasTables<Format>) later.table += group * Format::kTableBytes;
+    return later;
+  }
 };
 
 template <class Format>
@@ -75,9 +83,11 @@ SPECDEC_INLINE void multiply_part(const Groups<Format>& weights, int part, int c
                                   typename Format::Sum (&sums)[Rows][Vectors], Prefetcher& prefetcher) {
   constexpr int kPartSteps = Format::kSteps / std::max(1, Format::kScales);
   const uint8_t* x = reinterpret_cast<const uint8_t*>(inputs) + 4 * part * kPartSteps;
-#pragma GCC unroll 1
-  for (int round = 0; round < Groups<Format>::kRounds; ++round) {
-    const Lines lines = weights.round(round);
+  int rounds = Groups<Format>::kRounds;
+  if (rounds > 1) asm("" : "+r"(rounds));  // hidden, or GCC unrolls two rounds and runs out of registers
+  if (rounds < 1) __builtin_unreachable();
+  for (int round = 0; round < rounds; ++round) {
+    Lines lines = weights.round(round);  // GCC would keep a const one in memory
     SPECDEC_UNROLL
     for (int step = part * kPartSteps; step < (part + 1) * kPartSteps; ++step, x += 4) {
       const int plane = step * Format::kNumPlanes / Format::kSteps;
@@ -97,11 +107,11 @@ SPECDEC_INLINE void multiply_part(const Groups<Format>& weights, int part, int c
         SPECDEC_UNROLL
         for (int v = 0; v < Vectors; ++v) {
           sums[row][v] = Format::multiply(sums[row][v], unpacked[v], activations);
-          pin(sums[row][v]);
+          if constexpr (Format::kScales > 0) pin(sums[row][v]);
         }
       }
-      // Reloading the words from the cache is cheaper than the registers that would keep them.
-      asm volatile("" ::: "memory");
+      // Where registers are short, reloading the words is cheaper than keeping them. Looking them up again is not.
+      if constexpr (kLanes < 16 && !kHasTables<Format>) asm volatile("" ::: "memory");
     }
     if ((part + 1) * kPartSteps == Format::kSteps) prefetcher.next += prefetcher.spacing.round;
   }
@@ -137,6 +147,7 @@ __attribute__((noinline)) void multiply_tile(const Product<Format>& shared_produ
   constexpr int kVectors = tile_vectors(Rows);
   const Product<Format> product = shared_product;
   Prefetcher prefetcher = shared_prefetcher;
+  if (product.groups < 1) __builtin_unreachable();
 #pragma GCC unroll 1
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
     Groups<Format> weights = product.weights;
@@ -154,6 +165,9 @@ __attribute__((noinline)) void multiply_tile(const Product<Format>& shared_produ
       each([&](int row, int v, float* out) { store(out, sums[row][v]); });
     } else {
       const float* scales = product.scales + column;
+      constexpr bool kHoldsTotals = kLanes == 16;  // in registers
+      F32 totals[Rows][kVectors];
+      if (kHoldsTotals) each([&](int row, int v, float* out) { totals[row][v] = load<F32>(out); });
       for (int group = 0; group < product.groups; ++group, weights = weights.from(1), inputs += product.inputs_per_group) {
         SPECDEC_UNROLL
         for (int part = 0; part < Format::kScales; ++part, scales += kPanel) {
@@ -164,10 +178,13 @@ __attribute__((noinline)) void multiply_tile(const Product<Format>& shared_produ
           F32 own_scales[kVectors];
           for (int v = 0; v < kVectors; ++v) own_scales[v] = load<F32>(scales + v * kLanes);
           each([&](int row, int v, float* out) {
-            store(out, fma(Format::total(sums[row][v]), own_scales[v] * inputs[row].scale, load<F32>(out)));
+            const F32 total = kHoldsTotals ? totals[row][v] : load<F32>(out);
+            totals[row][v] = fma(Format::total(sums[row][v]), own_scales[v] * inputs[row].scale, total);
+            if (!kHoldsTotals) store(out, totals[row][v]);
           });
         }
       }
+      if (kHoldsTotals) each([&](int row, int v, float* out) { store(out, totals[row][v]); });
       if (product.offsets) subtract_offsets<Format, Rows, kVectors>(product, column);
     }
   }
