@@ -67,7 +67,7 @@ struct Fp16 : Floats<2> {
 
 // E4M3's bits, moved into fp16's places, stand for 1 / kFp8Unit of its value.
 struct Fp8 : Floats<1> {
-  static constexpr int kScales = 1, kMaxRows = kLanes == 16 ? 8 : 4;
+  static constexpr int kScales = 1, kMaxRows = kLanes == 16 ? 6 : 4;
   struct Input {
     float values[kGroup], scale, total;
     int32_t corrections[1];

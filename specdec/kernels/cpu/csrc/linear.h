@@ -153,21 +153,23 @@ template <class Format>
 void linear_as(const Linear& op, Runtime& runtime) {
   using Input = typename Format::Input;
   const int groups = op.matrix.groups, panels = ceil_div(op.matrix.outputs, kPanel);
-  Input* inputs = runtime.shared.reserve<Input>(size_t(groups) * op.rows);
+  // Where the panels are too few for the threads, the rows are cut into more bands, and then the leaves into parts.
+  const int wanted = ceil_div(runtime.enough_tasks(), panels);
+  const int band_rows = ceil_div(op.rows, std::max(ceil_div(op.rows, kRowsPerTask), std::min(wanted, op.rows / kRowsWorthABand)));
+  const int bands = ceil_div(op.rows, band_rows), size = band_rows * kPanel;
+  // As [band][group][row]. With all the rows between two groups, those would often fall into the same cache sets.
+  Input* inputs = runtime.shared.reserve<Input>(size_t(bands) * groups * band_rows);
+  const auto inputs_of = [&](int row) { return inputs + int64_t(row - row % band_rows) * groups + row % band_rows; };
 
   const int least_groups = kChannelsWorthATask / (kGroup * std::min(op.rows, kRowsPerEncoding));
   runtime.for_each_run(ceil_div(op.rows, kRowsPerEncoding) * groups, least_groups, [&](int begin, int end, Scratch& scratch) {
     float* x = scratch.reserve<float>(row_room(op.matrix));
     for (int row = begin / groups * kRowsPerEncoding; row < std::min(op.rows, ceil_div(end, groups) * kRowsPerEncoding); ++row) {
       const int passed = row / kRowsPerEncoding * groups;
-      encode_row<Format>(op, row, std::max(0, begin - passed), std::min(groups, end - passed), x, inputs + row, op.rows);
+      encode_row<Format>(op, row, std::max(0, begin - passed), std::min(groups, end - passed), x, inputs_of(row), band_rows);
     }
   });
 
-  // Where the panels are too few for the threads, the rows are cut into more bands, and then the leaves into parts.
-  const int wanted = ceil_div(runtime.enough_tasks(), panels);
-  const int band_rows = ceil_div(op.rows, std::max(ceil_div(op.rows, kRowsPerTask), std::min(wanted, op.rows / kRowsWorthABand)));
-  const int bands = ceil_div(op.rows, band_rows), size = band_rows * kPanel;
   const int parts = std::bit_floor<unsigned>(std::max(1, std::min({wanted / bands, op.matrix.leaves.count, groups / kGroupsWorthAPart})));
   float* handed_over = parts > 1 ? runtime.between.reserve<float>(size_t(bands) * panels * parts * size) : nullptr;
   if (parts > 1) runtime.arrivals.reserve(bands * panels);
@@ -176,11 +178,11 @@ void linear_as(const Linear& op, Runtime& runtime) {
     const int rows = std::min(band_rows, op.rows - first_row);
     alignas(64) float sums[kSumsPerTask];
     if (parts == 1) {
-      multiply_panel<Format>(op.matrix, panel, inputs + first_row, op.rows, rows, sums);
+      multiply_panel<Format>(op.matrix, panel, inputs_of(first_row), band_rows, rows, sums);
     } else {
       Matrix part = op.matrix;
       part.leaves = subtree(op.matrix.leaves, task % parts, parts);
-      multiply_panel<Format>(part, panel, inputs + first_row, op.rows, rows, sums);
+      multiply_panel<Format>(part, panel, inputs_of(first_row), band_rows, rows, sums);
       std::copy_n(sums, rows * kPanel, handed_over + task * size);
       if (!runtime.arrivals.is_last(tile, parts)) return;
       add_in_pairs({parts, {0, 1, 2, 3, 4, 5, 6, 7, 8}}, rows * kPanel, sums,

@@ -78,7 +78,7 @@ SPECDEC_INLINE void fetch_round(const uint8_t* first, const Spacing& spacing, in
 constexpr int tile_vectors(int rows) { return std::min(kPanel / kLanes, rows == 1 ? 8 : rows == 2 || kRegisters == 32 ? 4 : 2); }
 
 // The channels of a group that share a scale: all of them, or the half of this number.
-template <class Format, int Rows, int Vectors>
+template <class Format, bool Fetches, int Rows, int Vectors>
 SPECDEC_INLINE void multiply_part(const Groups<Format>& weights, int part, int column, const typename Format::Input* inputs,
                                   typename Format::Sum (&sums)[Rows][Vectors], Prefetcher& prefetcher) {
   constexpr int kPartSteps = Format::kSteps / std::max(1, Format::kScales);
@@ -91,7 +91,7 @@ SPECDEC_INLINE void multiply_part(const Groups<Format>& weights, int part, int c
     SPECDEC_UNROLL
     for (int step = part * kPartSteps; step < (part + 1) * kPartSteps; ++step, x += 4) {
       const int plane = step * Format::kNumPlanes / Format::kSteps;
-      if (step * Format::kNumPlanes % Format::kSteps < Format::kNumPlanes)  // the plane's first step
+      if (Fetches && step * Format::kNumPlanes % Format::kSteps < Format::kNumPlanes)  // the plane's first step
         for (size_t byte = 0; byte < Vectors * sizeof(U32); byte += 64)
           __builtin_prefetch(prefetcher.next + prefetcher.spacing.to_plane(plane) + byte, 0, kIntoL2);
       if constexpr (kPairsRows<Format, Rows>) {
@@ -107,7 +107,7 @@ SPECDEC_INLINE void multiply_part(const Groups<Format>& weights, int part, int c
         SPECDEC_UNROLL
         for (int v = 0; v < Vectors; ++v) {
           sums[row][v] = Format::multiply(sums[row][v], unpacked[v], activations);
-          if constexpr (Format::kScales > 0) pin(sums[row][v]);
+          if constexpr (Format::kScales > 0 || kLanes == 4) pin(sums[row][v]);
         }
       }
       // Where registers are short, reloading the words is cheaper than keeping them. Looking them up again is not.
@@ -142,7 +142,7 @@ SPECDEC_INLINE void subtract_offsets(const Product<Format>& product, int column)
                                  [&](int row, int v, float* out) { store(out, load<F32>(out) - totals[row][v]); });
 }
 
-template <class Format, int Rows>
+template <class Format, int Rows, bool Fetches = true>
 __attribute__((noinline)) void multiply_tile(const Product<Format>& shared_product, Prefetcher& shared_prefetcher) {
   constexpr int kVectors = tile_vectors(Rows);
   const Product<Format> product = shared_product;
@@ -160,7 +160,7 @@ __attribute__((noinline)) void multiply_tile(const Product<Format>& shared_produ
       each([&](int row, int v, float* out) { sums[row][v] = load<F32>(out); });
       transpose_row_pairs<Format>(sums);
       for (int group = 0; group < product.groups; ++group, weights = weights.from(1), inputs += product.inputs_per_group)
-        multiply_part<Format>(weights, 0, column, inputs, sums, prefetcher);
+        multiply_part<Format, Fetches>(weights, 0, column, inputs, sums, prefetcher);
       transpose_row_pairs<Format>(sums);
       each([&](int row, int v, float* out) { store(out, sums[row][v]); });
     } else {
@@ -173,7 +173,7 @@ __attribute__((noinline)) void multiply_tile(const Product<Format>& shared_produ
         for (int part = 0; part < Format::kScales; ++part, scales += kPanel) {
           each([&](int row, int v, float*) { sums[row][v] = typename Format::Sum(splat_word(inputs[row].corrections + part)); });
           transpose_row_pairs<Format>(sums);
-          multiply_part<Format>(weights, part, column, inputs, sums, prefetcher);
+          multiply_part<Format, Fetches>(weights, part, column, inputs, sums, prefetcher);
           transpose_row_pairs<Format>(sums);
           F32 own_scales[kVectors];
           for (int v = 0; v < kVectors; ++v) own_scales[v] = load<F32>(scales + v * kLanes);
@@ -197,34 +197,45 @@ SPECDEC_INLINE void multiply_tile_of(int rows, const Product<Format>& product, P
   if constexpr (Rows > 1) multiply_tile_of<Format, Rows - 1>(rows, product, prefetcher);
 }
 
-// Cuts the rows into tiles of even height, once for all the blocks that they are multiplied by.
+// Cuts the rows into tiles, once for all the blocks that they are multiplied by.
+//
+// The first tiles are of even height, and share the fetching. A tile of floats has no load to spare for that, and
+// three of them give the memory time enough. So any others are full, and fetch nothing.
 template <class Format>
 class Tiling {
  public:
   // It fetches `line_bytes` for each line that it multiplies.
   explicit Tiling(int rows, int line_bytes = kLineBytes)
-      : tiles_(ceil_div(rows, Format::kMaxRows)), height_(rows / tiles_), taller_(rows % tiles_) {
+      : tiles_(ceil_div(rows, Format::kMaxRows)), fetching_(kSparesLoads ? std::min(tiles_, 3) : tiles_) {
+    rows -= (tiles_ - fetching_) * Format::kMaxRows;
+    height_ = rows / fetching_, taller_ = rows % fetching_;
     const auto sweeps = [](int height) { return kPanel / (tile_vectors(height) * kLanes); };
-    prefetch_stride_ = ceil_div(line_bytes, taller_ * sweeps(height_ + 1) + (tiles_ - taller_) * sweeps(height_));
+    prefetch_stride_ = ceil_div(line_bytes, taller_ * sweeps(height_ + 1) + (fetching_ - taller_) * sweeps(height_));
   }
 
   SPECDEC_INLINE void multiply(const Product<Format>& product) const {
-    multiply(product, product.weights.lines, product.weights.spacing);
+    multiply_tiles(product, {product.weights.lines, product.weights.spacing}, 0);
   }
 
   // While it multiplies, fetches as many groups, starting at `upcoming`.
-  SPECDEC_INLINE void multiply(Product<Format> product, const uint8_t* upcoming, const Spacing& stored) const {
-    Prefetcher prefetcher = spread<Format>(upcoming, stored, prefetch_stride_);
+  SPECDEC_INLINE void multiply(const Product<Format>& product, const uint8_t* upcoming, const Spacing& stored) const {
+    multiply_tiles(product, spread<Format>(upcoming, stored, prefetch_stride_), fetching_);
+  }
+
+ private:
+  static constexpr bool kSparesLoads = Format::kScales == 0 && !kHasTables<Format>;
+
+  SPECDEC_INLINE void multiply_tiles(Product<Format> product, Prefetcher prefetcher, int must_fetch) const {
     for (int tile = 0; tile < tiles_; ++tile) {
-      const int rows = height_ + (tile < taller_);
-      multiply_tile_of<Format>(rows, product, prefetcher);
+      const int rows = tile < fetching_ ? height_ + (tile < taller_) : Format::kMaxRows;
+      if (tile >= must_fetch && rows == Format::kMaxRows) multiply_tile<Format, Format::kMaxRows, !kSparesLoads>(product, prefetcher);
+      else multiply_tile_of<Format>(rows, product, prefetcher);
       product.inputs += rows;
       product.sums += rows * kPanel;
     }
   }
 
- private:
-  int tiles_, height_, taller_, prefetch_stride_;
+  int tiles_, fetching_, height_, taller_, prefetch_stride_;
 };
 
 }  // namespace specdec::SPECDEC_ISA
