@@ -1,9 +1,9 @@
 """The CPU's weight layout, and the memory that holds it.
 
 A matrix is a run of panels of 32 outputs, and a panel a run of groups of 32 channels. A group is lines of 128 bytes,
-which are dealt out in turn to four planes. A *round* is one line of each plane, and the codes' shape is
-[planes, rounds, bytes]. A product reads them front to back, as it does each factor, whose shape is
-[panels, runs of channels, 32 outputs]. A line holds, by the layout:
+which are dealt out in turn to planes: four for floats, and one for each bit of an integer. A *round* is one line of
+each plane, and the codes' shape is [planes, rounds, bytes]. A product reads them front to back, as it does each
+factor, whose shape is [panels, runs of channels, 32 outputs]. A line holds, by the layout:
 
     fp32, bf16, bytes   a 32-bit word for each output, with its next 1, 2 or 4 channels
     fp16, fp8           2 or 4 channels in turn, each with all the outputs
@@ -34,7 +34,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from specdec.kernels.coded import Factor, Factors
-from specdec.kernels.formats import BF16, Layout, WeightFormat
+from specdec.kernels.formats import BF16, SPLIT_INT8, Layout, WeightFormat
 from specdec.kernels.interface import Matrix
 from specdec.precision import GROUP_SIZE
 
@@ -100,11 +100,11 @@ def empty_matrix(
     num_groups = math.ceil(inputs / GROUP_SIZE)
     is_compressed = compresses and weight_format == BF16 and inputs <= _MAX_COMPRESSED_INPUTS
     stored_bits = weight_format.bits
-    num_planes = stored_bits if weight_format.layout is Layout.NIBBLES else _NUM_PLANES
+    num_planes = stored_bits if weight_format.layout >= Layout.BYTES else _NUM_PLANES
     if is_compressed:
         stored_bits, num_planes = _COMPRESSED_BITS, _COMPRESSED_PLANES
     num_rounds = num_panels * num_groups * stored_bits // num_planes
-    parts = [_NUM_PLANES, _NUM_PLANES] if num_planes == 2 * _NUM_PLANES else [num_planes]
+    parts = [_NUM_PLANES, _NUM_PLANES] if weight_format == SPLIT_INT8 else [num_planes]
     if one_stream:
         codes = [arena.allocate(num_rounds * count * _LINE).view(-1, count, _LINE).transpose(0, 1) for count in parts]
     else:

@@ -71,7 +71,7 @@ class Expander {
     const int64_t apart = lines.spacing.is_one_stream() ? groups * kGroupBytesPerPlane : lines.spacing.plane;
     for (int group = 0; group < groups; ++group) {
       for (int byte = group * kGroupBytesPerPlane; byte < (group + 1) * kGroupBytesPerPlane; byte += 64)
-        for (int plane = 0; plane < 2; ++plane) __builtin_prefetch(upcoming + plane * apart + byte, 0, kIntoL2);
+        for (int plane = 0; plane < 2; ++plane) __builtin_prefetch(upcoming + plane * apart + byte, 0, kWeightLocality);
       expand_group(lines.from(group), out + group * kExpandedBytes);
     }
     for (; *escape_ >> 8 < position_; ++escape_) out[2 * ((*escape_ >> 8) - start) + 1] = uint8_t(*escape_);

@@ -280,7 +280,7 @@ struct ByteProducts<4, 1> : Integers<int8_t, 8> {
 #endif
 
 struct Bytes : ByteProducts<8, 1> {
-  static constexpr int kNumPlanes = kPlanes, kWords = 8, kSteps = kPlanes;
+  static constexpr int kNumPlanes = 8, kWords = 8, kSteps = 8;
   static SPECDEC_INLINE U32 unpack(const Lines& lines, int step, int column) {
     return from_unsigned(lines.words(step, column) ^ 0x80808080);
   }

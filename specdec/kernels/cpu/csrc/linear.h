@@ -94,7 +94,7 @@ struct BlockFactors {
 template <class Format>
 const uint8_t* upcoming_lines(const Matrix& matrix, int64_t group, int block_groups) {
   const Groups<Format> all = panel_of<Format>(matrix, 0);
-  if (Format::kNumPlanes < 2 * kPlanes || !matrix.spacing.is_one_stream()) return all.from(group + block_groups).lines;
+  if (!std::is_same_v<Format, Nibbles<8>> || !matrix.spacing.is_one_stream()) return all.from(group + block_groups).lines;
   // Split bytes are two streams, so it fetches a long run of the high nibbles, and then the same run of the low ones.
   constexpr int kRunGroups = 64;
   const int64_t within = group % kRunGroups, next_run = group - within + kRunGroups;

@@ -12,7 +12,7 @@ namespace specdec {
 
 constexpr int kPanel = 32;  // outputs stored side by side
 constexpr int kGroup = 32;  // input channels that share a scale
-constexpr int kPlanes = 4;  // that a group's lines are dealt out to
+constexpr int kPlanes = 4;  // that a group of floats or of nibbles is dealt out to
 constexpr int kMaxLeaves = 8;
 
 constexpr float kFp8Unit = 256;

@@ -118,7 +118,7 @@ SPECDEC_INLINE void split_codes(const U32 (&codes)[kGroup / 4], int bits, U32 (&
 // A group takes as many words as a weight takes bits. Sources of 8 bits are codes, whose scales are laid out already.
 template <int kSourceBits>
 SPECDEC_INLINE void pack_tile(const Matrix& matrix, const SourceRow* rows, int panel, int group, int output) {
-  const int planes = matrix.layout == Layout::kNibbles ? matrix.bits : kPlanes;
+  const int planes = matrix.bits <= 8 ? matrix.bits : kPlanes;
   const int64_t index = int64_t(panel) * matrix.groups + group;
   const auto write = [&](const U32* lines) {
     uint8_t* target = matrix.planes + index * (matrix.bits / planes) * matrix.spacing.round + 4 * output;
