@@ -1,6 +1,10 @@
 """What a pass costs by its rows, beside the machine's memory bandwidth: the limits of any speculation on a CPU.
 
 Run as `python -m benchmarks.passes MODEL`.
+
+A pass is at its limit when it takes only the longer of its reading and its arithmetic. Both are reckoned at the best
+rate of the run: bytes by a plain read or by any pass, and products by any pass. Passes of 1 and of 48 rows always take
+part. So the last column shows what a few rows lose by being few, and not how near the processor's peak many rows come.
 """
 
 import statistics
@@ -14,7 +18,7 @@ import numpy as np
 import torch
 import typer
 
-from specdec.config import ModelConfig
+from specdec.config import InstructionSet, ModelConfig
 from specdec.kernels.cpu.packing import HugePageArena
 from specdec.models.decoder import Decoder
 from specdec.models.segments import Segment, StateUpdate, run_segments
@@ -23,6 +27,7 @@ from specdec.precision import Precision
 from specdec.worker.loading import load_verifier
 
 _REPEATS = 15
+_ROWS_AT_THE_LIMITS = (1, 48)
 _PENDING_TOKENS = 3  # that have yet to enter a recurrent state, as after a usual round
 _SPIN_SECONDS = 0.05  # PyTorch's threads keep the cores busy for a while after their work
 
@@ -65,26 +70,34 @@ def time_in_turns(
 def main(
     model: str,
     precision: Annotated[list[Precision] | None, typer.Option(help="By default bf16.")] = None,
-    rows: Annotated[list[int] | None, typer.Option(min=1, help="By default from 1 to 32.")] = None,
+    rows: Annotated[list[int] | None, typer.Option(min=1, help="By default from 1 to 16.")] = None,
     context: Annotated[int, typer.Option(min=1, help="Cached tokens before the rows.")] = 64,
+    instruction_set: Annotated[InstructionSet | None, typer.Option(help="By default the processor's best.")] = None,
     probe_mebibytes: Annotated[int, typer.Option(min=1, help="The memory that the bandwidth is read from.")] = 2048,
 ) -> None:
-    rows = rows or [1, 2, 4, 6, 8, 12, 16, 32]
+    rows = rows or [1, 2, 3, 4, 5, 6, 8, 16]
+    timed_rows = sorted({*rows, *_ROWS_AT_THE_LIMITS})
     probe = HugePageArena().allocate(probe_mebibytes << 20).view(torch.float32).fill_(1)
     for each in precision or [Precision.BF16]:
-        length = max(16, context + max(rows))
+        length = context + max(timed_rows)
         worker = {"model": model, "precision": each, "device": "cpu", "cache_tokens": length}
+        worker["instruction_set"] = instruction_set
         config = ModelConfig.parse({"name": model, "verifier": worker, "max_rows": length})
         decoder = load_verifier(config, read_architectures(config)).runner.decoder
         label = decoder.architecture.label(each)
-        read_seconds, pass_seconds = time_in_turns(decoder, rows, context, probe)
-        bandwidth = probe.nbytes / read_seconds
-        print(f"memory bandwidth: {bandwidth / 1e9:.1f} GB/s\nprecision rows      ms   GB/s  of bandwidth  GMAC/s")
-        for count, seconds in zip(rows, pass_seconds, strict=True):
-            speed = decoder.weights.bytes_read(count) / seconds
-            products = count * decoder.weights.num_products / seconds
-            rates = f"{speed / 1e9:6.1f} {speed / bandwidth:13.0%} {products / 1e9:7.0f}"
-            print(f"{label:9} {count:4} {1000 * seconds:7.1f} {rates}")
+        read_seconds, pass_seconds = time_in_turns(decoder, timed_rows, context, probe)
+        seconds = dict(zip(timed_rows, pass_seconds, strict=True))
+        byte_rates = {count: decoder.weights.bytes_read(count) / seconds[count] for count in timed_rows}
+        product_rates = {count: count * decoder.weights.num_products / seconds[count] for count in timed_rows}
+        plain_rate = probe.nbytes / read_seconds
+        best_bytes, best_products = max(plain_rate, *byte_rates.values()), max(product_rates.values())
+        best = f"{best_bytes / 1e9:.1f} GB/s and {best_products / 1e9:.0f} GMAC/s"
+        print(f"a plain read: {plain_rate / 1e9:.1f} GB/s; the best rates: {best}")
+        print("precision rows      ms   GB/s  GMAC/s  over its limit")
+        for count in rows:
+            over_limit = min(best_bytes / byte_rates[count], best_products / product_rates[count])
+            rates = f"{byte_rates[count] / 1e9:6.1f} {product_rates[count] / 1e9:7.0f} {over_limit:15.2f}"
+            print(f"{label:9} {count:4} {1000 * seconds[count]:7.1f} {rates}")
 
 
 if __name__ == "__main__":

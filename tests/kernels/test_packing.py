@@ -44,7 +44,8 @@ def assert_holds(matrix, weight):
     if bits == 4:
         low, high = (values + 8).unflatten(-1, (-1, 2, 4)).unbind(-2)
         values = (low | high << 4).flatten(-2)
-    words = values.contiguous().view(torch.int32).unflatten(-1, (-1, 8 if bits == 8 else 4))  # [panels, outputs, lines, planes]
+    num_planes = 8 if bits == 8 else 4
+    words = values.contiguous().view(torch.int32).unflatten(-1, (-1, num_planes))  # [panels, outputs, lines, planes]
     expected = words.permute(3, 0, 2, 1).flatten(1)
     assert torch.equal(planes.flatten(1).contiguous().view(torch.int32), expected)
 
