@@ -2,7 +2,10 @@
 
 It cuts a real pass into the tasks that so many threads would get, and times each on one thread. Then it deals them
 out as the runtime does, and adds a fixed cost for each barrier. Whatever lies outside the tasks, Python included,
-stays serial. It knows nothing of the memory's limit, so it also prints the bandwidth that the prediction would need.
+stays serial, and the efficiency is given with and without it.
+
+It knows nothing of the memory's limit, so it also prints the bandwidth that the prediction would need. Nor does it know
+what it costs to read another core's cache, beyond the barrier's cost.
 
 Run as `python -m benchmarks.cores MODEL`.
 """
@@ -29,15 +32,17 @@ _DRAW = Draw(temperature=0.8, top_p=0.95)  # among the dearest to sample
 
 
 class Recording(NamedTuple):
-    serial: float  # seconds
-    stages: list[np.ndarray]  # the seconds of each task, between two barriers
+    outside: float  # the seconds between tasks, which are mostly Python's
+    serial: float  # those of the tasks that the caller does alone, with no barrier
+    stages: list[np.ndarray]  # those of each task, between two barriers
 
     @property
     def total(self) -> float:
-        return self.serial + sum(stage.sum() for stage in self.stages)
+        return self.outside + self.serial + sum(stage.sum() for stage in self.stages)
 
     def predict(self, threads: int, barrier: float) -> float:
-        return self.serial + sum(stage_seconds(stage.tolist(), threads) + barrier for stage in self.stages)
+        shared = sum(stage_seconds(stage.tolist(), threads) + barrier for stage in self.stages)
+        return self.outside + self.serial + shared
 
 
 def stage_seconds(tasks: Sequence[float], threads: int) -> float:
@@ -57,15 +62,18 @@ def stage_seconds(tasks: Sequence[float], threads: int) -> float:
 
 
 def record(kernels: CpuKernels, run: Callable[[], None], teams: Sequence[int], repeats: int) -> list[Recording]:
-    """The medians, for each number of threads. Those take turns, so that the machine's drift hits them alike."""
+    """One for each number of threads. Those take turns, so that the machine's drift hits them alike.
+
+    Each time is the lower quartile of its repeats, which leaves out those that another program interrupted.
+    """
     run()
     recordings = []
     for samples in zip(*([kernels.time_tasks(run, threads) for threads in teams] for _ in range(repeats)), strict=True):
         seconds, counts, tasks = zip(*samples, strict=True)
-        outside = np.median(seconds - np.sum(tasks, 1))
-        stages = np.split(np.median(tasks, 0), np.cumsum(counts[0])[:-1])
-        alone = sum(stage.sum() for stage in stages if len(stage) == 1)  # the caller does those, with no barrier
-        recordings.append(Recording(outside + alone, [stage for stage in stages if len(stage) > 1]))
+        outside = np.quantile(seconds - np.sum(tasks, 1), 0.25)
+        stages = np.split(np.quantile(tasks, 0.25, axis=0), np.cumsum(counts[0])[:-1])
+        serial = sum(stage.sum() for stage in stages if len(stage) == 1)
+        recordings.append(Recording(outside, serial, [stage for stage in stages if len(stage) > 1]))
     return recordings
 
 
@@ -89,11 +97,12 @@ def main(
     context: Annotated[list[int] | None, typer.Option(min=1, help="Cached tokens. By default 128 and 4,096.")] = None,
     threads: Annotated[list[int] | None, typer.Option(min=2, help="By default 16, 32 and 64.")] = None,
     barrier_microseconds: Annotated[float, typer.Option(min=0, help="Assumed, not measured.")] = 2,
-    repeats: Annotated[int, typer.Option(min=1)] = 7,
+    repeats: Annotated[int, typer.Option(min=1)] = 9,
 ) -> None:
     rows, context, threads = rows or [1, 4], context or [128, 4096], threads or [16, 32, 64]
     print(f"A prediction, not a measurement: {barrier_microseconds:g} µs a barrier, and no limit to the bandwidth.")
-    print("precision context rows threads  work ms  serial ms  barriers  predicted ms  efficiency  GB/s of weights")
+    print("                                     ms of                                      efficiency     weights")
+    print("precision context rows threads    work outside serial barriers predicted ms   whole  kernels     GB/s")
     for each in precision or [Precision.BF16]:
         worker = {"model": model, "precision": each, "device": "cpu", "cache_tokens": max(context) + max(rows)}
         config = ModelConfig.parse({"name": model, "verifier": worker})
@@ -105,10 +114,12 @@ def main(
             alone, *recordings = record(decoder.kernels, sampled_pass(decoder, count, length), [1, *threads], repeats)
             for team, recording in zip(threads, recordings, strict=True):
                 seconds = recording.predict(team, barrier_microseconds / 1e6)
+                of_kernels = (alone.total - alone.outside) / team / (seconds - recording.outside)
                 print(
-                    f"{decoder.architecture.label(each):9} {length:7} {count:4} {team:7} {1000 * alone.total:8.1f}",
-                    f"{1000 * recording.serial:10.2f} {len(recording.stages):9} {1000 * seconds:13.2f}",
-                    f"{alone.total / team / seconds:11.0%} {decoder.weights.bytes_read(count) / seconds / 1e9:16.0f}",
+                    f"{decoder.architecture.label(each):9} {length:7} {count:4} {team:7} {1000 * alone.total:7.1f}",
+                    f"{1000 * recording.outside:7.2f} {1000 * recording.serial:6.2f} {len(recording.stages):8}",
+                    f"{1000 * seconds:12.2f} {alone.total / team / seconds:7.0%} {of_kernels:8.0%}",
+                    f"{decoder.weights.bytes_read(count) / seconds / 1e9:8.0f}",
                 )
 
 
