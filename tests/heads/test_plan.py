@@ -29,7 +29,7 @@ def test_plan_recognises_a_head_and_puts_it_beside_the_verifier(head_of, run, tm
     config = write_config(tmp_path, {"models": [{"name": "m", "verifier": {"model": verifier}, "drafter": head}]})
     status, printed = run("plan", config)
     assert status == 0
-    assert f"in w8a8: {name} head, which taps" in printed
+    assert f"in w8a8: {name} head on the inputs of layers" in printed
     assert "drafter rank" not in printed
 
 
