@@ -95,6 +95,20 @@ def test_two_ranks_give_the_bits_of_one(tmp_path):
     assert replies[0].system_fingerprint == replies[1].system_fingerprint
 
 
+def test_an_adapter_gives_what_the_cpu_does_and_the_same_bits_on_two_ranks(tmp_path):
+    from tests.checkpoints.test_lora import save_adapter
+
+    base = save_checkpoint(tmp_path / "base", hidden_size=32, head_dim=128, intermediate_size=64, **SHAPE)
+    adapters = {"tuned": save_adapter(base, tmp_path / "adapter", target_modules=["v_proj", "o_proj", "up_proj"])}
+    logprobs = []
+    for device, size in ("cuda", 1), ("cuda", 2), ("cpu", 1):
+        settings = {"precision": "fp32", "device": device, "tensor_parallel": size, "max_rows": 1}
+        with Engine(base, adapters=adapters, **settings) as engine:
+            reply = engine.generate(**REQUESTS[1] | {"max_tokens": 2}, model="tuned")
+        logprobs.append([entry.logprob for entry in reply.logprobs])
+    assert logprobs[0] == logprobs[1] == pytest.approx(logprobs[2], abs=1e-4)
+
+
 @pytest.mark.parametrize("kind", ["eagle3", "dspark"])
 def test_a_head_guesses_what_it_does_on_the_cpu(tmp_path, monkeypatch, kind):
     from tests.heads.outside import Head
