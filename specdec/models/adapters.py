@@ -1,6 +1,7 @@
 """The LoRA adapters that share one rank's weights. Each row of a pass names its own."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from specdec.kernels.interface import Kernels
 from specdec.kernels.leaves import MAX_LEAVES
 from specdec.kernels.low_rank import MAX_ADAPTERS, NO_ADAPTER, Adaptation, AdapterTable, LowRank, in_panels
 from specdec.parallel.sharding import Shard
+from specdec.precision import GROUP_SIZE
 
 
 class Adapter(NamedTuple):
@@ -58,8 +60,10 @@ class Adapters:
                 raise ConfigError(
                     f"the adapter {source} was made for another model: its {module} is {shape}, not {shapes[module]}"
                 )
-        changes = [self._cut(pairs[piece.module], piece) if piece.module in pairs else None for piece in self._entries]
-        return Adapter(adapter_digest(source), changes)
+        changed = [piece for piece in self._entries if piece.module in pairs]
+        matrices = self._on_device([each for piece in changed for each in _cut(pairs[piece.module], piece)])
+        changes = {piece: LowRank(next(matrices), next(matrices), pairs[piece.module].scale) for piece in changed}
+        return Adapter(adapter_digest(source), list(map(changes.get, self._entries)))
 
     def add(self, adapter: Adapter) -> None:
         if adapter.digest not in self:
@@ -81,8 +85,15 @@ class Adapters:
         leaves = matrix.leaves or (*starts, matrix.inputs)
         return Adaptation(self._table, slots, self._constant(tuple(projections)), self._constant(leaves))
 
-    def _cut(self, pair: Pair, piece: Piece) -> LowRank:
-        down = pair.down[:, piece.columns.start : piece.columns.stop]
-        up = torch.cat([pair.up[rows.start : rows.stop] for rows in piece.rows])
-        own_down, own_up = (in_panels(each).to(self._device, self._table.dtype, copy=True) for each in (down, up.T))
-        return LowRank(own_down, own_up, pair.scale)
+    def _on_device(self, matrices: list[Tensor]) -> Iterator[Tensor]:
+        """In one allocation, which leaves no gaps when it is freed."""
+        sizes = [len(matrix) * math.ceil(matrix.shape[1] / GROUP_SIZE) * GROUP_SIZE for matrix in matrices]
+        memory = torch.empty(sum(sizes), dtype=self._table.dtype, device=self._device)
+        for matrix, own in zip(matrices, memory.split(sizes), strict=False):
+            yield own.view(-1, len(matrix), GROUP_SIZE).copy_(in_panels(matrix))
+
+
+def _cut(pair: Pair, piece: Piece) -> tuple[Tensor, Tensor]:
+    """Both as [rank, channels]."""
+    up = torch.cat([pair.up[rows.start : rows.stop] for rows in piece.rows])
+    return pair.down[:, piece.columns.start : piece.columns.stop], up.T
