@@ -21,7 +21,7 @@ NARROWED = [request | {"logit_bias": dict.fromkeys(ALPHABET[:4], 30), "max_token
 WAYS = [{"speculation": "drafter", "draft_tokens": 3}, {"speculation": "drafter"}, {"speculation": "auto"}]
 
 
-@pytest.mark.parametrize(("name", "precision"), list(zip(ONE_OF_EACH * 2, [*Precision, "w4a8"], strict=True)))
+@pytest.mark.parametrize(("name", "precision"), list(zip(ONE_OF_EACH * 2, Precision, strict=True)))
 def test_a_head_changes_nothing(head_of, free_drafts, name, precision):
     _, verifier, head = head_of(name)
     with Engine(verifier) as engine:
