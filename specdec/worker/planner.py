@@ -25,9 +25,10 @@ _BEST_LOOKUP = 0.85  # about the chance of the surest retrieved token
 _EXPECTED_TOKENS = 128  # still to come, plus as many as have come, unless `max_tokens` says fewer
 _LOOKUP_YIELD = 1.3  # tokens a pass that a drafter has to beat
 _CLOSE_READING_GAIN = 0.04  # rounds saved for each token, by a drafter that has not just skimmed the prompt
+_SKIMMING_SHARE = 0.3  # of its usual savings: it guesses less well, and a long prompt gives lookups more to copy
 # The drafter may put a reply so many tokens behind plain decoding, and more as the reply proves long.
 _ADVANCE, _ADVANCE_PER_TOKEN = 1.5, 0.1
-_MAX_LOSS = 16  # tokens, that are held against the replies to come
+_MAX_LOSS = 16  # tokens a sequence, that are held against the replies to come
 _FORGIVEN_SHARE = 0.01  # of the tokens go to paying off what drafting has lost
 _PROBE_SHARE = 0.01  # of the time may go to retrying a drafter that does not pay
 _MARGIN = 1.1  # on every cost: of many estimates, those that look best are the likeliest to be too high
@@ -119,7 +120,7 @@ class Planner:
         plain_rate, plain_costs, costs = self._draft_costs[shape]
 
         # What earlier replies have saved is not this one's to lose.
-        self._savings = min(max(self._savings, -_MAX_LOSS), int(table.num_outputs[decoding].sum()))
+        self._savings = min(max(self._savings, -_MAX_LOSS * len(rows)), int(table.num_outputs[rows].sum()))
         requests = self._requests(rows)
         depth = 0
         if answered is None and self.drafter:
@@ -165,7 +166,7 @@ class Planner:
             self._learn_acceptance(reports)
         if not count:
             return
-        self._probe_credit_seconds += _PROBE_SHARE * report.seconds
+        self._probe_credit_seconds += _PROBE_SHARE * self.pass_seconds
         if costs and self._overlaps:
             self._paying_nodes.add(costs.best_budget(reports["probabilities"]).num_nodes / count)
 
@@ -297,12 +298,14 @@ class Planner:
         # While prompts are being read, the batch is about to grow, and today's gain says little of the reply's.
         expected_tokens = 1 if has_prefill else _EXPECTED_TOKENS + num_outputs
         expected_tokens = np.minimum(expected_tokens, self._tokens_left(rows))
-        affordable = self._savings + self._invested[rows] + _ADVANCE + _ADVANCE_PER_TOKEN * num_outputs
-        limits = np.minimum(saved_rounds * expected_tokens, affordable)
+        affordable = self._savings / len(rows) + self._invested[rows] + _ADVANCE + _ADVANCE_PER_TOKEN * num_outputs
         closely, skimming = backlog_costs
+        pays_closely = closely < np.minimum(saved_rounds * expected_tokens, affordable)
+        pays_skimming = skimming < np.minimum(_SKIMMING_SHARE * saved_rounds * expected_tokens, affordable)
         skims = closely - skimming > _CLOSE_READING_GAIN * expected_tokens
-        skims |= self.backlogs.is_skimmed[rows] & (closely >= limits)
-        return np.where(skims, skimming, closely) < limits, skims
+        has_returned = self.backlogs.has_returned[rows]  # and so is likely to again, when it will be cached
+        skims = (skims & ~has_returned) | (~pays_closely & (has_returned | self.backlogs.is_skimmed[rows]))
+        return np.where(skims, pays_skimming, pays_closely), skims
 
     def _is_worth_probing(self, count: int, catch_up_cost: float, costs: DraftCosts, plain_rate: float) -> bool:
         """The text may have become easier, or the drafter or the host quicker, and only a try can tell."""

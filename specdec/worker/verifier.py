@@ -163,5 +163,6 @@ class Verifier:
     def _release(self, sequence_ids: list[int]) -> None:
         for sequence_id in sequence_ids:
             sequence = self.table.by_id[sequence_id]
+            self._planner.backlogs.release(sequence)
             for owner in self._constraints, self._drafting, self._prefills, self._rounds, self.runner, self.table:
                 owner.release(sequence)

@@ -1,9 +1,12 @@
 """`auto` on a simulated machine, so that no result depends on a clock."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from specdec.protocol.costs import CostModel, Timing
+from specdec.protocol.pages import prompt_page_hashes
 from specdec.protocol.steps import DrafterInfo, Step
 from specdec.worker.planner import Planner, RoundReport
 from tests.requests import admit, new_table
@@ -127,6 +130,24 @@ def test_a_long_prompt_is_skimmed_until_the_reply_has_proved_long():
     assert machine.plan().requests["skims"][0]
     machine.simulate(acceptance=0.8, rounds=150)
     assert machine.plan().requests[["uses_model", "skims"]].tolist() == [(True, False)]
+
+
+def test_the_drafter_counts_on_its_cache_only_for_what_it_has_read():
+    machine = Machine(streams=1, free_rows=8)
+    planner = machine.planner
+
+    def ask_again(rounds):
+        """The verifier has the prompt cached. Returns whether the drafter skims it at first, and at last."""
+        sequence = machine.table.by_row[machine.start(2000).rows[0]]
+        sequence.page_hashes = prompt_page_hashes(replace(sequence.prompt, cache_key=b"key"))
+        planner.observe_prefill(sequence.row, 1984, None)
+        [first] = machine.plan().requests
+        machine.simulate(acceptance=0.8, rounds=rounds)
+        [last] = machine.plan().requests
+        planner.backlogs.release(sequence)
+        return bool(first["skims"]), bool(last["skims"])
+
+    assert [ask_again(30) for _ in range(3)] == [(True, True), (True, False), (False, False)]
 
 
 def test_replies_that_end_at_once_lose_little_and_a_long_one_still_gets_the_drafter():
