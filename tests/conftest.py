@@ -20,6 +20,7 @@ from specdec.protocol.drafts import DraftCosts
 from specdec.router import scheduler
 from specdec.sandbox import SandboxPool
 from specdec.worker import loading
+from specdec.worker.backlogs import Backlogs
 from specdec.worker.planner import Planner
 from tests.families import save_family
 from tests.tiny_models import save_checkpoint
@@ -123,8 +124,10 @@ def decoding_in_process():
 
 @pytest.fixture
 def free_drafts(monkeypatch):
-    """Makes a draft's passes and rows cost nothing, so that trees grow as wide as they may."""
+    """Makes a drafter's reading, its passes and a draft's rows cost nothing, so that trees grow as wide as they may."""
     monkeypatch.setattr(Planner, "_costs_in_seconds", lambda *_: DraftCosts(np.zeros(300)))
+    monkeypatch.setattr(Planner, "_saved_by", lambda *_: 0)
+    monkeypatch.setattr(Backlogs, "seconds", lambda _, __, rows: np.zeros((2, len(rows))))
 
 
 @pytest.fixture
