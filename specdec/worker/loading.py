@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from specdec.architectures.architecture import Architecture
+from specdec.checkpoints.digests import unchanged
 from specdec.config import ModelConfig, WorkerConfig
 from specdec.errors import ConfigError
 from specdec.kernels.formats import INT8, SPLIT_INT8
@@ -53,8 +54,9 @@ def load_verifier(
     drafter = config.drafter_at("colocated")
     self_precision = drafter.precision if drafter and drafter.is_self else None
     weights = state.weights.path if state.weights else None
-    model = LoadedModel.load(config.verifier, architectures, kernels, group, self_precision, weights)
-    return verifier_of(model, config, architectures, memory_share, state)
+    with unchanged(None if group and group.rank else weights or config.verifier.base):
+        model = LoadedModel.load(config.verifier, architectures, kernels, group, self_precision, weights)
+        return verifier_of(model, config, architectures, memory_share, state)
 
 
 def verifier_of(

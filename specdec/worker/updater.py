@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from specdec.checkpoints.adapters import adapter_digest
 from specdec.checkpoints.configs import read_architecture
-from specdec.checkpoints.files import TOKENIZER_FILES, model_folder, stored_files
+from specdec.checkpoints.digests import unchanged
+from specdec.checkpoints.files import TOKENIZER_FILES, model_folder
 from specdec.checkpoints.given import GivenTensors
 from specdec.checkpoints.sources import open_tensors
 from specdec.checkpoints.tensors import TensorSource
@@ -81,7 +82,7 @@ class Updater:
         def read() -> Adapter:
             digest = _check_adapter(source)
             if (adapter := adapters.read(source.path)).digest != digest:
-                raise _overwritten(source)
+                raise ConfigError(f"{source.path} was written to while it was being loaded")
             return adapter
 
         adapter = self._together(read)
@@ -137,10 +138,9 @@ class Updater:
 
     def _stage(self, source: Source) -> _Staged:
         model = self._model
-        stamps = _stamps(source.path)
-        tensors = self._open(source.path)
         overwrite = Overwrite()
-        with ThreadPoolExecutor(1) as thread:
+        with unchanged(source.path if isinstance(source.path, str) else None), ThreadPoolExecutor(1) as thread:
+            tensors = self._open(source.path)
             digest = thread.submit(tensors.digest if self._is_leader else str)
             new = model.with_tensors(tensors, staging(model.kernels))
             overwrite.add(model.weights, new.weights)
@@ -151,8 +151,6 @@ class Updater:
                 with suppress(ConfigError):
                     overwrite.add(head.weights, LoadedHead(head.settings, head.architecture, new).weights)
             tower = model.load_tower(tensors) if model.vision else None
-        if _stamps(source.path) != stamps:
-            raise _overwritten(source)
         if self._is_leader and source.digest not in (None, digest.result()):
             raise _changed(source)
         return _Staged(overwrite, tower, digest.result())
@@ -207,20 +205,11 @@ class Updater:
         return result
 
 
-def _stamps(path: str | GivenTensors) -> list[tuple[int, ...]]:
-    files = stored_files(path) if isinstance(path, str) else []
-    return [(status.st_ino, status.st_size, status.st_ctime_ns) for status in (file.stat() for file in files)]
-
-
 def _check_adapter(source: Source) -> str:
     digest = adapter_digest(source.path)
     if source.digest not in (None, digest):
         raise _changed(source)
     return digest
-
-
-def _overwritten(source: Source) -> ConfigError:
-    return ConfigError(f"{source.path} was written to while it was being loaded")
 
 
 def _changed(source: Source) -> ConfigError:

@@ -199,6 +199,16 @@ def test_what_cannot_be_swapped_in_leaves_the_old_weights_serving(verifier, trai
         assert seen(engine) == fresh(trained)
 
 
+def test_nothing_starts_on_files_that_are_saved_over_meanwhile(copy, trained, monkeypatch):
+    """It would hold the earlier weights under the later ones' digest."""
+    digest = Checkpoint.digest
+    monkeypatch.setattr(
+        Checkpoint, "digest", lambda self: shutil.copytree(trained, copy, dirs_exist_ok=True) and digest(self)
+    )
+    with pytest.raises(ConfigError, match="was written to while"):
+        start(copy)
+
+
 def test_every_reply_is_wholly_the_old_weights_or_the_new_ones(verifier, trained, one_round_a_step):
     """The cache is so small that sequences are preempted."""
 
