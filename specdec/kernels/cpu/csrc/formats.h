@@ -81,7 +81,7 @@ struct Fp8 : Floats<1> {
     const Halves extended = load_signed_bytes(lines.in_plane(step / 4) + step % 4 * kPanel + column);
     return U32(from_fp16(extended << 7 & 0xbf80));
   }
-  static SPECDEC_INLINE F32 total(Sum sum) { return sum; }
+  static SPECDEC_INLINE F32 total(Sum sum, const auto&) { return sum; }
 };
 
 // The first or second bf16 number of each word, as fp32.
@@ -186,7 +186,7 @@ struct NibblesByPairs : Integers<int16_t, Bias> {
     return lines.words(step / 4, column) >> 4 * (step % 4) & 0x000f000f;
   }
   static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) { return dot_pairs(sum, weights, x); }
-  static SPECDEC_INLINE F32 total(Sum sum) { return to_float(sum); }
+  static SPECDEC_INLINE F32 total(Sum sum, const auto&) { return to_float(sum); }
 };
 
 using W4A16 = NibblesByPairs<8>;
@@ -210,7 +210,7 @@ struct ByteProducts : Integers<int8_t, 1 << (Bits - 1), Scales> {
   static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) {
     return I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(x)));
   }
-  static SPECDEC_INLINE F32 total(Sum sum) { return to_float(sum); }
+  static SPECDEC_INLINE F32 total(Sum sum, const auto&) { return to_float(sum); }
 };
 
 #elif defined(__ARM_FEATURE_DOTPROD)
@@ -224,7 +224,7 @@ struct ByteProducts : Integers<int8_t, Bits == 8 ? 0 : 1 << (Bits - 1), Scales> 
 #if defined(__ARM_FEATURE_MATMUL_INT8)
   static SPECDEC_INLINE Sum multiply_pairs(Sum sums, U32 weights, U32 x) { return vmmlaq_s32(sums, int8x16_t(x), int8x16_t(weights)); }
 #endif
-  static SPECDEC_INLINE F32 total(Sum sum) { return to_float(sum); }
+  static SPECDEC_INLINE F32 total(Sum sum, const auto&) { return to_float(sum); }
 };
 
 #else
@@ -259,22 +259,46 @@ struct ByteProducts : Integers<int8_t, Bits == 8 ? 0 : 1 << (Bits - 1), Scales> 
     }
     return add_pairs(sum, dot_bytes(weights, x));
   }
-  static SPECDEC_INLINE F32 total(Sum sum) { return to_float(sum); }
+  static SPECDEC_INLINE F32 total(Sum sum, const auto&) { return to_float(sum); }
 };
 
-// Each half of a word has its own sum, and the lower one takes the correction. Its 16 products and the correction come
-// to at most 32 * 8 * 127, so 16 bits suffice until the group's end.
-template <>
-struct ByteProducts<4, 1> : Integers<int8_t, 8> {
-  using Sum = I16;
+// Each half of a word has its own sum of 16 products, which is widened only at the group's end.
+template <int Bias>
+struct HalfWordSums : Integers<int8_t, Bias> {
+  using Sum = U16;
+  static SPECDEC_INLINE U32 from_unsigned(U32 codes) { return codes; }
+  static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) { return sum + U16(dot_bytes(weights, x)); }
+};
 
+// The lower half takes the whole correction. With it, its sum is at most 32 * 8 * 127.
+template <>
+struct ByteProducts<4, 1> : HalfWordSums<8> {
   static SPECDEC_INLINE void encode(const float* x, const Encoding& encoding, Input& input) {
     Integers::encode(x, encoding, input);
     input.corrections[0] &= 0xffff;
   }
-  static SPECDEC_INLINE U32 from_unsigned(U32 codes) { return codes; }
-  static SPECDEC_INLINE Sum multiply(Sum sum, U32 weights, U32 x) { return Sum(U16(sum) + U16(dot_bytes(weights, x))); }
-  static SPECDEC_INLINE F32 total(Sum sum) { return to_float(add_pairs(I32{}, sum)); }
+  static SPECDEC_INLINE F32 total(Sum sum, const Input&) { return to_float(add_pairs(I32{}, I16(sum))); }
+};
+
+// Each half takes out its own bias, which leaves at most 16 * 16 * 127. The center has to wait for the widening.
+template <>
+struct ByteProducts<5, 1> : HalfWordSums<16> {
+  struct Input : Integers::Input {
+    int32_t centering;
+  };
+
+  static SPECDEC_INLINE void encode(const float* x, const Encoding& encoding, Input& input) {
+    Integers::encode(x, encoding, input);
+    uint32_t halves = 0;  // of the activations, each raised by 128
+    for (int i = 0; i < kGroup; i += 4) {
+      const uint32_t raised = load<uint32_t>(input.values + i) ^ 0x80808080;
+      halves += (raised & 0x00ff00ff) + (raised >> 8 & 0x00ff00ff);
+    }
+    const int lower = int(halves & 0xffff) - 16 * 128, upper = int(halves >> 16) - 16 * 128;
+    input.centering = input.corrections[0] + kBias * (lower + upper);
+    input.corrections[0] = (-kBias * lower & 0xffff) | -kBias * upper << 16;
+  }
+  static SPECDEC_INLINE F32 total(Sum sum, const Input& input) { return to_float(add_pairs(I32(splat_word(&input.centering)), I16(sum))); }
 };
 
 #endif

@@ -183,9 +183,10 @@ __attribute__((noinline)) void multiply_tile(const Product<Format>& shared_produ
           transpose_row_pairs<Format>(sums);
           F32 own_scales[kVectors];
           for (int v = 0; v < kVectors; ++v) own_scales[v] = load<F32>(scales + v * kLanes);
-          each([&](int row, int v, float* out) {
+          // Inlined any later, it would keep `sums` in memory.
+          each([&](int row, int v, float* out) __attribute__((always_inline)) {
             const F32 total = kHoldsTotals ? totals[row][v] : load<F32>(out);
-            totals[row][v] = fma(Format::total(sums[row][v]), own_scales[v] * inputs[row].scale, total);
+            totals[row][v] = fma(Format::total(sums[row][v], inputs[row]), own_scales[v] * inputs[row].scale, total);
             if (!kHoldsTotals) store(out, totals[row][v]);
           });
         }
