@@ -23,10 +23,12 @@ struct Request {
   void* call;
 };
 
-// Threads and scratch memory are not sent: the guest has its own.
+// Threads are not sent: the guest has as many of its own.
 struct GuestsOwn {
-  GuestsOwn(const Runtime&) {}
+  GuestsOwn(const Runtime& runtime) : num_threads(runtime.num_threads()) {}
   operator Runtime&() const;
+
+  int num_threads;
 };
 
 template <class Argument>

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <map>
 
 #include "calls.h"
 
@@ -10,8 +11,8 @@ namespace emulation {
 Heap* heap;
 
 GuestsOwn::operator Runtime&() const {
-  static Runtime runtime(1);
-  return runtime;
+  static std::map<int, Runtime> runtimes;
+  return runtimes.try_emplace(num_threads, num_threads).first->second;
 }
 
 using AnyKernel = void (*)();
