@@ -103,10 +103,11 @@ const uint8_t* upcoming_lines(const Matrix& matrix, int64_t group, int block_gro
 }
 
 // Each tile puts the weights together for itself, unless the tiles are so many that they gain by sharing a copy in the
-// L1 cache. The matrix unit needs that copy, and so do Arm's tiles, whose sums leave no registers.
+// L1 cache. The matrix unit needs that copy, and so do Arm's tiles without bfdot, which have no registers to spare.
 inline void multiply_compressed_panel(const Matrix& matrix, int panel, const Bf16::Input* inputs, int stride, int rows, float* sums) {
   constexpr int kBlockGroups = kBlockBytes / kExpandedBytes;
-  constexpr int kMaxDirectRows = kLanes > 4 && kChannelsPerInstruction<Bf16> < kGroup ? 3 * Compressed::kMaxRows : 0;
+  constexpr int kMaxDirectTiles = kLanes > 4 ? 3 : std::is_base_of_v<Floats<2>, Bf16> ? 0 : 1;
+  constexpr int kMaxDirectRows = kChannelsPerInstruction<Bf16> < kGroup ? kMaxDirectTiles * Compressed::kMaxRows : 0;
   const Tiling<Bf16> tiling(rows, Expander::kBytesLeftPerLine);
   const Tiling<Compressed> direct(rows);
   Expander expander(matrix, panel);
