@@ -85,7 +85,9 @@ SPECDEC_INLINE void pin([[maybe_unused]] Vector& v) {
 #if defined(__x86_64__)
   asm("" : "+v"(v));
 #elif defined(__aarch64__) && !defined(__ARM_FEATURE_DOTPROD)
-  asm("" : "+w"(v));
+  Vector copy = v;  // or GCC keeps the whole array of sums in memory
+  asm("" : "+w"(copy));
+  v = copy;
 #endif
 }
 
@@ -246,7 +248,8 @@ SPECDEC_INLINE void transpose(U32 (&v)[kLanes]) {
 
 SPECDEC_INLINE F32 fma_operand(F32 a, U32 operand, F32 c) {
 #if defined(__aarch64__)
-  return vfmaq_laneq_f32(c, a, F32(operand), 0);
+  asm("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(c) : "w"(a), "w"(operand));  // with the intrinsic, GCC shuffles the sums about
+  return c;
 #else
   return fma(a, F32(operand), c);
 #endif
