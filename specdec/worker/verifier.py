@@ -101,7 +101,12 @@ class Verifier:
         if change.method == "swap_weights":
             self._release_all()  # all that is left is the tower's early work
             self._prefills.forget_logprobs()
+        had_adapters = bool(self._updater.adapters)
         result.answer = self._updater.run(change)
+        if self.runner.kernels.has_graphs and self._updater.adapters and not had_adapters:
+            self._rounds.capture()  # adapted passes have graphs of their own
+            if self.drafter and self.drafter.decoder.adapters:
+                self.drafter.capture()
         result.info = self._info()
         result.num_free_pages = self.runner.pages.num_free_pages
         return result

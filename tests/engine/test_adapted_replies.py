@@ -7,6 +7,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from specdec import Engine
+from specdec.api.reply import join
+from specdec.kernels.cpu.backend import CpuKernels
 from tests.checkpoints.test_lora import save_adapter
 from tests.engine.test_promise import REQUESTS
 from tests.models.test_models import TOKEN_IDS
@@ -67,12 +69,30 @@ def test_ranks_give_the_bits_of_one(start, alone, size):
         assert list(map(content, run_all(engine, MIXED))) == alone
 
 
-def test_graphs_serve_adapters_that_are_loaded_later(start, alone, adapters, like_a_gpu):
-    with start(adapters={}) as engine:
-        for name, folder in reversed(adapters.items()):
-            engine.load_adapter(name, folder)
-            engine.generate(**MIXED[0] | {"model": name})
-        assert list(map(content, run_all(engine, MIXED))) == alone
+def test_the_first_adapter_brings_graphs_that_serve_the_later_ones(start, alone, adapters, like_a_gpu, monkeypatch):
+    long_request = MIXED[2] | {"max_tokens": 150, "ignore_eos": True, "speculation": "drafter"}
+    with start({"model": "self", "precision": "w4a8"}, adapters={}, max_rows=40) as engine:
+        undisturbed = content(engine.generate(**long_request))
+        stream = engine.stream(**long_request)
+        first_chunk = next(stream)
+        engine.load_adapter("some", adapters["some"])
+        assert content(join([first_chunk, *stream])) == undisturbed
+
+        monkeypatch.setattr(CpuKernels, "graph", lambda *_: pytest.fail("a request waited for a capture"))
+        engine.load_adapter("all", adapters["all"])
+        assert list(map(content, run_all(engine, MIXED, speculation="drafter"))) == alone
+
+
+def test_scoring_an_adapters_reply_gives_its_logprobs(start):
+    with start() as engine:
+        reply = engine.generate(**MIXED[0] | {"logprobs": True, "return_token_ids": True})
+        token_ids = reply.prompt_token_ids + reply.token_ids
+        scoring = [{"model": name, "prompt_token_ids": token_ids} for name in ("base", "all")]
+        scored = run_all(engine, scoring, prompt_logprobs=0, max_tokens=0)
+    by_base, by_adapter = (
+        [entry.logprob for entry in each.prompt_logprobs[-len(reply.token_ids) :]] for each in scored
+    )
+    assert by_base != by_adapter == [entry.logprob for entry in reply.logprobs]
 
 
 def test_a_prompts_logprobs_match_peft(base, adapters):
