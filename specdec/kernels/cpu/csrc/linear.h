@@ -17,6 +17,10 @@ constexpr int kSumsPerTask = kOpenSums * kRowsPerTask * kPanel;
 constexpr int kRowsPerEncoding = 4;
 constexpr int kRowsWorthABand = 24, kGroupsWorthAPart = 8;
 
+// Weights are fetched a block ahead. Where rows are so few that they wait for the memory, Zen 3 reads up to a tenth
+// faster at half the distance.
+constexpr int fetched_groups(int usual, int rows) { return kLanes == 8 && rows <= 3 ? ceil_div(usual, 2) : usual; }
+
 // The orthonormal Hadamard transform. Five rounds of sums and differences of neighbours make it up.
 inline void rotate_group(float* x) {
   float halves[kGroup];
@@ -106,19 +110,20 @@ const uint8_t* upcoming_lines(const Matrix& matrix, int64_t group, int block_gro
 // L1 cache. The matrix unit needs that copy, and so do Arm's tiles without bfdot, which have no registers to spare.
 inline void multiply_compressed_panel(const Matrix& matrix, int panel, const Bf16::Input* inputs, int stride, int rows, float* sums) {
   constexpr int kBlockGroups = kBlockBytes / kExpandedBytes;
-  constexpr int kMaxDirectTiles = kLanes > 4 ? 3 : std::is_base_of_v<Floats<2>, Bf16> ? 0 : 1;
+  constexpr int kMaxDirectTiles = kLanes == 16 ? 3 : kLanes == 4 && std::is_base_of_v<Floats<2>, Bf16> ? 0 : 1;
   constexpr int kMaxDirectRows = kChannelsPerInstruction<Bf16> < kGroup ? kMaxDirectTiles * Compressed::kMaxRows : 0;
   const Tiling<Bf16> tiling(rows, Expander::kBytesLeftPerLine);
   const Tiling<Compressed> direct(rows);
+  const int groups_ahead = fetched_groups(Expander::kGroupsAhead, rows);
   Expander expander(matrix, panel);
   alignas(64) uint8_t expanded[kBlockBytes];
   add_in_pairs(matrix.leaves, rows * kPanel, sums, [&](int begin, int end, float* leaf) {
     for (int group = begin, count; group < end; group += count) {
       count = std::min(kBlockGroups, end - group);
       if (kMaxDirectRows > 0 && rows <= kMaxDirectRows) {
-        if ((count = std::min({Expander::kGroupsAhead, end - group, expander.groups_before_an_escape()})) > 0) {
+        if ((count = std::min({groups_ahead, end - group, expander.groups_before_an_escape()})) > 0) {
           const Product<Compressed> product{expander.take(count), count, inputs + group * stride, stride, leaf};
-          direct.multiply(product, product.weights.from(Expander::kGroupsAhead).lines, matrix.spacing);
+          direct.multiply(product, product.weights.from(groups_ahead).lines, matrix.spacing);
           continue;
         }
         count = 1;  // the group with the escape
@@ -135,15 +140,16 @@ void multiply_panel(const Matrix& matrix, int panel, const typename Format::Inpu
   if constexpr (std::is_same_v<Format, Bf16>)
     if (matrix.high_bytes.tables) return multiply_compressed_panel(matrix, panel, inputs, stride, rows, sums);
   constexpr int kBlockGroups = kBlockBytes / (Format::kWords * kLineBytes);
+  const int block_groups = fetched_groups(kBlockGroups, rows);
   const Tiling<Format> tiling(rows);
   const Groups<Format> weights = panel_of<Format>(matrix, panel);
   BlockFactors<Format, kBlockGroups> factors;
   const float* offsets = matrix.offset[0].values ? factors.offsets : nullptr;
   add_in_pairs(matrix.leaves, rows * kPanel, sums, [&](int begin, int end, float* leaf) {
-    for (int group = begin; group < end; group += kBlockGroups) {
-      const int count = std::min(kBlockGroups, end - group);
+    for (int group = begin; group < end; group += block_groups) {
+      const int count = std::min(block_groups, end - group);
       factors.read(matrix, panel, group, count);
-      const uint8_t* upcoming = upcoming_lines<Format>(matrix, int64_t(panel) * matrix.groups + group, kBlockGroups);
+      const uint8_t* upcoming = upcoming_lines<Format>(matrix, int64_t(panel) * matrix.groups + group, block_groups);
       const Product<Format> product{weights.from(group), count, inputs + group * stride, stride, leaf, factors.scales, offsets};
       tiling.multiply(product, upcoming, matrix.spacing);
     }
