@@ -7,6 +7,8 @@
 
 namespace specdec::SPECDEC_ISA {
 
+constexpr int kFactorBytesAhead = 1024;  // are fetched
+
 template <FactorType Type>
 SPECDEC_INLINE F32 load_factor(const uint8_t* source) {
   if constexpr (Type == FactorType::kInt8) return load_int8(source);
@@ -23,12 +25,11 @@ struct Runs {
 template <FactorType Type, bool Multiplies>
 SPECDEC_INLINE void read_factor(const Factor factor, const Runs runs, float* out) {
   constexpr int kBytes = Type == FactorType::kInt8 ? 1 : Type == FactorType::kFp32 ? 4 : 2;
-  constexpr int kLookahead = 1024;  // bytes
   const uint8_t* own = factor.values + int64_t(runs.panel) * factor.count * kPanel * kBytes;
   for (int run = 0; run < runs.count; ++run, out += kPanel) {
     const int index = std::min((runs.first_channel + run * runs.length) >> factor.span_bits, factor.count - 1);
     const uint8_t* values = own + index * kPanel * kBytes;
-    for (int byte = 0; byte < kPanel * kBytes; byte += 64) __builtin_prefetch(values + byte + kLookahead);
+    for (int byte = 0; byte < kPanel * kBytes; byte += 64) __builtin_prefetch(values + byte + kFactorBytesAhead);
     SPECDEC_UNROLL
     for (int i = 0; i < kPanel; i += kLanes) {
       const F32 value = load_factor<Type>(values + i * kBytes);

@@ -92,6 +92,16 @@ struct BlockFactors {
       if (matrix.offset[0].values) multiply_out(matrix.offset, {panel, group * kGroup, kGroup, count}, offsets);
     }
   }
+
+  // The usual scales need no working out, and a tile that widens them itself is about 5% faster.
+  SPECDEC_INLINE Scales read_for_tile(const Matrix& matrix, int panel, int group, int count) {
+    const auto& [first, second] = matrix.scale;
+    const bool has_one_for_each_part = Format::kScales << first.span_bits == kGroup && first.count == matrix.groups * Format::kScales;
+    if (Format::kScales > 0 && first.type == FactorType::kBf16 && has_one_for_each_part && !second.values && !matrix.offset[0].values)
+      return {first.values + (int64_t(panel) * first.count + group * Format::kScales) * kPanel * sizeof(uint16_t), true};
+    read(matrix, panel, group, count);
+    return {scales, false};
+  }
 };
 
 // What to fetch during the block that starts at this group of the whole matrix.
@@ -148,9 +158,9 @@ void multiply_panel(const Matrix& matrix, int panel, const typename Format::Inpu
   add_in_pairs(matrix.leaves, rows * kPanel, sums, [&](int begin, int end, float* leaf) {
     for (int group = begin; group < end; group += block_groups) {
       const int count = std::min(block_groups, end - group);
-      factors.read(matrix, panel, group, count);
+      const Scales scales = factors.read_for_tile(matrix, panel, group, count);
       const uint8_t* upcoming = upcoming_lines<Format>(matrix, int64_t(panel) * matrix.groups + group, block_groups);
-      const Product<Format> product{weights.from(group), count, inputs + group * stride, stride, leaf, factors.scales, offsets};
+      const Product<Format> product{weights.from(group), count, inputs + group * stride, stride, leaf, scales, offsets};
       tiling.multiply(product, upcoming, matrix.spacing);
     }
   });

@@ -4,6 +4,7 @@
 // That is what makes every kernel built on it row-invariant.
 #pragma once
 
+#include "factors.h"
 #include "formats.h"
 #include "row_pairs.h"
 
@@ -39,6 +40,23 @@ struct Groups {
   }
 };
 
+// Floats that have been worked out, or bf16 numbers where they are stored.
+struct Scales {
+  const void* values;
+  bool are_bf16;
+
+  template <int Vectors>
+  SPECDEC_INLINE void read(int first, F32 (&out)[Vectors]) const {
+    if (are_bf16) {
+      const uint16_t* stored = static_cast<const uint16_t*>(values) + first;
+      __builtin_prefetch(stored + kFactorBytesAhead / sizeof(*stored));
+      for (int v = 0; v < Vectors; ++v) out[v] = load_bf16(stored + v * kLanes);
+    } else {
+      for (int v = 0; v < Vectors; ++v) out[v] = load<F32>(static_cast<const float*>(values) + first + v * kLanes);
+    }
+  }
+};
+
 template <class Format>
 struct Product {
   Groups<Format> weights;
@@ -46,7 +64,7 @@ struct Product {
   const typename Format::Input* inputs;  // [group][row]
   int inputs_per_group;
   float* sums;                     // [row][kPanel], added to
-  const float* scales = nullptr;   // [group][Format::kScales][kPanel]
+  Scales scales = {};              // [group][Format::kScales][kPanel]
   const float* offsets = nullptr;  // [group][kPanel], if there are any
 };
 
@@ -170,19 +188,19 @@ __attribute__((noinline)) void multiply_tile(const Product<Format>& shared_produ
       transpose_row_pairs<Format>(sums);
       each([&](int row, int v, float* out) { store(out, sums[row][v]); });
     } else {
-      const float* scales = product.scales + column;
+      int first_scale = column;
       constexpr bool kHoldsTotals = kLanes == 16;  // in registers
       F32 totals[Rows][kVectors];
       if (kHoldsTotals) each([&](int row, int v, float* out) { totals[row][v] = load<F32>(out); });
       for (int group = 0; group < product.groups; ++group, weights = weights.from(1), inputs += product.inputs_per_group) {
         SPECDEC_UNROLL
-        for (int part = 0; part < Format::kScales; ++part, scales += kPanel) {
+        for (int part = 0; part < Format::kScales; ++part, first_scale += kPanel) {
           each([&](int row, int v, float*) { sums[row][v] = typename Format::Sum(splat_word(inputs[row].corrections + part)); });
           transpose_row_pairs<Format>(sums);
           multiply_part<Format, Fetches>(weights, part, column, inputs, sums, prefetcher);
           transpose_row_pairs<Format>(sums);
           F32 own_scales[kVectors];
-          for (int v = 0; v < kVectors; ++v) own_scales[v] = load<F32>(scales + v * kLanes);
+          product.scales.read(first_scale, own_scales);
           // Inlined any later, it would keep `sums` in memory.
           each([&](int row, int v, float* out) __attribute__((always_inline)) {
             const F32 total = kHoldsTotals ? totals[row][v] : load<F32>(out);
