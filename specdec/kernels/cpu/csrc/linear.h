@@ -150,11 +150,12 @@ void multiply_panel(const Matrix& matrix, int panel, const typename Format::Inpu
   if constexpr (std::is_same_v<Format, Bf16>)
     if (matrix.high_bytes.tables) return multiply_compressed_panel(matrix, panel, inputs, stride, rows, sums);
   constexpr int kBlockGroups = kBlockBytes / (Format::kWords * kLineBytes);
-  const int block_groups = fetched_groups(kBlockGroups, rows);
   const Tiling<Format> tiling(rows);
   const Groups<Format> weights = panel_of<Format>(matrix, panel);
   BlockFactors<Format, kBlockGroups> factors;
   const float* offsets = matrix.offset[0].values ? factors.offsets : nullptr;
+  // Offsets are taken off block by block, so their blocks must not follow the rows.
+  const int block_groups = offsets ? kBlockGroups : fetched_groups(kBlockGroups, rows);
   add_in_pairs(matrix.leaves, rows * kPanel, sums, [&](int begin, int end, float* leaf) {
     for (int group = begin; group < end; group += block_groups) {
       const int count = std::min(block_groups, end - group);
