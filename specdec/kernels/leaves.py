@@ -6,12 +6,14 @@ the ranks' sums in the same way.
 """
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+if TYPE_CHECKING:  # `specdec plan` does without torch
+    from torch import Tensor
 
 MAX_LEAVES = 8
 
 
-def add_in_pairs(terms: Sequence[Tensor]) -> Tensor:
+def add_in_pairs(terms: Sequence["Tensor"]) -> "Tensor":
     half = len(terms) // 2
     return add_in_pairs(terms[:half]) + add_in_pairs(terms[half:]) if half else terms[0]
