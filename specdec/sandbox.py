@@ -8,6 +8,7 @@ Its caller watches it from outside: a decoder that is merely refused memory may 
 """
 
 import asyncio
+import gc
 import os
 import pickle
 import resource
@@ -284,7 +285,10 @@ class SandboxPool:
 def _run_fork_server() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     control = socket.socket(fileno=sys.stdin.fileno())
+    gc.disable()  # its imports make a million objects that all stay
     host = pickle.loads(control.recv(1 << 16))()
+    gc.freeze()  # or each sandbox's collector would walk them, and copy their pages
+    gc.enable()
     selector = selectors.PollSelector()
     selector.register(control, selectors.EVENT_READ)
     while True:
