@@ -90,8 +90,8 @@ class AttentionProblem:
 
     NUM_SLOTS = 700
 
-    def __init__(self, kernels, heads, kv_heads, head_dim, dtype, qk_norm=False, num_slots=NUM_SLOTS):
-        self.NUM_SLOTS = num_slots
+    def __init__(self, kernels, heads, kv_heads, head_dim, dtype, qk_norm=False, num_slots=None):
+        self.NUM_SLOTS = num_slots or self.NUM_SLOTS
         self.kernels = kernels
         self.width = heads * head_dim
         self.qkv = randn(4, 256, (heads + 2 * kv_heads) * head_dim)

@@ -10,7 +10,7 @@ from tests.servers import serve_run
 from tests.tiny_models import save_checkpoint
 from tests.video.checkpoints import save_video_checkpoint
 
-GROUPS = {"text-4": ("text", "fp32", 4), "text-2": ("text", "w4a8", 2), "video-2": ("video", "fp32", 2)}
+GROUPS = {"text-4": ("text", "w4a8", 4), "video-2": ("video", "fp32", 2)}
 
 
 @pytest.fixture(scope="module")

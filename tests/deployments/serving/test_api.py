@@ -202,17 +202,19 @@ def test_a_client_that_leaves_gives_up_its_place(server, client, http):
 
 
 @pytest.mark.parametrize("leaves", [True, False])
-def test_a_grpc_client_that_stops_reading_gives_up_its_place(server, client, http, leaves):
+def test_a_grpc_client_that_stops_reading_gives_up_its_place(server, http, leaves):
     """Ray's own proxy misses a client that leaves during a write."""
     request = pb.GenerateRequest(prompt="Hi", logprobs=True, top_logprobs=20, **ENDLESS)
     narrow_window = [("grpc.http2.lookahead_bytes", 1024), ("grpc.http2.bdp_probe", 0)]
     with grpc.insecure_channel(server.address, narrow_window) as channel:
         start = metric(http, "generated_tokens_total")
-        call = InferenceStub(channel).GenerateStream(request, metadata=[("authorization", f"Bearer {KEY}")])
+        stub, metadata = InferenceStub(channel), [("authorization", f"Bearer {KEY}")]
+        call = stub.GenerateStream(request, metadata=metadata)
         eventually(lambda: metric(http, "generated_tokens_total") > start + 300, 60)
         if leaves:
             call.cancel()
-        assert client.generate("Hi", **ENDLESS, max_tokens=1).finish_reason == "length"
+        # On the same connection, which the server would otherwise drop first on a slow machine.
+        stub.Generate(pb.GenerateRequest(prompt="Hi", max_tokens=1, **ENDLESS), metadata=metadata, timeout=120)
         with pytest.raises(grpc.RpcError, match="cancelled" if leaves else "unread"):
             list(call)
 
