@@ -5,12 +5,13 @@ that the replies stay text and a drafter is right about as often. The prompts ar
 """
 
 import json
-import statistics
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import psutil
 import torch
 import typer
@@ -49,20 +50,23 @@ def main(
     torch.manual_seed(0)
     prompts = sorted((prompt.text for prompt in read_prompts(BUILT_IN)), key=len)
     names = [f"adapter-{index}" for index in range(streams)]
-    colocated = {"model": drafter, "placement": "colocated", "precision": "w8a8"} if drafter else None
+    colocated = {"model": drafter, "placement": "colocated", "precision": "w5a8"} if drafter else None
     engine = Engine(model, colocated, name="base", precision=precision, draft_from_history=False)
 
-    def run(models: list[str], speculation: str, max_tokens: int) -> float:
+    def run(models: list[str], speculation: str, max_tokens: int) -> tuple[float, float]:
+        """Tokens a second, and a pass."""
         requests = [
             {"model": name, "messages": [{"role": "user", "content": prompts[index % len(prompts)]}]}
             for index, name in enumerate(models)
         ]
         fields = {"temperature": 0, "ignore_eos": True, "max_tokens": max_tokens, "speculation": speculation}
-        started = time.perf_counter()
+        started, passes = time.perf_counter(), 0
         for reply in engine.generate_many(requests, **fields):
             if isinstance(reply, Exception):
                 raise reply
-        return streams * max_tokens / (time.perf_counter() - started)
+            assert reply.specdec
+            passes += reply.specdec.verifier_passes
+        return streams * max_tokens / (time.perf_counter() - started), streams * max_tokens / passes
 
     with engine, tempfile.TemporaryDirectory() as folder:
         weights = sum(save_random_adapter(model, Path(folder, name), rank) for name in names)
@@ -72,13 +76,13 @@ def main(
         growth = psutil.Process().memory_full_info().uss - before
         print(f"the adapters take {growth / 2**20:.0f} MiB, and have {2 * weights / 2**20:.0f} MiB in bf16")
 
-        sides = ["base"] * streams, names
-        for speculation in "off", "auto":
-            for models in sides:
-                run(models, speculation, 4)
-            speeds = [[run(models, speculation, max_tokens) for models in sides] for _ in range(repeats)]
-            base, adapted = map(statistics.median, zip(*speeds, strict=True))
-            print(f"{speculation:5} base {base:6.1f} tokens/s, adapters {adapted:6.1f}: {adapted / base:.2f}")
+        sides = list(product(("off", "auto"), (["base"] * streams, names)))
+        for speculation, models in sides:
+            run(models, speculation, 4)
+        turns = [[run(models, speculation, max_tokens) for speculation, models in sides] for _ in range(repeats)]
+    for speculation, (base, adapted) in zip(("off", "auto"), np.median(turns, 0).reshape(2, 2, 2), strict=True):
+        speeds = f"base {base[0]:6.1f} tokens/s, adapters {adapted[0]:6.1f}: {adapted[0] / base[0]:.2f}"
+        print(f"{speculation:5} {speeds}, with {base[1]:.2f} and {adapted[1]:.2f} tokens a pass")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ import torch
 import typer
 
 from specdec.config import InstructionSet, ModelConfig
-from specdec.kernels.cpu.packing import HugePageArena
+from specdec.kernels.cpu.packing import on_huge_pages
 from specdec.models.decoder import Decoder
 from specdec.models.segments import Segment, StateUpdate, run_segments
 from specdec.plan.checks import read_architectures
@@ -77,7 +77,7 @@ def main(
 ) -> None:
     rows = rows or [1, 2, 3, 4, 5, 6, 8, 16]
     timed_rows = sorted({*rows, *_ROWS_AT_THE_LIMITS})
-    probe = HugePageArena().allocate(probe_mebibytes << 20).view(torch.float32).fill_(1)
+    probe = on_huge_pages(probe_mebibytes << 20).view(torch.float32).fill_(1)
     for each in precision or [Precision.BF16]:
         length = context + max(timed_rows)
         worker = {"model": model, "precision": each, "device": "cpu", "cache_tokens": length}

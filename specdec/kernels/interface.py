@@ -330,6 +330,10 @@ class Kernels(ABC):
         self.attention(qkv, cache, batch, None, out, Heads(head_dim, head_dim**-0.5))
         return out.view(query.shape)
 
+    def new_weights(self, count: int, dtype: torch.dtype) -> Tensor:
+        """Room for so many, which every pass will read."""
+        return torch.empty(count, dtype=dtype, device=self.device)
+
     def new_cache(self, layers: int, kv_heads: int, slots: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         """Uninitialised keys and values, shaped [layers, 2, kv_heads, slots, cache_width]."""
         shape = (layers, 2, kv_heads, slots, self.cache_width(head_dim, dtype.itemsize))

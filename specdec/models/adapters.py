@@ -35,8 +35,8 @@ class Adapters:
         self._entries = {piece: entry for entry, piece in enumerate(dict.fromkeys(pieces))}
         self._table = AdapterTable(len(self._entries), dtype, kernels.device)
         self._slots: dict[str, int] = {}  # by digest
-        self._device = device = kernels.device
-        self._constant = cache(lambda values: torch.tensor(values, dtype=torch.int32, device=device))
+        self._kernels = kernels
+        self._constant = cache(lambda values: torch.tensor(values, dtype=torch.int32, device=kernels.device))
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -88,7 +88,7 @@ class Adapters:
     def _on_device(self, matrices: list[Tensor]) -> Iterator[Tensor]:
         """In one allocation, which leaves no gaps when it is freed."""
         sizes = [len(matrix) * math.ceil(matrix.shape[1] / GROUP_SIZE) * GROUP_SIZE for matrix in matrices]
-        memory = torch.empty(sum(sizes), dtype=self._table.dtype, device=self._device)
+        memory = self._kernels.new_weights(sum(sizes), self._table.dtype)
         for matrix, own in zip(matrices, memory.split(sizes), strict=False):
             yield own.view(-1, len(matrix), GROUP_SIZE).copy_(in_panels(matrix))
 

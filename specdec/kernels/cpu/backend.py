@@ -20,6 +20,7 @@ from specdec.kernels.cpu.packing import (
     CompressedMatrix,
     HugePageArena,
     empty_matrix,
+    on_huge_pages,
     with_escapes,
     write_by_channel,
     write_factors,
@@ -90,6 +91,9 @@ class CpuKernels(Kernels):
             return super().pack_fused(parts, weight_format, gated=gated)
         matrix = self._empty_matrix(*fused_shape(parts), weight_format)
         return with_escapes(matrix, self._processor.pack(parts, gated, _describe(matrix), 0))
+
+    def new_weights(self, count: int, dtype: torch.dtype) -> Tensor:
+        return on_huge_pages(count * dtype.itemsize).view(dtype)
 
     def embed(self, token_ids: Tensor, table: Matrix, out: Tensor) -> None:
         with self._program() as program:

@@ -67,18 +67,23 @@ class CompressedMatrix(Matrix):
         return *self.codes, *self.high_bytes
 
 
+def on_huge_pages(size: int) -> Tensor:
+    """Those spare a pass over the weights most of its TLB misses."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every build
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
 class HugePageArena:
-    """Hands out memory on huge pages, which spare a pass over the weights most of its TLB misses."""
+    """Lets small matrices share huge pages."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def allocate(self, size: int) -> Tensor:
         if size >= len(self._free):
-            memory = mmap.mmap(-1, max(size, _ARENA_BYTES), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every build
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(memory, dtype=torch.uint8)
+            self._free = on_huge_pages(max(size, _ARENA_BYTES))
         taken = self._free[:size]
         aligned_size = math.ceil(size / _CACHE_LINE) * _CACHE_LINE
         self._free = self._free[aligned_size:]

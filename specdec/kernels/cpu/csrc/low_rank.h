@@ -20,18 +20,21 @@ SPECDEC_INLINE F32 load_weights(const uint16_t* source) { return load_bf16(sourc
 template <class Visit>
 void for_each_piece(const Adaptation& op, int pieces, Runtime& runtime, const Visit& visit) {
   runtime.parallel_for(ceil_div(op.rows, kAdaptedRowsPerTask) * op.num_projections * pieces, [&](int task, Scratch&) {
-    const int place = task / pieces % op.num_projections, first = task / pieces / op.num_projections * kAdaptedRowsPerTask;
+    // Projections whose outputs take turns go to the same thread, which keeps their cache lines to itself.
+    const bool take_turns = op.projections[0].step > 1;
+    const int place = (take_turns ? task : task / pieces) % op.num_projections, piece = (take_turns ? task / op.num_projections : task) % pieces;
+    const int first = task / pieces / op.num_projections * kAdaptedRowsPerTask;
     for (int row = first; row < std::min(op.rows, first + kAdaptedRowsPerTask); ++row)
-      visit(row, place, task % pieces, op.entries[op.slots[row]][op.projections[place].entry],
+      visit(row, place, piece, op.entries[op.slots[row]][op.projections[place].entry],
             row == first || op.slots[row] != op.slots[row - 1]);
   });
 }
 
 template <int Ranks, class Weight>
-SPECDEC_INLINE void shrink_ranks(const float* x, int channels, const Weight* weights, int rank, int64_t ahead, float* out) {
+SPECDEC_INLINE void shrink_ranks(const float* x, int channels, const Weight* weights, int rank, const Weight* upcoming, float* out) {
   F32 sums[Ranks][kPanelVectors] = {};
-  for (int channel = 0; channel < channels; channel += kPanel, weights += rank * kPanel) {
-    for (int i = 0; i < Ranks; ++i) __builtin_prefetch(weights + i * kPanel + ahead, 0, 2);
+  for (int channel = 0; channel < channels; channel += kPanel, weights += rank * kPanel, upcoming += Ranks * kPanel) {
+    for (int i = 0; i < Ranks; ++i) __builtin_prefetch(upcoming + i * kPanel, 0, 2);
     SPECDEC_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
       const F32 inputs = load_some(x + channel + v * kLanes, channels - channel - v * kLanes);
@@ -52,11 +55,11 @@ void shrink_as(const Adaptation& op, Runtime& runtime) {
     const float* x = op.full + row * op.width + start;
     float* out = op.reduced_of(row, leaf, place);
     const Weight* weights = static_cast<const Weight*>(change.down) + start * rank;
-    const int ahead = is_new * channels * rank;
+    const Weight* upcoming = weights + is_new * channels * rank;  // fetched front to back, which is quickest
     int done = 0;
     for (; done + kRanksAtOnce <= rank; done += kRanksAtOnce)
-      shrink_ranks<kRanksAtOnce>(x, channels, weights + done * kPanel, rank, ahead, out + done);
-    for (; done < rank; ++done) shrink_ranks<1>(x, channels, weights + done * kPanel, rank, ahead, out + done);
+      shrink_ranks<kRanksAtOnce>(x, channels, weights + done * kPanel, rank, upcoming + done * channels, out + done);
+    for (; done < rank; ++done) shrink_ranks<1>(x, channels, weights + done * kPanel, rank, upcoming + done * channels, out + done);
   });
 }
 
