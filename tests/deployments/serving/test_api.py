@@ -17,6 +17,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from specdec import AsyncClient, Client, errors
 from specdec.api import inference_pb2 as pb
 from specdec.api.inference_pb2_grpc import InferenceStub
+from specdec.api.protobuf import decode_reply
 from specdec.api.reply import join
 from tests.replies import content
 from tests.servers import BIN, KEY, MAX_REQUEST_BYTES, metric
@@ -214,7 +215,8 @@ def test_a_grpc_client_that_stops_reading_gives_up_its_place(server, http, leave
         if leaves:
             call.cancel()
         # On the same connection, which the server would otherwise drop first on a slow machine.
-        stub.Generate(pb.GenerateRequest(prompt="Hi", max_tokens=1, **ENDLESS), metadata=metadata, timeout=120)
+        reply = stub.Generate(pb.GenerateRequest(prompt="Hi", max_tokens=1, **ENDLESS), metadata=metadata, timeout=120)
+        assert decode_reply(reply).finish_reason == "length"
         with pytest.raises(grpc.RpcError, match="cancelled" if leaves else "unread"):
             list(call)
 
