@@ -76,13 +76,14 @@ def main(
         growth = psutil.Process().memory_full_info().uss - before
         print(f"the adapters take {growth / 2**20:.0f} MiB, and have {2 * weights / 2**20:.0f} MiB in bf16")
 
-        sides = list(product(("off", "auto"), (["base"] * streams, names)))
-        for speculation, models in sides:
-            run(models, speculation, 4)
-        turns = [[run(models, speculation, max_tokens) for speculation, models in sides] for _ in range(repeats)]
-    for speculation, (base, adapted) in zip(("off", "auto"), np.median(turns, 0).reshape(2, 2, 2), strict=True):
-        speeds = f"base {base[0]:6.1f} tokens/s, adapters {adapted[0]:6.1f}: {adapted[0] / base[0]:.2f}"
-        print(f"{speculation:5} {speeds}, with {base[1]:.2f} and {adapted[1]:.2f} tokens a pass")
+        modes, sides = ("off", "auto"), (["base"] * streams, names)
+        for mode, models in product(modes, sides):
+            run(models, mode, 4)
+        turns = [{mode: [run(models, mode, max_tokens) for models in sides] for mode in modes} for _ in range(repeats)]
+    for mode in modes:
+        (base, base_yield), (adapted, adapted_yield) = np.median([turn[mode] for turn in turns], 0)
+        speeds = f"base {base:6.1f} tokens/s, adapters {adapted:6.1f}: {adapted / base:.2f}"
+        print(f"{mode:5} {speeds}, with {base_yield:.2f} and {adapted_yield:.2f} tokens a pass")
 
 
 if __name__ == "__main__":
