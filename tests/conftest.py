@@ -29,7 +29,7 @@ from tests.video.checkpoints import CURRENT_FAMILIES, FAMILIES, save_video_check
 # The models are tiny, and idle threads would spin on the other tests' core.
 torch.set_num_threads(1)
 loading.default_threads = lambda: 1
-gc.set_threshold(20_000)  # at the usual 700, imports take a third longer
+gc.set_threshold(20_000)  # at the usual 700, large imports spend much of their time collecting
 
 
 @pytest.hookimpl(tryfirst=True)
