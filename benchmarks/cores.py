@@ -78,7 +78,7 @@ def record(kernels: CpuKernels, run: Callable[[], None], teams: Sequence[int], r
 
 
 def sampled_pass(decoder: Decoder, rows: int, context: int) -> Callable[[], None]:
-    """From the token ids to the sampled tokens. What the cache holds does not change the work."""
+    """From the token ids to the sampled tokens, as a round replays it. What the cache holds changes no work."""
     slots = np.arange(context + rows, dtype=np.int32)
     segment = Segment(slots, range(context, context + rows), state=StateUpdate(0, context, 1, context + 1))
     load_pass(decoder, range(100, 100 + rows), [segment])
@@ -87,7 +87,7 @@ def sampled_pass(decoder: Decoder, rows: int, context: int) -> Callable[[], None
     def run() -> None:
         decoder.kernels.top_tokens(decoder.logits(decoder.forward(rows)), draws)
 
-    return run
+    return decoder.kernels.graph(run) or run
 
 
 def main(

@@ -15,11 +15,12 @@ from specdec import Engine
 from specdec.cli import main
 from specdec.ingress.media_decoder import MediaDecoder
 from specdec.kernels.cpu.backend import CpuKernels, instruction_sets
+from specdec.kernels.interface import Kernels
 from specdec.models.vision.families import load_family
 from specdec.protocol.drafts import DraftCosts
 from specdec.router import scheduler
 from specdec.sandbox import SandboxPool
-from specdec.worker import loading
+from specdec.worker import loading, profiling
 from specdec.worker.backlogs import Backlogs
 from specdec.worker.planner import Planner
 from tests.families import save_family
@@ -29,6 +30,7 @@ from tests.video.checkpoints import CURRENT_FAMILIES, FAMILIES, save_video_check
 # The models are tiny, and idle threads would spin on the other tests' core.
 torch.set_num_threads(1)
 loading.default_threads = lambda: 1
+profiling._SAMPLES_PER_POINT = 2  # beside other tests, more would time their passes no better
 gc.set_threshold(20_000)  # at the usual 700, large imports spend much of their time collecting
 
 
@@ -129,6 +131,12 @@ def free_drafts(monkeypatch):
     monkeypatch.setattr(Planner, "_costs_in_seconds", lambda *_: DraftCosts(np.zeros(300)))
     monkeypatch.setattr(Planner, "_saved_by", lambda *_: 0)
     monkeypatch.setattr(Backlogs, "seconds", lambda _, __, rows: np.zeros((2, len(rows))))
+
+
+@pytest.fixture
+def without_graphs(monkeypatch):
+    """For a test that watches the Python within a pass."""
+    monkeypatch.setattr(CpuKernels, "graph", Kernels.graph)
 
 
 @pytest.fixture

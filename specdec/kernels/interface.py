@@ -164,7 +164,7 @@ class Kernels(ABC):
     name: str  # the instruction set or GPU model
     build: str  # with `name`, all that decides a result's bits
     is_asynchronous = False  # whether reading a result on the host stalls the device
-    has_graphs = False
+    captures_at_start = False  # the graph of every pass, in place of when a round first needs it
     default_max_rows = 128  # more would not raise the throughput, only the wait between tokens
     scale_bytes = 4  # that follow a head's codes in an int8 cache
 

@@ -225,7 +225,7 @@ class ModelRunner:
             self.pages.publish(row)
 
     def replay(self, stage: Callable[..., None], *shape: int) -> None:
-        """Runs a stage that needs nothing of the host. A GPU keeps a graph of it for each shape."""
+        """Runs a stage that needs nothing of the host. It becomes a graph for each shape."""
         key = stage.__name__, self._is_adapted, *shape
         if graph := self._graphs.get(key):
             graph()

@@ -20,7 +20,7 @@ _USUAL_CONTEXT = 2048  # tokens, of which a sliding layer is taken to read its w
 
 
 def describe_drafter(runner: DraftRunner) -> DrafterInfo:
-    if runner.kernels.has_graphs:
+    if runner.kernels.captures_at_start:
         runner.capture()
     return DrafterInfo(
         measure_costs(runner),

@@ -176,7 +176,7 @@ class Rounds:
         chunks: Chunks | None = None,
         conditional: list[tuple[int, Sequence, int]] | None = None,
     ) -> None:
-        """On a GPU this is one graph. With prompts, logprobs or conditional verification, only the layers are."""
+        """This is one graph. With prompts, logprobs or conditional verification, only the layers are."""
         runner, drafter = self._runner, self._drafting.runner
         runner.lay_out(rows, logit_rows)
         hidden = runner.forward(rows, chunks)

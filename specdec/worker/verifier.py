@@ -103,7 +103,7 @@ class Verifier:
             self._prefills.forget_logprobs()
         had_adapters = bool(self._updater.adapters)
         result.answer = self._updater.run(change)
-        if self.runner.kernels.has_graphs and self._updater.adapters and not had_adapters:
+        if self.runner.kernels.captures_at_start and self._updater.adapters and not had_adapters:
             self._rounds.capture()  # adapted passes have graphs of their own
             if self.drafter and self.drafter.decoder.adapters:
                 self.drafter.capture()
@@ -119,7 +119,7 @@ class Verifier:
     @cached_property
     def _timed(self) -> VerifierInfo:
         runner = self.runner
-        if runner.kernels.has_graphs:
+        if runner.kernels.captures_at_start:
             self._rounds.capture()
         self._planner.costs = measure_costs(runner)
         if self.drafter:

@@ -32,7 +32,7 @@ class Guess(NamedTuple):
 
 
 @pytest.fixture
-def guesses(monkeypatch, free_drafts):
+def guesses(monkeypatch, free_drafts, without_graphs):
     """Every row that a head has computed, with all the tokens before it."""
     guesses = []
     adjust = HeadRunner.adjust

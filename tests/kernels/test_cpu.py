@@ -6,6 +6,7 @@ from specdec.doctor.random_formats import STYLES, random_coded
 from specdec.errors import ConfigError
 from specdec.kernels.activation import Weighting
 from specdec.kernels.cpu.backend import CpuKernels
+from specdec.kernels.cpu.graphs import POOL_BYTES
 from specdec.kernels.formats import INT8
 from specdec.kernels.quantization import quantize_weights, round_activations
 from specdec.kernels.reference import ReferenceKernels
@@ -303,6 +304,31 @@ def test_a_captured_pass_sees_its_buffers_change(cpu_kernels):
     x += 3
     replay()
     assert torch.equal(out, x)
+
+
+@pytest.mark.parametrize("rows", [2, POOL_BYTES // 128])
+def test_a_graph_repeats_both_kinds_of_operator_and_its_python_only_if_it_is_too_large(rows):
+    kernels, calls = CpuKernels(2), []
+    weight, x = pack_matrix(kernels, [torch.eye(32)], Precision.FP32), torch.zeros(rows, 32)
+    best = torch.empty(rows, dtype=torch.int32)
+
+    def stage():
+        calls.append(None)
+        out = x.new_empty(rows, 32)
+        kernels.linear(x.flip(1), weight, out)
+        best.copy_(kernels.top_tokens(out.neg_(), kernels.greedy(rows))[0][:, 0])
+
+    graph = kernels.graph(stage)
+    for token in 5, 9, 20:
+        x[:, token] = -token
+        graph()
+        assert best.unique().tolist() == [31 - token]
+    assert len(calls) == (2 if rows == 2 else 4)
+
+
+def test_a_graph_refuses_to_hand_a_value_to_python():
+    with pytest.raises(AssertionError, match="cannot hand"):
+        CpuKernels(1).graph(torch.ones(1).item)()
 
 
 def test_an_unknown_instruction_set_is_refused():

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from specdec import Engine
 from specdec.kernels.cpu.backend import CpuKernels
+from specdec.kernels.cpu.graphs import Graph
 from specdec.kernels.waiting import Download
 from specdec.models.program import Program
 from specdec.models.vision.tower import VisionTower
@@ -22,7 +23,6 @@ from tests.engine.test_promise import REQUESTS
 from tests.engine.test_video import ask
 from tests.heads.conftest import ONE_OF_EACH, deep, head_of  # noqa: F401
 from tests.replies import accepted, content, run_all
-from tests.simulated_gpu import Graph
 from tests.tiny_models import save_checkpoint
 from tests.waiting import eventually
 

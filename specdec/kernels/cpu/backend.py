@@ -16,6 +16,7 @@ from torch import Tensor
 from specdec.errors import ConfigError
 from specdec.kernels.activation import SILU, Activation
 from specdec.kernels.coded import Coded, Factor, Factors, offset_factors, scale_factors
+from specdec.kernels.cpu.graphs import POOL_BYTES, Graph, Recorder
 from specdec.kernels.cpu.packing import (
     CompressedMatrix,
     HugePageArena,
@@ -64,7 +65,9 @@ class CpuKernels(Kernels):
         one_stream = _native.prefers_one_stream() if one_stream is None else one_stream
         compresses = self.name != "portable" if compresses is None else compresses
         self._allocate = partial(empty_matrix, arena=HugePageArena(), one_stream=one_stream, compresses=compresses)
-        self._recording: Any = None
+        self._captured: Any = None
+        self._recorder: Recorder | None = None
+        self._pool = torch.empty(POOL_BYTES, dtype=torch.uint8)
 
     def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, weight_format: WeightFormat) -> Matrix:
         matrix = None
@@ -177,13 +180,20 @@ class CpuKernels(Kernels):
     def top_tokens(self, logits: Tensor, draws: Tensor, count: int = 1) -> tuple[Tensor, Tensor]:
         tokens = torch.empty(len(logits), count, dtype=torch.int32)
         scores = torch.empty(len(logits), count)
-        self._processor.top_tokens(logits, draws, tokens, scores)
+        with self._program() as program:
+            program.top_tokens(logits, draws, tokens, scores)
         return tokens, scores
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         totals = torch.empty(len(logits))
-        self._processor.log_sum_exp(logits, totals)
+        with self._program() as program:
+            program.log_sum_exp(logits, totals)
         return totals
+
+    def launch(self, name: str, items: int, *arguments: int, lanes: int = 1) -> None:
+        super().launch(name, items, *arguments, lanes=lanes)
+        if self._recorder:
+            self._recorder.program.launch(name, items, lanes if self.is_asynchronous else 1, arguments)
 
     def padded_size(self, head_dim: int) -> int:
         return math.ceil(head_dim / GROUP_SIZE) * GROUP_SIZE
@@ -191,12 +201,16 @@ class CpuKernels(Kernels):
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         """Records the calls, so that a whole pass is one native call with the threads kept awake."""
         program = _native.Program()
-        self._recording = program
+        self._captured = program
         try:
             run()
         finally:
-            self._recording = None
-        return partial(self._processor.run, program)
+            self._captured = None
+        return partial(self._run, program)
+
+    def graph(self, run: Callable[[], None]) -> Callable[[], None]:
+        run()  # makes its buffers, which a graph must not repeat
+        return Graph(run, self._record)
 
     def time_tasks(self, run: Callable[[], object], num_threads: int) -> tuple[float, list[int], list[float]]:
         """Runs it on one thread, cut up as for so many. Returns its seconds, each stage's tasks, and their seconds."""
@@ -217,13 +231,27 @@ class CpuKernels(Kernels):
 
     @contextmanager
     def _program(self) -> Iterator[Any]:
-        """The program being recorded, or else one that runs at once."""
-        if self._recording is not None:
-            yield self._recording
+        """The program being captured, or else one that runs at once."""
+        if self._captured is not None:
+            yield self._captured
         else:
             program = _native.Program()
             yield program
-            self._processor.run(program)
+            self._run(program)
+
+    def _run(self, program: Any) -> None:
+        self._processor.run(program)
+        if self._recorder:
+            self._recorder.program.call(program)
+
+    def _record(self, run: Callable[[], None]) -> Recorder:
+        self._recorder = recorder = Recorder(self._pool, self._processor.run)
+        try:
+            with recorder:
+                run()
+        finally:
+            self._recorder = None
+        return recorder
 
 
 def _is_packable(rows: Tensor) -> bool:

@@ -72,7 +72,7 @@ class TritonKernels(Kernels):
         self._pads_rows = graphs
         self._operators = None if INTERPRETED else RoundOperators(self.device)
         self._graphs = GraphPool() if graphs and not INTERPRETED else None
-        self.has_graphs = self._graphs is not None
+        self.captures_at_start = self._graphs is not None
         self._counters = torch.zeros(COUNTERS, dtype=torch.int32, device=self.device)
 
     def pack(self, blocks: Iterable[Tensor | Coded], outputs: int, inputs: int, weight_format: WeightFormat) -> Matrix:

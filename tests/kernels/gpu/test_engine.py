@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from specdec import Engine
+from specdec.kernels.cpu.backend import CpuKernels
+from specdec.kernels.interface import Kernels
 from specdec.runtime.heads import HeadRunner
 from tests.families import save_family
 from tests.replies import accepted, content, run_all
@@ -118,6 +120,7 @@ def test_a_head_guesses_what_it_does_on_the_cpu(tmp_path, monkeypatch, kind):
     head = Head(kind, verifier, (0, 1), layer=SHAPE, known_tokens=range(40), **settings).save(tmp_path / "head")
     adjust = HeadRunner.adjust
     logits, first_token = [], None
+    monkeypatch.setattr(CpuKernels, "graph", Kernels.graph)
     monkeypatch.setattr(HeadRunner, "adjust", lambda *each: logits[-1].append(each[1][:1].clone()) or adjust(*each))
     for device in "cuda", "cpu":
         logits.append([])

@@ -125,6 +125,20 @@ std::vector<SourceRow> list_rows(const std::vector<Strided>& parts, bool gated) 
   return rows;
 }
 
+// An operator of a round. It runs on the calling thread, in microseconds. Lanes go last to first, as they may on a GPU.
+auto bind_launch(const std::string& name, int items, int lanes, const std::vector<int64_t>& values) {
+  using namespace rounds;
+#define SPECDEC_ENTRY(name) {#name, [](Thread thread, const Arguments& arguments) { call(rounds::name, thread, arguments); }},
+  static const std::map<std::string, void (*)(Thread, const Arguments&)> operators{SPECDEC_OPERATORS(SPECDEC_ENTRY)};
+  Arguments arguments{};
+  require(values.size() <= std::size(arguments.values), "launch: there are too many arguments");
+  std::ranges::copy(values, arguments.values);
+  return [=, run = operators.at(name)] {
+    for (int item = 0; item < items; ++item)
+      for (int lane = lanes - 1; lane >= 0; --lane) run({item, lane, lanes}, arguments);
+  };
+}
+
 // Kernel calls bound to their buffers, which it keeps alive.
 class Program {
  public:
@@ -218,6 +232,33 @@ class Program {
                   keep(store_lengths)});
   }
 
+  void top_tokens(const Rows& logits, const Array<uint8_t, nb::ndim<2>>& draws, const Array<int32_t, nb::ndim<2>>& tokens,
+                  const Rows& scores) {
+    require(draws.shape(0) == logits.shape(0) && draws.shape(1) == sizeof(rounds::Draw) && draws.shape(0) == tokens.shape(0) &&
+                tokens.size() == scores.size() && tokens.shape(1) <= logits.shape(1),
+            "top_tokens: the shapes do not match");
+    static_assert(sizeof(Draw) == sizeof(rounds::Draw));
+    if (tokens.size())
+      add(&InstructionSet::top_tokens, TopTokens{keep(logits), reinterpret_cast<const Draw*>(keep(draws)), keep(tokens), keep(scores),
+                                                 int(logits.shape(0)), int(logits.shape(1)), int(tokens.shape(1))});
+  }
+
+  void log_sum_exp(const Rows& logits, const Floats& out) {
+    require(logits.shape(0) == out.size(), "log_sum_exp: the shapes do not match");
+    const int64_t rows = out.size(), size = logits.shape(1);
+    steps_.push_back([=, logits = keep(logits), out = keep(out)](const InstructionSet& set, Runtime& runtime) {
+      runtime.parallel_for(rows, [&](int row, Scratch&) { out[row] = set.log_sum_exp(logits + row * size, size); });
+    });
+  }
+
+  void launch(const std::string& name, int items, int lanes, const std::vector<int64_t>& values) {
+    steps_.push_back([run = bind_launch(name, items, lanes, values)](const InstructionSet&, Runtime&) { run(); });
+  }
+
+  void call(const Program& other) {
+    steps_.push_back([&other](const InstructionSet& set, Runtime& runtime) { other.run(set, runtime); });
+  }
+
   void run(const InstructionSet& set, Runtime& runtime) const {
     for (const auto& step : steps_) step(set, runtime);
   }
@@ -306,25 +347,6 @@ class Processor {
     return nb::bytes(joined.data(), joined.size() * sizeof(uint32_t));
   }
 
-  void top_tokens(const Rows& logits, const Array<uint8_t, nb::ndim<2>>& draws, const Array<int32_t, nb::ndim<2>>& tokens,
-            const Rows& scores) {
-    require(draws.shape(0) == logits.shape(0) && draws.shape(1) == sizeof(rounds::Draw) && draws.shape(0) == tokens.shape(0) &&
-                tokens.size() == scores.size() && tokens.shape(1) <= logits.shape(1),
-            "top_tokens: the shapes do not match");
-    static_assert(sizeof(Draw) == sizeof(rounds::Draw));
-    const TopTokens op{logits.data(), reinterpret_cast<const Draw*>(draws.data()), tokens.data(), scores.data(),
-                       int(logits.shape(0)), int(logits.shape(1)), int(tokens.shape(1))};
-    if (op.count > 0) exclusively([&] { set_.top_tokens(op, *runtime_); });
-  }
-
-  void log_sum_exp(const Rows& logits, const Floats& out) {
-    require(logits.shape(0) == out.size(), "log_sum_exp: the shapes do not match");
-    const int64_t size = logits.shape(1);
-    exclusively([&] {
-      runtime_->parallel_for(out.size(), [&](int row, Scratch&) { out(row) = set_.log_sum_exp(logits.data() + row * size, size); });
-    });
-  }
-
   // Until `take_recording`, the caller runs every task itself, as they would be cut for so many threads.
   void record(int num_threads) {
     exclusively([&] { runtime_->recording.reset(new Recording{num_threads}); });
@@ -350,19 +372,6 @@ class Processor {
   std::mutex busy_;
 };
 
-// On the calling thread: they take microseconds. Lanes run last to first, as they may on a GPU.
-void launch(const std::string& name, int items, int lanes, const std::vector<int64_t>& values) {
-  using namespace rounds;
-#define SPECDEC_ENTRY(name) {#name, [](Thread thread, const Arguments& arguments) { call(rounds::name, thread, arguments); }},
-  static const std::map<std::string, void (*)(Thread, const Arguments&)> operators{SPECDEC_OPERATORS(SPECDEC_ENTRY)};
-  const auto run = operators.at(name);
-  Arguments arguments{};
-  require(values.size() <= std::size(arguments.values), "launch: there are too many arguments");
-  std::ranges::copy(values, arguments.values);
-  for (int item = 0; item < items; ++item)
-    for (int lane = lanes - 1; lane >= 0; --lane) run({item, lane, lanes}, arguments);
-}
-
 }  // namespace
 }  // namespace specdec
 
@@ -377,7 +386,9 @@ NB_MODULE(_specdec_cpu, module) {
   });
   module.def("prefers_one_stream", &prefers_one_stream);
   module.def("prefer_node", &prefer_node);
-  module.def("launch", &launch);
+  module.def("launch", [](const std::string& name, int items, int lanes, const std::vector<int64_t>& values) {
+    bind_launch(name, items, lanes, values)();
+  });
 
   // No conversion: a program bound to a silent copy of a buffer would never see it change.
   nb::class_<Program>(module, "Program")
@@ -395,14 +406,16 @@ NB_MODULE(_specdec_cpu, module) {
            "batch"_a.noconvert(), "state_batch"_a.noconvert(), "rule"_a, "out"_a.noconvert())
       .def("embed", &Program::embed, "token_ids"_a.noconvert(), "table"_a, "out"_a.noconvert())
       .def("attention", &Program::attention, "qkv"_a.noconvert(), "cache"_a.noconvert(), "batch"_a.noconvert(),
-           "rotation"_a.none(), "out"_a.noconvert(), "heads"_a);
+           "rotation"_a.none(), "out"_a.noconvert(), "heads"_a)
+      .def("top_tokens", &Program::top_tokens, "logits"_a.noconvert(), "draws"_a.noconvert(), "tokens"_a.noconvert(), "scores"_a.noconvert())
+      .def("log_sum_exp", &Program::log_sum_exp, "logits"_a.noconvert(), "out"_a.noconvert())
+      .def("launch", &Program::launch)
+      .def("call", &Program::call, nb::keep_alive<1, 2>());
 
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int, const std::vector<Core>&>())
       .def("record", &Processor::record)
       .def("take_recording", &Processor::take_recording)
       .def("run", &Processor::run)
-      .def("pack", &Processor::pack, "parts"_a, "gated"_a, "target"_a, "first_row"_a)
-      .def("top_tokens", &Processor::top_tokens, "logits"_a, "draws"_a, "tokens"_a.noconvert(), "scores"_a.noconvert())
-      .def("log_sum_exp", &Processor::log_sum_exp, "logits"_a, "out"_a.noconvert());
+      .def("pack", &Processor::pack, "parts"_a, "gated"_a, "target"_a, "first_row"_a);
 }
