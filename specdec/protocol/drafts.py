@@ -12,7 +12,8 @@ from specdec.protocol.costs import Timing
 REQUEST = np.dtype(
     [
         *[("id", "i8"), ("row", "i8"), ("min_nodes", "i4"), ("max_nodes", "i4")],
-        *[("uses_model", "?"), ("uses_lookups", "?"), ("skims", "?")],
+        ("num_skimmed", "i4"),  # of its prompt's tokens, or 0 if the drafter is to read closely
+        *[("uses_model", "?"), ("uses_lookups", "?")],
     ],
     align=True,
 )

@@ -15,8 +15,6 @@ Outline = list[list[int]]  # the tokens of a tool's call: before its first value
 _OPENING_TOKENS = 64
 # At least so many, and fewer than twice as many. With 256, a summary took a fifth more passes.
 _ENDING_TOKENS = 1024
-_SKIMMED_OPENING_TOKENS = 160
-_SKIMMED_ENDING_TOKENS = 64
 
 
 class PlacedInput(NamedTuple):
@@ -44,15 +42,15 @@ class Prompt:
     def __len__(self) -> int:
         return len(self.token_ids)
 
-    def middle(self, *, skims: bool) -> range:
+    def middle(self, num_skimmed: int = 0) -> range:
         """What a drafter may skip of a long text.
 
-        Unless it only skims, this grows in steps, so that most turns find the last one's cached.
+        Unless it only skims so many tokens, this grows in steps, so that most turns find the last one's cached.
         """
         if self.encoder_inputs:
             return range(0)
-        if skims:
-            return range(_SKIMMED_OPENING_TOKENS, len(self) - _SKIMMED_ENDING_TOKENS)
+        if num_skimmed:
+            return range(2 * num_skimmed // 3, len(self) - num_skimmed // 3)
         num_steps = (len(self) - _OPENING_TOKENS) // _ENDING_TOKENS - 1
         return range(_OPENING_TOKENS, _OPENING_TOKENS + num_steps * _ENDING_TOKENS)
 

@@ -20,7 +20,7 @@ class DraftRunner(ModelRunner):
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         self.is_open = np.zeros(self.table.size, bool)
-        self.skims = np.zeros(self.table.size, bool)
+        self.num_skimmed = np.zeros(self.table.size, np.int64)
         self.num_skipped = np.zeros(self.table.size, np.int64)  # of each prompt's tokens, that it never reads
         self.first_free = np.zeros(
             self.table.size, np.int64
@@ -34,7 +34,7 @@ class DraftRunner(ModelRunner):
         return not self.kernels.is_asynchronous
 
     def open(self, sequence: Sequence) -> None:
-        """`skims` has to be set for its row."""
+        """`num_skimmed` has to be set for its row."""
         prompt, origins = self._view(sequence)
         hashes = sequence.page_hashes if prompt is sequence.prompt else []
         # Choices share only its full pages.
@@ -81,7 +81,7 @@ class DraftRunner(ModelRunner):
     def _view(self, sequence: Sequence) -> tuple[Prompt, np.ndarray | None]:
         """Its prompt, and where those tokens came from. A text model runs no visual token."""
         prompt = sequence.prompt
-        middle = prompt.middle(skims=self.skims[sequence.row])
+        middle = prompt.middle(self.num_skimmed[sequence.row])
         if middle and self.skips_middles:
             origins = np.delete(np.arange(len(prompt)), middle)
         elif not prompt.encoder_inputs:

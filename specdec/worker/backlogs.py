@@ -22,6 +22,7 @@ class Backlogs:
 
     def __init__(self, table: SequenceTable) -> None:
         self.is_skimmed = np.zeros(table.size, bool)
+        self.num_skimmed = np.zeros(table.size, np.int64)  # the tokens that skimming would read
         self.has_returned = np.zeros(table.size, bool)  # whether the drafter has met most of its prompt before
         self._table = table
         self._tokens_read: dict[bytes, int] = {}  # closely, of a text that has the page with this hash
@@ -30,7 +31,7 @@ class Backlogs:
         self._num_pruned = np.zeros(table.size, np.int64)
         self._tower_products = np.zeros(table.size)
 
-    def open(self, row: int, num_cached_tokens: int, vision: "Vision | None") -> None:
+    def open(self, row: int, num_cached_tokens: int, num_skimmed: int, vision: "Vision | None") -> None:
         sequence = self._table.by_row[row]
         prompt, hashes = sequence.prompt, sequence.page_hashes
         num_known = bisect(hashes, False, key=lambda page: page not in self._tokens_read)
@@ -38,8 +39,8 @@ class Backlogs:
         # What the verifier's cache has dropped, the drafter's most likely has too.
         self._num_seen[:, row] = min(self._tokens_read[hashes[num_read - 1]], num_cached_tokens) if num_read else 0
         self.has_returned[row] = 2 * num_known > len(hashes)
-        self._num_in_middle[:, row] = len(prompt.middle(skims=False)), len(prompt.middle(skims=True))
-        self.is_skimmed[row] = False
+        self._num_in_middle[:, row] = len(prompt.middle()), len(prompt.middle(num_skimmed))
+        self.is_skimmed[row], self.num_skimmed[row] = False, num_skimmed
         self._tower_products[row] = vision.products(sequence) if vision else 0
         self.prune(sequence)
 

@@ -97,7 +97,7 @@ class Drafting:
         least_lags, most_lags = self._lags(runner, rows, unread)
         uses_lookups = requests["uses_lookups"] > table.is_chain[rows]
         num_read = most_lags if runner.block_size else least_lags
-        trust = _LOOKUP_TRUST[runner.skims[rows].astype(int)]
+        trust = _LOOKUP_TRUST[np.sign(runner.num_skimmed[rows])]
         runner.grant(rows, num_read, **_limits(requests, plan), uses_lookups=uses_lookups, lookup_trust=trust)
         num_tokens = min(int(most_lags.sum()), runner.max_rows)
         keys = int((table.lengths(rows) - runner.num_skipped[rows] - runner.num_hidden[rows]).sum())
@@ -172,9 +172,9 @@ class Drafting:
         """Reads at most `max_rows`. Returns which have their pages, and little enough left for the first pass."""
         table, pages = self._table, runner.pages
         rows = requests["row"]
-        for row in rows[runner.skims[rows] > requests["skims"]].tolist():
+        for row in rows[(runner.num_skimmed[rows] > 0) & (requests["num_skimmed"] == 0)].tolist():
             self.release(table.by_row[row])  # to read it again, closely
-        runner.skims[rows] = np.where(runner.is_open[rows], runner.skims[rows], requests["skims"])
+        runner.num_skimmed[rows] = np.where(runner.is_open[rows], runner.num_skimmed[rows], requests["num_skimmed"])
         for row in rows[~(runner.is_open[rows] | self._is_too_long[rows])].tolist():
             runner.open(table.by_row[row])
         if runner.shares_cache:

@@ -9,6 +9,7 @@ import numpy as np
 
 from specdec.protocol.costs import SHARED_STEP_SECONDS, CostModel, Timing
 from specdec.protocol.drafts import REQUEST, DraftCosts, DraftPlan
+from specdec.protocol.pages import PAGE_SIZE
 from specdec.protocol.steps import DrafterInfo, Step
 from specdec.runtime.table import SPECULATIONS, SequenceTable
 from specdec.worker.backlogs import Backlogs
@@ -25,7 +26,9 @@ _BEST_LOOKUP = 0.85  # about the chance of the surest retrieved token
 _EXPECTED_TOKENS = 128  # still to come, plus as many as have come, unless `max_tokens` says fewer
 _LOOKUP_YIELD = 1.3  # tokens a pass that a drafter has to beat
 _CLOSE_READING_GAIN = 0.04  # rounds saved for each token, by a drafter that has not just skimmed the prompt
-_SKIMMING_SHARE = 0.3  # of its usual savings: it guesses less well, and a long prompt gives lookups more to copy
+_SKIMMING_PASSES = 2.5  # of the verifier, in whose time the drafter reads what it can of a prompt
+_SKIMMED_PAGES = 4, 32  # at least, and at most
+_SKIMMING_SHARE = 0.6  # of its usual savings: it guesses less well, and a long prompt gives lookups more to copy
 # The drafter may put a reply so many tokens behind plain decoding, and more as the reply proves long.
 _ADVANCE, _ADVANCE_PER_TOKEN = 1.5, 0.1
 _MAX_LOSS = 16  # tokens a sequence, that are held against the replies to come
@@ -183,7 +186,7 @@ class Planner:
         )
 
     def observe_prefill(self, row: int, num_cached_tokens: int, vision: "Vision | None") -> None:
-        self.backlogs.open(row, num_cached_tokens, vision)
+        self.backlogs.open(row, num_cached_tokens, self._num_to_skim(), vision)
         self._invested[row] = 0
         # That lookups have left the drafter nothing to add in one reply says little of the next.
         self._acceptance.value += (self._skill.value - self._acceptance.value) / len(self._table.by_row)
@@ -269,7 +272,7 @@ class Planner:
             own_rows, gain = rows[automatic], gain - self._hop.seconds * plain_rate
             backlog_costs = self.backlogs.seconds(self.drafter, own_rows) * plain_rate
             uses_model[automatic], skims = self._choose_reading(own_rows, gain, backlog_costs, has_prefill)
-            requests["skims"][automatic] = skims
+            requests["num_skimmed"][automatic] = skims * self.backlogs.num_skimmed[own_rows]
             catch_up_costs = np.where(skims, backlog_costs[1], backlog_costs[0])
             self._invested[own_rows] += uses_model[automatic] * catch_up_costs
             nearest = catch_up_costs.argmin()
@@ -280,7 +283,7 @@ class Planner:
                 self._is_probing = uses_model[automatic[nearest]] = True
                 requests[["min_nodes", "max_nodes", "uses_lookups"]][automatic[nearest]] = 1, 1, False
         requests["uses_model"] = uses_model
-        self.backlogs.clear(rows[uses_model], requests["skims"][uses_model])
+        self.backlogs.clear(rows[uses_model], requests["num_skimmed"][uses_model] > 0)
 
         min_nodes, max_nodes = requests["min_nodes"], requests["max_nodes"]
         tree_depths = np.maximum(np.minimum(depth, max_nodes), is_fixed * -(-min_nodes // _CHILDREN))
@@ -306,6 +309,10 @@ class Planner:
         has_returned = self.backlogs.has_returned[rows]  # and so is likely to again, when it will be cached
         skims = (skims & ~has_returned) | (~pays_closely & (has_returned | self.backlogs.is_skimmed[rows]))
         return np.where(skims, pays_skimming, pays_closely), skims
+
+    def _num_to_skim(self) -> int:
+        affordable = _SKIMMING_PASSES * self.costs.seconds(1) / self.drafter.costs.row_seconds() if self.drafter else 0
+        return PAGE_SIZE * int(np.clip(affordable / PAGE_SIZE, *_SKIMMED_PAGES))
 
     def _is_worth_probing(self, count: int, catch_up_cost: float, costs: DraftCosts, plain_rate: float) -> bool:
         """The text may have become easier, or the drafter or the host quicker, and only a try can tell."""

@@ -108,9 +108,13 @@ def test_nothing_is_drafted_when_no_row_is_cheap():
     assert machine.plan() is None
 
 
-@pytest.mark.parametrize(("room", "uses_model"), [(2, False), (400, True)])
-def test_the_drafter_does_not_read_a_long_prompt_for_a_short_reply(room, uses_model):
-    [request] = Machine(streams=1, free_rows=8).start(1500, room).plan().requests
+@pytest.mark.parametrize(
+    ("num_outputs", "room", "uses_model"), [(1, 2, False), (1, 400, False), (15, 2, False), (15, 400, True)]
+)
+def test_the_drafter_does_not_read_a_long_prompt_for_a_short_reply(num_outputs, room, uses_model):
+    machine = Machine(streams=1, free_rows=8).start(1500, room + num_outputs - 1)
+    machine.table.num_outputs[machine.rows] = num_outputs
+    [request] = machine.plan().requests
     assert (request["uses_model"], request["uses_lookups"]) == (uses_model, True)
 
 
@@ -125,11 +129,18 @@ def first_request_of_the_drafter(machine, rounds):
 
 def test_a_long_prompt_is_skimmed_until_the_reply_has_proved_long():
     machine = Machine(streams=1, free_rows=8).start(2000)
-    assert first_request_of_the_drafter(machine, 10)["skims"]
+    assert first_request_of_the_drafter(machine, 15)["num_skimmed"]
     machine.simulate(acceptance=0.8, rounds=20)
-    assert machine.plan().requests["skims"][0]
+    assert machine.plan().requests["num_skimmed"][0]
     machine.simulate(acceptance=0.8, rounds=150)
-    assert machine.plan().requests[["uses_model", "skims"]].tolist() == [(True, False)]
+    assert machine.plan().requests[["uses_model", "num_skimmed"]].tolist() == [(True, 0)]
+
+
+@pytest.mark.parametrize(("row_seconds", "num_skimmed"), [(0.0001, 512), (0.001, 240), (0.002, 112), (0.1, 64)])
+def test_a_drafter_skims_what_it_can_read_in_a_few_of_the_verifiers_passes(row_seconds, num_skimmed):
+    machine = Machine(streams=1, free_rows=8)
+    machine.planner.drafter = replace(machine.planner.drafter, costs=CostModel([1], [row_seconds], 0, 0))
+    assert machine.start(2000).planner.backlogs.num_skimmed[machine.rows].tolist() == [num_skimmed]
 
 
 def test_the_drafter_counts_on_its_cache_only_for_what_it_has_read():
@@ -145,7 +156,7 @@ def test_the_drafter_counts_on_its_cache_only_for_what_it_has_read():
         machine.simulate(acceptance=0.8, rounds=rounds)
         [last] = machine.plan().requests
         planner.backlogs.release(sequence)
-        return bool(first["skims"]), bool(last["skims"])
+        return bool(first["num_skimmed"]), bool(last["num_skimmed"])
 
     assert [ask_again(30) for _ in range(3)] == [(True, True), (True, False), (False, False)]
 

@@ -68,7 +68,7 @@ def test_translation_has_to_be_asked_for_and_needs_another_model(verifier, renum
 
 @pytest.mark.parametrize(("length", "num_kept"), [(1, 1), (2111, 2111), (2112, 1088), (3135, 2111), (8000, 1856)])
 def test_a_long_prompt_keeps_its_opening_and_its_end(length, num_kept):
-    assert length - len(Prompt([0] * length).middle(skims=False)) == num_kept
+    assert length - len(Prompt([0] * length).middle()) == num_kept
 
 
 @pytest.mark.parametrize("placement", ["colocated", "replica"])
@@ -78,7 +78,7 @@ def test_a_drafter_that_has_skimmed_a_prompt_can_read_it_again_closely(tmp_path,
 
     def skim_at_first(planner, requests, *arguments):
         depth = ask_drafter(planner, requests, *arguments)
-        requests["skims"] = planner._table.num_outputs[requests["row"]] < 20
+        requests["num_skimmed"] = 224 * (planner._table.num_outputs[requests["row"]] < 20)
         return depth
 
     monkeypatch.setattr(Planner, "_ask_drafter", skim_at_first)
