@@ -35,6 +35,7 @@ QUIET_SETTINGS = {
     "RAY_object_manager_timer_freq_ms": "1000",
     "RAY_kill_idle_workers_interval_ms": "2000",
     "RAY_memory_monitor_refresh_ms": "1000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # it then looks for new logs twice a second, not ten times
     "REPORTER_UPDATE_INTERVAL_MS": "30000",
     "METRICS_RECORD_INTERVAL_S": "60",
 }

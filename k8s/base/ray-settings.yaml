@@ -26,5 +26,6 @@ data:
   RAY_object_manager_timer_freq_ms: "1000"
   RAY_kill_idle_workers_interval_ms: "2000"
   RAY_memory_monitor_refresh_ms: "1000"
+  RAY_LOG_MONITOR_MANY_FILES_THRESHOLD: "0"
   REPORTER_UPDATE_INTERVAL_MS: "30000"
   METRICS_RECORD_INTERVAL_S: "60"

@@ -85,6 +85,9 @@ def test_linear_is_row_invariant(cpu_kernels, precision):
     for rows in range(1, 35):
         part = run_linear(other_threads, precision, x[rows : 2 * rows], 100, fused=True, gated=True)
         assert torch.equal(part, together[rows : 2 * rows])
+    one_thread = CpuKernels(1, cpu_kernels.name)
+    for rows in range(60, 73):  # from which on tiles share the widening of their weights
+        assert torch.equal(run_linear(one_thread, precision, x[:rows], 100, fused=True, gated=True), together[:rows])
 
 
 def test_torch_may_use_the_matrix_unit_between_two_products(cpu_kernels):
@@ -196,6 +199,14 @@ def test_attention_matches_the_reference(cpu_kernels, shape, dtype, qk_norm):
 def test_unmasked_attention_matches_the_reference(cpu_kernels, shape, dtype):
     actual, expected = (k.unmasked_attention(*randn(0, 3, *shape), dtype) for k in (cpu_kernels, REFERENCE))
     torch.testing.assert_close(actual, expected, atol=ATTENTION_TOLERANCES[dtype], rtol=0)
+
+
+def test_attention_gives_a_prompt_the_same_bits_at_every_length(cpu_kernels):
+    problem = AttentionProblem(cpu_kernels, 1, 1, 160, torch.bfloat16)
+    slots = problem.slots(0)
+    one_by_one = torch.cat([problem.run_chain([token], slots, token) for token in range(110)])
+    for length in range(40, 110):
+        assert torch.equal(problem.run_chain(range(length), slots), one_by_one[:length])
 
 
 @pytest.mark.parametrize("shape", HEAD_SHAPES)

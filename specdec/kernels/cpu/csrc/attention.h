@@ -17,7 +17,7 @@
 
 namespace specdec::SPECDEC_ISA {
 
-constexpr int kQueriesPerTask = 48, kFewRows = 8;
+constexpr int kQueriesPerTask = 96, kFewRows = 8;
 constexpr int kSpan = 256;
 constexpr int kStoresWorthATask = 512;  // channels, which miss the cache
 constexpr int kBlocksAhead = 3;  // are fetched while one is gathered

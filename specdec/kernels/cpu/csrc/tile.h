@@ -20,6 +20,18 @@ inline constexpr int kChannelsPerInstruction = kGroup / Format::kWords;
 template <class Format>
 inline constexpr bool kHasTables = requires { Format::kTableBytes; };
 
+// Another format's weights once they are fp32. Three rows of a whole panel then take the fewest loads.
+template <class Format>
+struct Widened : Fp32 {
+  static constexpr int kMaxRows = 3;
+  using Input = typename Format::Input;
+};
+
+template <class Format>
+inline constexpr bool kIsWidened = false;
+template <class Format>
+inline constexpr bool kIsWidened<Widened<Format>> = true;
+
 // Groups of packed weights, whose lines are dealt out to the planes in turn.
 template <class Format>
 struct Groups {
@@ -99,7 +111,10 @@ SPECDEC_INLINE void fetch_round(const uint8_t* first, const Spacing& spacing, in
 }
 
 // Short tiles are wide, so that enough independent sums hide the instructions' latency.
-constexpr int tile_vectors(int rows) { return std::min(kPanel / kLanes, rows == 1 ? 8 : rows == 2 || kRegisters == 32 ? 4 : 2); }
+template <class Format>
+constexpr int tile_vectors(int rows) {
+  return std::min(kPanel / kLanes, rows == 1 ? 8 : rows == 2 || kRegisters == 32 || kIsWidened<Format> ? 4 : 2);
+}
 
 // The channels of a group that share a scale: all of them, or the half of this number.
 template <class Format, bool Fetches, int Rows, int Vectors>
@@ -120,6 +135,16 @@ SPECDEC_INLINE void multiply_part(const Groups<Format>& weights, int part, int c
           __builtin_prefetch(prefetcher.next + prefetcher.spacing.to_plane(plane) + byte, 0, kWeightLocality);
       if constexpr (kPairsRows<Format, Rows>) {
         if (step % 2) multiply_row_pairs<Format>(lines, step - 1, column, x - 4, sums);
+        continue;
+      }
+      if constexpr (kIsWidened<Format>) {  // it has registers for a step's activations, but not for its weights
+        U32 activations[Rows];
+        for (int row = 0; row < Rows; ++row) activations[row] = load_operand(x + row * sizeof(*inputs));
+        SPECDEC_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          const U32 own = Format::unpack(lines, step, column + v * kLanes);
+          for (int row = 0; row < Rows; ++row) sums[row][v] = Format::multiply(sums[row][v], own, activations[row]);
+        }
         continue;
       }
       U32 unpacked[Vectors];
@@ -168,7 +193,7 @@ SPECDEC_INLINE void subtract_offsets(const Product<Format>& product, int column)
 
 template <class Format, int Rows, bool Fetches = true>
 __attribute__((noinline)) void multiply_tile(const Product<Format>& shared_product, Prefetcher& shared_prefetcher) {
-  constexpr int kVectors = tile_vectors(Rows);
+  constexpr int kVectors = tile_vectors<Format>(Rows);
   const Product<Format> product = shared_product;
   Prefetcher prefetcher = shared_prefetcher;
   if (product.groups < 1) __builtin_unreachable();
@@ -222,6 +247,30 @@ SPECDEC_INLINE void multiply_tile_of(int rows, const Product<Format>& product, P
   if constexpr (Rows > 1) multiply_tile_of<Format, Rows - 1>(rows, product, prefetcher);
 }
 
+// Has full tiles share one widening of 16-bit weights, which stay in the L1 cache.
+template <class Format>
+void multiply_widened(const Product<Format>& product, int tiles) {
+  using Wide = Widened<Format>;
+  static_assert(Format::kMaxRows % Wide::kMaxRows == 0);
+  constexpr int kGroupsAtOnce = 4;
+  alignas(64) uint8_t lines[kGroupsAtOnce * Wide::kWords][kLineBytes];
+  const int stride = product.inputs_per_group;
+  Prefetcher idle{};
+  for (int first = 0; first < product.groups; first += kGroupsAtOnce) {
+    const int groups = std::min(kGroupsAtOnce, product.groups - first);
+    for (int round = 0; round < groups * Groups<Format>::kRounds; ++round) {
+      Lines packed = product.weights.from(first).round(round);
+      SPECDEC_UNROLL
+      for (int step = 0; step < Format::kSteps; ++step)
+        for (int column = 0; column < kPanel; column += kLanes)
+          store(lines[round * Format::kSteps + step] + 4 * column, Format::unpack(packed, step, column));
+    }
+    for (int row = 0; row < tiles * Format::kMaxRows; row += Wide::kMaxRows)
+      multiply_tile<Wide, Wide::kMaxRows, false>(
+          {{lines[0], kLinesInOrder}, groups, product.inputs + first * stride + row, stride, product.sums + row * kPanel}, idle);
+  }
+}
+
 // Cuts the rows into tiles, once for all the blocks that they are multiplied by.
 //
 // The first tiles are of even height, and share the fetching. A tile of floats has no load to spare for that, and
@@ -234,7 +283,7 @@ class Tiling {
       : tiles_(ceil_div(rows, Format::kMaxRows)), fetching_(kSparesLoads ? std::min(tiles_, 3) : tiles_) {
     rows -= (tiles_ - fetching_) * Format::kMaxRows;
     height_ = rows / fetching_, taller_ = rows % fetching_;
-    const auto sweeps = [](int height) { return kPanel / (tile_vectors(height) * kLanes); };
+    const auto sweeps = [](int height) { return kPanel / (tile_vectors<Format>(height) * kLanes); };
     prefetch_stride_ = ceil_div(line_bytes, taller_ * sweeps(height_ + 1) + (fetching_ - taller_) * sweeps(height_));
   }
 
@@ -248,11 +297,15 @@ class Tiling {
   }
 
  private:
+  static constexpr int kTilesWorthWidening = 8;  // with AVX2, whose registers barely hold a tile that widens for itself
   static constexpr bool kSparesLoads = Format::kScales == 0 && !kHasTables<Format>;
 
   SPECDEC_INLINE void multiply_tiles(Product<Format> product, Prefetcher prefetcher, int must_fetch) const {
     for (int tile = 0; tile < tiles_; ++tile) {
       const int rows = tile < fetching_ ? height_ + (tile < taller_) : Format::kMaxRows;
+      if constexpr (kSparesLoads && kLanes == 8 && std::is_base_of_v<Floats<2>, Format>)
+        if (tile >= (height_ == Format::kMaxRows ? must_fetch : fetching_) && tiles_ - tile >= kTilesWorthWidening)
+          return multiply_widened(product, tiles_ - tile);  // the rest are full, and fetch nothing
       if (tile >= must_fetch && rows == Format::kMaxRows) multiply_tile<Format, Format::kMaxRows, !kSparesLoads>(product, prefetcher);
       else multiply_tile_of<Format>(rows, product, prefetcher);
       product.inputs += rows;
