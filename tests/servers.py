@@ -1,14 +1,17 @@
 """Starts the real `serve run` on loopback."""
 
 import os
+import random
 import re
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -18,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from deployments.ray_setup import QUIET_SETTINGS, START_DEADLINES
 
 _FAILURE = re.compile("DEPLOY_FAILED|failed to start|Deploying app .* failed")
+_ports = iter(random.Random().sample(range(20_000, 32_000), 1000))  # above Ray's, and below the ephemeral ones
 BIN = Path(sys.executable).parent
 KEY = "open sesame"
 FURTHER_KEYS = ["second", "third"]
@@ -41,6 +45,30 @@ class Server:
     def decoders(self):
         """The server of its processes that decode clips, and then those."""
         return descendants(self.process, "specdec.sandbox MediaDecoder")
+
+    @contextmanager
+    def slowed(self):
+        """Its present ranks run a tenth of the time. Endless streams would take a core, and as long again to check."""
+        ranks, is_over = descendants(self.process, "ray::Rank"), threading.Event()
+
+        def signal_all(kind):
+            for rank in ranks:
+                with suppress(psutil.NoSuchProcess):
+                    rank.send_signal(kind)
+
+        def stutter():
+            while not is_over.wait(0.03):
+                signal_all(signal.SIGSTOP)
+                is_over.wait(0.27)
+                signal_all(signal.SIGCONT)
+
+        thread = threading.Thread(target=stutter)
+        thread.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join()
 
     def private_bytes(self):
         """Of all its processes."""
@@ -92,8 +120,14 @@ def descendants(process, title):
 
 
 def free_ports():
-    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
-        return first.getsockname()[1], second.getsockname()[1]
+    """Two that the system gives to no outgoing connection before their server has started."""
+    return tuple(islice(filter(_is_free, _ports), 2))
+
+
+def _is_free(port):
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
 
 
 def metric(http, name, **labels):

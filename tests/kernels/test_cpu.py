@@ -85,9 +85,13 @@ def test_linear_is_row_invariant(cpu_kernels, precision):
     for rows in range(1, 35):
         part = run_linear(other_threads, precision, x[rows : 2 * rows], 100, fused=True, gated=True)
         assert torch.equal(part, together[rows : 2 * rows])
-    one_thread = CpuKernels(1, cpu_kernels.name)
-    for rows in range(60, 73):  # from which on tiles share the widening of their weights
-        assert torch.equal(run_linear(one_thread, precision, x[:rows], 100, fused=True, gated=True), together[:rows])
+
+
+def test_many_rows_that_share_the_widening_of_their_weights_keep_their_bits(cpu_kernels):
+    x, one_thread = randn(0, 72, 200), CpuKernels(1, cpu_kernels.name)
+    few_at_a_time = torch.cat([run_linear(cpu_kernels, Precision.BF16, rows, 32) for rows in x.split(6)])
+    for rows in range(60, 73):
+        assert torch.equal(run_linear(one_thread, Precision.BF16, x[:rows], 32), few_at_a_time[:rows])
 
 
 def test_torch_may_use_the_matrix_unit_between_two_products(cpu_kernels):

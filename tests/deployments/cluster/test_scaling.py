@@ -34,11 +34,13 @@ def test_verifiers_scale_up_and_down_whether_busy_or_idle_and_the_server_ends_wi
     ):
         assert len(descendants(server.process, ":ingress")) == 2
         first_streams = [Stream(client, seed) for seed in range(3)]
-        wait_for(2, "elastic")
+        with server.slowed():
+            wait_for(2, "elastic")
         on_the_new_replica = Stream(client, 3)
         for stream in first_streams[1:]:
             stream.finish()
-        wait_for(1, "elastic")
+        with server.slowed():
+            wait_for(1, "elastic")
         assert metric(http, "moved_sequences_total") == 1
         check_all([first_streams[0], on_the_new_replica])
 

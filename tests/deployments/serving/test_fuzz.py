@@ -151,8 +151,8 @@ def test_a_drafted_reply_ends_as_the_plain_one_whatever_the_schema(client, schem
 def test_the_hardest_requests_get_their_answers_and_change_no_other_stream(server, http, start_bystander):
     bystanders = []
     for request in hard_requests("tiny", prompt_tokens=200, large_bytes=MAX_REQUEST_BYTES - 1000):
-        bystander = start_bystander()
-        status = send(request, request.make_body(), server.url, server.address, KEY)
+        body, bystander = request.make_body(), start_bystander()
+        status = send(request, body, server.url, server.address, KEY)
         assert status in (("200",) if request.is_legal else ("400", "413", "INVALID_ARGUMENT")), request.name
         assert http.get("/health").status_code == 200
         bystander.finish()

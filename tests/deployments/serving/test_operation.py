@@ -140,7 +140,7 @@ def test_a_request_outlives_the_process_that_decodes_its_clip(server, client, ht
     bystander = start_bystander()
     [decoder] = server.decoders()
     decoder.suspend()
-    with ThreadPoolExecutor(1) as pool:
+    with server.slowed(), ThreadPoolExecutor(1) as pool:
         reply = pool.submit(client.generate, clip, **WATCHING)
         eventually(lambda: metric(http, "waiting_sequences", model="video") == 1, 60)
         decoder.kill()

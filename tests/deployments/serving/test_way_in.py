@@ -112,8 +112,9 @@ def test_an_ingress_that_is_replaced_finishes_its_streams(server, client, start_
 
     [old] = descendants(server.process, ":ingress")
     bystander, before = start_bystander(), num_listeners()
-    server.deploy(REPLACED)
-    eventually(lambda: num_listeners() <= before - 2, 60)  # Serve's and the tunnels', so it has retired
+    with server.slowed():
+        server.deploy(REPLACED)
+        eventually(lambda: num_listeners() <= before - 2, 60)  # Serve's and the tunnels', so it has retired
     assert client.list_models()  # from its successor
     assert old.is_running()
     bystander.check()
@@ -143,6 +144,7 @@ def test_a_further_ingress_replica_gets_the_requests_while_the_first_is_busier(s
         return len(set(re.findall(r"pid=(\d+).*id='spread'", server.log.read_text()))) == 2
 
     bystander = start_bystander()
-    server.deploy(REPLACED | {"num_replicas": 2})
-    eventually(have_both_answered, 100)
+    with server.slowed():
+        server.deploy(REPLACED | {"num_replicas": 2})
+        eventually(have_both_answered, 100)
     bystander.check()

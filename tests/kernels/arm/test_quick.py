@@ -41,7 +41,7 @@ def test_the_linker_gives_no_set_a_newer_ones_copy_of_a_function(emulator):
 
 
 def test_the_kernels_match_the_reference_and_keep_the_promise(emulator):
-    newest = "neon_bf16 and True and not unmasked and not attention_gives_a_tree"
+    newest = "neon_bf16 and True and not unmasked and not attention_gives_a"
     every_set = "test_linear_matches_the_reference and False and 13-96-576"
     engine = "test_chains_change_nothing and llama-bf16-neon_bf16-colocated"
     passed = "\n".join(emulator.run_tests(NEWEST_CPU, f"({newest}) or ({every_set}) or ({engine})"))

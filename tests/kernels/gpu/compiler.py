@@ -56,7 +56,9 @@ def compiled_for(capability):
         patch.object(target_info, "driver", SimpleNamespace(active=driver)),
         patch.object(jit.JITFunction, "run", compile_only),
         dependent_launch.forced(capability >= 90),
+        triton.knobs.compilation.scope(),
     ):
+        triton.knobs.compilation.disable_line_info = True  # which changes no instruction, and takes a third of the time
         yield binaries
     binaries += map(_describe, kernels.values())
 
