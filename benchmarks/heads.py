@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Annotated, Any
+from unittest.mock import patch
 
 import numpy as np
 import typer
@@ -63,11 +64,9 @@ def _aux_share(verifier: Verifier, stream: _Stream) -> float:
         store(*arguments)
         seconds.append(time.perf_counter() - started)
 
-    aux_states.store = timed_store  # type: ignore[method-assign, assignment]
-    try:
+    without_graphs = patch.object(verifier.runner, "replay", lambda stage, *shape: stage(*shape))
+    with patch.object(aux_states, "store", timed_store), without_graphs:
         totals = [stream.time_round() for _ in range(_AUX_ROUNDS)]
-    finally:
-        del aux_states.store
     return statistics.median(own / total for own, total in zip(seconds, totals, strict=True))
 
 

@@ -15,10 +15,10 @@ from specdec import Engine
 from specdec.cli import main
 from specdec.ingress.media_decoder import MediaDecoder
 from specdec.kernels.cpu.backend import CpuKernels, instruction_sets
-from specdec.kernels.interface import Kernels
 from specdec.models.vision.families import load_family
 from specdec.protocol.drafts import DraftCosts
 from specdec.router import scheduler
+from specdec.runtime.runner import ModelRunner
 from specdec.sandbox import SandboxPool
 from specdec.worker import loading, profiling
 from specdec.worker.backlogs import Backlogs
@@ -136,7 +136,7 @@ def free_drafts(monkeypatch):
 @pytest.fixture
 def without_graphs(monkeypatch):
     """For a test that watches the Python within a pass."""
-    monkeypatch.setattr(CpuKernels, "graph", Kernels.graph)
+    monkeypatch.setattr(ModelRunner, "replay", lambda _, stage, *shape: stage(*shape))
 
 
 @pytest.fixture

@@ -149,7 +149,7 @@ def test_two_ranks_give_what_one_does_for_a_batch_of_clips_and_images(engines, v
         assert [entry.logprob for entry in reply.logprobs] == pytest.approx(expected, abs=2e-4)
 
 
-def test_a_self_drafter_attends_to_the_kept_slots_alone(engine, monkeypatch):
+def test_a_self_drafter_attends_to_the_kept_slots_alone(engine, monkeypatch, without_graphs):
     keys, forward = {}, Decoder.forward
 
     def watch(self, rows, *arguments):

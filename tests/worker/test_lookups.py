@@ -25,7 +25,7 @@ def drafted(table, prompt, outputs=(), depth=1, min_nodes=0, predictions=None, *
         table.predictions[: len(prompt)] = torch.tensor(
             [predictions.get(at + 1, [-1] * 3) for at in range(len(prompt))]
         )
-    requests = np.array([(0, sequence.row, min_nodes, 16, False, True, False)], REQUEST)
+    requests = np.array([(0, sequence.row, min_nodes, 16, 0, False, True)], REQUEST)
     Drafting(table, None).draft(DraftPlan(requests, DraftCosts(np.zeros(20)), 0), requests, np.zeros(table.size))
     [draft] = table.drafts.read(sequence.row, sequence.row + 1)
     table.admissions[sequence.row] = 0  # without remembering it

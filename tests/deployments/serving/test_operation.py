@@ -32,6 +32,21 @@ def watched(watcher, decoding_in_process):
         return engine.generate(question(), **WATCHING, speculation="off")
 
 
+@pytest.mark.parametrize(
+    "asked", [{"prompt": "Once upon", "echo": True}, {"messages": question()}], ids=["text", "video"]
+)
+def test_a_group_of_real_processes_matches_one_rank_and_keeps_the_promise(client, watcher, decoding_in_process, asked):
+    """tests/parallel/test_tensor_parallel.py has every size and precision."""
+    request = asked | WATCHING | {"model": "video", "top_logprobs": 1, "prompt_cache_key": "group"}
+    plain = client.generate(**request, speculation="off")
+    drafted = client.generate(**request, speculation="drafter", draft_tokens=3)
+    with Engine(watcher | {"tensor_parallel": 1}, name="video") as engine:
+        whole = engine.generate(**request)
+    assert content(drafted) == content(plain) == content(whole)
+    assert drafted.specdec.accepted_tokens > 0
+    assert plain.system_fingerprint == whole.system_fingerprint
+
+
 def test_completions_take_several_prompts_and_echo_them(official, engine):
     prompts, fields = [[40, 41, 42], [50, 51]], {"max_tokens": 4, "seed": 5, "n": 2, "echo": True}
     reply = official.completions.create(model="tiny", prompt=prompts, logprobs=1, **fields)
