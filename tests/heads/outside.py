@@ -16,7 +16,7 @@ from tests.tiny_models import edit_json
 
 
 def _by_broadcasting(mask_rule, prefix):
-    """speculators' rules for masks work on whole grids, in a fiftieth of the time that `vmap` takes."""
+    """speculators' rules for masks work on whole grids, which is quicker than `vmap`."""
     return lambda *indices: mask_rule(*torch.meshgrid(*indices, indexing="ij"))
 
 

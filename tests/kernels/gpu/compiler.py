@@ -58,7 +58,7 @@ def compiled_for(capability):
         dependent_launch.forced(capability >= 90),
         triton.knobs.compilation.scope(),
     ):
-        triton.knobs.compilation.disable_line_info = True  # which changes no instruction, and takes a third of the time
+        triton.knobs.compilation.disable_line_info = True  # only a debugger reads it, and it is slow to make
         yield binaries
     binaries += map(_describe, kernels.values())
 
