@@ -17,14 +17,16 @@ def in_panels(rows):
     return pad(rows.flatten(1), (0, 0, 0, -len(rows) % 32)).unflatten(0, (-1, 32))
 
 
-def expand(matrix):
+def expand(matrix, instruction_set):
     """The planes that it would have as plain bf16."""
     tables, escapes, first_escapes = matrix.high_bytes
     lines = matrix.codes[0].transpose(0, 1).reshape(len(tables), -1, 3, 128)
     nibbles = torch.stack([lines[:, :, 2] & 15, lines[:, :, 2] >> 4], 2)
     highs = tables.gather(1, nibbles.flatten(1).long()).view(nibbles.shape)
-    weights = torch.stack([lines[:, :, :2], highs], -1).unflatten(3, (8, 2, 8)).transpose(3, 4).flatten(0, -2)
-    weights = weights.view(len(first_escapes), -1, 2)
+    vector_bytes = {"avx2": 32, "avx512": 64, "amx": 64}.get(instruction_set.split("_")[0], 16)
+    # [pairs of vectors, the line, runs of 16 bytes, the vector of the pair, 8 weights, low and high]
+    weights = torch.stack([lines[:, :, :2], highs], -1).view(-1, 64 // vector_bytes, 2, vector_bytes // 16, 2, 8, 2)
+    weights = weights.permute(0, 2, 1, 4, 3, 5, 6).reshape(len(first_escapes), -1, 2)
     for panel, first in zip(weights, first_escapes, strict=True):
         own = escapes[first:].tolist()
         for escape in own[: own.index(-1)]:
@@ -32,9 +34,9 @@ def expand(matrix):
     return weights.reshape(-1, 4, 128).transpose(0, 1)
 
 
-def assert_holds(matrix, weight):
+def assert_holds(kernels, matrix, weight):
     bits = matrix.format.bits
-    planes = expand(matrix) if isinstance(matrix, CompressedMatrix) else matrix.codes[0]
+    planes = expand(matrix, kernels.name) if isinstance(matrix, CompressedMatrix) else matrix.codes[0]
     if matrix.format.is_scaled:
         coded = quantize_weights(weight, matrix.format)
         values, expected_scales = in_panels(split_groups(coded.codes)), in_panels(coded.factors["scale"].values)
@@ -56,17 +58,19 @@ def assert_holds(matrix, weight):
 def test_fused_slices_are_laid_out_as_one_matrix(cpu_kernels, weight_format, dtype, rows, inputs):
     first, second = randn(0, 2, rows, inputs + 5).to(dtype)[:, :, 3:-2]
     assert_holds(
-        cpu_kernels.pack_fused([first, second[1:]], weight_format, gated=False), torch.cat([first, second[1:]])
+        cpu_kernels,
+        cpu_kernels.pack_fused([first, second[1:]], weight_format, gated=False),
+        torch.cat([first, second[1:]]),
     )
     in_turn = torch.stack([first, second], 1).flatten(0, 1)
-    assert_holds(cpu_kernels.pack_fused([first, second], weight_format, gated=True), in_turn)
-    assert_holds(cpu_kernels.pack_fused([first.T], weight_format, gated=False), first.T)
+    assert_holds(cpu_kernels, cpu_kernels.pack_fused([first, second], weight_format, gated=True), in_turn)
+    assert_holds(cpu_kernels, cpu_kernels.pack_fused([first.T], weight_format, gated=False), first.T)
 
 
 @pytest.mark.parametrize("weight_format", FORMATS)
 def test_parts_may_differ_in_type(cpu_kernels, weight_format):
     parts = [randn(0, 20, 40).bfloat16(), randn(1, 20, 40)]
-    assert_holds(cpu_kernels.pack_fused(parts, weight_format, gated=False), torch.cat(parts))
+    assert_holds(cpu_kernels, cpu_kernels.pack_fused(parts, weight_format, gated=False), torch.cat(parts))
 
 
 @pytest.mark.parametrize("weight_format", FORMATS)
@@ -81,7 +85,7 @@ def test_ties_zeros_and_extremes_round_as_in_the_reference(cpu_kernels, weight_f
         *(randn(0, 32) * 10.0**exponent for exponent in (-44, -39, -37, 37)),
     ]
     weight = torch.stack(rows)
-    assert_holds(cpu_kernels.pack_fused([weight], weight_format, gated=False), weight)
+    assert_holds(cpu_kernels, cpu_kernels.pack_fused([weight], weight_format, gated=False), weight)
 
 
 @pytest.mark.parametrize("weight_format", FORMATS)
@@ -106,7 +110,7 @@ def test_five_bits_round_as_in_the_reference(cpu_kernels):
 def test_blocks_may_be_quantised_already(cpu_kernels, weight_format):
     weight = randn(0, 100, 45)
     blocks = [quantize_weights(rows, weight_format) for rows in weight.split(64)]
-    assert_holds(cpu_kernels.pack(blocks, 100, 45, weight_format), weight)
+    assert_holds(cpu_kernels, cpu_kernels.pack(blocks, 100, 45, weight_format), weight)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +142,7 @@ def test_compressing_bf16_changes_no_bit(cpu_kernels, weight):
     for compresses in False, True:
         kernels = CpuKernels(2, cpu_kernels.name, compresses=compresses)
         matrix = kernels.pack(weight.bfloat16().split(64), outputs, inputs, BF16)
-        assert_holds(matrix, weight)
+        assert_holds(cpu_kernels, matrix, weight)
         rows = torch.empty(outputs, inputs)
         kernels.embed(torch.arange(outputs, dtype=torch.int32), matrix, rows)
         assert torch.equal(rows.view(torch.int32), weight.bfloat16().float().view(torch.int32))

@@ -12,9 +12,10 @@ factor, whose shape is [panels, runs of channels, 32 outputs]. A line holds, by 
 Nibbles count from zero. A code of more than four bits has its highest four there, and each further bit takes one more
 plane. In those, a word's four bytes again hold four channels at a time, from their lowest bits up.
 
-Compressed bf16 has three lines in place of every four. The first holds the low bytes of two of them, eight of each in
-turn, and the second those of the other two. The third holds a nibble for each of those bytes, the first line's in its
-low nibbles, which picks the weight's high byte from its group's table. These lines are dealt out to six planes.
+Compressed bf16 has three lines in place of every four. The first holds the low bytes of two of them, and the second
+those of the other two. Those two lines take turns by the processor's vectors, and each such vector holds the low bytes
+of two neighbouring ones, eight of each in turn. The third line has a nibble for each of those bytes, the first line's
+in its low nibbles, which picks the weight's high byte from its group's table. These lines are dealt out to six planes.
 An *escape* corrects a weight whose high byte is not in the table: it is the weight's place in the uncompressed panel,
 times 256, plus that byte. -1 ends a panel's escapes.
 

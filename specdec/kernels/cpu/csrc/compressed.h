@@ -16,6 +16,10 @@ constexpr int kExpandedWeights = kGroup * kPanel;
 constexpr int kTableSize = 16;
 constexpr uint32_t kEndOfEscapes = ~0u;
 
+// Not const, so that a tile whose sums take most of the registers can read it where it lies.
+template <uint32_t Word>
+inline constinit U32 mask_in_memory = U32{} + Word;
+
 // Every three lines stand for four of bf16: two hold their low bytes, and one the nibbles.
 // As a format, it puts the weights together in registers, and knows no escapes.
 struct Compressed : Bf16 {
@@ -23,14 +27,16 @@ struct Compressed : Bf16 {
   static constexpr int kMaxRows = std::min(8, Bf16::kMaxRows);
   static constexpr int kExpandedLines = 8;  // of a round
 
-  static SPECDEC_INLINE U32 words(const Lines& lines, int expanded_line, int column) {
+  // One vector of bytes gives two neighbouring vectors of one line. A tile needs both at once, so it keeps none for later.
+  static SPECDEC_INLINE U32 words(const Lines& lines, int expanded_line, unsigned column) {
     const int first = expanded_line / 4 * 3, pair = expanded_line / 2 % 2;
-    const U32 highs = look_up(lines.table, lines.words(first + 2, column) >> 4 * pair & 0x0f0f0f0f);
-    return zip_bytes(lines.words(first + pair, column), highs, expanded_line % 2);
+    const int source = (column & -2 * kLanes) + expanded_line % 2 * kLanes;
+    const U32 highs = look_up(lines.table, lines.words(first + 2, source) >> 4 * pair & mask_in_memory<0x0f0f0f0f>);
+    return zip_bytes(lines.words(first + pair, source), highs, column / kLanes % 2);
   }
   static SPECDEC_INLINE U32 unpack(const Lines& lines, int step, int column) {
     const U32 pairs = words(lines, step * kExpandedLines / kSteps, column);
-    return kSteps == kExpandedLines ? pairs : widen_half(pairs, step % 2);
+    return kSteps == kExpandedLines ? pairs : step % 2 ? pairs & mask_in_memory<0xffff0000> : pairs << 16;
   }
 };
 
@@ -109,7 +115,8 @@ inline void compress_panel(const uint8_t* expanded, const Matrix& matrix, int pa
       uint8_t lows[2][kLineBytes], nibbles[2][kLineBytes];
       for (int line = 0; line < 4; ++line)
         for (int run = 0; run < kPerLine; run += 8) {
-          const int target = 2 * run + line % 2 * 8;  // where `zip_bytes` takes it from
+          const int vector = run / (2 * kLanes), source = (vector & -2) + line % 2;  // as in `Compressed::words`
+          const int target = 4 * kLanes * source + run % (2 * kLanes) * 2 + vector % 2 * 8;
           for (int i = 0; i < 8; ++i, ++position, expanded += 2) {
             const uint8_t high = expanded[1];
             if (places[high] == kTableSize) [[unlikely]] {

@@ -159,8 +159,10 @@ SPECDEC_INLINE void multiply_part(const Groups<Format>& weights, int part, int c
           if constexpr (Format::kScales > 0 || kLanes == 4) pin(sums[row][v]);
         }
       }
-      // Where registers are short, reloading the words is cheaper than keeping them. Looking them up again is not.
-      if constexpr (kLanes < 16 && !kHasTables<Format>) asm volatile("" ::: "memory");
+      // Where registers are short, reloading the words is cheaper than keeping them. Looking them up again is dearer, so
+      // it waits until the sums leave no choice.
+      const bool is_crowded = kRegisters == 16 && Rows * Vectors > (step % 2 ? 8 : 10);
+      if (kLanes < 16 && (!kHasTables<Format> || is_crowded)) asm volatile("" ::: "memory");
     }
     if ((part + 1) * kPartSteps == Format::kSteps) prefetcher.next += prefetcher.spacing.round;
   }
@@ -198,7 +200,8 @@ __attribute__((noinline)) void multiply_tile(const Product<Format>& shared_produ
   Prefetcher prefetcher = shared_prefetcher;
   if (product.groups < 1) __builtin_unreachable();
 #pragma GCC unroll 1
-  for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+  for (int sweep = 0; sweep < kPanel / (kVectors * kLanes); ++sweep) {
+    const int column = sweep * kVectors * kLanes;
     Groups<Format> weights = product.weights;
     const typename Format::Input* inputs = product.inputs;
     const auto each = [&](auto visit) __attribute__((always_inline)) {
@@ -238,7 +241,7 @@ __attribute__((noinline)) void multiply_tile(const Product<Format>& shared_produ
       if (product.offsets) subtract_offsets<Format, Rows, kVectors>(product, column);
     }
   }
-  shared_prefetcher = prefetcher;
+  shared_prefetcher.next = prefetcher.next;  // and no more, or GCC holds the rest in a vector register that the sums need
 }
 
 template <class Format, int Rows = Format::kMaxRows>
