@@ -370,9 +370,12 @@ class Kernels(ABC):
 
     def launch(self, name: str, items: int, *arguments: int, lanes: int = 1) -> None:
         """Runs an operator of round/operators.h. Tensors go by their addresses."""
+        self._launch_on_host(name, items, lanes if self.is_asynchronous else 1, arguments)
+
+    def _launch_on_host(self, name: str, items: int, lanes: int, arguments: Sequence[int]) -> None:
         import _specdec_cpu  # the check of a GPU does without it
 
-        _specdec_cpu.launch(name, items, lanes if self.is_asynchronous else 1, arguments)
+        _specdec_cpu.launch(name, items, lanes, arguments)
 
     def start_stopwatch(self) -> Stopwatch:
         return Stopwatch()

@@ -190,11 +190,6 @@ class CpuKernels(Kernels):
             program.log_sum_exp(logits, totals)
         return totals
 
-    def launch(self, name: str, items: int, *arguments: int, lanes: int = 1) -> None:
-        super().launch(name, items, *arguments, lanes=lanes)
-        if self._recorder:
-            self._recorder.program.launch(name, items, lanes if self.is_asynchronous else 1, arguments)
-
     def padded_size(self, head_dim: int) -> int:
         return math.ceil(head_dim / GROUP_SIZE) * GROUP_SIZE
 
@@ -238,6 +233,11 @@ class CpuKernels(Kernels):
             program = _native.Program()
             yield program
             self._run(program)
+
+    def _launch_on_host(self, name: str, items: int, lanes: int, arguments: Sequence[int]) -> None:
+        _native.launch(name, items, lanes, arguments)
+        if self._recorder:
+            self._recorder.program.launch(name, items, lanes, arguments)
 
     def _run(self, program: Any) -> None:
         self._processor.run(program)
