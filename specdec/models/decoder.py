@@ -58,12 +58,7 @@ class Decoder:
 
         `is_adapted` says that some have an adapter. Other passes spend nothing on adapters.
         """
-        if (rows, is_adapted) not in self._programs:
-            program = Program(self.workspace, rows, self._add_up, self.adapters if is_adapted else None)
-            self._record(program)
-            program.compile(captures=True, with_collectives=self._captures_collectives)
-            self._programs[rows, is_adapted] = program
-        program = self._programs[rows, is_adapted]
+        program = self.program(rows, is_adapted)
         workspace = self.workspace
         self._embed(program, embeddings)
         if scorings:
@@ -76,6 +71,15 @@ class Decoder:
         if self.aux_states:
             self.aux_states.store(program)
         return program.hidden
+
+    def program(self, rows: int, is_adapted: bool = False) -> Program:
+        """It is written down when it is first asked for. On a GPU that runs it."""
+        if (rows, is_adapted) not in self._programs:
+            program = Program(self.workspace, rows, self._add_up, self.adapters if is_adapted else None)
+            self._record(program)
+            program.compile(captures=True, with_collectives=self._captures_collectives)
+            self._programs[rows, is_adapted] = program
+        return self._programs[rows, is_adapted]
 
     def logits(self, hidden: Tensor) -> Tensor:
         weights = self.weights

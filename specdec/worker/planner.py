@@ -29,8 +29,8 @@ _CLOSE_READING_GAIN = 0.04  # rounds saved for each token, by a drafter that has
 _SKIMMING_PASSES = 2.5  # of the verifier, in whose time the drafter reads what it can of a prompt
 _SKIMMED_PAGES = 4, 32  # at least, and at most
 _SKIMMING_SHARE = 0.6  # of its usual savings: it guesses less well, and a long prompt gives lookups more to copy
-# The drafter may put a reply so many tokens behind plain decoding, and more as the reply proves long.
-_ADVANCE, _ADVANCE_PER_TOKEN = 1.5, 0.1
+# After so many tokens of a reply, the drafter may put it so many behind plain decoding. One word risks next to nothing.
+_ADVANCES = (1, 3, 5, 1_000_000), (0.2, 0.5, 2, 100_000)
 _MAX_LOSS = 16  # tokens a sequence, that are held against the replies to come
 _FORGIVEN_SHARE = 0.01  # of the tokens go to paying off what drafting has lost
 _PROBE_SHARE = 0.01  # of the time may go to retrying a drafter that does not pay
@@ -122,8 +122,7 @@ class Planner:
             self._draft_costs[shape] = plain_rate, plain_costs, plain_costs.times(speed_up)
         plain_rate, plain_costs, costs = self._draft_costs[shape]
 
-        # What earlier replies have saved is not this one's to lose.
-        self._savings = min(max(self._savings, -_MAX_LOSS * len(rows)), int(table.num_outputs[rows].sum()))
+        self._savings = max(self._savings, -_MAX_LOSS * len(rows))
         requests = self._requests(rows)
         depth = 0
         if answered is None and self.drafter:
@@ -188,8 +187,10 @@ class Planner:
     def observe_prefill(self, row: int, num_cached_tokens: int, vision: "Vision | None") -> None:
         self.backlogs.open(row, num_cached_tokens, self._num_to_skim(), vision)
         self._invested[row] = 0
+        share = 1 / len(self._table.by_row)
+        self._savings -= share * max(0, self._savings)  # what earlier replies have saved is not this one's to lose
         # That lookups have left the drafter nothing to add in one reply says little of the next.
-        self._acceptance.value += (self._skill.value - self._acceptance.value) / len(self._table.by_row)
+        self._acceptance.value += share * (self._skill.value - self._acceptance.value)
 
     def observe_host(
         self, round_seconds: float | None, drafting_seconds: float, passes: int, report: RoundReport
@@ -301,7 +302,7 @@ class Planner:
         # While prompts are being read, the batch is about to grow, and today's gain says little of the reply's.
         expected_tokens = 1 if has_prefill else _EXPECTED_TOKENS + num_outputs
         expected_tokens = np.minimum(expected_tokens, self._tokens_left(rows))
-        affordable = self._savings / len(rows) + self._invested[rows] + _ADVANCE + _ADVANCE_PER_TOKEN * num_outputs
+        affordable = self._savings / len(rows) + self._invested[rows] + np.interp(num_outputs, *_ADVANCES)
         closely, skimming = backlog_costs
         pays_closely = closely < np.minimum(saved_rounds * expected_tokens, affordable)
         pays_skimming = skimming < np.minimum(_SKIMMING_SHARE * saved_rounds * expected_tokens, affordable)
@@ -311,7 +312,9 @@ class Planner:
         return np.where(skims, pays_skimming, pays_closely), skims
 
     def _num_to_skim(self) -> int:
-        affordable = _SKIMMING_PASSES * self.costs.seconds(1) / self.drafter.costs.row_seconds() if self.drafter else 0
+        if not (self.drafter and self.drafter.skips_middles):
+            return 0
+        affordable = _SKIMMING_PASSES * self.costs.seconds(1) / self.drafter.costs.row_seconds()
         return PAGE_SIZE * int(np.clip(affordable / PAGE_SIZE, *_SKIMMED_PAGES))
 
     def _is_worth_probing(self, count: int, catch_up_cost: float, costs: DraftCosts, plain_rate: float) -> bool:

@@ -13,6 +13,7 @@ from specdec.runtime.runner import ModelRunner
 
 _ROW_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _TIMED_COUNTS = (8, 16, 32, 64, 128)
+_USUAL_ROWS = 8  # the most that one stream's rounds have, as a rule
 _COMPUTE_BOUND = 2.5  # times the cost of reading the weights: from here on, time grows in proportion
 _SECONDS_PER_POINT = 0.2
 _SAMPLES_PER_POINT = 5
@@ -39,6 +40,10 @@ def measure_costs(runner: ModelRunner) -> CostModel:
     rows = [count for count in _ROW_COUNTS if count <= largest]
     _time_pass(runner, 1)  # the first is slow
     one_row = _fastest_pass(runner, 1)
+    if not runner.kernels.is_asynchronous:
+        # Writing a pass down takes as long as a few of the drafter's. A short reply would not win that back.
+        for count in range(2, min(largest, _USUAL_ROWS) + 1):
+            runner.decoder.program(count)
     weights = runner.decoder.weights
     # With experts, more rows read more weights.
     reading = {count: weights.bytes_read(count) / weights.bytes_read(1) for count in rows}

@@ -99,6 +99,7 @@ def test_a_drafter_that_the_host_is_too_slow_for_is_dropped(overlaps):
 
 def test_the_drafter_reads_no_prompt_while_the_batch_is_about_to_grow():
     machine = Machine(streams=1, free_rows=8).start(200, room=800)
+    machine.table.num_outputs[machine.rows] = 5
     assert [machine.plan(prefill_rows).requests["uses_model"][0] for prefill_rows in (99, 0)] == [False, True]
 
 
@@ -174,6 +175,13 @@ def test_replies_that_end_at_once_lose_little_and_a_long_one_still_gets_the_draf
         lost_seconds += seconds
     assert 0 < lost_seconds < 0.03 * 100 * PASS_SECONDS
     assert first_request_of_the_drafter(machine.start(150), 8) is not None
+
+
+def test_a_reply_of_one_word_risks_nothing_even_after_one_that_gained():
+    machine = Machine(streams=1, free_rows=8)
+    assert all(machine.simulate(acceptance=0.8, rounds=50))
+    assert first_request_of_the_drafter(machine.start(150), 3) is None
+    assert first_request_of_the_drafter(machine, 2) is not None
 
 
 def test_the_drafter_catches_up_in_smaller_parts_while_another_client_streams():
