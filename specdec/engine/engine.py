@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -199,7 +200,8 @@ class Engine:
         resources.callback(worker.close)
         first_gpu = gpus_of(self.config, role)[0]
         executor = ThreadPoolExecutor(1, f"specdec-{role}", initializer=use_gpu, initargs=(first_gpu,))
-        return LocalWorker(worker, resources.enter_context(executor))
+        # Only the garbage collector frees a router, and the weights must not wait for that.
+        return LocalWorker(weakref.proxy(worker), resources.enter_context(executor))
 
     async def _connect(self) -> Channel:
         """Nobody else would replace a router that has failed."""

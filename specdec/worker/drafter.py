@@ -22,12 +22,12 @@ class Drafter:
 
     def reset(self) -> DrafterInfo:
         """Forgets every sequence, for a new router. The first call times the model."""
-        self.close()
+        self._release_all()
         return self._info
 
     def close(self) -> None:
-        self._release([*self._waiting, *self.table.by_id])
-        self.runner.forget_moves()
+        self._release_all()
+        self.runner.forget_programs()  # its graphs refer back to it
 
     def step(self, step: DraftStep) -> RemoteDrafts:
         started = time.perf_counter()
@@ -79,6 +79,10 @@ class Drafter:
         table.launch("follow", self.runner.address, uploaded.data_ptr())
         self._drafting.keep_keys()
         self._drafting.observe(rows, table.reports.read(0, len(rows)))
+
+    def _release_all(self) -> None:
+        self._release([*self._waiting, *self.table.by_id])
+        self.runner.forget_moves()
 
     def _release(self, sequence_ids: list[int]) -> None:
         for sequence_id in sequence_ids:

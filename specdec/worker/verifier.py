@@ -63,6 +63,8 @@ class Verifier:
     def close(self) -> None:
         self._release_all()
         self._grammars.close()
+        for runner in filter(None, [self.runner, self.drafter]):
+            runner.forget_programs()  # their graphs refer back to them
 
     def step(self, step: Step) -> StepResult:
         self._apply(step)

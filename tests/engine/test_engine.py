@@ -1,9 +1,11 @@
 """Bad requests, cancellation and the life of `specdec.Engine`."""
 
+import gc
 import json
 import shutil
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -101,6 +103,19 @@ def test_an_abandoned_stream_stops_and_frees_its_pages(verifier, drafter, monkey
         eventually(lambda: all(w.runner.pages.num_free_pages == w.runner.pages.num_pages for w in steps))
     assert len(steps) == 2
     assert max(map(len, steps.values())) < 50
+
+
+@pytest.mark.parametrize("placement", ["colocated", "replica"])
+def test_closing_frees_the_weights_without_the_garbage_collector(verifier, placement):
+    engine = Engine(verifier, {"model": verifier, "placement": placement})
+    engine.generate("Hi", max_tokens=8, ignore_eos=True, speculation="drafter")
+    weights = [weakref.ref(each._worker.runner.decoder.weights) for each in engine._workers.values()]
+    gc.disable()
+    try:
+        engine.close()
+        assert not any(each() for each in weights)
+    finally:
+        gc.enable()
 
 
 def test_closing_ends_open_streams_and_refuses_new_ones(verifier, monkeypatch, one_round_a_step):
