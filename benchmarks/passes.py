@@ -11,7 +11,7 @@ import statistics
 import time
 import timeit
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Annotated
 
 import numpy as np
@@ -21,7 +21,7 @@ import typer
 from specdec.config import InstructionSet, ModelConfig
 from specdec.kernels.cpu.packing import on_huge_pages
 from specdec.models.decoder import Decoder
-from specdec.models.segments import Segment, StateUpdate, run_segments
+from specdec.models.segments import Segment, StateUpdate, load_pass, run_segments
 from specdec.plan.checks import read_architectures
 from specdec.precision import Precision
 from specdec.worker.loading import load_verifier
@@ -41,10 +41,17 @@ def sample_pass(decoder: Decoder, context: int) -> Callable[..., None]:
     prompt = Segment(slots[:context], range(context), state=StateUpdate(1, 0, 0, stored))
     run_segments(decoder, token_ids[:context], [prompt])
 
+    @cache
+    def as_a_round_replays_it(rows: int) -> Callable[[], None]:
+        def compute() -> None:
+            decoder.logits(decoder.forward(rows))
+
+        return decoder.kernels.graph(compute) or compute
+
     def run(rows: int, parents: Sequence[int] = ()) -> None:
         state = StateUpdate(0, stored, 1, context)
         segment = Segment(slots[: context + rows], range(context, context + rows), parents, state=state)
-        decoder.logits(run_segments(decoder, token_ids[:rows], [segment]))
+        as_a_round_replays_it(load_pass(decoder, token_ids[:rows], [segment]))()
 
     return run
 
