@@ -58,32 +58,21 @@ class Tiling<Bf16> {
   explicit Tiling(int rows, int line_bytes = kLineBytes)
       : rows_(rows), prefetch_stride_(ceil_div(line_bytes, ceil_div(rows, kRowsPerSweep))) {}
 
-  SPECDEC_INLINE void multiply(const Product<Bf16>& product) const {
-    sweep(product, [] {});
-  }
-
-  SPECDEC_INLINE void multiply(const Product<Bf16>& product, const uint8_t* upcoming, const Spacing& stored) const {
+  SPECDEC_INLINE void multiply(Product<Bf16> product, const uint8_t* upcoming, const Spacing& stored) const {
     Prefetcher prefetcher = spread<Bf16>(upcoming, stored, prefetch_stride_);
-    sweep(product, [&]() __attribute__((always_inline)) {
-      for (int round = 0; round < Groups<Bf16>::kRounds; ++round, prefetcher.next += prefetcher.spacing.round)
-        fetch_round(prefetcher.next, prefetcher.spacing, prefetch_stride_);
-    });
-  }
-
- private:
-  static constexpr int kRowsPerSweep = 2 * kAmxRows;
-
-  SPECDEC_INLINE void sweep(Product<Bf16> product, auto after_each_group) const {
     for (int row = 0; row < rows_; row += kRowsPerSweep) {
       const int rows = std::min(rows_ - row, kRowsPerSweep);
       shape_registers(rows);
-      multiply_tiles(product, rows > kAmxRows, after_each_group);
+      multiply_tiles(product, rows > kAmxRows, prefetcher);
       product.inputs += rows;
       product.sums += rows * kPanel;
     }
   }
 
-  static SPECDEC_INLINE void multiply_tiles(const Product<Bf16>& product, bool has_lower, auto after_each_group) {
+ private:
+  static constexpr int kRowsPerSweep = 2 * kAmxRows;
+
+  SPECDEC_INLINE void multiply_tiles(const Product<Bf16>& product, bool has_lower, Prefetcher& prefetcher) const {
     float *upper = product.sums, *lower = upper + kAmxRows * kPanel;
     load_register<kUpperLeft>(upper, kLineBytes);
     load_register<kUpperRight>(upper + kLanes, kLineBytes);
@@ -102,7 +91,8 @@ class Tiling<Bf16> {
         multiply_registers<kLowerLeft, kLowerInputs, kLeftWeights>();
         multiply_registers<kLowerRight, kLowerInputs, kRightWeights>();
       }
-      after_each_group();
+      for (int round = 0; round < Groups<Bf16>::kRounds; ++round, prefetcher.next += prefetcher.spacing.round)
+        fetch_round(prefetcher.next, prefetcher.spacing, prefetch_stride_);
     }
     store_register<kUpperLeft>(upper, kLineBytes);
     store_register<kUpperRight>(upper + kLanes, kLineBytes);

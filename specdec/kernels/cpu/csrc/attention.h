@@ -20,7 +20,7 @@ namespace specdec::SPECDEC_ISA {
 constexpr int kQueriesPerTask = 96, kFewRows = 8;
 constexpr int kSpan = 256;
 constexpr int kStoresWorthATask = 512;  // channels, which miss the cache
-constexpr int kBlocksAhead = 3;  // are fetched while one is gathered
+constexpr int kBlocksAhead = 2;  // are fetched while one is worked on
 static_assert(kPanel == kGroup, "a panel of scores is reused as a group of activations");
 
 // `Format` reads the cache's elements as weights, and rounds queries and softmax weights to their type.
@@ -118,6 +118,12 @@ class AttentionKernel {
     const uint8_t* operator[](int lane) const { return cache + slots[lane] * bytes; }
     // Only as far as the L2 cache, which measured faster.
     SPECDEC_INLINE void prefetch(int lane, int byte) const { __builtin_prefetch((*this)[lane] + byte, 0, 2); }
+    // The memory would stand idle during the products, so gathering fetches only a later block's first half. The tiles
+    // fetch the second, which is one page of the cache, and so lies in one piece.
+    SPECDEC_INLINE void prefetch_first_half(int lane, int byte) const {
+      if (lane % 2) prefetch(lane / 2, byte);
+    }
+    const uint8_t* second_half() const { return (*this)[kPanel / 2]; }
     SPECDEC_INLINE void read_scales(float* scales) const {
       for (int lane = 0; lane < kPanel; ++lane) scales[lane] = load<float>((*this)[lane] + bytes - sizeof(float));
     }
@@ -315,11 +321,14 @@ class AttentionKernel {
       const Block& block = step < 2 * count ? work.blocks[step - are_values * count] : work.upcoming[step - 2 * count];
       return Entries{cache_of(are_values, work.kv_head), block.slots, entry_bytes()};
     };
+    const int line_bytes = ceil_div(kPanel / 2 * entry_bytes(), groups_ * Format::kWords);  // that the tiles fetch
     for (int index = 0; index < count; ++index) {
       const Block& block = work.blocks[index];
+      const Entries later = entries(index + kBlocksAhead);
       for (int i = 0; i < block.queries * kPanel; i += kLanes) store(block.scores + i, F32{});
-      gather_keys(block, entries(index), entries(index + kBlocksAhead), work.panel);
-      Tiling<Format>(block.queries).multiply({work.panel, groups_, work.inputs + block.first_query, queries, block.scores});
+      gather_keys(block, entries(index), later, work.panel);
+      const Product<Format> product{work.panel, groups_, work.inputs + block.first_query, queries, block.scores};
+      Tiling<Format>(block.queries, line_bytes).multiply(product, later.second_half(), kLinesInOrder);
       if (IsInt8) scale_scores(block, entries(index));
       const bool all_see_it = block.on_trunk && band.common_start <= block.position && block.position + kPanel <= band.common_end;
       if (!all_see_it) mask(block, band);
@@ -329,11 +338,15 @@ class AttentionKernel {
 
     for (int index = 0; index < count; ++index) {
       const Block& block = work.blocks[index];
-      gather_values(block, entries(count + index), entries(count + index + kBlocksAhead), work.panel);
+      const Entries later = entries(count + index + kBlocksAhead);
+      gather_values(block, entries(count + index), later, work.panel);
       exponentiate(block, entries(count + index), peaks, totals, work.weights);
-      const Tiling<Format> tiling(block.queries);
-      for (int group = 0; group < groups_; ++group)
-        tiling.multiply({work.panel.from(group), 1, work.weights, 0, softmax.outputs + (group * queries + block.first_query) * kPanel});
+      const Tiling<Format> tiling(block.queries, line_bytes);
+      for (int group = 0; group < groups_; ++group) {
+        float* sums = softmax.outputs + (group * queries + block.first_query) * kPanel;
+        const uint8_t* upcoming_bytes = later.second_half() + group * Format::kWords * line_bytes;
+        tiling.multiply({work.panel.from(group), 1, work.weights, 0, sums}, upcoming_bytes, kLinesInOrder);
+      }
     }
     for (int query = 0; query < queries; ++query) softmax.totals[query] = sum_lanes(totals[query]);
   }
@@ -386,7 +399,7 @@ class AttentionKernel {
         SPECDEC_UNROLL
         for (int i = 0; i < kLanes; ++i) {
           square[i] = load_words(keys[lane + i] + kPerWord * kElementBytes * word);
-          later.prefetch(lane + i, IsInt8 ? 2 * (word + kLanes) : 4 * word);  // up to the scale
+          later.prefetch_first_half(lane + i, IsInt8 ? 2 * (word + kLanes) : 4 * word);  // up to the scale
         }
         transpose(square);
         SPECDEC_UNROLL
@@ -399,7 +412,7 @@ class AttentionKernel {
     for (int lane = block.begin / kPerWord * kPerWord, end = block.end, groups = groups_; lane < end; lane += kPerWord) {
       const uint8_t *first = values[lane], *last = values[lane + kPerWord - 1];
       for (int byte = 0; byte < values.bytes; byte += 64)
-        for (int i = 0; i < kPerWord; ++i) later.prefetch(lane + i, byte);
+        for (int i = 0; i < kPerWord; ++i) later.prefetch_first_half(lane + i, byte);
       for (int group = 0; group < groups; ++group)
         for (int i = 0; i < kPanel; i += kLanes) {
           const int byte = (group * kPanel + i) * kElementBytes;

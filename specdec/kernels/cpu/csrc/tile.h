@@ -290,31 +290,23 @@ class Tiling {
     prefetch_stride_ = ceil_div(line_bytes, taller_ * sweeps(height_ + 1) + (fetching_ - taller_) * sweeps(height_));
   }
 
-  SPECDEC_INLINE void multiply(const Product<Format>& product) const {
-    multiply_tiles(product, {product.weights.lines, product.weights.spacing}, 0);
-  }
-
   // While it multiplies, fetches as many groups, starting at `upcoming`.
-  SPECDEC_INLINE void multiply(const Product<Format>& product, const uint8_t* upcoming, const Spacing& stored) const {
-    multiply_tiles(product, spread<Format>(upcoming, stored, prefetch_stride_), fetching_);
+  SPECDEC_INLINE void multiply(Product<Format> product, const uint8_t* upcoming, const Spacing& stored) const {
+    Prefetcher prefetcher = spread<Format>(upcoming, stored, prefetch_stride_);
+    for (int tile = 0; tile < tiles_; ++tile) {
+      const int rows = tile < fetching_ ? height_ + (tile < taller_) : Format::kMaxRows;
+      if constexpr (kSparesLoads && kLanes == 8 && std::is_base_of_v<Floats<2>, Format>)
+        if (tile >= fetching_ && tiles_ - tile >= kTilesWorthWidening) return multiply_widened(product, tiles_ - tile);
+      if (tile < fetching_) multiply_tile_of<Format>(rows, product, prefetcher);
+      else multiply_tile<Format, Format::kMaxRows, !kSparesLoads>(product, prefetcher);
+      product.inputs += rows;
+      product.sums += rows * kPanel;
+    }
   }
 
  private:
   static constexpr int kTilesWorthWidening = 8;  // with AVX2, whose registers barely hold a tile that widens for itself
   static constexpr bool kSparesLoads = Format::kScales == 0 && !kHasTables<Format>;
-
-  SPECDEC_INLINE void multiply_tiles(Product<Format> product, Prefetcher prefetcher, int must_fetch) const {
-    for (int tile = 0; tile < tiles_; ++tile) {
-      const int rows = tile < fetching_ ? height_ + (tile < taller_) : Format::kMaxRows;
-      if constexpr (kSparesLoads && kLanes == 8 && std::is_base_of_v<Floats<2>, Format>)
-        if (tile >= (height_ == Format::kMaxRows ? must_fetch : fetching_) && tiles_ - tile >= kTilesWorthWidening)
-          return multiply_widened(product, tiles_ - tile);  // the rest are full, and fetch nothing
-      if (tile >= must_fetch && rows == Format::kMaxRows) multiply_tile<Format, Format::kMaxRows, !kSparesLoads>(product, prefetcher);
-      else multiply_tile_of<Format>(rows, product, prefetcher);
-      product.inputs += rows;
-      product.sums += rows * kPanel;
-    }
-  }
 
   int tiles_, fetching_, height_, taller_, prefetch_stride_;
 };
