@@ -37,6 +37,7 @@ _PROBE_SHARE = 0.01  # of the time may go to retrying a drafter that does not pa
 _MARGIN = 1.1  # on every cost: of many estimates, those that look best are the likeliest to be too high
 _NEARLY_FREE = 0.02  # tokens for each sequence
 _RATE = 0.05
+_SKILL_RATE = 0.005  # over several replies, or one hard ending would leave the drafter idle for the next few
 _PROBE_RATE = 0.25  # probes are rare, so each has to count
 _CATCH_UP_PASSES = 8  # in one round, while no other client waits for it
 _REMEMBERED_TIMES = 8
@@ -211,12 +212,13 @@ class Planner:
 
     def _learn_acceptance(self, reports: np.ndarray) -> None:
         outcomes = reports["is_model_right"].tolist()
-        num_right, rate = outcomes.count(1), _PROBE_RATE if self._is_probing else _RATE
+        num_right = outcomes.count(1)
+        rate, skill_rate = (_PROBE_RATE, _PROBE_RATE) if self._is_probing else (_RATE, _SKILL_RATE)
         if num_trees := len(outcomes) - outcomes.count(-1):
             self._acceptance.add(num_right / num_trees, num_trees, rate)
             self._is_probing = False
         if num_tests := num_right + reports["num_tokens"][reports["is_model_right"] == 0].tolist().count(1):
-            self._skill.add(num_right / num_tests, num_tests, rate)
+            self._skill.add(num_right / num_tests, num_tests, skill_rate)
 
     def _learn_costs(self) -> None:
         self.costs.observe(*(timing for report in self._unlearnt for timing in report.verifier_timings))

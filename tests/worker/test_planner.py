@@ -77,6 +77,14 @@ def test_a_drafter_that_gains_too_little_to_catch_up_is_still_retried():
     assert any(any(machine.start(2000, room=100).simulate(acceptance=0.8, rounds=90)) for _ in range(20))
 
 
+def test_one_hard_reply_does_not_cost_the_next_its_drafter():
+    machine = Machine(streams=1, free_rows=2)
+    machine.simulate(acceptance=0.6, rounds=200)
+    while machine.simulate(acceptance=0, rounds=1) == [True]:
+        continue
+    assert all(machine.start(40, room=100).simulate(acceptance=0.6, rounds=20)[5:])
+
+
 def test_one_slow_call_is_not_held_against_the_drafter():
     machine = Machine(streams=1, free_rows=8)
     assert machine.simulate(acceptance=0.8, rounds=1, hop_seconds=4) == [True]
