@@ -7,6 +7,7 @@ import pytest
 
 from specdec import Engine
 from specdec.kernels.cpu.backend import instruction_sets
+from specdec.kernels.selection import count_gpus
 from specdec.precision import Precision
 from specdec.router.queues import SequenceQueues
 from tests.replies import accepted, content, run_all
@@ -34,19 +35,20 @@ REQUESTS = [
 BEST, *OLDER = instruction_sets()
 LLAMA_CASES = [(precision, BEST) for precision in Precision if precision is not Precision.W4A4]
 LLAMA_CASES += zip(cycle([Precision.W4A8, Precision.BF16]), OLDER)  # tests/kernels has every pair
-CASES = [("llama", *case) for case in LLAMA_CASES]
-# Between them, these have every kind of block.
-CASES += [("gemma4, small", "bf16", BEST), ("qwen3_5, experts", "w8a8", BEST), ("gpt_oss", "w4a16", BEST)]
+EVERY_BLOCK = [("gemma4, small", "bf16", BEST), ("qwen3_5, experts", "w8a8", BEST), ("gpt_oss", "w4a16", BEST)]
+CASES = [("llama", *case) for case in LLAMA_CASES] + EVERY_BLOCK
+CASES += [(family, precision, "cuda") for family, precision, back_end in CASES if back_end == BEST and count_gpus()]
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(case))
 def start(request, verifier, drafter, text_model):
-    family, precision, instruction_set = request.param
+    family, precision, back_end = request.param
+    device = {"device": "cuda"} if back_end == "cuda" else {"device": "cpu", "instruction_set": back_end}
     if family != "llama":
         verifier, drafter = text_model(family), text_model(family, jitter=0.01)
 
     def start(placement="replica", worker=(), drafter=drafter, draft_precision=None, **settings):
-        model = {"model": verifier, "precision": precision, "device": "cpu", "instruction_set": instruction_set}
+        model = {"model": verifier, "precision": precision, **device}
         drafting = {"model": drafter, "placement": placement, "precision": draft_precision}
         return Engine(model | dict(worker), placement and drafting, **settings)
 
@@ -118,7 +120,7 @@ def test_the_thread_count_changes_nothing(start, plain):
         assert list(map(content, run_all(engine, REQUESTS))) == plain
 
 
-@pytest.mark.parametrize("start", [("llama", "bf16", BEST), *CASES[-3:]], indirect=True, ids="-".join)
+@pytest.mark.parametrize("start", [("llama", "bf16", BEST), *EVERY_BLOCK], indirect=True, ids="-".join)
 @pytest.mark.parametrize("placement", ["replica", "colocated", "self"])
 def test_a_host_that_is_a_round_behind_changes_nothing(start, plain, like_a_gpu, placement):
     """With graphs and padded passes, prompts in chunks beside the drafts, and too few pages."""

@@ -29,6 +29,17 @@ def randn(seed, *shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
+def multiply(kernels, x, weight):
+    kernels.linear(x.to(kernels.device), weight, out := torch.empty(len(x), weight.outputs, device=kernels.device))
+    return out.cpu()
+
+
+def look_up(kernels, token_ids, table):
+    out = torch.empty(len(token_ids), table.inputs, device=kernels.device)
+    kernels.embed(torch.tensor(token_ids, dtype=torch.int32, device=kernels.device), table, out)
+    return out.cpu()
+
+
 def run_linear(kernels, precision, x, outputs, *, fused=False, gated=False, activations=None):
     device, inputs = kernels.device, x.shape[1]
     weight = pack_matrix(kernels, [randn(1, outputs, inputs) / inputs**0.5], precision)
@@ -58,31 +69,28 @@ def run_on_ranks(kernels, style, precision, x, size, outputs=33):
     """A product whose inputs are divided. Without a style, the weights are rounded to the precision."""
     whole = random_coded(style, outputs, LEAVES[-1]) if style else randn(1, outputs, LEAVES[-1])
     whole = quantize_nf4(pad(whole, (0, 32)))[:, : LEAVES[-1]] if precision is Precision.NF4 else whole
-    parts = torch.empty(size, len(x), outputs)
-    for rank, part in enumerate(parts):
+    parts = []
+    for rank in range(size):
         borders = LEAVES[8 * rank // size : 8 * (rank + 1) // size + 1]
         own = slice(borders[0], borders[-1])
         weight = pack_matrix(kernels, [whole[:, own]], precision)
         weight = replace(weight, leaves=tuple(border - own.start for border in borders))
-        kernels.linear(x[:, own].contiguous(), weight, part)
-    return add_in_pairs(list(parts))
+        parts.append(multiply(kernels, x[:, own].contiguous(), weight))
+    return add_in_pairs(parts)
 
 
 def look_up_style(kernels, style, inputs):
     """Some rows as the back end finds them, and as they are."""
-    coded, token_ids = random_coded(style, 70, inputs), torch.tensor([0, 31, 32, 69, 5], dtype=torch.int32)
-    kernels.embed(token_ids, pack_matrix(kernels, [coded], Precision.W4A16), out := torch.empty(5, inputs))
-    return out, coded.dense()[token_ids]
+    coded, token_ids = random_coded(style, 70, inputs), [0, 31, 32, 69, 5]
+    return look_up(kernels, token_ids, pack_matrix(kernels, [coded], Precision.W4A16)), coded.dense()[token_ids]
 
 
 def run_fp16(kernels, x):
     """The product with fp16 weights, and the same in fp64. Some are subnormal."""
     weight = (randn(1, 70, x.shape[1]) * 10 ** -(3 * randn(2, 70, 1).abs())).half()
     matrix = pack_matrix(kernels, [weight[:40], weight[40:]], Precision.BF16, storage=Storage(keeps_fp16=True))
-    kernels.linear(x, matrix, out := torch.empty(len(x), 70))
-    kernels.embed(torch.arange(70, dtype=torch.int32), matrix, rows := torch.empty(weight.shape))
-    assert torch.equal(rows, weight.float())
-    return out, (x.bfloat16().double() @ weight.double().T).float()
+    assert torch.equal(look_up(kernels, range(70), matrix), weight.float())
+    return multiply(kernels, x, matrix), (x.bfloat16().double() @ weight.double().T).float()
 
 
 class AttentionProblem:

@@ -7,6 +7,7 @@ from inspect import signature
 
 import pytest
 
+from specdec.kernels.selection import count_gpus
 from tests.kernels.gpu.interpreter import choose_the_interpreter
 
 collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]  # Triton is built for Linux alone
@@ -19,10 +20,16 @@ def interpreter():
         yield process
 
 
+@pytest.fixture
+def gpu_or_interpreter(request):
+    return None if count_gpus() else request.getfixturevalue("interpreter")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    if "interpreter" not in pyfuncitem.funcargs:
+    process = pyfuncitem.funcargs.get("interpreter") or pyfuncitem.funcargs.get("gpu_or_interpreter")
+    if not process:
         return None
     arguments = {name: pyfuncitem.funcargs[name] for name in signature(pyfuncitem.obj).parameters}
-    pyfuncitem.funcargs["interpreter"].submit(pyfuncitem.obj, **arguments).result()
+    process.submit(pyfuncitem.obj, **arguments).result()
     return True

@@ -13,7 +13,7 @@ from specdec.models.cache_layout import MAX_TREE_SIZE
 from specdec.models.segments import Segment
 from tests.kernels.problems import ATTENTION_TOLERANCES, AttentionProblem, path_to, randn, tree_segment
 
-pytestmark = pytest.mark.usefixtures("interpreter")
+pytestmark = pytest.mark.usefixtures("gpu_or_interpreter")
 
 TREE = [-1, 0, -1, 1, 2, 4]
 
@@ -29,7 +29,8 @@ class CachedProblem(AttentionProblem):
 
     def with_keys(self, slots, count):
         """Returns `slots`, having filled the first `count`."""
-        self.cache[:, :, slots[:count]] = encode(randn(count, 2, self.cache.shape[1], count, self.head_dim), self.cache)
+        keys = randn(count, 2, self.cache.shape[1], count, self.head_dim).to(self.cache.device)
+        self.cache[:, :, slots[:count]] = encode(keys, self.cache)
         return slots
 
 
@@ -139,6 +140,7 @@ def test_a_prompts_sums_in_registers_have_the_bits_of_spread_chunks(dtype):
     assert torch.equal(whole, spread) and torch.equal(overflowing, spread)
 
 
+@pytest.mark.usefixtures("interpreter")
 @pytest.mark.parametrize("fault", [0, 1e-6])
 def test_a_high_tile_that_changes_a_bit_is_left_unused(fault):
     def faulty(*arguments, programs, may_be_high):
@@ -183,10 +185,13 @@ def test_a_head_has_the_same_bits_on_any_number_of_ranks(heads, kv_head):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_towers_attention_matches_the_reference_and_keeps_a_heads_bits(dtype):
-    kernels, operands = create_kernels("cuda"), randn(0, 3, 70, 2, 24)
-    actual, expected = (each.unmasked_attention(*operands, dtype) for each in (kernels, ReferenceKernels()))
-    torch.testing.assert_close(actual, expected, atol=ATTENTION_TOLERANCES[dtype], rtol=0)
-    assert torch.equal(kernels.unmasked_attention(*operands[:, :, 1:], dtype), actual[:, 1:])
+    def run(kernels, first_head=0):
+        operands = randn(0, 3, 70, 2, 24)[:, :, first_head:].to(kernels.device)
+        return kernels.unmasked_attention(*operands, dtype).cpu()
+
+    actual = run(create_kernels("cuda"))
+    torch.testing.assert_close(actual, run(ReferenceKernels()), atol=ATTENTION_TOLERANCES[dtype], rtol=0)
+    assert torch.equal(run(create_kernels("cuda"), first_head=1), actual[:, 1:])
 
 
 def test_a_cache_may_have_more_elements_than_int32_counts():

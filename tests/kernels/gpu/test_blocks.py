@@ -12,6 +12,7 @@ from specdec.precision import Precision
 from tests.kernels.problems import (
     ADAPTER_SLOTS,
     DeltaProblem,
+    multiply,
     path_to,
     randn,
     run_adapted,
@@ -19,7 +20,7 @@ from tests.kernels.problems import (
     run_small_operators,
 )
 
-pytestmark = pytest.mark.usefixtures("interpreter")
+pytestmark = pytest.mark.usefixtures("gpu_or_interpreter")
 
 TREE = [-1, 0, -1, 1, 2, 4]
 
@@ -56,12 +57,8 @@ def test_adapters_match_the_reference_and_are_row_invariant(dtype, gated, bound)
 
 def test_mxfp4_keeps_its_numbers():
     blocks = torch.arange(32 * 16).byte().view(32, 1, 16)
-    weight, kernels, out = (
-        decode_mxfp4(blocks, 110 + blocks[:, :1, 0] // 8),
-        create_kernels("cuda"),
-        torch.empty(32, 32),
-    )
-    kernels.linear(torch.eye(32), pack_matrix(kernels, [weight], Precision.NF4), out)
+    kernels, weight = create_kernels("cuda"), decode_mxfp4(blocks, 110 + blocks[:, :1, 0] // 8)
+    out = multiply(kernels, torch.eye(32), pack_matrix(kernels, [weight], Precision.NF4))
     assert torch.equal(out.T, weight.dense())
 
 

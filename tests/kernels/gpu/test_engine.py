@@ -13,7 +13,7 @@ from tests.families import save_family
 from tests.replies import accepted, content, run_all
 from tests.tiny_models import save_checkpoint
 
-pytestmark = pytest.mark.usefixtures("interpreter")
+pytestmark = pytest.mark.usefixtures("gpu_or_interpreter")
 
 SHAPE = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 COMMON = {"max_tokens": 5, "ignore_eos": True, "seed": 1, "logprobs": True, "top_logprobs": 1}
@@ -43,6 +43,7 @@ def host_reads():
         yield readers
 
 
+@pytest.mark.usefixtures("interpreter")
 def test_speculation_changes_nothing_and_the_host_reads_only_downloads(tmp_path):
     verifier = {"model": save_checkpoint(tmp_path, "qwen3", head_dim=16, **SHAPE), "precision": "w4a16"}
     with Engine(verifier | {"device": "cuda"}, {"model": "self", "precision": "w4a4"}, max_rows=5) as engine:
@@ -81,6 +82,7 @@ def test_each_kind_of_layer_gives_what_the_cpu_does(tmp_path, name, changes):
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
 
 
+@pytest.mark.usefixtures("interpreter")
 def test_two_ranks_give_the_bits_of_one(tmp_path):
     """With a recurrent layer, experts, and a KV head that both hold."""
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
@@ -97,6 +99,7 @@ def test_two_ranks_give_the_bits_of_one(tmp_path):
     assert replies[0].system_fingerprint == replies[1].system_fingerprint
 
 
+@pytest.mark.usefixtures("interpreter")
 def test_an_adapter_gives_what_the_cpu_does_and_the_same_bits_on_two_ranks(tmp_path):
     from tests.checkpoints.test_lora import save_adapter
 
@@ -111,6 +114,7 @@ def test_an_adapter_gives_what_the_cpu_does_and_the_same_bits_on_two_ranks(tmp_p
     assert logprobs[0] == logprobs[1] == pytest.approx(logprobs[2], abs=1e-4)
 
 
+@pytest.mark.usefixtures("interpreter")
 @pytest.mark.parametrize("kind", ["eagle3", "dspark"])
 def test_a_head_guesses_what_it_does_on_the_cpu(tmp_path, monkeypatch, kind):
     from tests.heads.outside import Head

@@ -19,7 +19,9 @@ from tests.kernels.problems import (
     LEAVES,
     STYLE_CASES,
     TABLE_STYLES,
+    look_up,
     look_up_style,
+    multiply,
     randn,
     run_fp16,
     run_linear,
@@ -27,7 +29,7 @@ from tests.kernels.problems import (
     run_style,
 )
 
-pytestmark = pytest.mark.usefixtures("interpreter")
+pytestmark = pytest.mark.usefixtures("gpu_or_interpreter")
 
 
 class HopperReference(ReferenceKernels):
@@ -81,8 +83,7 @@ def test_weights_that_bf16_holds_are_multiplied_exactly(codebook):
 
     def run(kernels):
         weight = kernels.pack([coded[:32, :], coded[32:, :]], 40, 160, coded.format)
-        kernels.linear(randn(2, 3, 160), replace(weight, wanted_activation_bits=16), out := torch.empty(3, 40))
-        return out
+        return multiply(kernels, randn(2, 3, 160), replace(weight, wanted_activation_bits=16))
 
     assert_matches(run, 1e-6)
 
@@ -106,8 +107,7 @@ def test_fp8_weights_meet_fp8_activations_with_a_scale_for_each_row(span):
     coded = replace(random_coded("FP8", 40, 2100), factors={"scale": scales})
 
     def run(kernels):
-        kernels.linear(x, pack_matrix(kernels, [coded], Precision.BF16), out := torch.empty(4, 40))
-        return out
+        return multiply(kernels, x, pack_matrix(kernels, [coded], Precision.BF16))
 
     assert_matches(run, 1e-5)
     unrounded = run(ReferenceKernels())
@@ -125,8 +125,9 @@ def test_fp8_experts_match_the_reference():
     def run(kernels):
         gate_up, down = (pack_matrix(kernels, [random_coded("FP8", 128, size)], Precision.BF16) for size in (64, 32))
         experts = Experts(2, (0, 2), 1, Weighting.SOFTMAX_OF_ALL, SILU, gate_up, down)
-        kernels.experts(randn(0, 5, 64), randn(1, 5, 2), experts, out := torch.empty(5, 64))
-        return out
+        x, logits = randn(0, 5, 64).to(kernels.device), randn(1, 5, 2).to(kernels.device)
+        kernels.experts(x, logits, experts, out := torch.empty_like(x))
+        return out.cpu()
 
     assert_matches(run, 1e-5)
 
@@ -181,13 +182,14 @@ def test_any_number_of_ranks_gives_the_same_bits(style, precision, sharers):
 def test_a_share_of_the_outputs_is_cut_as_the_whole_is():
     kernels, x, weight = create_kernels("cuda"), randn(0, 1, 1024), randn(1, 256, 1024)
     with patch("specdec.kernels.cuda.parts.RESIDENT_PROGRAMS", 4):  # which the whole fills with one part
-        kernels.linear(x, pack_matrix(kernels, [weight], Precision.BF16), whole := torch.empty(1, 256))
+        whole = multiply(kernels, x, pack_matrix(kernels, [weight], Precision.BF16))
         share = pack_matrix(kernels, [weight[64:128]], Precision.BF16)
         for whole_outputs in 256, None:
-            kernels.linear(x, replace(share, whole_outputs=whole_outputs), out := torch.empty(1, 64))
+            out = multiply(kernels, x, replace(share, whole_outputs=whole_outputs))
             assert torch.equal(out, whole[:, 64:128]) == bool(whole_outputs)
 
 
+@pytest.mark.usefixtures("interpreter")
 def test_eight_parts_sum_to_the_same_bits_in_any_order_of_arrival():
     kernels, x, enter = create_kernels("cuda"), randn(0, 2, 4200), InterpreterBuilder.set_grid_idx
     in_order = run_linear(kernels, Precision.BF16, x, 40)
@@ -202,13 +204,13 @@ def test_eight_parts_sum_to_the_same_bits_in_any_order_of_arrival():
 
 @pytest.mark.parametrize("precision", sorted({precision.for_vocabulary for precision in Precision}))
 def test_embed_matches_the_reference(precision):
-    token_ids = torch.tensor([0, 31, 32, 69, 5], dtype=torch.int32)
-    outs = [torch.empty(5, 1100), torch.empty(5, 1100)]
-    for kernels, out in zip((create_kernels("cuda"), REFERENCE), outs, strict=True):
-        kernels.embed(token_ids, pack_matrix(kernels, [randn(0, 70, 1100)], precision), out)
-    assert torch.equal(*outs)
+    def run(kernels):
+        return look_up(kernels, [0, 31, 32, 69, 5], pack_matrix(kernels, [randn(0, 70, 1100)], precision))
+
+    assert torch.equal(run(create_kernels("cuda")), run(REFERENCE))
 
 
+@pytest.mark.usefixtures("interpreter")
 def test_threads_may_share_the_interpreter():
     def run(seed):
         return run_linear(create_kernels("cuda"), Precision.BF16, randn(seed, 3, 200), 70)
