@@ -11,6 +11,7 @@
 #include <climits>
 
 #include "amx.h"
+#include "cache_entries.h"
 #include "leaves.h"
 #include "norm.h"
 #include "tile.h"
@@ -23,9 +24,8 @@ constexpr int kStoresWorthATask = 512;  // channels, which miss the cache
 constexpr int kBlocksAhead = 2;  // are fetched while one is worked on
 static_assert(kPanel == kGroup, "a panel of scores is reused as a group of activations");
 
-// `Format` reads the cache's elements as weights, and rounds queries and softmax weights to their type.
-// An int8 cache (see kernels/cache_rows.py) is read as bf16, which holds its codes exactly. A key's scale then
-// multiplies its scores, and a value's its weights.
+// `Format` rounds queries and softmax weights to the type of the cache's elements.
+// In an int8 cache, a key's scale multiplies its scores, and a value's its weights.
 template <class Format, bool IsInt8 = false>
 class AttentionKernel {
  public:
@@ -81,7 +81,7 @@ class AttentionKernel {
 
  private:
   using Input = typename Format::Input;
-  static constexpr int kPerWord = kGroup / Format::kWords, kElementBytes = IsInt8 ? 1 : 4 / kPerWord;
+  using Entries = CacheEntries<Format, IsInt8>;
 
   // Neighbouring rows of one sequence.
   struct Band {
@@ -109,26 +109,6 @@ class AttentionKernel {
     int32_t slots[kPanel];  // the other lanes repeat the nearest key, whose numbers are at least finite
   };
 
-  // A block's keys or values.
-  struct Entries {
-    const uint8_t* cache;
-    const int32_t* slots;
-    int64_t bytes;
-
-    const uint8_t* operator[](int lane) const { return cache + slots[lane] * bytes; }
-    // Only as far as the L2 cache, which measured faster.
-    SPECDEC_INLINE void prefetch(int lane, int byte) const { __builtin_prefetch((*this)[lane] + byte, 0, 2); }
-    // The memory would stand idle during the products, so gathering fetches only a later block's first half. The tiles
-    // fetch the second, which is one page of the cache, and so lies in one piece.
-    SPECDEC_INLINE void prefetch_first_half(int lane, int byte) const {
-      if (lane % 2) prefetch(lane / 2, byte);
-    }
-    const uint8_t* second_half() const { return (*this)[kPanel / 2]; }
-    SPECDEC_INLINE void read_scales(float* scales) const {
-      for (int lane = 0; lane < kPanel; ++lane) scales[lane] = load<float>((*this)[lane] + bytes - sizeof(float));
-    }
-  };
-
   // A band's attention to some keys, before the division. It lies in `softmax_size` floats.
   struct Softmax {
     float* outputs;  // [group][query][kPanel]
@@ -146,7 +126,7 @@ class AttentionKernel {
     Block *blocks, *upcoming;
   };
 
-  int64_t entry_bytes() const { return dim_ * kElementBytes + IsInt8 * sizeof(float); }
+  int64_t entry_bytes() const { return Entries::bytes_for(dim_); }
 
   uint8_t* cache_of(int half, int kv_head) const {
     return op_.cache + (half * op_.kv_heads + kv_head) * op_.num_slots * entry_bytes();
@@ -174,7 +154,7 @@ class AttentionKernel {
       normalize(source_of(row, op_.heads + is_value * op_.kv_heads + kv_head), op_.head_dim, is_value ? op_.value_norm : op_.key_norm, x);
       if (!is_value) rotate(x, row, 1);
       if (IsInt8 && !is_value) hadamard(x);
-      store_entry(x, cache_of(is_value, kv_head) + batch_.write_slots[row] * entry_bytes());
+      Entries::write(x, dim_, cache_of(is_value, kv_head) + batch_.write_slots[row] * entry_bytes());
     }
   }
 
@@ -204,22 +184,6 @@ class AttentionKernel {
           const float a = x[i], b = x[i + distance];
           x[i] = a + b, x[i + distance] = a - b;
         }
-  }
-
-  void store_entry(const float* x, uint8_t* entry) const {
-    if constexpr (IsInt8) {
-      F32 peaks{};
-      for (int i = 0; i < dim_; i += kLanes) peaks = max(peaks, abs(load<F32>(x + i)));
-      const float scale = max_lane(peaks) / 127, divisor = scale > 0 ? scale : 1;
-      for (int i = 0; i < dim_; i += kLanes) {
-        const I32 codes = round_to_int(load<F32>(x + i) / divisor);
-        for (int lane = 0; lane < kLanes; ++lane) entry[i + lane] = uint8_t(codes[lane]);
-      }
-      store(entry + dim_, scale);
-    } else {
-      for (int i = 0; i < dim_; i += kLanes)
-        kElementBytes == 2 ? store_bf16(entry + 2 * i, load<F32>(x + i)) : store(entry + 4 * i, load<F32>(x + i));
-    }
   }
 
   // One instruction may sum several keys, so a branch takes along those that share its first instruction.
@@ -326,7 +290,7 @@ class AttentionKernel {
       const Block& block = work.blocks[index];
       const Entries later = entries(index + kBlocksAhead);
       for (int i = 0; i < block.queries * kPanel; i += kLanes) store(block.scores + i, F32{});
-      gather_keys(block, entries(index), later, work.panel);
+      entries(index).gather_keys(block.begin, block.end, groups_, later, work.panel);
       const Product<Format> product{work.panel, groups_, work.inputs + block.first_query, queries, block.scores};
       Tiling<Format>(block.queries, line_bytes).multiply(product, later.second_half(), kLinesInOrder);
       if (IsInt8) scale_scores(block, entries(index));
@@ -339,7 +303,7 @@ class AttentionKernel {
     for (int index = 0; index < count; ++index) {
       const Block& block = work.blocks[index];
       const Entries later = entries(count + index + kBlocksAhead);
-      gather_values(block, entries(count + index), later, work.panel);
+      entries(count + index).gather_values(block.begin, block.end, groups_, later, work.panel);
       exponentiate(block, entries(count + index), peaks, totals, work.weights);
       const Tiling<Format> tiling(block.queries, line_bytes);
       for (int group = 0; group < groups_; ++group) {
@@ -379,47 +343,6 @@ class AttentionKernel {
       for (int first = 0; first < op_.head_dim; first += kPanel)
         for (int i = 0; i < std::min(kPanel, op_.head_dim - first); ++i)
           out[first + i] = softmax.outputs[first * work.queries + query * kPanel + i] * inverse;
-    }
-  }
-
-  // A vector of words, each with the two bf16 numbers that these floats hold exactly.
-  static SPECDEC_INLINE U32 pair_up(F32 first, F32 second) { return U32(first) >> 16 | U32(second); }
-
-  static SPECDEC_INLINE U32 load_words(const uint8_t* key) {
-    if (!IsInt8) return load<U32>(key);
-    const I32 codes = I32(load_bf16(key));  // two in the upper half of each word
-    return pair_up(to_float(codes << 8 >> 24), to_float(codes >> 24));
-  }
-
-  // Lays a block's keys out as a panel of weights: one output per key.
-  void gather_keys(const Block& block, const Entries keys, const Entries later, const Groups<Format> panel) const {
-    for (int lane = block.begin / kLanes * kLanes; lane < block.end; lane += kLanes)
-      for (int word = 0, words = groups_ * Format::kWords; word < words; word += kLanes) {
-        U32 square[kLanes];
-        SPECDEC_UNROLL
-        for (int i = 0; i < kLanes; ++i) {
-          square[i] = load_words(keys[lane + i] + kPerWord * kElementBytes * word);
-          later.prefetch_first_half(lane + i, IsInt8 ? 2 * (word + kLanes) : 4 * word);  // up to the scale
-        }
-        transpose(square);
-        SPECDEC_UNROLL
-        for (int i = 0; i < kLanes; ++i) store(panel.lines + (word + i) * kLineBytes + 4 * lane, square[i]);
-      }
-  }
-
-  // Lays a block's values out as panels of weights: one input channel per key.
-  void gather_values(const Block& block, const Entries values, const Entries later, const Groups<Format> panels) const {
-    for (int lane = block.begin / kPerWord * kPerWord, end = block.end, groups = groups_; lane < end; lane += kPerWord) {
-      const uint8_t *first = values[lane], *last = values[lane + kPerWord - 1];
-      for (int byte = 0; byte < values.bytes; byte += 64)
-        for (int i = 0; i < kPerWord; ++i) later.prefetch_first_half(lane + i, byte);
-      for (int group = 0; group < groups; ++group)
-        for (int i = 0; i < kPanel; i += kLanes) {
-          const int byte = (group * kPanel + i) * kElementBytes;
-          const auto widen = [&](const uint8_t* value) { return IsInt8 ? load_int8(value + byte) : load_bf16(value + byte); };
-          const U32 words = kPerWord == 1 ? load<U32>(first + byte) : pair_up(widen(first), widen(last));
-          store(panels.from(group).line(lane / kPerWord) + 4 * i, words);
-        }
     }
   }
 
