@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONFIG ?= serve_config.yaml
 BIN := .venv/bin
 
-.PHONY: install serve test test-arm rehearse lint proto
+.PHONY: install serve test test-arm test-avx512 rehearse lint proto
 
 install: .venv/installed
 
@@ -23,6 +23,9 @@ test: install
 
 test-arm: install
 	$(BIN)/pytest tests/kernels/arm/thorough.py --timeout 3600
+
+test-avx512: install
+	$(BIN)/pytest tests/kernels/avx512/thorough.py --timeout 3600
 
 rehearse: install
 	$(BIN)/pytest rehearsals --timeout 1200

@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 
 from specdec.config import InstructionSet
-from tests.kernels.arm.emulator import NEWEST_CPU, SETS, Emulator, needs_tools
+from tests.kernels.arm.emulator import NEWEST_CPU, SETS, ArmEmulator, needs_tools
 
 pytestmark = needs_tools
 
@@ -14,12 +14,13 @@ pytestmark = needs_tools
 @pytest.fixture(scope="module")
 def emulator():
     """The newest set has nearly all of the Arm code, so it alone is compiled as it is shipped."""
-    return Emulator("arm-quick", unoptimized=SETS[:-1])
+    return ArmEmulator("arm-quick", unoptimized=SETS[:-1])
 
 
 @pytest.mark.parametrize(("cpu", "count"), [("cortex-a72", 1), ("neoverse-n1", 2), ("max", 4)])
 def test_a_processor_gets_the_sets_that_it_can_run(emulator, cpu, count):
-    names = emulator.python(cpu, "-c", "import _specdec_cpu; print(*_specdec_cpu.instruction_sets())").split()
+    script = "import _specdec_cpu; print(*_specdec_cpu.instruction_sets())"
+    names = emulator.python("-c", script, ARM_GUEST=emulator.guest_on(cpu)).split()
     assert names == SETS[:count][::-1]
     assert set(names) <= set(get_args(InstructionSet))
 
@@ -44,6 +45,7 @@ def test_the_kernels_match_the_reference_and_keep_the_promise(emulator):
     newest = "neon_bf16 and True and not unmasked and not attention_gives_a"
     every_set = "test_linear_matches_the_reference and False and 13-96-576"
     engine = "test_chains_change_nothing and llama-bf16-neon_bf16-colocated"
-    passed = "\n".join(emulator.run_tests(NEWEST_CPU, f"({newest}) or ({every_set}) or ({engine})"))
+    keywords = f"({newest}) or ({every_set}) or ({engine})"
+    passed = "\n".join(emulator.run_tests(keywords, ARM_GUEST=emulator.guest_on(NEWEST_CPU)))
     for word in *SETS, "row_invariant", "bits_of_plain_decoding", "test_chains_change_nothing":
         assert word in passed

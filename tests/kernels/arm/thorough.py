@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.kernels.arm.emulator import NEWEST_CPU, SETS, Emulator
+from tests.kernels.arm.emulator import NEWEST_CPU, SETS, ArmEmulator
 
 
 @pytest.fixture(scope="module")
 def emulator():
-    return Emulator("arm")
+    return ArmEmulator("arm")
 
 
 def test_each_set_adds_its_own_products(emulator):
@@ -18,7 +18,4 @@ def test_each_set_adds_its_own_products(emulator):
     ("name", "cpu"), list(zip(SETS, ["cortex-a72", "neoverse-n1", NEWEST_CPU, NEWEST_CPU], strict=True))
 )
 def test_a_set_matches_the_reference_and_keeps_the_promise(emulator, name, cpu):
-    engine = "(llama-bf16 or llama-w4a8) and (test_chains_change_nothing or test_the_prefill_chunk_changes_nothing)"
-    passed = emulator.run_tests(cpu, f"{name} and (not test_promise or {engine})")
-    assert len(passed) > 600
-    assert any("test_promise" in line for line in passed)
+    emulator.check_thoroughly(name, ARM_GUEST=emulator.guest_on(cpu))
