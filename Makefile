@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONFIG ?= serve_config.yaml
 BIN := .venv/bin
 
-.PHONY: install serve test test-arm test-avx512 rehearse lint proto
+.PHONY: install serve test test-arm test-avx512 test-gpu rehearse lint proto
 
 install: .venv/installed
 
@@ -18,14 +18,19 @@ install: .venv/installed
 serve: install
 	exec $(BIN)/specdec serve "$(CONFIG)"
 
+# Many tests count a CPU's passes, and `device: auto` would take a GPU.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 test-arm: install
 	$(BIN)/pytest tests/kernels/arm/thorough.py --timeout 3600
 
 test-avx512: install
 	$(BIN)/pytest tests/kernels/avx512/thorough.py --timeout 3600
+
+test-gpu: install
+	$(BIN)/python -m specdec.bench.gpu --only logits
+	$(BIN)/pytest tests/kernels/gpu tests/engine/test_promise.py -k "gpu or cuda"
 
 rehearse: install
 	$(BIN)/pytest rehearsals --timeout 1200
