@@ -28,6 +28,7 @@ test-arm: install
 test-avx512: install
 	$(BIN)/pytest tests/kernels/avx512/thorough.py --timeout 3600
 
+# The first command fails without a GPU, where the tests would pass under Triton's interpreter.
 test-gpu: install
 	$(BIN)/python -m specdec.bench.gpu --only logits
 	$(BIN)/pytest tests/kernels/gpu tests/engine/test_promise.py -k "gpu or cuda"

@@ -31,8 +31,8 @@ class Emulator:
         report = self.python("-m", "pytest", "-x", "-rp", *files, "-k", keywords, **variables)
         return [line for line in report.splitlines() if line.startswith("PASSED")]
 
-    def check_thoroughly(self, instruction_set, **variables):
+    def check_thoroughly(self, keywords, **variables):
         engine = "(llama-bf16 or llama-w4a8) and (test_chains_change_nothing or test_the_prefill_chunk_changes_nothing)"
-        passed = self.run_tests(f"{instruction_set} and (not test_promise or {engine})", **variables)
+        passed = self.run_tests(f"{keywords} and (not test_promise or {engine})", **variables)
         assert len(passed) > 600
         assert any("test_promise" in line for line in passed)
