@@ -80,6 +80,8 @@ void carry_out(int, siginfo_t*, void* context) {
 
 }  // namespace
 
+const bool specdec::is_zen5_or_later = true;
+
 std::vector<const specdec::InstructionSet*> specdec::supported_sets() {
   struct sigaction action = {};
   action.sa_sigaction = carry_out, action.sa_flags = SA_SIGINFO;

@@ -34,8 +34,7 @@ struct CacheEntries {
   }
 
   const uint8_t* operator[](int lane) const { return cache + slots[lane] * bytes; }
-  // Only as far as the L2 cache, which measured faster.
-  SPECDEC_INLINE void prefetch(int lane, int byte) const { __builtin_prefetch((*this)[lane] + byte, 0, 2); }
+  SPECDEC_INLINE void prefetch(int lane, int byte) const { fetch<kIntoL2>((*this)[lane] + byte); }
   // The memory would stand idle during the products, so gathering fetches only a later block's first half. The tiles
   // fetch the second, which is one page of the cache, and so lies in one piece.
   SPECDEC_INLINE void prefetch_first_half(int lane, int byte) const {

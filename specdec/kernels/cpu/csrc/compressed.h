@@ -24,7 +24,6 @@ inline constinit U32 mask_in_memory = U32{} + Word;
 // As a format, it puts the weights together in registers, and knows no escapes.
 struct Compressed : Bf16 {
   static constexpr int kNumPlanes = 6, kWords = 12, kSteps = 2 * Bf16::kSteps, kTableBytes = kTableSize;
-  static constexpr int kMaxRows = std::min(8, Bf16::kMaxRows);
   static constexpr int kExpandedLines = 8;  // of a round
 
   // One vector of bytes gives two neighbouring vectors of one line. A tile needs both at once, so it keeps none for later.
@@ -77,7 +76,7 @@ class Expander {
     const int64_t apart = lines.spacing.is_one_stream() ? groups * kGroupBytesPerPlane : lines.spacing.plane;
     for (int group = 0; group < groups; ++group) {
       for (int byte = group * kGroupBytesPerPlane; byte < (group + 1) * kGroupBytesPerPlane; byte += 64)
-        for (int plane = 0; plane < 2; ++plane) __builtin_prefetch(upcoming + plane * apart + byte, 0, kWeightLocality);
+        for (int plane = 0; plane < 2; ++plane) fetch(upcoming + plane * apart + byte);
       expand_group(lines.from(group), out + group * kExpandedBytes);
     }
     for (; *escape_ >> 8 < position_; ++escape_) out[2 * ((*escape_ >> 8) - start) + 1] = uint8_t(*escape_);

@@ -78,18 +78,18 @@ std::vector<const InstructionSet*> supported_sets() {
   return sets;
 }
 
-// On Zen 5 a pass is about 10% faster with one stream than with four. On the cores before it, four gained about 15%.
-bool prefers_one_stream() {
+const bool is_zen5_or_later = [] {
 #if defined(__x86_64__)
   constexpr unsigned kZen5 = 26;
   unsigned version = 0, unused;
   __get_cpuid(1, &version, &unused, &unused, &unused);
   const unsigned family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+  __builtin_cpu_init();
   return __builtin_cpu_is("amd") && family >= kZen5;
 #else
   return false;
 #endif
-}
+}();
 
 const InstructionSet& find_set(const std::string& name) {
   for (const InstructionSet* set : supported_sets())

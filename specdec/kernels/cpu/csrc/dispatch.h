@@ -1,4 +1,4 @@
-// Which of the compiled kernels this processor can run, and which layout it reads fastest.
+// Which of the compiled kernels this processor can run, and how it reads memory fastest.
 #pragma once
 
 #include <string>
@@ -14,6 +14,6 @@ __attribute__((visibility("default"))) std::vector<const InstructionSet*> suppor
 // Throws if this processor cannot run it.
 const InstructionSet& find_set(const std::string& name);
 
-bool prefers_one_stream();
+extern const bool is_zen5_or_later;
 
 }  // namespace specdec

@@ -94,7 +94,8 @@ NB_MODULE(_specdec_cpu, module) {
     for (const InstructionSet* set : supported_sets()) names.push_back(set->name);
     return names;
   });
-  module.def("prefers_one_stream", &prefers_one_stream);
+  // On Zen 5 a pass is about 10% faster with one stream than with four. On the cores before it, four gained about 15%.
+  module.def("prefers_one_stream", [] { return is_zen5_or_later; });
   module.def("prefer_node", &prefer_node);
   module.def("launch", [](const std::string& name, int items, int lanes, const std::vector<int64_t>& values) {
     bind_launch(name, items, lanes, values)();

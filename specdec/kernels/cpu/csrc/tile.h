@@ -5,6 +5,7 @@
 #pragma once
 
 #include "factors.h"
+#include "fetching.h"
 #include "formats.h"
 #include "row_pairs.h"
 
@@ -94,20 +95,10 @@ SPECDEC_INLINE Prefetcher spread(const uint8_t* upcoming, const Spacing& stored,
   return {upcoming, stored.is_one_stream() ? in_order : side_by_side};
 }
 
-// The L1 cache can wait for only a few lines at once. When other programs make memory slow, that halves Zen's bandwidth,
-// so weights are fetched as far as L2. But the Xeons that have AVX-512 and no BF16 read up to a tenth faster into L1.
-#if defined(__AVX512F__) && !defined(__AVX512BF16__)
-constexpr int kWeightLocality = 3;
-#else
-constexpr int kWeightLocality = 2;
-#endif
-
 // The next `line_bytes` of each plane.
 SPECDEC_INLINE void fetch_round(const uint8_t* first, const Spacing& spacing, int line_bytes) {
   SPECDEC_UNROLL
-  for (int plane = 0; plane < kPlanes; ++plane)
-    for (int byte = 0; byte < line_bytes; byte += 64)
-      __builtin_prefetch(first + spacing.to_plane(plane) + byte, 0, kWeightLocality);
+  for (int plane = 0; plane < kPlanes; ++plane) fetch(first + spacing.to_plane(plane), line_bytes);
 }
 
 // Short tiles are wide, so that enough independent sums hide the instructions' latency.
@@ -131,8 +122,7 @@ SPECDEC_INLINE void multiply_part(const Groups<Format>& weights, int part, int c
     for (int step = part * kPartSteps; step < (part + 1) * kPartSteps; ++step, x += 4) {
       const int plane = step * Format::kNumPlanes / Format::kSteps;
       if (Fetches && step * Format::kNumPlanes % Format::kSteps < Format::kNumPlanes)  // the plane's first step
-        for (size_t byte = 0; byte < Vectors * sizeof(U32); byte += 64)
-          __builtin_prefetch(prefetcher.next + prefetcher.spacing.to_plane(plane) + byte, 0, kWeightLocality);
+        fetch(prefetcher.next + prefetcher.spacing.to_plane(plane), Vectors * sizeof(U32));
       if constexpr (kPairsRows<Format, Rows>) {
         if (step % 2) multiply_row_pairs<Format>(lines, step - 1, column, x - 4, sums);
         continue;
