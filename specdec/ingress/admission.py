@@ -136,8 +136,9 @@ class Admission:
         sampling = self._sampling(request, terms, seed, grammar)
         drafting = draft_settings(request, terms, outlines, drafter_sees_video=self._drafter_sees_video)
         scoring = Scoring(min(request.prompt_top_logprobs or 0, self._vocab_size), *tokens.token_ids[len(prompt) :])
+        max_length = min(full_length, terms.room)
         return Admitted(
-            tokenized=TokenizedRequest(prompt, sampling, drafting, min(full_length, terms.room), request.n, scoring),
+            tokenized=TokenizedRequest(prompt, sampling, drafting, max_length, request.n, scoring, bool(request.stop)),
             token_ids=tokens.token_ids,
             page_hashes=page_hashes,
             seed=seed,

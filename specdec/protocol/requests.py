@@ -129,6 +129,7 @@ class TokenizedRequest:
     max_length: int  # of the prompt and the output together
     num_choices: int = 1
     scoring: Scoring = field(default_factory=Scoring)
+    has_stop_strings: bool = False  # which only ingress can find
 
 
 def _continued(values: np.ndarray, indices: np.ndarray) -> np.ndarray:

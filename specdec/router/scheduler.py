@@ -11,6 +11,7 @@ from specdec.router.sequences import Client, Sequence
 SLICE_SECONDS = 0.04
 _SLICE_PASSES = 2.5
 _MAX_SLICE_STRETCH = 3
+_OVERRUN_SHARE = 1 / 8  # of a reply's passes, that may go to tokens after its stop string
 _MIN_DRAFT_ROWS = 16
 
 
@@ -35,12 +36,6 @@ class Scheduler:
     def _budget_seconds(self) -> float:
         return max(SHARED_STEP_SECONDS, 2 * self._costs.seconds(1))
 
-    @property
-    def _slice_seconds(self) -> float:
-        """Slow passes mean a CPU, which also has to send each slice's chunk. So there a slice is longer."""
-        wanted = _SLICE_PASSES * self._costs.seconds(1)
-        return min(max(SLICE_SECONDS, wanted), _MAX_SLICE_STRETCH * SLICE_SECONDS)
-
     def schedule(self, being_drafted: Container[int] = ()) -> Step:
         """A sequence that is `being_drafted` gets no row, since its next draft is not here yet."""
         queues = self.queues
@@ -62,7 +57,7 @@ class Scheduler:
         if prefilling:
             self._add_prefills(step, prefilling, decoding)
         elif len(decoding) == len(running):
-            step.seconds = self._slice_seconds
+            step.seconds = self._slice_seconds(decoding)
 
         step.spare_rows = self._max_rows - len(decoding) - sum(step.prefills.values())
         if step.is_shared and decoding:
@@ -86,6 +81,15 @@ class Scheduler:
                 sequence = running[sequence_id]
                 sequence.output_token_ids += token_ids[start:stop]
                 sequence.length += stop - start
+
+    def _slice_seconds(self, decoding: list[Sequence]) -> float:
+        """Slow passes mean a CPU, which also has to send each slice's chunk. So there a slice is longer."""
+        pass_seconds = self._costs.seconds(1)
+        seconds = min(max(SLICE_SECONDS, _SLICE_PASSES * pass_seconds), _MAX_SLICE_STRETCH * SLICE_SECONDS)
+        if all(sequence.group.request.has_stop_strings for sequence in decoding):
+            num_outputs = max((len(sequence.output_token_ids) for sequence in decoding), default=0)
+            return min(seconds, _OVERRUN_SHARE * num_outputs * pass_seconds)
+        return seconds
 
     def _affordable_choices(self, decoding: list[Sequence]) -> list[Sequence]:
         """One for each client, and others within the budget. Those that are behind go first, so all take turns."""

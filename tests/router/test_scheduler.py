@@ -1,5 +1,6 @@
 """The scheduler against a simulated verifier that keeps real page tables."""
 
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -113,10 +114,10 @@ class Bench:
         self.verifier = CountingVerifier(num_pages, max_sequences, random)
         self.live = []
 
-    def submit(self, prompt_length, max_tokens, n=1, client=None, first_token=None, cache_key=b"key"):
+    def submit(self, prompt_length, max_tokens, n=1, client=None, first_token=None, cache_key=b"key", **fields):
         first_token = next(IDS) if first_token is None else first_token
         prompt = [first_token, *range(1, prompt_length)]
-        request = tokenized(prompt, prompt_length + max_tokens, n=n, cache_key=cache_key)
+        request = replace(tokenized(prompt, prompt_length + max_tokens, n=n, cache_key=cache_key), **fields)
         group = SequenceGroup(next(IDS), client or object(), request, Pruning(request, new_score_memory()))
         group.sequences += [Sequence(next(IDS), group, choice) for choice in range(n)]
         for sequence in group.sequences:
@@ -246,3 +247,19 @@ def test_only_a_step_that_leaves_nobody_waiting_is_a_whole_slice():
     bench = Bench()
     bench.submit(200, 10)
     assert [bench.step().seconds > 0 for _ in range(3)] == [False, False, True]
+
+
+def test_slices_grow_with_a_reply_that_a_stop_string_may_end():
+    bench = Bench(costs=CostModel([1, 128], [0.02, 0.02], 0, 0))
+    bench.submit(4, 100, has_stop_strings=True)
+    seconds = [bench.step().seconds for _ in range(30)]
+    assert [seconds[num_outputs] for num_outputs in (1, 8, 16, 29)] == pytest.approx([0.0025, 0.02, 0.04, 0.05])
+
+
+@pytest.mark.parametrize(("has_stop_strings", "age"), [(False, 1), (True, 30)])
+def test_a_new_reply_with_a_stop_string_leaves_the_slices_of_others_whole(has_stop_strings, age):
+    bench = Bench(costs=CostModel([1, 128], [0.02, 0.02], 0, 0))
+    [other] = bench.submit(4, 100, has_stop_strings=has_stop_strings)
+    bench.steps_until(lambda: len(other.output_token_ids) == age)
+    bench.submit(4, 100, has_stop_strings=True)
+    assert [bench.step().seconds for _ in range(2)] == [0, pytest.approx(0.05)]

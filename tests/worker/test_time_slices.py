@@ -10,6 +10,7 @@ from specdec.protocol.drafts import RemoteDrafts
 from specdec.protocol.steps import NewSequence, Step
 from specdec.router import scheduler
 from specdec.worker.loading import load_drafter, load_verifier
+from specdec.worker.verifier import Verifier
 from tests.replies import content
 from tests.requests import tokenized
 
@@ -75,6 +76,22 @@ def test_the_length_of_a_slice_changes_nothing(verifier, drafter, monkeypatch):
             monkeypatch.setattr(scheduler, "SLICE_SECONDS", seconds)
             replies.append(engine.generate("Hi", **request, speculation="drafter", draft_tokens=3))
     assert len({repr([content(choice) for choice in reply.choices]) for reply in replies}) == 1
+
+
+def test_a_slice_does_not_run_far_past_a_stop_string(verifier, monkeypatch):
+    def counting(self, step):
+        result = run_step(self, step)
+        token_ids.extend(result.outputs.token_ids)
+        return result
+
+    token_ids, run_step = [], Verifier.step
+    monkeypatch.setattr(scheduler, "SLICE_SECONDS", FOR_EVER)
+    request = {"prompt": "Once", "temperature": 0, "ignore_eos": True, "speculation": "off"}
+    with Engine(verifier) as engine:
+        beginning = engine.generate(**request, max_tokens=3).text
+        monkeypatch.setattr(Verifier, "step", counting)
+        assert engine.generate(**request, max_tokens=200, stop=beginning).finish_reason == "stop"
+    assert 3 <= len(token_ids) < 100
 
 
 def test_nothing_is_published_when_moving_the_accepted_keys_fails(verifier, drafter, free_drafts, monkeypatch):
