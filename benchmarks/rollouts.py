@@ -3,6 +3,7 @@
 Run as `python -m benchmarks.rollouts`. Each step samples the same replies both ways, and then learns from them.
 """
 
+import gc
 import time
 from collections import Counter
 
@@ -30,6 +31,7 @@ def main(
     sources = Counter[str]()
     gaps = []
     with Engine(model, drafter, precision=precision) as engine:
+        gc.freeze()  # or one full collection of the libraries' objects would decide which side wins
         for step in range(steps):
             engine.update_weights(rounded_weights(trained).items())
             fields = {"n": group_size, "max_tokens": max_tokens, "seed": step, "token_origins": True}
