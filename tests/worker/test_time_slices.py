@@ -71,6 +71,7 @@ def test_a_slice_ends_when_it_needs_a_drafter_on_another_replica(start, speculat
 def test_the_length_of_a_slice_changes_nothing(verifier, drafter, monkeypatch):
     request = {"max_tokens": 80, "seed": 1, "logprobs": True, "n": 2, "stop": "e", "min_tokens": 30}
     replies = []
+    monkeypatch.setattr(scheduler, "_OVERRUN_SHARE", FOR_EVER)  # or its stop string would keep every slice short
     with Engine(verifier, {"model": drafter, "placement": "colocated"}, prefix_cache=False) as engine:
         for seconds in 0, 0.005, FOR_EVER:
             monkeypatch.setattr(scheduler, "SLICE_SECONDS", seconds)
