@@ -11,7 +11,7 @@ from specdec.router.sequences import Client, Sequence
 SLICE_SECONDS = 0.04
 _SLICE_PASSES = 2.5
 _MAX_SLICE_STRETCH = 3
-_OVERRUN_SHARE = 1 / 8  # of a reply's passes, that may go to tokens after its stop string
+_OVERRUN_SHARE = 1 / 8  # of a pass for each token of a reply, that a slice may run on past its stop string
 _MIN_DRAFT_ROWS = 16
 
 
